@@ -19,7 +19,7 @@ test: setup
 # The real vLLM, in its own environment. `append` makes the tests import the fastconv that is installed there.
 test-vllm: $(VLLM_VENV)/.installed
 	PATH="$(abspath $(VLLM_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation .
-	$(VLLM_VENV)/bin/pytest -q --import-mode=append tests/vllm_oracle/check_loaders.py
+	$(VLLM_VENV)/bin/pytest -q --import-mode=append tests/consumers/vllm_oracle/check_loaders.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -48,7 +48,7 @@ $(VENV)/.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	touch $@
 
 # Without their dependencies, which are several gigabytes of CUDA libraries.
-$(VLLM_VENV)/.installed: tests/vllm_oracle/requirements.txt
+$(VLLM_VENV)/.installed: tests/consumers/vllm_oracle/requirements.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts "setuptools>=69" wheel pybind11 ninja -r $<
 	$(VLLM_VENV)/bin/pip install -q --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1

@@ -31,7 +31,7 @@ FASTCONV_CUDA=1 FASTCONV_CUDA_ARCHS=$architecture step build 80 "$python" setup.
 "$python" -m fastconv info
 
 # Only the files that have GPU tests: the others import frameworks that are not needed here.
-mapfile -t files < <(grep -lE 'backend|mark\.gpu' tests/test_*.py)
+mapfile -t files < <(grep -lE 'backend|mark\.gpu' tests/*/test_*.py)
 step tests 120 "$python" -m pytest -q -m "gpu and not hub" "${files[@]}"
 
 # Without torch's cache each tensor is an allocation of its own, so that leaving it is caught.

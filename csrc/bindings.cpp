@@ -2,11 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/errors.h"
 #include "cpu/kernels.h"
-#include "cpu/memory.h"
 #include "cuda/kernels.h"
-#include "errors.h"
-#include "workers.h"
+#include "engine/workers.h"
+#include "host/memory.h"
 
 namespace py = pybind11;
 

@@ -50,15 +50,15 @@ class Build:
     steps: dict[str, tuple[Path, list[str]]] = field(default_factory=dict)
 
     def compile(self, source: Path, *flags: str, suffix: str = "") -> None:
-        command = [*compiler(), *CXX_FLAGS, *self.flags, *flags]
+        command = [*compiler(), *CXX_FLAGS, f"-I{CSRC}", *self.flags, *flags]
         self.steps[f"{source.parent.name}_{source.stem}{suffix}.o"] = source, command
 
     def add_cpu(self, *, native_levels: bool = True) -> None:
         """Without `native_levels`, each level keeps its vector width but runs on any CPU."""
         includes = (f"-isystem{path}" for path in (pybind11_include(), sysconfig.get_path("include")))
         self.compile(CSRC / "bindings.cpp", *includes, "-O1")
-        for source in sorted([*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")]):
-            if source.name not in ("bindings.cpp", "kernels.cpp"):
+        for source in sorted(CSRC.glob("*/*.cpp")):
+            if source.parent.name != "cuda" and source.name != "kernels.cpp":
                 self.compile(source)
         for level, (width, flags) in LEVELS.items():
             if level == "portable" or platform.machine().lower() in ("x86_64", "amd64"):
@@ -70,7 +70,7 @@ class Build:
         targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures]
         targets.append(f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}")
         for source in sorted(CSRC.glob("cuda/*.cu")):
-            self.steps[f"cuda_{source.stem}.o"] = source, [nvcc, *NVCC_FLAGS, *targets, *flags]
+            self.steps[f"cuda_{source.stem}.o"] = source, [nvcc, *NVCC_FLAGS, f"-I{CSRC}", *targets, *flags]
         includes, libraries = toolkit_paths(nvcc)
         for source in sorted(CSRC.glob("cuda/*.cpp")):
             self.compile(source, *(f"-isystem{path}" for path in includes))

@@ -11,8 +11,8 @@ from fastconv.version import __version__
 if TYPE_CHECKING:
     from fastconv import ops
     from fastconv.api import Report, convert, plan
-    from fastconv.formats.writing import Plan
     from fastconv.loading import convert_state_dict, load, load_into, stream
+    from fastconv.pipeline.writing import Plan
     from fastconv.planning.table import Drop, Row
     from fastconv.registration import register
 
@@ -24,7 +24,7 @@ __all__ = [
 # Each is imported on first use: some need torch, and the command sets up its signal handling first.
 _MODULES = {
     "api": ("Report", "convert", "plan"),
-    "formats.writing": ("Plan",),
+    "pipeline.writing": ("Plan",),
     "loading": ("convert_state_dict", "load", "load_into", "stream"),
     "planning.table": ("Drop", "Row"),
     "registration": ("register",),

@@ -12,14 +12,14 @@ from typing import Any
 
 from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
 from fastconv.errors import translated_os_errors
-from fastconv.formats.writing import Plan, plan_files
+from fastconv.pipeline.hub import locate
+from fastconv.pipeline.writing import Plan, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
-from fastconv.run.conversion import Conversion
-from fastconv.run.destination import Destination
-from fastconv.run.hub import locate
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
-from fastconv.run.team import join_team
+from fastconv.run.to_files.conversion import Conversion
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.rank_group import join_team
 from fastconv.units import format_size
 
 log = logging.getLogger("fastconv")

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.formats import format_named
 from fastconv.formats.base import Compare
-from fastconv.formats.reading import Opened, open_checkpoint
-from fastconv.formats.schemes import scheme_named
-from fastconv.formats.writing import Request
 from fastconv.io.dtypes import DType, castable
+from fastconv.pipeline.hub import locate
+from fastconv.pipeline.reading import Opened, open_checkpoint
+from fastconv.pipeline.writing import Request
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config
-from fastconv.run.hub import locate
+from fastconv.quant.schemes import scheme_named
 from fastconv.units import parse_size
 
 StrPath = str | os.PathLike[str]
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
 
     def adapted(self, opened: Opened, dtype: DType | None) -> Opened:
         if self.lora is not None:
-            from fastconv.formats.lora import merge_adapter
+            from fastconv.lora.merge import merge_adapter
 
             merge_adapter(opened, Path(self.lora).expanduser(), self.lora_alpha, dtype)
         elif self.lora_alpha is not None:

@@ -27,17 +27,17 @@ from fastconv.arguments import ConfigLike, Origin, StrPath, given_config, make_r
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Notes, Source
-from fastconv.formats.reading import Opened, open_stored
-from fastconv.formats.writing import Request, plan_tensors
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
+from fastconv.pipeline.reading import Opened, open_stored
+from fastconv.pipeline.writing import Request, plan_tensors
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
 from fastconv.planning.plan import Output
-from fastconv.run import parameters
-from fastconv.run.filling import Filler, in_batches, torch_device
 from fastconv.run.jobs import Progress
+from fastconv.run.to_tensors import parameters
+from fastconv.run.to_tensors.filling import Filler, in_batches, torch_device
 
 
 class Keywords(TypedDict, total=False):

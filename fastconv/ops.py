@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fastconv import _native
 from fastconv.errors import FastconvError
-from fastconv.formats.schemes import scheme_named
 from fastconv.planning.plan import Output
-from fastconv.run.tensors import copy_views, dtype_of, quantize_into, region, torch_dtype
+from fastconv.quant.schemes import scheme_named
+from fastconv.run.to_tensors.tensors import copy_views, dtype_of, quantize_into, region, torch_dtype
 
 __all__ = ["qkv_interleave", "qkv_split", "quantize", "rotary_permute", "transpose"]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
-from fastconv.planning.families import FAMILIES
-from fastconv.planning.families.tabled import TabledFamily
-from fastconv.planning.measure import ANY_SHAPE
+from fastconv.families import FAMILIES
+from fastconv.families.measured import TabledFamily
+from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
 from fastconv.planning.pattern import ZEROS, Segment, axis_names, crossed, extents
 from fastconv.planning.table import Drop, Row, Table

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-# tests/test_emulator.py runs parts of this suite again, on an extension built against the CUDA shim.
+# tests/kernels/test_emulator.py runs parts of this suite again, on an extension built against the CUDA shim.
 if library := os.environ.get("FASTCONV_TEST_EMULATOR"):
     spec = importlib.util.spec_from_file_location("fastconv._native", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)

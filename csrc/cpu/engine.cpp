@@ -1,11 +1,11 @@
 // The CPU engine: every step runs at once, on a chunk that the read has just left in cache.
-#include "../engine.h"
+#include "engine/engine.h"
 
 #include <algorithm>
 #include <map>
 
-#include "kernels.h"
-#include "memory.h"
+#include "cpu/kernels.h"
+#include "host/memory.h"
 
 namespace fastconv {
 namespace {

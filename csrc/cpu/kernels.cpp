@@ -5,10 +5,10 @@
 //
 // The caller has checked bounds and that the buffers do not overlap. Any extent, stride and alignment is
 // allowed. No function from a standard header that might be emitted out of line is used here: see number.h.
-#include "kernels.h"
+#include "cpu/kernels.h"
 
-#include "simd.h"
-#include "transforms.h"
+#include "cpu/simd.h"
+#include "cpu/transforms.h"
 
 namespace fastconv::cpu {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "../copy.h"
-#include "../transform.h"
+#include "core/copy.h"
+#include "core/transform.h"
 
 namespace fastconv::cpu {
 

@@ -1,10 +1,10 @@
 // Chooses an instruction set and a kernel, and shares a copy out among threads.
 #include <algorithm>
 
-#include "../errors.h"
-#include "kernels.h"
-#include "memory.h"
-#include "threads.h"
+#include "core/errors.h"
+#include "cpu/kernels.h"
+#include "host/memory.h"
+#include "host/threads.h"
 
 namespace fastconv::cpu {
 

@@ -6,7 +6,7 @@
 
 #include <utility>
 
-#include "../number.h"
+#include "core/number.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>

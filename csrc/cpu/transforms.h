@@ -4,8 +4,8 @@
 // the second time from cache.
 #pragma once
 
-#include "../transform.h"
-#include "simd.h"
+#include "core/transform.h"
+#include "cpu/simd.h"
 
 namespace fastconv::cpu {
 namespace {

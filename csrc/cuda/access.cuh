@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "../copy.h"
-#include "runtime.h"
+#include "core/copy.h"
+#include "cuda/runtime.h"
 
 namespace fastconv::cuda {
 

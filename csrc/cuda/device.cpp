@@ -1,5 +1,5 @@
-#include "kernels.h"
-#include "runtime.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
 
 namespace fastconv::cuda {
 

@@ -3,13 +3,13 @@
 // The thread reads source bytes into a ring of pinned slots. A full slot is uploaded on one stream and
 // consumed by one batch of kernels on a second. A finished tile is downloaded on a third, and is handed to
 // the sink only when the next tile has been queued. Events guard the reuse of every buffer.
-#include "../engine.h"
+#include "engine/engine.h"
 
 #include <algorithm>
 #include <map>
 
-#include "kernels.h"
-#include "runtime.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
 
 namespace fastconv::cuda {
 namespace {

@@ -5,7 +5,7 @@
 // all its loads before its first store, to keep enough bytes in flight.
 #pragma once
 
-#include "access.cuh"
+#include "cuda/access.cuh"
 
 namespace fastconv::cuda {
 

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <map>
 
-#include "gather.cuh"
-#include "kernels.h"
-#include "transpose.cuh"
+#include "cuda/gather.cuh"
+#include "cuda/kernels.h"
+#include "cuda/transpose.cuh"
 
 namespace fastconv::cuda {
 namespace {

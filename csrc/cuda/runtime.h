@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "../errors.h"
+#include "core/errors.h"
 
 namespace fastconv::cuda {
 

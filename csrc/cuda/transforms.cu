@@ -3,8 +3,8 @@
 // Operands are aligned to their elements. Quantizers load 8 weights at a time where the addresses allow.
 // Small units are reduced within a warp and read once; a large unit has a block to itself and is read twice,
 // the second time from cache.
-#include "access.cuh"
-#include "kernels.h"
+#include "cuda/access.cuh"
+#include "cuda/kernels.h"
 
 namespace fastconv::cuda {
 namespace {

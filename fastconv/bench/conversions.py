@@ -21,10 +21,10 @@ from fastconv.bench.plain import Tensors, same_bits
 from fastconv.bench.settings import Model, Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.formats.writing import Plan
-from fastconv.run.disk import free_space
-from fastconv.verify.plain import one_band, tiles
+from fastconv.pipeline.writing import Plan
+from fastconv.run.to_files.disk import free_space
 from fastconv.verify.staged import Mismatch, check_staged
+from fastconv.verify.torch_executor import one_band, tiles
 
 COMMAND = (sys.executable, "-m", "fastconv")
 _SHARED_MEMORY = Path("/dev/shm")

@@ -20,7 +20,7 @@ from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output
 from fastconv.run.machine import Machine
 from fastconv.verify.comparison import PlainRunner
-from fastconv.verify.plain import PlainReader
+from fastconv.verify.torch_executor import PlainReader
 
 Loader = Callable[[Sequence[str], str], Tensors]
 _WHOLE = "whole model"

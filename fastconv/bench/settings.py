@@ -10,8 +10,8 @@ from fastconv.api import plan
 from fastconv.bench import models
 from fastconv.bench.timing import Effort
 from fastconv.errors import FastconvError
-from fastconv.run.disk import flush, free_space
-from fastconv.run.hub import locate
+from fastconv.pipeline.hub import locate
+from fastconv.run.to_files.disk import flush, free_space
 from fastconv.units import format_size
 
 

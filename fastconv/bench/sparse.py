@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.api import plan
+from fastconv.families import describe
 from fastconv.formats.folders import config_file, in_shards, safetensors_file
 from fastconv.formats.hf import DEFAULT_SHARD_SIZE
 from fastconv.io.dtypes import BF16
 from fastconv.io.json_files import json_bytes
-from fastconv.planning.families import describe
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Config
 from fastconv.planning.placement import RankMap

@@ -6,10 +6,10 @@ import platform
 from fastconv import _native
 from fastconv.cli.terminal import say, say_table
 from fastconv.errors import FastconvError
+from fastconv.families import all_families
+from fastconv.families.measured import TabledFamily
 from fastconv.formats import FORMATS
 from fastconv.formats.base import REPLICAS, Format
-from fastconv.planning.families import all_families
-from fastconv.planning.families.tabled import TabledFamily
 from fastconv.planning.model import Family
 from fastconv.run.machine import gpu_names, instruction_set, thread_count
 from fastconv.version import __version__

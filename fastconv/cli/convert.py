@@ -12,10 +12,10 @@ from fastconv.cli.flags import Argument, Option
 from fastconv.cli.signals import Stopped
 from fastconv.cli.terminal import progress_bar, say, say_json
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.formats.summary import exception_lines
-from fastconv.run.destination import Destination
+from fastconv.pipeline.summary import exception_lines
 from fastconv.run.machine import Machine
-from fastconv.run.team import LostContact, torchrun_rank
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.rank_group import LostContact, torchrun_rank
 
 Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file or a Hugging Face model id.")]
 From = Annotated[str | None, Option("--from", metavar="FORMAT", help="The source's format. Default: detected.")]

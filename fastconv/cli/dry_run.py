@@ -1,13 +1,13 @@
 """`fastconv convert --dry-run`."""
 
 from fastconv.cli.terminal import say, say_json, say_table
-from fastconv.formats.writing import Plan
 from fastconv.io.view import Deflated
+from fastconv.pipeline.writing import Plan
 from fastconv.planning.inputs import stored_inputs
-from fastconv.run.conversion import lack_of_space
-from fastconv.run.destination import Destination
-from fastconv.run.disk import free_space
 from fastconv.run.machine import Machine
+from fastconv.run.to_files.conversion import lack_of_space
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.disk import free_space
 from fastconv.units import format_size
 
 

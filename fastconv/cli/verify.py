@@ -11,9 +11,9 @@ from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
 from fastconv.formats.base import REPLICAS, Compare, Options
-from fastconv.formats.reading import Opened
 from fastconv.io.dtypes import FP32
-from fastconv.run.hub import locate
+from fastconv.pipeline.hub import locate
+from fastconv.pipeline.reading import Opened
 from fastconv.run.machine import Machine
 
 if TYPE_CHECKING:

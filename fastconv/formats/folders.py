@@ -12,7 +12,7 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Source
 from fastconv.io.json_files import json_bytes, read_json
-from fastconv.io.pickles import Instance
+from fastconv.io.pickle_reader import Instance
 from fastconv.io.safetensors import frame_safetensors
 from fastconv.io.torch_files import frame_torch
 from fastconv.io.weights import read_weights

@@ -7,6 +7,7 @@ from math import prod
 from pathlib import Path
 
 from fastconv.errors import FastconvError
+from fastconv.families.passthrough import is_base_model
 from fastconv.formats.base import Checkpoint, Format, Notes, Source, Target
 from fastconv.formats.folders import (
     CONFIG,
@@ -21,7 +22,6 @@ from fastconv.formats.folders import (
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard
-from fastconv.planning.families.generic import is_base_model
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import Document, OutputFile

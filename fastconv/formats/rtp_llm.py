@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastconv.errors import FastconvError
+from fastconv.families.config import rope_scaling, unusual_settings
+from fastconv.families.llama import EMBED, HEAD
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.planning.binding import Shard, Stored
-from fastconv.planning.config import rope_scaling, unusual_settings
-from fastconv.planning.families.llama import EMBED, HEAD
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling, unusual_settings
+from fastconv.families.llama import EMBED, HEAD
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.formats.mp_ranks import OPTIMIZER_STATE
+from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
 from fastconv.io.weights import mentions, without_wrappers
 from fastconv.planning.binding import Shard
-from fastconv.planning.config import LLAMA3_ROPE, describe_scaling, rope_scaling, unusual_settings
-from fastconv.planning.families.llama import EMBED, HEAD
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.plan import OutputFile

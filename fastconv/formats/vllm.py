@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastconv.errors import FastconvError
+from fastconv.families.llama import EMBED, HEAD, LAYER
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
 from fastconv.io.dtypes import FP32
 from fastconv.io.weights import read_with_metadata
 from fastconv.planning.binding import Shard, Stored
-from fastconv.planning.families.llama import EMBED, HEAD, LAYER
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.plan import OutputFile

@@ -9,15 +9,15 @@ from typing import Any
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats.folders import config_file, side_files
-from fastconv.formats.packing import QUANTIZATION
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.pipeline.hub import locate
 from fastconv.planning.plan import Document
-from fastconv.run.destination import Destination
-from fastconv.run.files import write_files
-from fastconv.run.hub import locate
+from fastconv.quant.stored import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
-from fastconv.run.staging import Staging, staged_folder
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.files import write_files
+from fastconv.run.to_files.staging import Staging, staged_folder
 
 POINTER = "fastconv-source.json"
 _FIELDS = {"src": str, "source": str, "src_options": dict}  # Arguments of `load`.

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import fastconv
 from fastconv.errors import FastconvError, TargetMismatch
-from fastconv.formats.packing import QUANTIZATION
 from fastconv.integrations.stub import read_pointer
-from fastconv.run.hub import locate
+from fastconv.pipeline.hub import locate
+from fastconv.quant.stored import QUANTIZATION
 
 if TYPE_CHECKING:
     import torch

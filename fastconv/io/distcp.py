@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
 from fastconv.io.json_files import refuse_lfs_pointer
-from fastconv.io.pickles import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
-from fastconv.io.pickling import Template, pickle_bytes
+from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
+from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip
 from fastconv.io.view import File, Frame, Shape, View, is_shape
 from fastconv.io.zips import opened_for_headers, without_last_crc

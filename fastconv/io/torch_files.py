@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_STORAGE, BY_TORCH, UINT8, DType
-from fastconv.io.pickles import (
+from fastconv.io.pickle_reader import (
     Global,
     Instance,
     Persistent,
@@ -21,7 +21,7 @@ from fastconv.io.pickles import (
     mapping_of,
     read_pickle,
 )
-from fastconv.io.pickling import Template, pickle_bytes
+from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
 from fastconv.io.zips import Record, frame_zip, read_directory, read_record
 from fastconv.limits import ALWAYS_INFLATED, MAX_INFLATION, MAX_PICKLE_BYTES

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fastconv.errors import FastconvError
 from fastconv.io.json_files import refuse_lfs_pointer
-from fastconv.io.pickles import mapping_of
+from fastconv.io.pickle_reader import mapping_of
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.torch_files import LEGACY_MAGIC, TorchFile, open_torch_zip, read_torch_legacy, read_torch_zip
 from fastconv.io.view import File, View

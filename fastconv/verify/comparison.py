@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastconv.errors import FastconvError
-from fastconv.formats.reading import Opened
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.view import File, Shape, dense_strides
+from fastconv.pipeline.reading import Opened
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import copies_into
 from fastconv.planning.layout import Layout, Rank
@@ -23,8 +23,8 @@ from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
 from fastconv.planning.plan import Copy, Dequantized, Merged, Output
 from fastconv.run.jobs import Runner
-from fastconv.verify.plain import TILE_ELEMENTS, Boxes, PlainReader, bits, tiles
 from fastconv.verify.settings import SettingDifference, differing_settings
+from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, bits, tiles
 
 # Whatever its scales claim, a correct quantizer is off by at most this share of a tensor's largest weight.
 _WORST_SHARE = {"e4m3": 0.075, "int8": 0.02, "int4": 0.085, "table4": 0.18}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from fastconv.families.config import rope_scaling, unusual_settings
 from fastconv.formats.folders import CONFIG
-from fastconv.formats.reading import Opened
 from fastconv.formats.record import RECORD
-from fastconv.planning.config import rope_scaling, unusual_settings
+from fastconv.pipeline.reading import Opened
 
 # These say nothing about what a model computes, or the tensors say it better.
 _IGNORED = {

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError
-from fastconv.formats.writing import Plan
 from fastconv.io.dtypes import FP32, DType
+from fastconv.pipeline.writing import Plan
 from fastconv.run.machine import Machine
 from fastconv.verify.comparison import PlainRunner, compare
-from fastconv.verify.plain import Boxes, tiles
+from fastconv.verify.torch_executor import Boxes, tiles
 
 
 class Mismatch(FastconvError):

@@ -37,6 +37,6 @@ def activate(backend, monkeypatch):
     elif EMULATED:
         emulator().shim_set_reverse(backend.name.endswith("reverse"))
         # Emulated device memory is host memory, so CPU tensors stand in for CUDA ones.
-        monkeypatch.setattr("fastconv.run.tensors.gpu_stream", lambda device, name: (0, 0))
+        monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: (0, 0))
     else:
         assert torch.cuda.is_available()

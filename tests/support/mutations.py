@@ -5,8 +5,8 @@ import io
 import json
 import zipfile
 
-from fastconv.io.pickles import Global, Instance, Persistent, read_pickle
-from fastconv.io.pickling import pickle_bytes
+from fastconv.io.pickle_reader import Global, Instance, Persistent, read_pickle
+from fastconv.io.pickle_writer import pickle_bytes
 
 ODD_VALUES = (
     None, True, False, 0, -1, 1, 2, 3, 7, 64, 10_000, 2**20, 2**31, 2**61, 2**64, 10**400, 0.5, -2.0, 1e308,

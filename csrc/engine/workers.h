@@ -1,0 +1,64 @@
+// Runs jobs on threads. Engines are kept from one job to the next, because pinned buffers are slow to make.
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "engine/tiles.h"
+#include "host/files.h"
+#include "host/threads.h"
+
+namespace fastconv {
+
+// Called on the thread that started the job, with the bytes done so far. It may throw to cancel.
+using Progress = std::function<void(int64_t)>;
+
+// The mean of non-negative fp32 numbers, the same in whatever order they are added.
+class ExactMean {
+ public:
+  void add(const char* numbers, int64_t count);
+  float value() const;
+
+ private:
+  std::array<uint64_t, 256> mantissas_{};  // Summed by exponent.
+  int64_t count_ = 0;
+};
+
+class Workers {
+ public:
+  // `device` is a CUDA device, or -1 for the CPU. `max_memory` is for the buffers of all threads together.
+  Workers(std::string level, int device, int threads, int64_t max_memory);
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers() { release(); }
+
+  // Frees the engines' buffers.
+  void release();
+
+  // Puts every tensor into its targets; files must exist at their full size. With `checksums`, returns the
+  // CRC32 of each tensor that goes to a file. With `write_back`, written bytes start for the disk at once.
+  std::vector<uint32_t> write(const Job& job, bool checksums, bool write_back, const Progress& progress);
+
+  // The mean of each tensor's scales, which must be fp32.
+  std::vector<float> mean_scales(const Job& job, const Progress& progress);
+
+  // Compares tensors 0 and 1, 2 and 3, and so on: bit for bit, after widening if their elements differ.
+  // Returns the index of each pair's first difference, or -1. Always runs on the CPU.
+  std::vector<int64_t> compare(const Job& job, const Progress& progress) const;
+
+ private:
+  // Receives `size` bytes of one target of a tensor, which belong at `offset` within it.
+  using PartSink = std::function<void(size_t tensor, size_t part, int64_t offset, const char* data,
+                                      int64_t size, cpu::Files& files)>;
+
+  void make_tiles(const Job& job, const PartSink& sink, const Progress& progress);
+  std::unique_ptr<Engine> take_engine();
+
+  std::string level_;
+  int device_, threads_;
+  int64_t budget_;  // Per thread.
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Engine>> idle_;
+};
+
+}  // namespace fastconv

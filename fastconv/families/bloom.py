@@ -1,0 +1,53 @@
+"""BLOOM: LayerNorm and biases throughout, ALiBi instead of rotary, and an MLP with no gate."""
+
+from __future__ import annotations
+
+from fastconv.errors import FastconvError
+from fastconv.families.config import flag_field, number_field, size_field, with_defaults
+from fastconv.families.llama import EMBED, HEAD, head_sizes
+from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
+from fastconv.planning.model import Config, Family, Model
+from fastconv.planning.table import Row, Table, linear, norm
+
+_LAYER = "transformer.h.{layer}"
+_ROWS = (
+    Row("transformer.word_embeddings.weight", EMBED, "vocab dim"),
+    *norm("transformer.word_embeddings_layernorm", "embed_norm"),
+    *norm(f"{_LAYER}.input_layernorm", "attn_norm"),
+    *linear(f"{_LAYER}.self_attention.query_key_value", "*", "(head (q: channel | k: channel | v: channel))", "dim"),
+    *linear(f"{_LAYER}.self_attention.dense", "attn_out", "dim", "(head channel)"),
+    *norm(f"{_LAYER}.post_attention_layernorm", "mlp_norm"),
+    *linear(f"{_LAYER}.mlp.dense_h_to_4h", "plain_up", "ffn", "dim"),
+    *linear(f"{_LAYER}.mlp.dense_4h_to_h", "plain_down", "dim", "ffn"),
+    *norm("transformer.ln_f", "final_norm"),
+    Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True),
+)
+_DEFAULTS = {
+    "architectures": ["BloomForCausalLM"],
+    "layer_norm_epsilon": 1e-5,
+    "tie_word_embeddings": True,
+    "apply_residual_connection_post_layernorm": False,
+}
+# The second spelling wins in transformers.
+_SPELLINGS = {"hidden_size": "n_embed", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
+
+
+def _describe(config: Config) -> Model:
+    config = with_defaults(config, _DEFAULTS)
+    config |= {name: config[other] for name, other in _SPELLINGS.items() if config.get(other) is not None}
+    dim, heads = size_field(config, "hidden_size", MAX_HIDDEN_SIZE), size_field(config, "n_head")
+    if dim % heads:
+        raise FastconvError(f"{heads} attention heads cannot share a hidden_size of {dim}.")
+    number_field(config, "layer_norm_epsilon")
+    sizes = {
+        "layer": size_field(config, "n_layer", MAX_LAYERS),
+        "vocab": size_field(config, "vocab_size"),
+        "dim": dim,
+        "ffn": 4 * dim,
+        **head_sizes(heads, heads, dim // heads),
+    }
+    ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
+    return Model("bloom", config, sizes, Table(_ROWS), ties, prefix="transformer.")
+
+
+FAMILY = Family("bloom", ("bloom",), _describe)

@@ -1,0 +1,1 @@
+"""Megatron-Core's rank files and distributed checkpoints."""

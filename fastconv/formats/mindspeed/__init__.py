@@ -1,0 +1,1 @@
+"""MindSpeed-MM's checkpoints of video models."""

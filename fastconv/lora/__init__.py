@@ -1,0 +1,1 @@
+"""Adapters: reading them, and merging them into a model."""

@@ -1,0 +1,49 @@
+"""The record beats a format's own settings. This finds those that someone has changed since it was written."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from fastconv.errors import FastconvError
+from fastconv.families import describe
+from fastconv.formats.base import Checkpoint, Format, Notes, Target
+from fastconv.formats.folders import CONFIG
+from fastconv.formats.record import RECORD
+from fastconv.io.dtypes import BF16
+from fastconv.io.json_files import read_json
+from fastconv.planning.model import Config
+
+_BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "_diffusers_version")
+_ADVICE = f"To use other settings, pass --config or delete {RECORD}."
+
+
+def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Warnings. `checkpoint` is as the format opened it, with the record's config."""
+    origin = checkpoint.config_origin
+    try:
+        if checkpoint.settings:
+            # A format holds only some settings, so they are compared with what it would write, not with the record.
+            model, options = describe(checkpoint.config, RECORD), format.parsed_options({}, reading=False)
+            target = Target(model, model.config, BF16, checkpoint.layout, options, {}, None, Notes())
+            own, recorded = format.comparable_settings(checkpoint.settings, target)
+        elif checkpoint.settings is None and (folder / CONFIG).exists():
+            own, recorded = _own_config(folder / CONFIG, checkpoint.config), checkpoint.config
+        else:
+            return []
+    except FastconvError as error:
+        return [f"{RECORD} is used instead of {origin}, which could not be compared with it: {error}"]
+    fields = [
+        f"{name} is {value!r} instead of {recorded.get(name)!r}"
+        for name, value in own.items()
+        if name not in _BOOKKEEPING and repr(value) != repr(recorded.get(name)) and value != recorded.get(name)
+    ]
+    return [f"{origin} disagrees with {RECORD}, which wins: {'; '.join(fields)}. {_ADVICE}"] if fields else []
+
+
+def _own_config(path: Path, recorded: Config) -> Config:
+    """A field that is left out has its family's default, or none. Where only tensors can tell, it is not compared."""
+    config = read_json(path)
+    with suppress(FastconvError):
+        return dict.fromkeys(recorded) | describe(config, path).config | config
+    return config

@@ -1,0 +1,176 @@
+"""Opens a checkpoint of any format as a logical model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fastconv.families import FAMILIES, class_of, describe, is_named
+from fastconv.formats import detect, format_named
+from fastconv.formats.base import Checkpoint, Compare, Format, Notes, Options, Source
+from fastconv.formats.folders import renamed
+from fastconv.formats.record import RECORD, Record, read_record
+from fastconv.io.dtypes import BF16, FP16, FP32, DType
+from fastconv.io.json_files import read_json
+from fastconv.io.view import Deflated, File
+from fastconv.pipeline.edited_settings import overruled_settings
+from fastconv.planning.binding import Weights, bind, is_computed
+from fastconv.planning.compose import logical_output
+from fastconv.planning.infer_sizes import Headers, layer_counts
+from fastconv.planning.layout import Layout
+from fastconv.planning.model import Config, Model, TensorId
+from fastconv.quant.stored import QUANTIZATION, Packing, unpacked
+
+
+@dataclass(frozen=True)
+class Opened:
+    """`packing` describes the weights that are stored quantized. In `weights` they appear dequantized.
+
+    root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
+    files: Those that hold tensors.
+    """
+
+    folder: Path | None
+    format: Format
+    layout: Layout
+    weights: Weights
+    notes: Notes
+    packing: Packing | None
+    root: Path | None = None
+    files: Collection[Path] = ()
+
+
+def open_checkpoint(
+    path: Path,
+    format_name: str | None,
+    config: Config | Path | None,
+    options: Options,
+    compare: Compare | None,
+    dtype: DType | None = None,
+) -> Opened:
+    """Without `compare` only headers are read, and what they cannot settle is noted as assumed.
+
+    dtype: What quantized weights are rounded to. By default, the dtype that the config names.
+    """
+    folder, file = (path, None) if path.is_dir() else (path.parent, path)
+    format = format_named(format_name, "--from") if format_name else detect(folder, file)
+    folder = folder if file else format.model_folder(folder)
+    record = read_record(folder)
+    if record is not None and format_named(record.format, f"{folder / RECORD}: format") is not format:
+        record = None  # It describes other files in the same folder.
+    origin, recalled = None, False
+    if isinstance(config, Path):
+        origin, config = str(config), read_json(config)
+    elif config is not None:
+        origin = "the given config"
+    elif record is not None and record.config and not (format.owns_config and (folder / "config.json").exists()):
+        origin, config, recalled = str(folder / RECORD), record.config, True
+    both_ways = {option.name for option in format.options if option.reading and option.writing and option.recalled}
+    recorded = {name: value for name, value in (record.options if record else {}).items() if name in both_ways}
+    source = Source(
+        folder, file, format.parsed_options({**recorded, **options}, reading=True), config, Notes(), compare
+    )
+
+    found = format.open(source)
+    checkpoint = replace(found, config_origin=origin or found.config_origin)
+    opened = open_stored(format, checkpoint, source, record, dtype)
+    if recalled:
+        source.notes.warnings += overruled_settings(format, found, folder)
+    return replace(opened, folder=folder, root=None if file else path, files=_tensor_files(checkpoint))
+
+
+def open_stored(
+    format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, dtype: DType | None
+) -> Opened:
+    """Finds the model in stored tensors, wherever they lie."""
+    checkpoint, packing = _unpacked(checkpoint, dtype)
+    origin, headers = checkpoint.config_origin, _headers(format, checkpoint)
+    model = describe(checkpoint.config, origin, headers, opaque=packing is not None and packing.unsupported is not None)
+    format.check(model)
+    _note_unknown_class(model, origin, source.notes)
+    layout = _stored_layout(format, model, checkpoint.layout, headers)
+    table = format.table(model, layout, {**source.options, **checkpoint.options})
+    shards = [
+        s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards
+    ]
+    weights = bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
+    widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
+    _settle_ties(weights, widened, source)
+    _settle_dtypes(weights, widened, source, record)
+    source.notes.dropped.update(weights.dropped)
+    return Opened(None, format, layout, weights, source.notes, packing)
+
+
+def _unpacked(checkpoint: Checkpoint, dtype: DType | None) -> tuple[Checkpoint, Packing | None]:
+    if not checkpoint.config.get(QUANTIZATION):
+        return checkpoint, None
+    first, *others = checkpoint.shards
+    tensors, packing = unpacked(first.tensors, checkpoint.config, checkpoint.config_origin, dtype)
+    config = {name: value for name, value in checkpoint.config.items() if name != QUANTIZATION}
+    return replace(checkpoint, config=config, shards=[first._replace(tensors=tensors), *others]), packing
+
+
+def _tensor_files(checkpoint: Checkpoint) -> set[Path]:
+    tensors = (stored for shard in checkpoint.shards for stored in shard.tensors.values())
+    storages = (view.storage for stored in tensors for _, view in stored.chunks)
+    return {(s if isinstance(s, File) else s.file).path for s in storages if isinstance(s, File | Deflated)}
+
+
+def _headers(format: Format, checkpoint: Checkpoint) -> Headers:
+    leaders = [shard for shard in checkpoint.shards if shard.rank.tp == shard.rank.ep == 0]
+    chunks = [{key: stored.shape for key, stored in shard.tensors.items()} for shard in leaders]
+    origin = leaders[0].origin if len(leaders) == 1 else os.path.commonpath([shard.origin for shard in leaders])
+    return Headers(origin, format.family_table, chunks, checkpoint.layout.tp)
+
+
+def _stored_layout(format: Format, model: Model, layout: Layout, headers: Headers) -> Layout:
+    """Only a family's own table can tell how many layers each of its pipeline chunks holds."""
+    if model.tables and layout.layers is None:
+        layout = replace(layout, layers=layer_counts(model.tables[headers.table], headers))
+    return format.arrange(model, layout)
+
+
+def _note_unknown_class(model: Model, origin: str, notes: Notes) -> None:
+    family = next((family for family in FAMILIES if family.name == model.family), None)
+    if family and model.config and family.model_types and not is_named(family, model.config):
+        notes.warnings.append(
+            f"{origin} is for the unknown class {class_of(model.config)}. The tensors are named like those of "
+            f"{model.family}, and are converted as such."
+        )
+
+
+def _settle_ties(weights: Weights, widened: Collection[str], source: Source) -> None:
+    """A stored head that the config calls tied is dropped only if it is equal. Servers use one that differs."""
+    model = weights.model
+    for part, original in model.ties.items():
+        copy = TensorId(part, ())
+        if copy not in weights.tensors:
+            continue
+        first = logical_output(weights, TensorId(original, ()))
+        # A head that its format keeps in fp32 escapes the cast that rounded the embedding.
+        rounded = part in widened and weights.tensors[copy].dtype == FP32 and first.dtype in (BF16, FP16)
+        pair = first, logical_output(weights, copy, first.dtype if rounded else None)
+        if source.same([pair], f"{pair[1].key} equals {pair[0].key}, as the config says", otherwise=True):
+            del weights.tensors[copy]
+        else:
+            weights.model = model.untied()
+            source.notes.warnings.append(
+                f"the config ties {pair[1].key} to {pair[0].key}, but they differ. Both are kept, and "
+                "tie_word_embeddings is now false."
+            )
+
+
+def _settle_dtypes(weights: Weights, widened: Collection[str], source: Source, record: Record | None) -> None:
+    """A tensor that its format widened to fp32 gets its own dtype back, provided that no bit is lost."""
+    main = weights.main_dtype()
+    for id, tensor in weights.tensors.items():
+        if tensor.dtype != FP32 or is_computed(tensor):
+            continue
+        key = weights.model.key_of(id)
+        dtype = record.dtype_of(key) if record else main if id.part in widened else None
+        if dtype in (BF16, FP16):
+            pair = logical_output(weights, id), logical_output(weights, id, dtype)
+            if source.same([pair], f"{key} is {dtype} widened to fp32", otherwise=True):
+                tensor.dtype = dtype

@@ -1,0 +1,195 @@
+"""Lays a logical model out as the files of any format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from fastconv.errors import FastconvError, TargetMismatch, listed
+from fastconv.formats.base import Format, Notes, Options, Target
+from fastconv.formats.folders import CONFIG, other_files, side_files
+from fastconv.formats.record import RECORD, record_file
+from fastconv.io.dtypes import DType
+from fastconv.pipeline.quantizing import MeanScales, Quantizer
+from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
+from fastconv.planning.binding import Weights
+from fastconv.planning.compose import Composer, check_table
+from fastconv.planning.inputs import input_files
+from fastconv.planning.layout import AXES, Layout, Rank
+from fastconv.planning.model import Model
+from fastconv.planning.pattern import Indivisible
+from fastconv.planning.plan import Claim, Document, OutputFile, TensorFile
+from fastconv.planning.table import Table
+from fastconv.quant.reshard import Unsplittable
+from fastconv.quant.schemes import Scheme
+from fastconv.units import format_size
+
+_LARGEST_TP = 256  # Of those that are suggested.
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to write."""
+
+    format: Format
+    layout: Layout
+    options: Options
+    dtype: DType | None
+    max_shard_size: int | None
+    quant: Scheme | None = None
+    skip: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """A conversion worked out from headers. Print it to see what it would write."""
+
+    family: str
+    source_format: str
+    source_layout: Layout
+    format: str
+    layout: Layout
+    files: list[OutputFile]
+    claims: list[Claim]
+    notes: Notes
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def tensor_files(self) -> list[TensorFile]:
+        return [file for file in self.files if isinstance(file, TensorFile)]
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.family}: {self.source_format} ({self.source_layout}) -> {self.format} ({self.layout}), "
+            f"{len(self.files)} files, {format_size(self.size)}"
+        )
+
+    def __str__(self) -> str:
+        parts = repr(self), files_table(self.files), tensors_table(self.tensor_files), notes_text(self.notes)
+        return "\n\n".join(filter(None, parts))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data, for JSON."""
+        return {
+            "family": self.family,
+            "source_format": self.source_format,
+            "source_layout": asdict(self.source_layout),
+            "format": self.format,
+            "layout": asdict(self.layout),
+            "bytes": self.size,
+            "files": list(map(file_data, self.files)),
+            **asdict(self.notes),
+        }
+
+    def inputs(self) -> list[Path]:
+        """The files whose contents it reads."""
+        outputs = [output for file in self.tensor_files for output in file.outputs]
+        copied = [file.content for file in self.files if isinstance(file, Document) and isinstance(file.content, Path)]
+        return [*input_files([*outputs, *(claim.second for claim in self.claims)]), *copied]
+
+
+def _table(format: Format, model: Model, layout: Layout, options: Options) -> Table:
+    table = format.table(model, layout, options)
+    check_table(model, table, layout, format.name)
+    return table
+
+
+def fitting_tp_sizes(format: Format, model: Model, layout: Layout, options: Options) -> list[int]:
+    def fits(tp: int) -> bool:
+        try:
+            _table(format, model, replace(layout, tp=tp), options)
+        except FastconvError:
+            return False
+        return True
+
+    # Every split cuts some axis that is not padded, which rules out most sizes before a table is built for them.
+    volume = prod(size for size in model.sizes.values() if isinstance(size, int) and size)
+    return [tp for tp in range(1, _LARGEST_TP + 1 if "tp" in format.axes else 2) if volume % tp == 0 and fits(tp)]
+
+
+def fit(request: Request, model: Model) -> tuple[Layout, Table]:
+    """The target's layout and table, or a refusal that says what would work."""
+    format = request.format
+    for axis in AXES:
+        if getattr(request.layout, axis) > 1 and axis not in format.axes:
+            raise FastconvError(
+                f"{format.name} checkpoints cannot be split with --{axis}. `fastconv formats` lists those that can."
+            )
+    format.check(model)
+    layout = format.arrange(model, request.layout)
+    try:
+        return layout, _table(format, model, layout, request.options)
+    except Indivisible as error:
+        sizes = ", ".join(map(str, fitting_tp_sizes(format, model, layout, request.options)))
+        raise TargetMismatch(
+            f"--tp {layout.tp} does not divide {error}. For {format.name}, these would work: {sizes}."
+        ) from None
+
+
+def plan_tensors(
+    opened: Opened, request: Request, means: MeanScales | None, ranks: Sequence[Rank] | None = None
+) -> Target:
+    """The tensors of `ranks`, to be held in memory; by default those of all ranks, to be written.
+
+    means: Reads weights for double quantization. Without it, a placeholder stands in.
+    """
+    weights, notes, format = opened.weights, opened.notes, request.format
+    quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
+    quantizer.check_target(format, "files" if ranks is None else "memory")
+    layout, table = fit(request, weights.model)
+    composer = Composer(weights, table, layout, request.dtype)
+    try:
+        outputs = {rank: quantizer.outputs(composer, rank, means) for rank in ranks or layout.ranks()}
+    except Unsplittable as error:
+        sizes = [
+            tp
+            for tp in fitting_tp_sizes(format, weights.model, layout, request.options)
+            if _splits(quantizer, request, weights, replace(layout, tp=tp))
+        ]
+        raise FastconvError(f"{error}\n  These TP sizes would work: {', '.join(map(str, sizes)) or 'none'}.") from None
+    if composer.widened:
+        keys = listed(list(dict.fromkeys(composer.widened)))
+        notes.warnings.append(f"{keys} fuses tensors of different dtypes, and is written as fp32 to keep every bit.")
+    dtype = composer.main_dtype
+    config = weights.model.config_as_written(dtype) | quantizer.config(dtype)
+    target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
+    notes.warnings += format.caveats(target)
+    return target
+
+
+def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: Layout) -> bool:
+    composer = Composer(weights, request.format.table(weights.model, layout, request.options), layout, request.dtype)
+    try:
+        for tp in {0, layout.tp - 1}:
+            quantizer.outputs(composer, Rank(tp), None)
+    except Unsplittable:
+        return False
+    return True
+
+
+def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
+    if opened.root is not None:
+        used = {*opened.files, *(file.content for file in copied if isinstance(file.content, Path))}
+        for name in other_files(opened.root, used, (CONFIG, RECORD, *opened.format.own_files)):
+            opened.notes.dropped.setdefault(name, "neither the weights that were read nor a known side file")
+
+
+def plan_files(opened: Opened, request: Request, means: MeanScales | None = None) -> Plan:
+    weights, notes, format = opened.weights, opened.notes, request.format
+    target = plan_tensors(opened, request, means)
+    layout = target.layout
+    if request.max_shard_size is not None and not format.shards_by_size:
+        notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
+    copied = side_files(opened.folder) if opened.folder else []
+    files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
+    _note_other_files(opened, copied)
+    return Plan(
+        weights.model.family, opened.format.name, opened.layout, format.name, layout, files, weights.claims, notes
+    )

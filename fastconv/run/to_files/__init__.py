@@ -1,0 +1,1 @@
+"""Writes a plan's files, so that the destination is either absent or complete."""

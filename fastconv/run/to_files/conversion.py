@@ -1,0 +1,102 @@
+"""Takes a plan from nothing to a committed folder, alone or as one rank of several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
+from fastconv.pipeline.writing import Plan
+from fastconv.planning.plan import Document
+from fastconv.run.jobs import Runner
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.disk import free_space
+from fastconv.run.to_files.files import write_files
+from fastconv.run.to_files.journal import Journal, fingerprint
+from fastconv.run.to_files.rank_group import Team
+from fastconv.run.to_files.staging import Staging, staged_folder
+from fastconv.units import format_size
+
+
+def lack_of_space(destination: Destination, size: int) -> str | None:
+    free = free_space(destination.path.parent)
+    if free is None or size <= free:
+        return None
+    return f"{destination.path}: it needs {format_size(size)}, but only {format_size(free)} is free."
+
+
+class Conversion(ExitStack):
+    """Every rank makes the same calls: `reserve`, `write`, `commit`. Rank 0 alone manages the folders."""
+
+    def __init__(self, destination: Destination, runner: Runner, team: Team, sync: bool) -> None:
+        super().__init__()
+        self.kept: set[str] = set()  # Files that an interrupted run had finished.
+        self._destination, self._runner, self._team, self._sync = destination, runner, team, sync
+        self._staging: Staging | None = None
+
+    def reserve(self, inputs: Iterable[Path]) -> None:
+        """Locks the destination, or refuses it. `inputs` are the paths that the user named."""
+        if self._team.rank == 0:
+            self._destination.check_spares(inputs)
+            self._staging = self.enter_context(Staging(self._destination))
+            self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
+            self._destination.check()
+
+    def write(self, plan: Plan, resume: bool, progress: Callable[[int, int], None] | None) -> Path:
+        """Returns the staged folder, once every rank has written its files."""
+        team, size = self._team, plan.size
+        identity = fingerprint(plan.files) if self._sync or resume or team.size > 1 else ""
+        self._check_agreement(team.gather(identity))
+        self._runner.check(plan.claims[team.rank :: team.size])
+        team.gather(None)
+        token, self.kept = team.broadcast(self._prepare(plan, identity if resume else None))
+        folder = staged_folder(self._destination, token)
+        if not folder.is_dir():
+            raise FastconvError(f"{self._destination.path}: every rank must see this path on one shared file system.")
+        before = sum(file.size for file in plan.tensor_files if file.name in self.kept)
+
+        def advance(written: int) -> None:
+            done = before + team.progress(written)
+            if progress:
+                progress(done, size)
+
+        share = team.share([file for file in plan.tensor_files if file.name not in self.kept])
+        documents = [file for file in plan.files if isinstance(file, Document) and team.rank == 0]
+        record = partial(Journal(folder).record, conversion=identity, rank=team.rank) if self._sync else None
+        write_files([*share, *documents], folder, self._runner, advance, record)
+        self._runner.check_sources_unchanged()
+        team.gather(None, lambda: advance(sum(file.size for file in share)))
+        if progress:
+            progress(size, size)
+        return folder
+
+    def commit(self) -> list[str]:
+        """Returns warnings."""
+        if self._staging:
+            self._team.progress(0)  # The last chance to hear of a rank's failure.
+            self._staging.commit(self._sync)
+        return self._team.broadcast(self._staging.warnings if self._staging else [])
+
+    def _prepare(self, plan: Plan, resuming: str | None) -> tuple[str, set[str]]:
+        if not self._staging:
+            return "", set()
+        if self._destination.overwrite:  # The source may hold links into it.
+            self._destination.check_spares(plan.inputs())
+        kept = self._staging.begin(resuming)
+        if message := lack_of_space(self._destination, sum(file.size for file in plan.files if file.name not in kept)):
+            raise SystemFailure(message)
+        folder = staged_folder(self._destination, self._staging.token)
+        for parent in {(folder / file.name).parent for file in plan.files}:
+            parent.mkdir(parents=True, exist_ok=True)
+        return self._staging.token, kept
+
+    @staticmethod
+    def _check_agreement(identities: Sequence[str]) -> None:
+        for rank, identity in enumerate(identities):
+            if identity != identities[0]:
+                raise FastconvError(
+                    f"ranks 0 and {rank} planned different conversions. Give every rank the same options, the same "
+                    "fastconv and the same source path on a shared file system."
+                )

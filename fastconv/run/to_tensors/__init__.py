@@ -1,0 +1,1 @@
+"""Fills torch tensors."""

@@ -1,0 +1,129 @@
+"""`fastconv.register`, through the example in the manual."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fastconv
+from fastconv import Row
+from fastconv.families import FAMILIES
+from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf
+from tests.support.command import refusal, run
+from tests.support.video import load_rank
+
+PAGE = (Path(__file__).resolve().parents[2] / "docs/adding-a-format.md").read_text()
+EXAMPLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+@pytest.fixture(autouse=True)
+def _forget_families():
+    before = list(FAMILIES)
+    yield
+    FAMILIES[:] = before
+
+
+def register_example():
+    exec(f"{EXAMPLE}\nregister()", {})
+
+
+@pytest.fixture
+def release(tmp_path):
+    layer = {"qkv": (4 * 3 * 5, 7), "gate": (6, 7), "up": (6, 7), "down": (7, 6)}
+    shapes = {f"layers.{n}.{name}.weight": shape for n in range(3) for name, shape in layer.items()}
+    shapes |= {"embed.weight": (7, 9), "class_token": (1, 1, 7), "out.weight": (9, 7), "rope.inv_freq": (2,)}
+    generator, folder = torch.Generator().manual_seed(0), tmp_path / "release"
+    folder.mkdir()
+    tensors = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
+    save_file(tensors, folder / "diffusion_pytorch_model.safetensors")
+    (folder / "config.json").write_text('{"_class_name": "TinyDiT", "num_layers": 3, "num_heads": 4}')
+    return folder
+
+
+def assert_last_rank_is_right(folder, release):
+    source = read_hf(release)
+    want = {
+        "blocks.0.proj_qkv.weight": source["layers.2.qkv.weight"].view(4, 3, 5, 7)[2:].transpose(0, 1).reshape(30, 7),
+        "blocks.0.fc1.weight": torch.cat([source["layers.2.gate.weight"][3:], source["layers.2.up.weight"][3:]]),
+        "blocks.0.fc2.weight": source["layers.2.down.weight"][:, 3:],
+        "proj_out.weight": source["out.weight"],
+    }
+    assert_same_tensors(load_rank(folder, "01_001")["model"], want)
+
+
+def test_the_example_converts_both_ways(release, tmp_path):
+    assert "no table for TinyDiT" in refusal(release, "mindspeed-mm")
+    register_example()
+    register_example()
+
+    fastconv.convert(release, tmp_path / "mm", "mindspeed-mm", tp=2, pp_layers=[2, 1])
+    fastconv.convert(tmp_path / "mm", tmp_path / "back", "hf")
+
+    assert_last_rank_is_right(tmp_path / "mm", release)
+    kept = {key: tensor for key, tensor in read_hf(release).items() if key != "rope.inv_freq"}
+    assert_same_tensors(read_hf(tmp_path / "back"), kept)
+
+
+def test_sizes_that_nothing_settles_are_not_guessed(release):
+    register_example()
+    edit_json(release / "config.json", num_heads=...)
+    assert "do not settle channel, head" in refusal(release, "mindspeed-mm")
+
+
+def run_with_plugin(tmp_path, code, *args):
+    """Runs the command with `code` installed under the manual's entry point."""
+    group, entry = re.search(r'```toml\n\[project.entry-points."(.*)"\]\n(.*)\n', PAGE).groups()
+    info = tmp_path / "site/tiny_dit-1.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: tiny-dit\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n" + entry.replace('"', ""))
+    (info.parent / "tiny_dit.py").write_text(code)
+    path = os.pathsep.join(filter(None, [str(info.parent), os.environ.get("PYTHONPATH")]))
+    return run(*args, env=os.environ | {"PYTHONPATH": path})
+
+
+def test_the_entry_point_reaches_the_command(release, tmp_path):
+    flags = "--to", "mindspeed-mm", "--tp", 2, "--pp-layers", "2,1"
+    result = run_with_plugin(tmp_path, EXAMPLE, "convert", release, tmp_path / "mm", *flags)
+    assert result.returncode == 0, result.stderr
+    assert_last_rank_is_right(tmp_path / "mm", release)
+    assert "tiny-dit" in run_with_plugin(tmp_path, EXAMPLE, "formats").stdout
+
+
+def test_a_broken_entry_point_is_named(tmp_path):
+    result = run_with_plugin(tmp_path, "import not_installed", "formats")
+    assert result.returncode == 2
+    assert "tiny_dit:register" in result.stderr and "Traceback" not in result.stderr
+
+
+W = Row("w", "w", "a b")
+
+
+@pytest.mark.parametrize(
+    ("tables", "keywords", "text"),
+    [
+        ({"mindspeed-mm": [W]}, {}, "expected a table for hf"),
+        ({"hf": [W], "meta": [W]}, {}, "expected a table for hf"),
+        ({"hf": [[W]]}, {}, "flat list"),
+        ({"hf": [W, W]}, {}, "repeated"),
+        ({"hf": [Row("w", "w", "(a b")]}, {}, "malformed"),
+        ({"hf": [Row("w", "w", "dim dim")]}, {}, "axis twice"),
+        ({"hf": [Row("w", "w", "(x: a | y: a)")]}, {}, "each part once"),
+        ({"hf": [Row("w", "*", "a")]}, {}, "the part of w"),
+        ({"hf": [Row("w.{local_layer}", "w", "a")]}, {}, "not allowed"),
+        ({"hf": [Row("w.{layer}", "w", "a", "first")]}, {}, "stage"),
+        ({"hf": [W], "mindspeed-mm": [Row("w", "w", "a c")]}, {}, "another row"),
+        ({"hf": [W], "mindspeed-mm": [Row("w.{layer}", "w", "a b")]}, {}, "another row"),
+        ({"hf": [W]}, {"settings": {"width": "c"}}, "no row uses"),
+        ({"hf": [W]}, {"sizes": {"a": 0}}, "positive"),
+        ({"hf": [W]}, {"optional": {"x.*": None}}, "matches no part"),
+        ({"hf": [W]}, {"name": "wan"}, "that name already"),
+    ],
+)
+def test_a_faulty_table_is_refused_at_once(tables, keywords, text):
+    with pytest.raises(fastconv.FastconvError, match=text):
+        fastconv.register(**{"name": "faulty", "tables": tables, **keywords})
+    assert "faulty" not in [family.name for family in FAMILIES]
