@@ -19,7 +19,7 @@ from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.rank_group import join_team
+from fastconv.run.to_files.rank_group import join_group
 from fastconv.units import format_size
 
 log = logging.getLogger("fastconv")
@@ -130,20 +130,20 @@ def convert(
     with the bytes written and the total. With `distributed`, every rank of the torch.distributed job must make
     the same call, and they divide the files.
     """
-    with translated_os_errors(), join_team(distributed) as team:
+    with translated_os_errors(), join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size)
         machine = Machine.choose(device, threads, max_memory)
         destination = Destination.at(dst, overwrite)
         origin = Origin(locate(src), source, config, src_options, lora, lora_alpha)
         started = time.perf_counter()
-        with Runner(machine) as runner, Conversion(destination, runner, team, sync) as conversion:
+        with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
             conversion.reserve(named_inputs(origin.src, config, lora))
             planned = plan_files(origin.open(request.dtype, runner.same), request, runner.mean_scales)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
             staged = conversion.write(planned, resume, progress)
-            if verify and team.rank == 0:
+            if verify and group.rank == 0:
                 from fastconv.verify.staged import check_staged  # Imports torch.
 
                 check_staged(origin, request.dtype, planned, staged)
@@ -167,5 +167,5 @@ def convert(
         warnings=planned.notes.warnings + late_warnings,
         verified=verify,
         resumed=sorted(conversion.kept),
-        ranks=team.size,
+        ranks=group.size,
     )

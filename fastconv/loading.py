@@ -37,7 +37,7 @@ from fastconv.planning.model import TensorId
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors import parameters
-from fastconv.run.to_tensors.filling import Filler, in_batches, torch_device
+from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_device
 
 
 class Keywords(TypedDict, total=False):
@@ -80,27 +80,27 @@ class _Call(NamedTuple):
             request, rank, Origin(src, source, config, get("src_options"), get("lora"), get("lora_alpha")), given
         )
 
-    def filler(self, device: object = None) -> Filler:
+    def runner(self, device: object = None) -> TensorRunner:
         device = self.keywords.get("device") if device is None else device
         chosen = torch_device("cpu" if device is None else device)  # 0 is the first GPU.
-        return Filler(chosen, self.keywords.get("threads"), self.keywords.get("max_memory"))
+        return TensorRunner(chosen, self.keywords.get("threads"), self.keywords.get("max_memory"))
 
-    def outputs(self, opened: Opened, filler: Filler) -> Sequence[Output]:
-        outputs = plan_tensors(opened, self.request, filler.mean_scales, [self.rank]).outputs[self.rank]
+    def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
+        outputs = plan_tensors(opened, self.request, runner.mean_scales, [self.rank]).outputs[self.rank]
         for warning in opened.notes.warnings:
             log.warning("%s", warning)
-        filler.check(opened.weights.claims)
+        runner.check(opened.weights.equalities)
         return outputs
 
     def progress(self, total: int, before: int = 0) -> Progress:
         callback = self.keywords.get("progress")
         return lambda done: callback(min(before + done, total), total) if callback else None
 
-    def make_all(self, opened: Opened, filler: Filler) -> dict[str, torch.Tensor]:
-        outputs = self.outputs(opened, filler)
+    def make_all(self, opened: Opened, runner: TensorRunner) -> dict[str, torch.Tensor]:
+        outputs = self.outputs(opened, runner)
         total = sum(output.size for output in outputs)
-        tensors = filler.make(outputs, self.progress(total))
-        filler.check_sources_unchanged()
+        tensors = runner.make(outputs, self.progress(total))
+        runner.check_sources_unchanged()
         self.progress(total)(total)
         return {output.key: tensor for output, tensor in zip(outputs, tensors, strict=True)}
 
@@ -115,8 +115,8 @@ def load(
 ) -> dict[str, torch.Tensor]:
     """Exactly the tensors that `convert` would write for this rank. Each owns its memory."""
     call = _Call.of(src, to, source, config, keywords)
-    with translated_os_errors(), call.filler() as filler:
-        return call.make_all(call.origin.open(call.request.dtype, filler.same), filler)
+    with translated_os_errors(), call.runner() as runner:
+        return call.make_all(call.origin.open(call.request.dtype, runner.same), runner)
 
 
 def stream(
@@ -131,13 +131,13 @@ def stream(
     call = _Call.of(src, to, source, config, keywords)
 
     def pairs() -> Iterator[Any]:
-        with translated_os_errors(), call.filler() as filler:
-            outputs = call.outputs(call.origin.open(call.request.dtype, filler.same), filler)
+        with translated_os_errors(), call.runner() as runner:
+            outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
             yield None
             total, done = sum(output.size for output in outputs), 0
-            for batch in in_batches(outputs, filler.machine.memory):
-                tensors = filler.make(batch, call.progress(total, done))[::-1]
-                filler.check_sources_unchanged()
+            for batch in in_batches(outputs, runner.machine.memory):
+                tensors = runner.make(batch, call.progress(total, done))[::-1]
+                runner.check_sources_unchanged()
                 done += sum(output.size for output in batch)
                 call.progress(total)(done)
                 for output in batch:
@@ -165,22 +165,22 @@ def load_into(
     found = parameters.parameters_of(target)
     if call.request.dtype is None and call.request.quant is None and not parameters.holds_quantized(found):
         call = call._replace(request=replace(call.request, dtype=parameters.main_dtype(found)))
-    with translated_os_errors(), call.filler() as filler:
-        opened = call.origin.open(call.request.dtype, filler.same)
-        outputs = _with_tied_names(opened, call.outputs(opened, filler))
+    with translated_os_errors(), call.runner() as runner:
+        opened = call.origin.open(call.request.dtype, runner.same)
+        outputs = _with_tied_names(opened, call.outputs(opened, runner))
         generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
-        parameters.match(found, outputs, generated, filler)
+        parameters.match(found, outputs, generated, runner)
         by_device = defaultdict(list)
         for parameter in found:
-            by_device[filler.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
-        fillers = {
-            device: filler if device == filler.device else filler.enter_context(call.filler(device))
+            by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
+        runners = {
+            device: runner if device == runner.device else runner.enter_context(call.runner(device))
             for device in by_device
         }
         total, done = sum(p.tensor.nbytes for p in found), 0
         for device, group in by_device.items():
-            parameters.fill(group, fillers[device], call.progress(total, done))
-            fillers[device].check_sources_unchanged()
+            parameters.fill(group, runners[device], call.progress(total, done))
+            runners[device].check_sources_unchanged()
             done += sum(p.tensor.nbytes for p in group)
         call.progress(total)(total)
 
@@ -217,13 +217,13 @@ def convert_state_dict(
     if len(ranks) > 1 and "tp" not in format.axes:
         raise FastconvError(f"{source} has no tensor parallelism, so it cannot be {len(ranks)} state dicts.")
     device = next(iter(ranks[0].values())).device if keywords.get("device") is None else None
-    with translated_os_errors(), call.filler(device) as filler:
-        filler.wait_for_caller()
+    with translated_os_errors(), call.runner(device) as runner:
+        runner.wait_for_caller()
         storages: dict[tuple[int, int], Memory] = {}
         shards = []
         for tp, rank in enumerate(ranks):
             origin = f"state dict {tp}" if len(ranks) > 1 else "the state dict"
-            stored = {key: Stored.whole(origin, filler.view_of(key, tensor, storages)) for key, tensor in rank.items()}
+            stored = {key: Stored.whole(origin, runner.view_of(key, tensor, storages)) for key, tensor in rank.items()}
             shards.append(Shard(Rank(tp), origin, stored))
         settings = read_json(given) if isinstance(given, Path) else given
         checkpoint = Checkpoint(
@@ -231,6 +231,6 @@ def convert_state_dict(
         )
         options = format.parsed_options(call.origin.options or {}, reading=True)
         opened = open_stored(
-            format, checkpoint, Source(Path(), None, options, settings, Notes(), filler.same), None, call.request.dtype
+            format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype
         )
-        return call.make_all(call.origin.adapted(opened, call.request.dtype), filler)
+        return call.make_all(call.origin.adapted(opened, call.request.dtype), runner)

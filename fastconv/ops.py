@@ -188,7 +188,7 @@ def quantize(
     results, products = {}, {}
     for output in chosen.outputs(source, offset=offset):
         dtype = torch_dtype(output.dtype)
-        if output.product is None:
+        if output.quantized_from is None:
             constant = output.copies[0].storage
             assert isinstance(constant, bytes)
             results[output.key] = torch.frombuffer(bytearray(constant), dtype=dtype).to(weight.device)
@@ -196,7 +196,7 @@ def quantize(
         result = _result(name, out.get(output.key) if out else None, output.shape, weight, dtype)
         if not result.is_contiguous() or result.data_ptr() % 16 or result.device != weight.device:
             raise FastconvError(f"{name}: out must be an earlier result on the same device.")
-        quantization, index = output.product
+        quantization, index = output.quantized_from
         results[output.key] = products[index] = result
     quantize_into(quantization, weight, [products[index] for index in sorted(products)], threads)
     return results

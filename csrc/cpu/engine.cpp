@@ -36,9 +36,9 @@ class CpuEngine final : public Engine {
     return reinterpret_cast<int64_t>(scratch_[depth].reserve(std::max(bytes, sizes_.chunk)));
   }
 
-  void run(const Step& step, bool distant) override {
+  void run(const Step& step, bool bypass_cache) override {
     if (const auto* copy = std::get_if<Copy>(&step))
-      faults_ |= cpu::run(level_, *copy, distant) ? kOverflowed : 0u;
+      faults_ |= cpu::run(level_, *copy, bypass_cache) ? kOverflowed : 0u;
     if (const auto* quantize = std::get_if<Quantize>(&step)) faults_ |= level_.quantize(*quantize);
     if (const auto* dequantize = std::get_if<Dequantize>(&step)) faults_ |= level_.dequantize(*dequantize);
     if (const auto* merge = std::get_if<Merge>(&step)) faults_ |= level_.merge(*merge);

@@ -66,7 +66,7 @@ int64_t in_box(int64_t offset, int64_t pitch) {
 
 }  // namespace
 
-void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool distant) {
+void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_cache) {
   const Matrix& matrix = job_.matrix(buffer);
   const int width = width_of(matrix.element);
   const Box box = widened(matrix, box_of(copy, copy.src, &Axis::src, width));
@@ -78,8 +78,8 @@ void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool distant) 
         rows < 0 || (columns >= 0 && box.rows <= kFewRows && box.columns > box.rows) ? columns : rows;
     if (axis >= 0) {
       const int64_t count = copy.axes[axis].count, half = count > 64 ? count / 64 * 32 : count / 2;
-      fetch_computed(buffer, sliced(copy, axis, 0, half), depth, distant);
-      return fetch_computed(buffer, sliced(copy, axis, half, count - half), depth, distant);
+      fetch_computed(buffer, sliced(copy, axis, 0, half), depth, bypass_cache);
+      return fetch_computed(buffer, sliced(copy, axis, half, count - half), depth, bypass_cache);
     }
   }
   const int64_t scratch = engine_.scratch(depth, bytes), pitch = box.columns * width;
@@ -89,7 +89,7 @@ void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool distant) 
   const bool as_it_is = copy.rank == 1 && has_dense_rows(copy) && copy.from == copy.to &&
                         copy.dst % width == 0 && copy.axes[0].count == box.rows * box.columns;
   compute(matrix, box, as_it_is ? copy.dst : scratch, scratch + result, depth);
-  if (!as_it_is) engine_.run(copy, distant);
+  if (!as_it_is) engine_.run(copy, bypass_cache);
 }
 
 void Fetcher::compute(const Matrix& matrix, const Box& box, int64_t address, int64_t free, size_t depth) {

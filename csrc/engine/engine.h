@@ -45,9 +45,9 @@ class Engine {
   // Room for intermediate results, until the next call with the same depth.
   virtual int64_t scratch(size_t depth, int64_t bytes) = 0;
 
-  // Steps run in order, except that copies in a row may overtake each other. `distant` says that the
+  // Steps run in order, except that copies in a row may overtake each other. `bypass_cache` says that the
   // result will have left the cache before it is read.
-  virtual void run(const Step& step, bool distant) = 0;
+  virtual void run(const Step& step, bool bypass_cache) = 0;
 
   // The sink is called during this call or a later one, at the latest during `drain`.
   virtual void close(TileSink sink) = 0;

@@ -73,12 +73,12 @@ void split_source(const Copy& copy, int64_t bytes, int64_t limit, const CopySink
 
 }  // namespace
 
-void Fetcher::fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool distant) {
+void Fetcher::fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool bypass_cache) {
   const int width = width_of(tensor.element);
   for (const Read& read : tensor.reads) {
     clip(read.copy, begin * width, end * width, [&](Copy part) {
       part.dst += address - begin * width;
-      fetch(read.buffer, part, 1, distant);
+      fetch(read.buffer, part, 1, bypass_cache);
     });
   }
 }
@@ -107,12 +107,12 @@ void Fetcher::announce(const std::vector<Read>& reads, int64_t begin, int64_t en
   }
 }
 
-void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool distant) {
+void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool bypass_cache) {
   const Buffer& source = job_.buffers()[buffer];
-  if (source.kind == Buffer::computed) return fetch_computed(buffer, copy, depth, distant);
+  if (source.kind == Buffer::computed) return fetch_computed(buffer, copy, depth, bypass_cache);
   if (source.kind == engine_.memory()) {
     copy.src += source.address;
-    return engine_.run(copy, distant);
+    return engine_.run(copy, bypass_cache);
   }
   require(source.kind != Buffer::device, "the CPU cannot read GPU memory");
   const Runs runs = runs_of(copy);
@@ -122,7 +122,8 @@ void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool distant) {
   }
   const int64_t bytes = runs.pitch * runs.count, limit = engine_.sizes().chunk;
   if (bytes > limit)
-    return split_source(copy, bytes, limit, [&](const Copy& part) { fetch(buffer, part, depth, distant); });
+    return split_source(copy, bytes, limit,
+                        [&](const Copy& part) { fetch(buffer, part, depth, bypass_cache); });
   const Staged staged = engine_.stage(bytes);
   Copy packed = copy;
   packed.src = staged.address;
@@ -132,7 +133,7 @@ void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool distant) {
     stride *= copy.axes[runs.axes[i]].count;
   }
   read_runs(copy, runs, packed, &Axis::src, buffer, staged.host, files_);
-  engine_.run(simplified(packed), distant);
+  engine_.run(simplified(packed), bypass_cache);
 }
 
 }  // namespace fastconv

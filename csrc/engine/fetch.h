@@ -12,7 +12,7 @@ class Fetcher {
   Fetcher(const Job& job, Engine& engine, cpu::Files& files) : job_(job), engine_(engine), files_(files) {}
 
   // Assembles elements [begin, end) of a tensor at `address`.
-  void fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool distant);
+  void fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool bypass_cache);
 
   // Has the system start reading what a later `fill` of these elements will need.
   void announce(const Tensor& tensor, int64_t begin, int64_t end);
@@ -21,8 +21,8 @@ class Fetcher {
   void announce(const std::vector<Read>& reads, int64_t begin, int64_t end);
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
-  void fetch(int buffer, Copy copy, size_t depth, bool distant);
-  void fetch_computed(int buffer, Copy copy, size_t depth, bool distant);
+  void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);
+  void fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_cache);
 
   // Puts a box of a matrix, dense, at `address`. Its inputs take the bytes from `free` on.
   void compute(const Matrix& matrix, const Box& box, int64_t address, int64_t free, size_t depth);

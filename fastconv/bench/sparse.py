@@ -38,8 +38,8 @@ def write_sparse(folder: Path, config: Config, to: str = "hf", **keywords: Any) 
 
 def _hf_files(config: Config) -> list[OutputFile]:
     model = describe(config, "the config")
-    ranked = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
-    outputs = [Output(s.key, BF16, ranked.shape(s.row), ()) for s in ranked.slots() if s.row.part not in model.ties]
+    rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
+    outputs = [Output(s.key, BF16, rank_map.shape(s.row), ()) for s in rank_map.slots() if s.row.part not in model.ties]
     groups = enumerate(in_shards(outputs, DEFAULT_SHARD_SIZE))
     files = [safetensors_file(f"{number}.safetensors", group, None) for number, group in groups]
     index = {"weight_map": {output.key: file.name for file in files for output in file.outputs}}

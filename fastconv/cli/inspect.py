@@ -56,7 +56,7 @@ def inspect(
 def _facts(opened: Opened) -> dict[str, Any]:
     weights, model = opened.weights, opened.weights.model
     outputs = [logical_output(weights, id) for id in weights.tensors]
-    files = input_files([*outputs, *(claim.second for claim in weights.claims)])
+    files = input_files([*outputs, *(equality.second for equality in weights.equalities)])
     fitting = {format.name: _tp_sizes(format, model) for format in FORMATS if format.writable}
     return {
         "format": opened.format.name,

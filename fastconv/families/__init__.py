@@ -86,10 +86,10 @@ def describe(config: Config, origin: object, headers: Headers | None = None, opa
     if family is None:
         field, known = "_class_name" if "_class_name" in config else "model_type", ", ".join(f.name for f in FAMILIES)
         raise FastconvError(f"{origin}: fastconv has no table for {field} {class_of(config)!r}. It knows {known}.")
-    if family.oddity and (oddity := family.oddity(config)):
+    if family.unsupported_reason and (unsupported_reason := family.unsupported_reason(config)):
         if headers.table != HF:
-            raise FastconvError(f"{origin}: only hf holds {family.name} models {oddity}. Check the config.")
-        return passthrough.describe(config, headers, oddity)
+            raise FastconvError(f"{origin}: only hf holds {family.name} models {unsupported_reason}. Check the config.")
+        return passthrough.describe(config, headers, unsupported_reason)
     try:
         model = family.describe(config)
     except FastconvError as error:

@@ -129,12 +129,14 @@ def decoder(
     layer: LayerRows,
     mlp_sizes: MlpSizes = _dense_sizes,
     theta: float = 1e4,
-    oddity: Callable[[Config], str] | None = None,
+    unsupported_reason: Callable[[Config], str] | None = None,
     **defaults: Any,
 ) -> Family:
     """`theta` and `defaults` are those of the family's config class in transformers."""
     common = {"architectures": [architecture], "hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-    return Family(name, (name,), partial(_describe, name, common | defaults, layer, mlp_sizes, theta), oddity)
+    return Family(
+        name, (name,), partial(_describe, name, common | defaults, layer, mlp_sizes, theta), unsupported_reason
+    )
 
 
 _QWEN: Config = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "use_sliding_window": False}

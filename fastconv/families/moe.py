@@ -68,7 +68,7 @@ FAMILIES = (
         "Qwen3MoeForCausalLM",
         _qwen3,
         _qwen3_sizes,
-        oddity=_dense_layers,
+        unsupported_reason=_dense_layers,
         max_position_embeddings=32768,
         num_key_value_heads=4,
         intermediate_size=6144,

@@ -38,7 +38,7 @@ def is_conv1d(config: Config, module: str) -> bool:
     return config.get("model_type") in _CONV1D_MODELS and module.rpartition(".")[2] in _CONV1D_LAYERS
 
 
-def describe(config: Config, headers: Headers, oddity: str = "") -> Model:
+def describe(config: Config, headers: Headers, unsupported_reason: str = "") -> Model:
     rows = []
     sizes: dict[str, int] = {}
     for key, shape in headers.chunks[0].items():
@@ -51,4 +51,12 @@ def describe(config: Config, headers: Headers, oddity: str = "") -> Model:
         raise FastconvError(f"{headers.origin}: it holds no tensors.")
     name = config["architectures"][0] if has_other_head(config) else config.get("_class_name", config.get("model_type"))
     table = Table(rows)
-    return Model(str(name or "unknown"), config, sizes, table, tables={HF: table}, generic=True, oddity=oddity)
+    return Model(
+        str(name or "unknown"),
+        config,
+        sizes,
+        table,
+        tables={HF: table},
+        generic=True,
+        unsupported_reason=unsupported_reason,
+    )

@@ -169,7 +169,7 @@ class Format(ABC):
     def check(self, model: Model) -> None:
         """Refuses a model that the format cannot express for reasons that its table does not show."""
         if model.generic and not self.holds(model.family, model.tables):
-            kind = f"{model.family} models {model.oddity}".rstrip()
+            kind = f"{model.family} models {model.unsupported_reason}".rstrip()
             raise TargetMismatch(
                 f"fastconv has no table for {kind}, so they can go only to hf, not to {self.name}. "
                 "`fastconv formats` lists the families that it knows, and fastconv.register adds one."

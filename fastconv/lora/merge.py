@@ -26,7 +26,7 @@ from fastconv.planning.plan import Merged, Output, computed_view
 class _Update(NamedTuple):
     """Adds `(b @ a) * scale` to one rank's stored tensor."""
 
-    ranked: RankMap
+    rank_map: RankMap
     slot: Slot
     b: View
     a: View
@@ -52,20 +52,20 @@ def merge_adapter(opened: Opened, path: Path, alpha: float | None, dtype: DType 
 def _apply(composer: Composer, updates: Sequence[_Update], dtype: DType | None) -> None:
     """`updates` are all ranks' shares of one module."""
     merged = []
-    for ranked, slot, b, a, scale, origin in updates:
-        base = composer.output(ranked, slot)
+    for rank_map, slot, b, a, scale, origin in updates:
+        base = composer.output(rank_map, slot)
         if (b.shape[0], a.shape[1]) != base.shape or not {base.dtype, a.dtype, b.dtype} <= set(CASTABLE):
             raise FastconvError(
                 f"{origin}: its update for {slot.key} is {b.dtype} {[b.shape[0], a.shape[1]]}, but that weight is "
                 f"{base.dtype} {list(base.shape)}. Check that the adapter belongs to this model."
             )
         matrix = Merged(dtype or base.dtype, base.shape, base, Output.of(slot.key, b), Output.of(slot.key, a), scale)
-        merged.append((ranked, slot, Stored.whole(origin, computed_view(matrix))))
+        merged.append((rank_map, slot, Stored.whole(origin, computed_view(matrix))))
     _replace(composer, merged)
 
 
 def _replace(composer: Composer, shares: Sequence[tuple[RankMap, Slot, Stored]]) -> None:
-    for tensor in {tensor for ranked, slot, _ in shares for tensor in composer.held(ranked, slot)}:
+    for tensor in {tensor for rank_map, slot, _ in shares for tensor in composer.held(rank_map, slot)}:
         del composer.weights.tensors[tensor]
     for share in shares:
         rebind(composer.weights, *share)
@@ -78,7 +78,7 @@ def _merge_mindspeed(opened: Opened, folder: Path, alpha: float | None, dtype: D
     if alpha is None:
         raise FastconvError(f"{folder}: the adapter does not record its alpha. Pass it with --lora-alpha.")
     composer = Composer(opened.weights, model.tables[MINDSPEED_MM], adapter.layout, None)
-    maps = {rank: composer.ranked(rank) for rank in adapter.layout.ranks()}
+    maps = {rank: composer.rank_map(rank) for rank in adapter.layout.ranks()}
     for shares in adapter.modules.values():
         _apply(
             composer, [_Update(maps[f.rank], f.slot, f.b, f.a, alpha / f.a.shape[0], f.origin) for f in shares], dtype
@@ -88,26 +88,26 @@ def _merge_mindspeed(opened: Opened, folder: Path, alpha: float | None, dtype: D
 def _merge_peft(opened: Opened, adapter: PeftAdapter, dtype: DType | None) -> None:
     weights = opened.weights
     composer = Composer(weights, weights.model.table, Layout().fitted(weights.model.counts), None)
-    ranked = composer.ranked(Rank())
-    slots = {slot.key: slot for slot in ranked.slots()}
+    rank_map = composer.rank_map(Rank())
+    slots = {slot.key: slot for slot in rank_map.slots()}
     found = _find_slots(adapter, slots)
     _settle_ties(opened, adapter, {slot.row.part for slot in found.values()})
     for key, view in adapter.replacements.items():
         slot = found[key]
-        if view.shape != ranked.shape(slot.row):
+        if view.shape != rank_map.shape(slot.row):
             raise FastconvError(
                 f"{adapter.origin}: {key} has shape {list(view.shape)}, but the model's is "
-                f"{list(ranked.shape(slot.row))}.\n  If training added tokens, resize the embeddings first."
+                f"{list(rank_map.shape(slot.row))}.\n  If training added tokens, resize the embeddings first."
             )
-        own = {tensor: weights.tensors[tensor].dtype for tensor in composer.held(ranked, slot)}
-        _replace(composer, [(ranked, slot, Stored.whole(adapter.origin, view))])
+        own = {tensor: weights.tensors[tensor].dtype for tensor in composer.held(rank_map, slot)}
+        _replace(composer, [(rank_map, slot, Stored.whole(adapter.origin, view))])
         for tensor, base_dtype in own.items():  # peft loads it into the base model's parameter.
             weights.tensors[tensor].dtype = base_dtype
     for key, factors in adapter.factors.items():
         b, a = factors.b, factors.a
-        if _is_transposed(weights.model, adapter, key, factors, ranked.shape(found[key].row)):
+        if _is_transposed(weights.model, adapter, key, factors, rank_map.shape(found[key].row)):
             b, a = (view._replace(shape=view.shape[::-1], strides=view.strides[::-1]) for view in (a, b))
-        _apply(composer, [_Update(ranked, found[key], b, a, factors.scale, adapter.origin)], dtype)
+        _apply(composer, [_Update(rank_map, found[key], b, a, factors.scale, adapter.origin)], dtype)
 
 
 def _find_slots(adapter: PeftAdapter, slots: dict[str, Slot]) -> dict[str, Slot]:

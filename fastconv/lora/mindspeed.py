@@ -50,8 +50,8 @@ def open_adapter(folder: Path, model: Model, notes: Notes, base: Layout | None =
     table = format.table(model, layout, {})
     modules: dict[str, list[Factors]] = defaultdict(list)
     for shard in ranks.shards:
-        ranked = RankMap(model, table, layout, shard.rank)
-        slots = {slot.key: slot for slot in ranked.slots()}
+        rank_map = RankMap(model, table, layout, shard.rank)
+        slots = {slot.key: slot for slot in rank_map.slots()}
         for key, pair in _pairs(shard).items():
             if key not in slots:
                 raise FastconvError(
@@ -59,7 +59,7 @@ def open_adapter(folder: Path, model: Model, notes: Notes, base: Layout | None =
                     "Check that the adapter belongs to this model."
                 )
             factors = Factors(shard.rank, slots[key], *pair, shard.origin)
-            _check_shapes(ranked, factors)
+            _check_shapes(rank_map, factors)
             name = factors.slot.row.global_key.format(**factors.slot.position)
             modules[name.removesuffix(".weight")].append(factors)
     if not modules:
@@ -104,13 +104,13 @@ def _with_layers(folder: Path, ranks: Ranks, model: Model, base: Layout | None) 
     )
 
 
-def _check_shapes(ranked: RankMap, factors: Factors) -> None:
+def _check_shapes(rank_map: RankMap, factors: Factors) -> None:
     key, a, b = factors.slot.key, factors.a.shape, factors.b.shape
     try:
-        weight = ranked.shape(factors.slot.row)
+        weight = rank_map.shape(factors.slot.row)
     except Indivisible as error:
         raise FastconvError(
-            f"{factors.origin}: {key} has {error}, which {ranked.layout.tp} shards cannot share."
+            f"{factors.origin}: {key} has {error}, which {rank_map.layout.tp} shards cannot share."
         ) from None
     if len(a) != 2 or len(b) != 2 or not 0 < a[0] == b[1] or (b[0], a[1]) != weight:
         raise FastconvError(

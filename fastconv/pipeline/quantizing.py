@@ -73,8 +73,8 @@ class Quantizer:
         }
 
     def outputs(self, composer: Composer, rank: Rank, means: MeanScales | None) -> list[Output]:
-        ranked = composer.ranked(rank)
-        planned = [(slot, composer.output(ranked, slot)) for slot in composer.slots(ranked)]
+        rank_map = composer.rank_map(rank)
+        planned = [(slot, composer.output(rank_map, slot)) for slot in composer.slots(rank_map)]
         if self.kept is not None:
             packs = self.kept.packs
             return [
@@ -88,10 +88,10 @@ class Quantizer:
             ]
         if self.scheme is None:
             return [output for _, output in planned]
-        chosen = [(slot, output) for slot, output in planned if self._wanted(composer, ranked, slot, output)]
+        chosen = [(slot, output) for slot, output in planned if self._wanted(composer, rank_map, slot, output)]
         offsets = means([output for _, output in chosen]) if means and self.scheme.needs_mean else [0.0] * len(chosen)
         quantized = {
-            slot.key: self._quantized(self.scheme, composer, ranked, slot, output, offset)
+            slot.key: self._quantized(self.scheme, composer, rank_map, slot, output, offset)
             for (slot, output), offset in zip(chosen, offsets, strict=True)
         }
         return [stored for slot, output in planned for stored in quantized.get(slot.key, [output])]
@@ -101,14 +101,14 @@ class Quantizer:
         assert self.scheme is not None
         weights, notes = self.opened.weights, self.opened.notes
         composer = Composer(weights, weights.model.table, Layout().fitted(weights.model.counts), None)
-        ranked = composer.ranked(Rank())
+        rank_map = composer.rank_map(Rank())
         fused: dict[tuple[str, str], set[bool]] = defaultdict(set)
-        for slot in composer.slots(ranked):
-            output, module = composer.output(ranked, slot), slot.key.removesuffix(".weight")
+        for slot in composer.slots(rank_map):
+            output, module = composer.output(rank_map, slot), slot.key.removesuffix(".weight")
             why = _why_left_alone(weights.model, output, skip)
             if why is None:
                 self.scheme.check(output, _ADVICE)
-                self.chosen.update(composer.held(ranked, slot))
+                self.chosen.update(composer.held(rank_map, slot))
             else:
                 notes.unquantized[slot.key] = why
                 self.left_alone += [module] if len(output.shape) == 2 and module != slot.key else []
@@ -122,20 +122,20 @@ class Quantizer:
         if not self.chosen:
             notes.warnings.append("no weight of this model could be quantized, so the output is not quantized.")
 
-    def _wanted(self, composer: Composer, ranked: RankMap, slot: Slot, output: Output) -> bool:
+    def _wanted(self, composer: Composer, rank_map: RankMap, slot: Slot, output: Output) -> bool:
         """Also checks that quantizing this tensor equals quantizing whole modules and then laying them out."""
         assert self.scheme is not None
-        held = composer.held(ranked, slot)
+        held = composer.held(rank_map, slot)
         if not self.chosen.intersection(held):
             return False
         if not self.chosen.issuperset(held):
             raise FastconvError(
                 f"{slot.key} fuses modules of which --skip matches only some. Skip all of them or none."
             )
-        if ranked.layout.tp == 1 and slot.row in ranked.model.table.rows:
+        if rank_map.layout.tp == 1 and slot.row in rank_map.model.table.rows:
             return True
-        rows = [volume // output.shape[-1] for volume in composer.volumes(ranked, slot)]
-        cut = len(held) > 1 or ranked.layout.tp > 1
+        rows = [volume // output.shape[-1] for volume in composer.volumes(rank_map, slot)]
+        cut = len(held) > 1 or rank_map.layout.tp > 1
         if (
             not self.scheme.fits(output.shape)
             or any(count % self.scheme.rows for count in rows)
@@ -145,17 +145,17 @@ class Quantizer:
         return True
 
     def _quantized(
-        self, scheme: Scheme, composer: Composer, ranked: RankMap, slot: Slot, output: Output, offset: float
+        self, scheme: Scheme, composer: Composer, rank_map: RankMap, slot: Slot, output: Output, offset: float
     ) -> list[Output]:
         pattern = with_whole_rows(slot.row.pattern)
-        if scheme.columns or ranked.layout.tp == 1 or pattern == slot.row.pattern:
+        if scheme.columns or rank_map.layout.tp == 1 or pattern == slot.row.pattern:
             return scheme.outputs(output, offset=offset)
         # A row's scale depends on the columns of every rank.
         whole, columns = (
-            composer.output(ranked, slot._replace(row=replace(slot.row, pattern=pattern))),
+            composer.output(rank_map, slot._replace(row=replace(slot.row, pattern=pattern))),
             output.shape[-1],
         )
-        return scheme.outputs(whole, range(ranked.rank.tp * columns, (ranked.rank.tp + 1) * columns))
+        return scheme.outputs(whole, range(rank_map.rank.tp * columns, (rank_map.rank.tp + 1) * columns))
 
 
 def _why_left_alone(model: Model, output: Output, skip: str | None) -> str | None:

@@ -22,7 +22,7 @@ from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.pattern import Indivisible
-from fastconv.planning.plan import Claim, Document, OutputFile, TensorFile
+from fastconv.planning.plan import Document, EqualityCheck, OutputFile, TensorFile
 from fastconv.planning.table import Table
 from fastconv.quant.reshard import Unsplittable
 from fastconv.quant.schemes import Scheme
@@ -54,7 +54,7 @@ class Plan:
     format: str
     layout: Layout
     files: list[OutputFile]
-    claims: list[Claim]
+    equalities: list[EqualityCheck]
     notes: Notes
 
     @property
@@ -92,7 +92,7 @@ class Plan:
         """The files whose contents it reads."""
         outputs = [output for file in self.tensor_files for output in file.outputs]
         copied = [file.content for file in self.files if isinstance(file, Document) and isinstance(file.content, Path)]
-        return [*input_files([*outputs, *(claim.second for claim in self.claims)]), *copied]
+        return [*input_files([*outputs, *(equality.second for equality in self.equalities)]), *copied]
 
 
 def _table(format: Format, model: Model, layout: Layout, options: Options) -> Table:
@@ -191,5 +191,5 @@ def plan_files(opened: Opened, request: Request, means: MeanScales | None = None
     files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
     _note_other_files(opened, copied)
     return Plan(
-        weights.model.family, opened.format.name, opened.layout, format.name, layout, files, weights.claims, notes
+        weights.model.family, opened.format.name, opened.layout, format.name, layout, files, weights.equalities, notes
     )

@@ -19,7 +19,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import ZEROS, Indivisible
 from fastconv.planning.placement import Box, RankMap, Slot, volume
-from fastconv.planning.plan import Claim, Output
+from fastconv.planning.plan import EqualityCheck, Output
 from fastconv.planning.table import Row, Table
 
 _REPLICAS_ADVICE = "These copies should be equal. To go on from the first, pass --src-opt replicas=first."
@@ -75,7 +75,7 @@ class Weights:
 
     model: Model
     tensors: dict[TensorId, Tensor] = field(default_factory=dict)
-    claims: list[Claim] = field(default_factory=list)
+    equalities: list[EqualityCheck] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
 
     def main_dtype(self) -> DType:
@@ -105,13 +105,13 @@ def bind(model: Model, table: Table, layout: Layout, shards: Sequence[Shard], ch
         )
     weights = Weights(model)
     for shard in shards:
-        ranked = RankMap(model, table, layout, shard.rank)
+        rank_map = RankMap(model, table, layout, shard.rank)
         unused = dict(shard.tensors)
-        for slot in ranked.slots():
+        for slot in rank_map.slots():
             stored = unused.pop(slot.key, None)
             if stored is not None:
-                _bind_tensor(weights, ranked, slot, stored, check_replicas)
-            elif slot.row.values is None and slot.row.part not in model.ties and 0 not in _shape(ranked, slot, shard):
+                _bind_tensor(weights, rank_map, slot, stored, check_replicas)
+            elif slot.row.values is None and slot.row.part not in model.ties and 0 not in _shape(rank_map, slot, shard):
                 raise _missing(model, shard, slot)
         for key in list(unused):
             if drop := next((drop for drop in table.drops if drop.matches(key)), None):
@@ -134,35 +134,35 @@ def _missing(model: Model, shard: Shard, slot: Slot) -> FastconvError:
     return FastconvError(f"{shard.origin}: {slot.key} is missing; a {model.family} model needs it.\n  {advice}")
 
 
-def _shape(ranked: RankMap, slot: Slot, source: Shard | Stored) -> Shape:
+def _shape(rank_map: RankMap, slot: Slot, source: Shard | Stored) -> Shape:
     try:
-        return ranked.shape(slot.row)
+        return rank_map.shape(slot.row)
     except Indivisible as error:
         raise FastconvError(
-            f"{source.origin}: {slot.key} has {error}, which {ranked.layout.tp} shards cannot share.\n"
+            f"{source.origin}: {slot.key} has {error}, which {rank_map.layout.tp} shards cannot share.\n"
             "  Check that no shard is missing or left over, and that the config belongs to these weights."
         ) from None
 
 
-def _bind_tensor(weights: Weights, ranked: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
-    row, expected = slot.row, _shape(ranked, slot, stored)
+def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
+    row, expected = slot.row, _shape(rank_map, slot, stored)
     if stored.shape != expected:
-        sharing = f" over {ranked.layout.tp} shards" if ranked.layout.tp > 1 else ""
+        sharing = f" over {rank_map.layout.tp} shards" if rank_map.layout.tp > 1 else ""
         raise FastconvError(
             f"{stored.origin}: {slot.key} has shape {list(stored.shape)}\n"
-            f"  expected {list(expected)}, from {ranked.describe_sizes(row)}{sharing}.\n"
+            f"  expected {list(expected)}, from {rank_map.describe_sizes(row)}{sharing}.\n"
             "  Check that the config belongs to these weights."
         )
     for start, view in stored.chunks:
-        for placed in ranked.placements(row, start, view.shape, view.strides):
+        for placed in rank_map.placements(row, start, view.shape, view.strides):
             if placed.part == ZEROS:  # Padding, which training fills with anything.
                 continue
             where = (view.storage, view.offset + placed.offset, placed.strides, view.dtype, stored.origin, slot.key)
             piece = Piece(placed.box, *where)
             if row.values is not None:
-                _claim_generated(weights, piece, generated(row, ranked.part(row, placed.part)))
+                _expect_generated(weights, piece, generated(row, rank_map.part(row, placed.part)))
                 continue
-            tensor = weights.tensors.setdefault(ranked.tensor(slot, placed), Tensor(view.dtype))
+            tensor = weights.tensors.setdefault(rank_map.tensor(slot, placed), Tensor(view.dtype))
             first = tensor.pieces.setdefault(piece.box, piece)
             if view.dtype != tensor.dtype and (first is piece or check_replicas):
                 other = next(iter(tensor.pieces.values()))
@@ -171,16 +171,16 @@ def _bind_tensor(weights: Weights, ranked: RankMap, slot: Slot, stored: Stored, 
                     "Check that the files belong together."
                 )
             if check_replicas and first[:4] != piece[:4]:
-                weights.claims.append(Claim(first.output(), piece.output(), _REPLICAS_ADVICE))
+                weights.equalities.append(EqualityCheck(first.output(), piece.output(), _REPLICAS_ADVICE))
 
 
-def _claim_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
+def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
     if piece.dtype not in CASTABLE:
         raise FastconvError(f"{piece.origin}: {piece.key} is {piece.dtype}, but should be bf16, fp16 or fp32.")
     offset = sum(begin * stride for (begin, _), stride in zip(piece.box, expected.strides, strict=True))
     wanted = expected._replace(box=piece.box, offset=offset).output()._replace(dtype=piece.dtype)
     advice = "No other format has a place for this tensor, so other values would be lost."
-    weights.claims.append(Claim(wanted, piece.output(), advice))
+    weights.equalities.append(EqualityCheck(wanted, piece.output(), advice))
     weights.dropped[piece.key] = "follows from the config"
 
 
@@ -217,6 +217,6 @@ def _tiles(boxes: tuple[Box, ...], shape: Shape) -> bool:
     return {corner: sign for corner, sign in corners.items() if sign} == {(0,) * len(shape): 1}
 
 
-def rebind(weights: Weights, ranked: RankMap, slot: Slot, stored: Stored) -> None:
+def rebind(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored) -> None:
     """Binds one more stored tensor, to logical ones that the caller has removed."""
-    _bind_tensor(weights, ranked, slot, stored, check_replicas=True)
+    _bind_tensor(weights, rank_map, slot, stored, check_replicas=True)

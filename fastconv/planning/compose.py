@@ -30,9 +30,9 @@ def check_table(model: Model, table: Table, layout: Layout, format_name: str) ->
             f"{format_name} has no place for {listed([model.key_of(tensor) for tensor in lost])} of this "
             f"{model.family} model. Choose another format; `fastconv formats` lists them."
         )
-    ranked = RankMap(model, table, layout, Rank())
+    rank_map = RankMap(model, table, layout, Rank())
     for row in rows:
-        ranked.shape(row)
+        rank_map.shape(row)
 
 
 class Composer:
@@ -43,28 +43,28 @@ class Composer:
         self.main_dtype = dtype or weights.main_dtype()
         self.widened: list[str] = []  # Keys that fuse parts of different dtypes.
 
-    def ranked(self, rank: Rank) -> RankMap:
+    def rank_map(self, rank: Rank) -> RankMap:
         return RankMap(self.weights.model, self.table, self.layout, rank)
 
-    def slots(self, ranked: RankMap) -> list[Slot]:
+    def slots(self, rank_map: RankMap) -> list[Slot]:
         ties = self.weights.model.ties
-        return [slot for slot in ranked.slots() if not (slot.row.unless_tied and slot.row.part in ties)]
+        return [slot for slot in rank_map.slots() if not (slot.row.unless_tied and slot.row.part in ties)]
 
-    def held(self, ranked: RankMap, slot: Slot) -> list[TensorId]:
+    def held(self, rank_map: RankMap, slot: Slot) -> list[TensorId]:
         """The logical tensors that a stored one draws from."""
-        placements = _placements(ranked, slot) if slot.row.values is None else ()
-        return list(dict.fromkeys(ranked.tensor(slot, placed) for placed in placements if placed.part != ZEROS))
+        placements = _placements(rank_map, slot) if slot.row.values is None else ()
+        return list(dict.fromkeys(rank_map.tensor(slot, placed) for placed in placements if placed.part != ZEROS))
 
-    def volumes(self, ranked: RankMap, slot: Slot) -> list[int]:
+    def volumes(self, rank_map: RankMap, slot: Slot) -> list[int]:
         """How many elements each of them contributes."""
         found: Counter[TensorId] = Counter()
-        for placed in _placements(ranked, slot):
-            found[ranked.tensor(slot, placed)] += volume(placed.box)
+        for placed in _placements(rank_map, slot):
+            found[rank_map.tensor(slot, placed)] += volume(placed.box)
         return list(found.values())
 
-    def output(self, ranked: RankMap, slot: Slot) -> Output:
-        shape, placements = ranked.shape(slot.row), _placements(ranked, slot)
-        sources = [(placed, self._tensor(ranked, slot, placed)) for placed in placements if placed.part != ZEROS]
+    def output(self, rank_map: RankMap, slot: Slot) -> Output:
+        shape, placements = rank_map.shape(slot.row), _placements(rank_map, slot)
+        sources = [(placed, self._tensor(rank_map, slot, placed)) for placed in placements if placed.part != ZEROS]
         dtypes = {tensor.dtype for _, tensor in sources}
         if not sources:  # A rank that holds only padding.
             dtypes = {t.dtype for id, t in self.weights.tensors.items() if id.part == self._untied(slot.row.part)}
@@ -79,11 +79,11 @@ class Composer:
     def _untied(self, part: str) -> str:
         return self.weights.model.ties.get(part, part)
 
-    def _tensor(self, ranked: RankMap, slot: Slot, placed: Placement) -> Tensor:
+    def _tensor(self, rank_map: RankMap, slot: Slot, placed: Placement) -> Tensor:
         if slot.row.values is not None:
-            piece = generated(slot.row, ranked.part(slot.row, placed.part))
+            piece = generated(slot.row, rank_map.part(slot.row, placed.part))
             return Tensor(self.main_dtype, {piece.box: piece})
-        part, position = ranked.tensor(slot, placed)
+        part, position = rank_map.tensor(slot, placed)
         return self.weights.tensors[TensorId(self._untied(part), position)]
 
     def _dtype(self, slot: Slot, dtypes: set[DType]) -> DType:
@@ -100,9 +100,9 @@ class Composer:
         return dtypes.pop()
 
 
-def _placements(ranked: RankMap, slot: Slot) -> list[Placement]:
-    shape = ranked.shape(slot.row)
-    return ranked.placements(slot.row, (0,) * len(shape), shape, dense_strides(shape))
+def _placements(rank_map: RankMap, slot: Slot) -> list[Placement]:
+    shape = rank_map.shape(slot.row)
+    return rank_map.placements(slot.row, (0,) * len(shape), shape, dense_strides(shape))
 
 
 def copies_into(placed: Placement, pieces: Iterable[Piece]) -> Iterator[Copy]:

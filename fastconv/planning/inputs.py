@@ -14,10 +14,12 @@ def stored_inputs(outputs: Iterable[Output]) -> list[File | Deflated]:
     seen: dict[object, None] = {}
 
     def visit(output: Output) -> None:
-        for storage in (output.product[0],) if output.product else (copy.storage for copy in output.copies):
+        for storage in (
+            (output.quantized_from[0],) if output.quantized_from else (copy.storage for copy in output.copies)
+        ):
             if storage not in seen:
                 seen[storage] = None
-                for field in vars(storage).values() if output.product or isinstance(storage, Computed) else ():
+                for field in vars(storage).values() if output.quantized_from or isinstance(storage, Computed) else ():
                     if isinstance(field, Output):
                         visit(field)
 

@@ -42,7 +42,7 @@ class Model:
     inferred_config: What the tensors reveal, if there is no config and that is enough for one.
     guessed: Axes whose lengths nothing revealed, and on which no layout depends.
     generic: Whether it is just the tensors that were found, for want of a family.
-    oddity: Why its family's table does not fit it, if it has a family and is generic all the same.
+    unsupported_reason: Why its family's table does not fit it, if it has a family and is generic all the same.
     """
 
     family: str
@@ -55,7 +55,7 @@ class Model:
     inferred_config: Config | None = None
     guessed: Sequence[str] = ()
     generic: bool = False
-    oddity: str = ""
+    unsupported_reason: str = ""
 
     @property
     def is_diffusers(self) -> bool:
@@ -102,10 +102,10 @@ class Model:
 class Family:
     """`describe` checks a config and returns the model that it stands for.
 
-    oddity: What sets a valid config apart from those that the table fits, such as "with dense layers"; else nothing.
+    unsupported_reason: What sets a valid config apart from those that the table fits, such as "with dense layers"; else nothing.
     """
 
     name: str
     model_types: Sequence[str]
     describe: Callable[[Config], Model]
-    oddity: Callable[[Config], str] | None = None
+    unsupported_reason: Callable[[Config], str] | None = None

@@ -25,14 +25,14 @@ class Copy(NamedTuple):
 class Output(NamedTuple):
     """A dense tensor that its copies cover exactly once. A copy from another dtype casts.
 
-    product: Instead of copies: a quantization, and which of its results this is.
+    quantized_from: Instead of copies: a quantization, and which of its results this is.
     """
 
     key: str
     dtype: DType
     shape: Shape
     copies: tuple[Copy, ...]
-    product: tuple[Quantization, int] | None = None
+    quantized_from: tuple[Quantization, int] | None = None
 
     @classmethod
     def of(cls, key: str, view: View) -> Output:
@@ -101,7 +101,7 @@ class Quantization:
     offset: float = 0.0
 
 
-class Claim(NamedTuple):
+class EqualityCheck(NamedTuple):
     """Two tensors that must be equal, checked before anything is committed."""
 
     first: Output

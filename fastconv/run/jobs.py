@@ -15,7 +15,7 @@ from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.view import Deflated, File, Memory, Storage
 from fastconv.io.zips import inflate
-from fastconv.planning.plan import Claim, Dequantized, Merged, Output, Quantization
+from fastconv.planning.plan import Dequantized, EqualityCheck, Merged, Output, Quantization
 from fastconv.run.codes import CODES, element, fault_message, quantization_code
 from fastconv.run.machine import Machine, translated_cuda_errors
 
@@ -76,11 +76,13 @@ class Runner(ExitStack):
     def same(self, pairs: Sequence[tuple[Output, Output]]) -> bool:
         return all(index < 0 for index in self.differences(pairs))
 
-    def check(self, claims: Sequence[Claim]) -> None:
-        for claim, index in zip(claims, self.differences([claim[:2] for claim in claims]), strict=True):
+    def check(self, equalities: Sequence[EqualityCheck]) -> None:
+        for equality, index in zip(
+            equalities, self.differences([equality[:2] for equality in equalities]), strict=True
+        ):
             if index >= 0:
                 raise FastconvError(
-                    f"{claim.second.key} differs from\n  {claim.first.key}, at element {index}.\n  {claim.advice}"
+                    f"{equality.second.key} differs from\n  {equality.first.key}, at element {index}.\n  {equality.advice}"
                 )
 
     def mean_scales(self, weights: Sequence[Output]) -> list[float]:
@@ -109,12 +111,12 @@ class Job:
 
     def add(self, output: Output, place: Place) -> None:
         """All products of one quantization must go into the same job."""
-        if output.product is None:
+        if output.quantized_from is None:
             self._added.append(len(self._tensors))
             self.add_tensor(output, None, [place])
         else:
             self._added.append(None)
-            self._products.setdefault(output.product[0], {})[output.product[1]] = place
+            self._products.setdefault(output.quantized_from[0], {})[output.quantized_from[1]] = place
 
     def write(self, checksums: bool = False, write_back: bool = False, progress: Progress | None = None) -> list[int]:
         """Returns the CRC32 of each output, in the order in which they were added."""

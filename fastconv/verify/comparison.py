@@ -26,7 +26,7 @@ from fastconv.run.jobs import Runner
 from fastconv.verify.settings import SettingDifference, differing_settings
 from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, bits, tiles
 
-# Whatever its scales claim, a correct quantizer is off by at most this share of a tensor's largest weight.
+# Whatever its scales equality, a correct quantizer is off by at most this share of a tensor's largest weight.
 _WORST_SHARE = {"e4m3": 0.075, "int8": 0.02, "int4": 0.085, "table4": 0.18}
 
 
@@ -96,21 +96,23 @@ def compare(a: Opened, b: Opened, runner: PlainRunner, a_is_truth: bool = False,
     result = Comparison(settings=differing_settings(a, b))
     for opened in (a, b):
         _check_offsets(opened.weights, PlainReader(runner))
-        claims = opened.weights.claims
-        for claim, index in zip(claims, runner.differences([claim[:2] for claim in claims]), strict=True):
+        equalities = opened.weights.equalities
+        for equality, index in zip(
+            equalities, runner.differences([equality[:2] for equality in equalities]), strict=True
+        ):
             if index >= 0:
                 result.differences.append(
-                    Difference(claim.second.key, f"differs from {claim.first.key} at element {index}")
+                    Difference(equality.second.key, f"differs from {equality.first.key} at element {index}")
                 )
     unmatched = _unmatched(a.weights, b.weights, result)
     model = a.weights.model
-    ranked = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
-    for slot in ranked.slots():
-        held = {ranked.tensor(slot, placed) for placed in _placed(ranked, slot, ranked.shape(slot.row))}
+    rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
+    for slot in rank_map.slots():
+        held = {rank_map.tensor(slot, placed) for placed in _placed(rank_map, slot, rank_map.shape(slot.row))}
         repeated = slot.row.part in model.ties and slot.row.part in b.weights.model.ties
         if held and not repeated and not held & unmatched:
             result.tensors += 1
-            pairs = _tile_pairs(ranked, slot, (a.weights, b.weights), boxes)
+            pairs = _tile_pairs(rank_map, slot, (a.weights, b.weights), boxes)
             _compare_tensor(slot.key, pairs, runner, a_is_truth, result)
     runner.check_sources_unchanged()
     return result
@@ -154,8 +156,8 @@ def _unmatched(a: Weights, b: Weights, result: Comparison) -> set[TensorId]:
     return set(unmatched)
 
 
-def _placed(ranked: RankMap, slot: Slot, shape: Shape, start: Shape | None = None) -> list[Placement]:
-    return ranked.placements(slot.row, start or (0,) * len(shape), shape, dense_strides(shape))
+def _placed(rank_map: RankMap, slot: Slot, shape: Shape, start: Shape | None = None) -> list[Placement]:
+    return rank_map.placements(slot.row, start or (0,) * len(shape), shape, dense_strides(shape))
 
 
 class _Side(NamedTuple):
@@ -166,10 +168,10 @@ class _Side(NamedTuple):
     computed: Dequantized | Merged | None
 
     @classmethod
-    def of(cls, weights: Weights, ranked: RankMap, slot: Slot, placements: Sequence[Placement]) -> _Side:
+    def of(cls, weights: Weights, rank_map: RankMap, slot: Slot, placements: Sequence[Placement]) -> _Side:
         copies, dtypes = [], set()
         for placed in placements:
-            part, position = ranked.tensor(slot, placed)
+            part, position = rank_map.tensor(slot, placed)
             tensor = weights.tensors[TensorId(weights.model.ties.get(part, part), position)]
             copies += list(copies_into(placed, tensor.pieces.values()))
             dtypes.add(tensor.dtype)
@@ -192,10 +194,10 @@ class _Side(NamedTuple):
 _TilePairs = Iterator[tuple[Shape, Shape, list[_Side]]]
 
 
-def _tile_pairs(ranked: RankMap, slot: Slot, models: Sequence[Weights], boxes: Boxes) -> _TilePairs:
-    for start, shape in boxes(ranked.shape(slot.row)):
-        placements = _placed(ranked, slot, shape, start)
-        yield start, shape, [_Side.of(weights, ranked, slot, placements) for weights in models]
+def _tile_pairs(rank_map: RankMap, slot: Slot, models: Sequence[Weights], boxes: Boxes) -> _TilePairs:
+    for start, shape in boxes(rank_map.shape(slot.row)):
+        placements = _placed(rank_map, slot, shape, start)
+        yield start, shape, [_Side.of(weights, rank_map, slot, placements) for weights in models]
 
 
 def _beyond_bound(sides: Sequence[_Side], values: Sequence[Tensor], runner: Runner, a_is_truth: bool) -> Tensor:

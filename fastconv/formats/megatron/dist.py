@@ -190,11 +190,11 @@ def _chunk_files(folder: str, target: Target, table: Table) -> tuple[list[Output
     files: list[OutputFile] = []
     stored: set[tuple[str, Shape]] = set()
     for number, (rank, outputs) in enumerate(target.outputs.items()):
-        ranked = RankMap(target.model, table, target.layout, rank)
+        rank_map = RankMap(target.model, table, target.layout, rank)
         held = {
             (output.key, start): chunk._replace(dtype=dtypes[output.key])
             for output in outputs
-            for start, chunk in _chunks(ranked, rows[output.key], output)
+            for start, chunk in _chunks(rank_map, rows[output.key], output)
             if (output.key, start) not in stored
         }
         stored.update(held)
@@ -222,15 +222,15 @@ def _global_dtypes(target: Target) -> dict[str, DType]:
     return {key: FP32 if key in mixed else dtypes.pop() for key, dtypes in found.items()}
 
 
-def _chunks(ranked: RankMap, row: Row, output: Output) -> Iterator[tuple[Shape, Output]]:
+def _chunks(rank_map: RankMap, row: Row, output: Output) -> Iterator[tuple[Shape, Output]]:
     """Cuts a rank's tensor by layer, expert and fused part, because a loader reads each chunk that it touches whole.
 
     Yields each chunk with its first index in the global tensor. No copy crosses such a cut.
     """
-    spans = [ranked.spans[word] for word in row.pattern.split() if word in ranked.spans]
+    spans = [rank_map.spans[word] for word in row.pattern.split() if word in rank_map.spans]
     shape = output.shape[len(spans) :]
     parts = [((0,) * len(shape), shape)]
-    if blocks := ranked.blocks(row):
+    if blocks := rank_map.blocks(row):
         axis = blocks[0].axis - len(spans)
         parts = [(_with(parts[0][0], axis, block.start), _with(shape, axis, block.size)) for block in blocks]
     boxes = [((*at, *start), (1,) * len(at) + size) for at in product(*spans) for start, size in parts]

@@ -118,11 +118,11 @@ class Nanotron(Format):
         layers, head_stage = _own_placement(model, layout.pp)
         files: list[OutputFile] = []
         for rank, outputs in target.outputs.items():
-            ranked = RankMap(model, table, layout, rank)
-            rows = {slot.key: slot.row for slot in ranked.slots()}
+            rank_map = RankMap(model, table, layout, rank)
+            rows = {slot.key: slot.row for slot in rank_map.slots()}
             for output in outputs:
                 row, data = rows[output.key], [output._replace(key=TENSOR)]
-                if blocks := ranked.blocks(row):
+                if blocks := rank_map.blocks(row):
                     stage = head_stage if row.part == HEAD and layout.layers == layers else rank.pp
                     name = file_name(output.key, Place(stage, layout.pp, rank.tp, layout.tp))
                     files.append(safetensors_file(name, data, shard_metadata(output.shape, blocks, layout.tp)))
@@ -179,14 +179,14 @@ def _shards(
     held: dict[Rank, dict[str, Stored]] = {rank: {} for rank in layout.ranks()}
     unused = dict(parameters)
     for rank, tensors in held.items():
-        ranked = RankMap(model, table, layout, rank)
-        for slot in ranked.slots():
+        rank_map = RankMap(model, table, layout, rank)
+        for slot in rank_map.slots():
             if files := parameters.get(slot.key):
                 unused.pop(slot.key, None)
                 file = files[rank.tp % len(files)]
                 tensors[slot.key] = Stored.whole(file.path, file.view)
                 with suppress(Indivisible):  # Binding explains a shape that does not fit.
-                    if file.view.shape == ranked.shape(slot.row) and (blocks := ranked.blocks(slot.row)):
+                    if file.view.shape == rank_map.shape(slot.row) and (blocks := rank_map.blocks(slot.row)):
                         check_metadata(file, blocks, layout.tp)
     held[Rank()] |= {key: Stored.whole(files[0].path, files[0].view) for key, files in unused.items()}
     return [Shard(rank, str(folder / "model"), tensors) for rank, tensors in held.items()]

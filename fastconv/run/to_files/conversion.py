@@ -15,7 +15,7 @@ from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.disk import free_space
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.journal import Journal, fingerprint
-from fastconv.run.to_files.rank_group import Team
+from fastconv.run.to_files.rank_group import RankGroup
 from fastconv.run.to_files.staging import Staging, staged_folder
 from fastconv.units import format_size
 
@@ -30,15 +30,15 @@ def lack_of_space(destination: Destination, size: int) -> str | None:
 class Conversion(ExitStack):
     """Every rank makes the same calls: `reserve`, `write`, `commit`. Rank 0 alone manages the folders."""
 
-    def __init__(self, destination: Destination, runner: Runner, team: Team, sync: bool) -> None:
+    def __init__(self, destination: Destination, runner: Runner, group: RankGroup, sync: bool) -> None:
         super().__init__()
         self.kept: set[str] = set()  # Files that an interrupted run had finished.
-        self._destination, self._runner, self._team, self._sync = destination, runner, team, sync
+        self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
     def reserve(self, inputs: Iterable[Path]) -> None:
         """Locks the destination, or refuses it. `inputs` are the paths that the user named."""
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             self._destination.check_spares(inputs)
             self._staging = self.enter_context(Staging(self._destination))
             self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
@@ -46,28 +46,28 @@ class Conversion(ExitStack):
 
     def write(self, plan: Plan, resume: bool, progress: Callable[[int, int], None] | None) -> Path:
         """Returns the staged folder, once every rank has written its files."""
-        team, size = self._team, plan.size
-        identity = fingerprint(plan.files) if self._sync or resume or team.size > 1 else ""
-        self._check_agreement(team.gather(identity))
-        self._runner.check(plan.claims[team.rank :: team.size])
-        team.gather(None)
-        token, self.kept = team.broadcast(self._prepare(plan, identity if resume else None))
+        group, size = self._group, plan.size
+        identity = fingerprint(plan.files) if self._sync or resume or group.size > 1 else ""
+        self._check_agreement(group.gather(identity))
+        self._runner.check(plan.equalities[group.rank :: group.size])
+        group.gather(None)
+        token, self.kept = group.broadcast(self._prepare(plan, identity if resume else None))
         folder = staged_folder(self._destination, token)
         if not folder.is_dir():
             raise FastconvError(f"{self._destination.path}: every rank must see this path on one shared file system.")
         before = sum(file.size for file in plan.tensor_files if file.name in self.kept)
 
         def advance(written: int) -> None:
-            done = before + team.progress(written)
+            done = before + group.progress(written)
             if progress:
                 progress(done, size)
 
-        share = team.share([file for file in plan.tensor_files if file.name not in self.kept])
-        documents = [file for file in plan.files if isinstance(file, Document) and team.rank == 0]
-        record = partial(Journal(folder).record, conversion=identity, rank=team.rank) if self._sync else None
+        share = group.share([file for file in plan.tensor_files if file.name not in self.kept])
+        documents = [file for file in plan.files if isinstance(file, Document) and group.rank == 0]
+        record = partial(Journal(folder).record, conversion=identity, rank=group.rank) if self._sync else None
         write_files([*share, *documents], folder, self._runner, advance, record)
         self._runner.check_sources_unchanged()
-        team.gather(None, lambda: advance(sum(file.size for file in share)))
+        group.gather(None, lambda: advance(sum(file.size for file in share)))
         if progress:
             progress(size, size)
         return folder
@@ -75,9 +75,9 @@ class Conversion(ExitStack):
     def commit(self) -> list[str]:
         """Returns warnings."""
         if self._staging:
-            self._team.progress(0)  # The last chance to hear of a rank's failure.
+            self._group.progress(0)  # The last chance to hear of a rank's failure.
             self._staging.commit(self._sync)
-        return self._team.broadcast(self._staging.warnings if self._staging else [])
+        return self._group.broadcast(self._staging.warnings if self._staging else [])
 
     def _prepare(self, plan: Plan, resuming: str | None) -> tuple[str, set[str]]:
         if not self._staging:

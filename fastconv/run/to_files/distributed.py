@@ -1,4 +1,4 @@
-"""A team of torch.distributed ranks.
+"""A group of torch.distributed ranks.
 
 A thread on each rank swaps news with all others several times a second, and makes every collective call. So a
 failure or a death is heard of in the middle of a file, and the calling thread never blocks where a signal cannot
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
-from fastconv.run.to_files.rank_group import LostContact, T, Team
+from fastconv.run.to_files.rank_group import LostContact, RankGroup, T
 
 _TIMEOUT = timedelta(minutes=5)
 _BEAT_SECONDS = 0.05
@@ -32,7 +32,7 @@ class _News(NamedTuple):
     left: bool
 
 
-class DistributedTeam(Team):
+class DistributedTeam(RankGroup):
     def __init__(self) -> None:
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -47,7 +47,7 @@ class DistributedTeam(Team):
         self._failure: FastconvError | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def __enter__(self) -> Team:
+    def __enter__(self) -> RankGroup:
         self._thread.start()
         return self
 

@@ -24,7 +24,7 @@ def fingerprint(files: Sequence[OutputFile]) -> str:
 
     def contents(output: Output) -> object:
         copies = [(of(c.storage), c.source, c.dtype.name, c.target, c.axes) for c in output.copies]
-        product = output.product and (of(output.product[0]), output.product[1])
+        product = output.quantized_from and (of(output.quantized_from[0]), output.quantized_from[1])
         return output.key, output.dtype.name, output.shape, copies, product
 
     def of(item: object) -> str:

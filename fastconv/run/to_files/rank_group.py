@@ -23,12 +23,12 @@ def torchrun_rank() -> int | None:
     return int(rank) if started else None
 
 
-class Team:
-    """A process that works alone. `fastconv.run.to_files.distributed` has the team of several."""
+class RankGroup:
+    """A process that works alone. `fastconv.run.to_files.distributed` has the group of several."""
 
     rank, size = 0, 1
 
-    def __enter__(self) -> Team:
+    def __enter__(self) -> RankGroup:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -57,9 +57,9 @@ class Team:
         return [file for file in files if file.name in mine]
 
 
-def join_team(distributed: bool) -> Team:
+def join_group(distributed: bool) -> RankGroup:
     if not distributed:
-        return Team()
+        return RankGroup()
     from fastconv.run.to_files.distributed import DistributedTeam  # Imports torch.
 
     return DistributedTeam()

@@ -28,7 +28,7 @@ def torch_device(device: object) -> torch.device:
     return chosen
 
 
-class Filler(Runner):
+class TensorRunner(Runner):
     """Runs jobs whose results stay on one device. They are complete, for any stream, when a call returns."""
 
     def __init__(self, device: torch.device, threads: int | None, max_memory: int | str | None) -> None:
@@ -98,7 +98,7 @@ def in_batches(outputs: Iterable[Output], size: int) -> Iterator[list[Output]]:
         if batch and filled + output.size > size and not continues:
             yield batch
             batch, filled = [], 0
-        unit = output.product[0].weights.key if output.product else unit
+        unit = output.quantized_from[0].weights.key if output.quantized_from else unit
         batch.append(output)
         filled += output.size
     if batch:

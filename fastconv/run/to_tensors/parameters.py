@@ -14,7 +14,7 @@ from fastconv.io.dtypes import BY_TORCH, CASTABLE, DType
 from fastconv.planning.plan import Output
 from fastconv.quant.schemes import NF4_STATE, SCHEMES
 from fastconv.run.jobs import Progress
-from fastconv.run.to_tensors.filling import Filler
+from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.tensors import dtype_of
 
 Holder = torch.nn.Module | MutableMapping[str, torch.Tensor]
@@ -90,7 +90,7 @@ def holds_quantized(parameters: Sequence[Parameter]) -> bool:
     return any(p.is_4bit or p.names[0].endswith(("weight_scale", "weight_scale_inv", ".absmax")) for p in parameters)
 
 
-def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: set[str], filler: Filler) -> None:
+def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: set[str], runner: TensorRunner) -> None:
     """Gives each parameter its outputs, or raises. An output in `optional` need not have a parameter."""
     unused = {output.key: output for output in outputs}
     missing = []
@@ -101,7 +101,7 @@ def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: 
                 [] if all(name.endswith("rotary_emb.inv_freq") for name in parameter.names) else parameter.names[:1]
             )
             continue
-        if any(other[1:] != found[0][1:] for other in found) and not filler.same([(found[0], o) for o in found[1:]]):
+        if any(other[1:] != found[0][1:] for other in found) and not runner.same([(found[0], o) for o in found[1:]]):
             raise FastconvError(
                 f"{' and '.join(parameter.names)} are tied here, but differ in the checkpoint. Untie them."
             )
@@ -130,9 +130,9 @@ def _check_shape(parameter: Parameter, output: Output) -> None:
 def _cast(parameter: Parameter, output: Output) -> Output:
     _check_shape(parameter, output)
     dtype = dtype_of(parameter.tensor, output.key)
-    if output.product and not parameter.tensor.is_contiguous():
+    if output.quantized_from and not parameter.tensor.is_contiguous():
         raise FastconvError(f"{output.key} must be contiguous to receive quantized values.")
-    if dtype != output.dtype and (output.product or dtype not in CASTABLE or output.dtype not in CASTABLE):
+    if dtype != output.dtype and (output.quantized_from or dtype not in CASTABLE or output.dtype not in CASTABLE):
         raise FastconvError(
             f"{output.key} is {dtype}, but the checkpoint gives {output.dtype}, which cannot be cast to that."
         )
@@ -155,18 +155,18 @@ def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -
     return [output, *(unused.pop(key) for key in list(unused) if key.startswith(f"{output.key}."))]
 
 
-def fill(parameters: Sequence[Parameter], filler: Filler, progress: Progress | None) -> None:
+def fill(parameters: Sequence[Parameter], runner: TensorRunner, progress: Progress | None) -> None:
     """Parameters without memory of the right size get it only once everything has been read."""
-    _quantize_4bit(parameters, filler)
+    _quantize_4bit(parameters, runner)
     pairs, made = [], defaultdict(list)
     for parameter in parameters:
         tensor = parameter.tensor.detach() if not parameter.is_4bit else parameter.tensor.data.as_subclass(torch.Tensor)
         for output in parameter.outputs:
             packed = parameter.is_4bit and tensor.nbytes == output.size and tensor.is_contiguous()
             in_place = output is parameter.outputs[0] and not tensor.is_meta and (packed or not parameter.is_4bit)
-            pairs.append((output, tensor if in_place else filler.empty(output)))
+            pairs.append((output, tensor if in_place else runner.empty(output)))
             made[parameter].append(pairs[-1])
-    filler.fill(pairs, progress)
+    runner.fill(pairs, progress)
     for parameter, results in made.items():
         if parameter.is_4bit:
             _install_4bit(parameter, results)
@@ -174,10 +174,10 @@ def fill(parameters: Sequence[Parameter], filler: Filler, progress: Progress | N
             parameter.replace(results[0][1])
 
 
-def _quantize_4bit(parameters: Sequence[Parameter], filler: Filler) -> None:
+def _quantize_4bit(parameters: Sequence[Parameter], runner: TensorRunner) -> None:
     plain = [p for p in parameters if p.is_4bit and len(p.outputs) == 1]
     twice = [p for p in plain if getattr(p.tensor, "compress_statistics", False)]
-    means = dict(zip(twice, filler.mean_scales([p.outputs[0] for p in twice]), strict=True))
+    means = dict(zip(twice, runner.mean_scales([p.outputs[0] for p in twice]), strict=True))
     for parameter in plain:
         scheme = SCHEMES["nf4-double" if parameter in means else "nf4"]
         parameter.outputs = scheme.outputs(parameter.outputs[0], offset=means.get(parameter, 0.0))
