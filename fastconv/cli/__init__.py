@@ -13,8 +13,10 @@ def main() -> None:
     gc.set_threshold(200_000, 100)  # A large plan is millions of small objects with no cycles to find.
     try:
         stop_on_signals()
+        from fastconv.cli.app import app  # Only now, so that Ctrl-C during the imports is handled too.
+
         with translated_os_errors():
-            _dispatch(sys.argv[1:])
+            app(prog_name="fastconv")
     except FastconvError as error:
         say(f"error: {error}", sys.stderr)
         sys.exit(error.exit_status)
@@ -24,16 +26,3 @@ def main() -> None:
         sys.exit(stop.exit_status)
     finally:
         gc.freeze()  # Spares the interpreter a last search for cycles on its way out.
-
-
-def _dispatch(words: list[str]) -> None:
-    """Imports happen here, so that Ctrl-C during them is handled too."""
-    from fastconv.cli.convert import convert
-    from fastconv.cli.flags import parse_plain
-
-    if words[:1] == ["convert"] and (keywords := parse_plain(convert, words[1:])) is not None:
-        convert(**keywords)
-    else:
-        from fastconv.cli.app import app
-
-        app(words, prog_name="fastconv")

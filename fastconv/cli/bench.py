@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+from typer import Argument, Option
+
 from fastconv.cli.convert import Json, Threads
-from fastconv.cli.flags import Argument, Option
 from fastconv.cli.terminal import say, say_json
 from fastconv.errors import FastconvError
 from fastconv.run.machine import thread_count

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
+from typer import Argument, Option
+
 from fastconv import api
-from fastconv.cli.flags import Argument, Option
 from fastconv.cli.signals import Stopped
 from fastconv.cli.terminal import progress_bar, say, say_json
 from fastconv.errors import FastconvError, SystemFailure
@@ -72,7 +73,7 @@ def convert(
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be written, from headers alone.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint at DST, once done.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the finished files of an interrupted run.")] = False,
-    verify: Annotated[bool, Option(help="Compare the output with the source before keeping it.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Compare the output with the source before keeping it.")] = False,
     no_sync: Annotated[bool, Option("--no-sync", help="Do not wait for the output to reach the disk.")] = False,
     as_json: Json = False,
 ) -> None:

@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+from typer import Argument, Option
+
 from fastconv.arguments import Origin
 from fastconv.cli.convert import ConfigFile, From, Src, SrcOpt, parse_options
-from fastconv.cli.flags import Argument, Option
 from fastconv.cli.terminal import say
 from fastconv.integrations.stub import write_stub
 

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Argument, Option
+
 from fastconv.arguments import Origin
 from fastconv.cli.convert import Json, parse_options
-from fastconv.cli.flags import Argument, Option
 from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pty
-import random
 import re
 import shutil
 import subprocess
@@ -200,55 +199,6 @@ def test_the_record(source, tmp_path):
     assert SIZES.items() <= record["config"].items()
     edit_json(out / "fastconv.json", version=2)
     assert "its version is 2" in refusal(out)
-
-
-def test_the_short_cut_parses_a_command_line_as_typer_does_or_not_at_all(monkeypatch):
-    from typer.testing import CliRunner
-
-    from fastconv.cli.app import app
-    from fastconv.cli.convert import convert
-    from fastconv.cli.flags import parse_plain
-
-    def record(*args, progress, **keywords):
-        calls.append((args, keywords))
-        raise fastconv.FastconvError("recorded")
-
-    monkeypatch.setattr("fastconv.api.convert", record)
-    pieces = [
-        *(
-            "--tp 2",
-            "--tp 04",
-            "--tp -1",
-            "--tp=3",
-            "--tp",
-            "--no-sync",
-            "--opt a=1",
-            "--opt b=[2]",
-            "--from meta",
-            "--",
-        ),
-        *(
-            "--skip --json",
-            "--lora-alpha 1.5",
-            "--pp-layers 1,2",
-            "--overwrite",
-            "extra",
-            "--dtype bf16",
-            "--verify",
-            "-x",
-        ),
-    ]
-    rng, accepted = random.Random(0), 0
-    for _ in range(150):
-        chosen = ["a", "b", "--to hf", *rng.sample(pieces, rng.randint(0, 3))]
-        words, calls = " ".join(rng.sample(chosen, len(chosen))).split(), []
-        if (keywords := parse_plain(convert, words)) is not None:
-            with pytest.raises(fastconv.FastconvError, match="recorded"):
-                convert(**keywords)
-            CliRunner().invoke(app, ["convert", *words])
-            assert calls[0] == calls[1], words
-            accepted += 1
-    assert 50 < accepted < 150
 
 
 def test_inspect_warns_of_an_edit_that_the_record_overrules(tmp_path):
