@@ -187,7 +187,7 @@ def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
 def _check_coverage(weights: Weights, origin: str) -> None:
     model = weights.model
     for name, part in model.parts.items():
-        for position in product(*(range(model.counts[axis]) for axis in part.row.fields)):
+        for position in model.positions(name):
             tensor = weights.tensors.get(TensorId(name, position))
             if tensor is None and name in model.ties:
                 continue

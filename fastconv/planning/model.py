@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from fastconv.io.dtypes import DType
@@ -85,6 +86,17 @@ class Model:
     def counts(self) -> dict[str, int]:
         """The length of each index axis."""
         return {axis: self.size(axis) for row in self.table.rows for axis in row.fields}
+
+    def positions(self, part: str) -> list[tuple[int, ...]]:
+        """Where along its index axes a part exists."""
+        row = self.parts[part].row
+        return list(product(*(row.within(axis, range(self.counts[axis])) for axis in row.fields)))
+
+    def tensor_ids(self) -> Iterator[TensorId]:
+        """Every logical tensor, tied ones included."""
+        for part in self.parts:
+            for position in self.positions(part):
+                yield TensorId(part, position)
 
     def untied(self) -> Model:
         return replace(self, config=self.config | {"tie_word_embeddings": False}, ties={})

@@ -57,12 +57,22 @@ class RankMap:
     def slots(self) -> Iterator[Slot]:
         """Neighbouring rows with the same fields come layer by layer, as frameworks order them."""
         for fields, group in groupby(self.rows, key=lambda row: row.fields):
-            rows = list(group)
+            rows = [(row, self._layers(row)) for row in group]
             for values in product(*(self.spans[axis] for axis in fields)):
                 position = dict(zip(fields, values, strict=True))
                 names = position | {f"local_{axis}": at - self.spans[axis].start for axis, at in position.items()}
-                for row in rows:
-                    yield Slot(row, row.key.format(**names), position)
+                for row, layers in rows:
+                    if layers is None or position["layer"] in layers:
+                        yield Slot(row, row.key.format(**names), position)
+
+    def _layers(self, row: Row) -> set[int] | None:
+        """The rank's layers that have the row and all its parts. None for a row outside the layers."""
+        if "layer" not in row.fields:
+            return None
+        layers = row.within("layer", self.spans["layer"])
+        for name in row.parts if row.values is None else ():
+            layers = self.model.parts[name].row.within("layer", layers)
+        return set(layers)
 
     def shape(self, row: Row) -> Shape:
         if row not in self._extents:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -25,6 +25,7 @@ class Row:
     dtype: The dtype that the format insists on.
     values: Contents that no model holds, in row-major order before sharding. Written, and checked when read.
     unless_tied: Not written when its part is tied to another.
+    layers: The only layers that have it. By default, those that have its parts.
     """
 
     key: str
@@ -34,6 +35,7 @@ class Row:
     dtype: DType | None = None
     values: Sequence[float] | None = None
     unless_tied: bool = False
+    layers: Collection[int] | None = None
 
     @cached_property
     def parts(self) -> tuple[str, ...]:
@@ -48,6 +50,12 @@ class Row:
     def global_key(self) -> str:
         """The key as it would be if one rank held every layer."""
         return self.key.replace("{local_", "{")
+
+    def within(self, axis: str, values: Sequence[int]) -> Sequence[int]:
+        """Those of an index axis's values at which the row exists."""
+        if axis != "layer" or self.layers is None:
+            return values
+        return [layer for layer in values if layer in self.layers]
 
     def part_for(self, label: str | None) -> str:
         return self.part.replace("*", label) if label else self.part
