@@ -8,13 +8,17 @@ CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/em
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-vllm lint format bench setup clean
+.PHONY: demo test test-fast test-vllm lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
 
 test: setup
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Without downloads, the emulator or large models.
+test-fast: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow and not hub"
 
 # The real vLLM, in its own environment. `append` makes the tests import the fastconv that is installed there.
 test-vllm: $(VLLM_VENV)/.installed

@@ -19,7 +19,7 @@ from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.rank_group import join_group
+from fastconv.run.to_files.rank_group import RankGroup
 from fastconv.units import format_size
 
 log = logging.getLogger("fastconv")
@@ -63,6 +63,14 @@ class Report:
 def named_inputs(*arguments: object) -> list[Path]:
     """Those of the arguments that are paths."""
     return [Path(os.path.expanduser(given)) for given in arguments if isinstance(given, str | os.PathLike)]
+
+
+def _join_group(distributed: bool) -> RankGroup:
+    if not distributed:
+        return RankGroup()
+    from fastconv.run.to_files.distributed import DistributedGroup  # Imports torch.
+
+    return DistributedGroup()
 
 
 def plan(
@@ -130,7 +138,7 @@ def convert(
     with the bytes written and the total. With `distributed`, every rank of the torch.distributed job must make
     the same call, and they divide the files.
     """
-    with translated_os_errors(), join_group(distributed) as group:
+    with translated_os_errors(), _join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size)
         machine = Machine.choose(device, threads, max_memory)

@@ -114,7 +114,7 @@ class Model:
 class Family:
     """`describe` checks a config and returns the model that it stands for.
 
-    unsupported_reason: What sets a valid config apart from those that the table fits, such as "with dense layers"; else nothing.
+    unsupported_reason: What sets a valid config apart from those that the table fits; else nothing.
     """
 
     name: str

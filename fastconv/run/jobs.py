@@ -82,7 +82,8 @@ class Runner(ExitStack):
         ):
             if index >= 0:
                 raise FastconvError(
-                    f"{equality.second.key} differs from\n  {equality.first.key}, at element {index}.\n  {equality.advice}"
+                    f"{equality.second.key} differs from\n  {equality.first.key}, at element {index}.\n"
+                    f"  {equality.advice}"
                 )
 
     def mean_scales(self, weights: Sequence[Output]) -> list[float]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -137,11 +136,7 @@ def _check_offsets(weights: Weights, reader: PlainReader) -> None:
 
 def _inventory(weights: Weights) -> dict[TensorId, tuple[tuple[str, ...], Shape]]:
     model = weights.model
-    return {
-        TensorId(name, position): (part.axes, part.shape)
-        for name, part in model.parts.items()
-        for position in product(*(range(model.counts[axis]) for axis in part.row.fields))
-    }
+    return {id: (model.parts[id.part].axes, model.parts[id.part].shape) for id in model.tensor_ids()}
 
 
 def _unmatched(a: Weights, b: Weights, result: Comparison) -> set[TensorId]:

@@ -32,7 +32,7 @@ class _News(NamedTuple):
     left: bool
 
 
-class DistributedTeam(RankGroup):
+class DistributedGroup(RankGroup):
     def __init__(self) -> None:
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()

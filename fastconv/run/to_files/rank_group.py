@@ -55,11 +55,3 @@ class RankGroup:
             if rank == self.rank:
                 mine.add(file.name)
         return [file for file in files if file.name in mine]
-
-
-def join_group(distributed: bool) -> RankGroup:
-    if not distributed:
-        return RankGroup()
-    from fastconv.run.to_files.distributed import DistributedTeam  # Imports torch.
-
-    return DistributedTeam()
