@@ -26,6 +26,7 @@ class Row:
     values: Contents that no model holds, in row-major order before sharding. Written, and checked when read.
     unless_tied: Not written when its part is tied to another.
     layers: The only layers that have it. By default, those that have its parts.
+    shift: What the format adds to every value. It is subtracted when reading.
     """
 
     key: str
@@ -36,6 +37,7 @@ class Row:
     values: Sequence[float] | None = None
     unless_tied: bool = False
     layers: Collection[int] | None = None
+    shift: float = 0.0
 
     @cached_property
     def parts(self) -> tuple[str, ...]:
