@@ -12,6 +12,7 @@ LAYERS = [
     "io",
     "planning",
     "families",
+    "structure",
     "quant",
     "formats",
     "pipeline",

@@ -1,0 +1,63 @@
+"""What is known of a model beyond its tensors' names and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+
+class Kind(Enum):
+    """What a stored tensor is the weight of. Each value completes "it is ..."."""
+
+    LINEAR = "a linear layer"  # [out, in]
+    CONV1D = "a Conv1D, which loaders do not treat as a linear layer"  # [in, out]
+    EMBEDDING = "an embedding"
+    HEAD = "a head"  # A linear layer that gives the logits.
+    ROUTER = "a router"
+    EXPERT = "one expert's matrix"  # [out, in]. transformers stacks these as it loads them.
+    STACKED_EXPERTS = "the matrices of all experts, stacked in one tensor"
+    UNUSED = "not used by transformers"
+    OTHER = "not the weight of a linear layer"
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A key is a tensor's name in the files. A name is what transformers calls it in memory, which may differ.
+
+    basis: Who gave the answer. Only by "names" is it a guess.
+    kinds: For every key, and for each tied copy that the files lack.
+    ties: The key of each tied copy, stored or not, and that of the tensor that it shares.
+    renamed: The names of the parameters that a key is loaded into, unless that is the key itself.
+    rearranged: Keys that are stacked, joined, split or transposed on their way into those parameters.
+    fp32: Keys that transformers keeps in fp32, at least in an fp16 model.
+    linears: The name of every linear layer that a loader builds, whether or not the files hold its weight.
+    subclassed: Those of `linears` that have a class of their own.
+    read_directly: Those of `linears` whose weight other modules read, instead of calling them.
+    """
+
+    basis: Literal["table", "transformers", "names"]
+    kinds: Mapping[str, Kind]
+    ties: Mapping[str, str] = field(default_factory=dict)
+    renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    rearranged: Collection[str] = ()
+    fp32: Collection[str] = ()
+    linears: Collection[str] = ()
+    subclassed: Collection[str] = ()
+    read_directly: Collection[str] = ()
+
+    def names_of(self, key: str) -> tuple[str, ...]:
+        return self.renamed.get(key, (key,))
+
+    def keys_by_name(self) -> dict[str, list[str]]:
+        """For each parameter in memory, the keys that it is loaded from."""
+        keys: dict[str, list[str]] = {}
+        for key in self.kinds:
+            for name in self.names_of(key):
+                keys.setdefault(name, []).append(key)
+        return keys
+
+
+def module_of(key: str) -> str:
+    return key.rpartition(".")[0]

@@ -1,0 +1,128 @@
+"""A model's structure according to transformers. Importing this imports torch."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache
+from math import prod
+from typing import Any
+
+import torch
+
+from fastconv.io.view import Shape
+from fastconv.planning.model import Config
+from fastconv.structure.answer import Kind, Structure, module_of
+from fastconv.structure.names import is_router
+from fastconv.structure.routes import Route, Routes
+from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
+
+_ROUTER_CLASS = re.compile(r"Router|Gating|MoEGate|MoeGate")
+_WEIGHT_READ = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device)\b|,\s*torch\.Tensor\b)")
+_LEAST_SHARE = 0.5  # Of the stored weights. A model that uses less is not the one that these files were saved from.
+
+
+def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
+    """Raises `CannotBuild`."""
+    total = sum(map(prod, shapes.values()))
+    with quietly():
+        try:
+            for model in skeletons(config):
+                routes = Routes(model)
+                found = {key: routes.route(key) for key in shapes}
+                used = sum(prod(shapes[key]) for key, route in found.items() if route.names)
+                if used >= _LEAST_SHARE * total:
+                    return _read(model, routes, found, shapes)
+        except CannotBuild:
+            raise
+        except Exception as error:  # Another package's code, on a stranger's config.
+            raise CannotBuild(f"transformers cannot build it ({' '.join(repr(error).split())[:200]})") from error
+    raise CannotBuild("transformers has no model with these tensors")
+
+
+def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) -> Structure:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    ties = _ties(model, routes, found)
+    found |= {key: routes.route(key) for key in ties}
+    head = model.get_output_embeddings()
+    kinds = {key: _kind(key, shapes[key if key in shapes else ties[key]], found[key], modules, head) for key in found}
+    linears = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
+    kept = [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    in_fp32 = re.compile("|".join(pattern.replace("*", ".*") for pattern in kept))
+    return Structure(
+        "transformers",
+        kinds,
+        ties,
+        renamed={key: route.names for key, route in found.items() if route.names != (key,)},
+        rearranged={key for key, route in found.items() if route.converter},
+        fp32={key for key, route in found.items() if kept and any(map(in_fp32.search, route.names))},
+        linears=set(linears),
+        subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
+        read_directly={name for name in linears if _is_read_directly(name, modules)},
+    )
+
+
+def _ties(model: Any, routes: Routes, found: Mapping[str, Route]) -> dict[str, str]:
+    """Of names that share a parameter, the first that is stored counts as the original."""
+    keys = {route.names[0]: key for key, route in found.items() if len(route.names) == 1}
+    sharing: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        sharing.setdefault(id(parameter), []).append(name)
+    ties = {}
+    for names in sharing.values():
+        original = next((name for name in names if name in keys), None)
+        if original is not None:
+            ties |= {keys.get(name) or routes.key_for(name): keys[original] for name in names if name != original}
+    return ties
+
+
+def _kind(key: str, shape: Shape, route: Route, modules: Mapping[str, Any], head: object) -> Kind:
+    if not route.names:
+        return Kind.UNUSED
+    name = route.names[0]
+    owner, parent = modules[module_of(name)], modules[module_of(module_of(name))]
+    in_memory = getattr(owner, name.rpartition(".")[2], None)
+    if getattr(in_memory, "ndim", 0) == 3 and _holds_experts(name, owner):
+        return Kind.EXPERT if len(shape) == 2 else Kind.STACKED_EXPERTS
+    if len(shape) != 2 or not name.endswith(".weight"):
+        return Kind.OTHER
+    if owner is head:
+        return Kind.HEAD
+    if isinstance(owner, torch.nn.Embedding):
+        return Kind.EMBEDDING
+    if is_router(module_of(key)) or is_router(module_of(name)):
+        return Kind.ROUTER
+    if any(_ROUTER_CLASS.search(type(module).__name__) for module in (owner, parent)):
+        return Kind.ROUTER
+    if type(owner).__name__ == "Conv1D":
+        return Kind.CONV1D
+    return Kind.LINEAR if isinstance(owner, torch.nn.Linear) else Kind.OTHER
+
+
+def _holds_experts(name: str, owner: object) -> bool:
+    return "expert" in f"{name} {type(owner).__name__}".lower()
+
+
+def _is_read_directly(name: str, modules: Mapping[str, Any]) -> bool:
+    return name.rpartition(".")[2] in _weights_read_by(type(modules[module_of(name)]))
+
+
+@cache
+def _weights_read_by(module_class: type) -> set[str]:
+    """The children whose `.weight` its code mentions, other than to set it up or to look at its type."""
+    methods = [
+        method
+        for base in module_class.__mro__
+        if base.__module__.startswith("transformers.models") or base is torch.nn.MultiheadAttention
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and "init" not in name
+    ]
+    return {child for method in methods for child in _WEIGHT_READ.findall(_source(method))}
+
+
+def _source(function: Any) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:  # Installed without its sources.
+        return ""

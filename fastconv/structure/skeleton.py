@@ -1,0 +1,90 @@
+"""Has transformers build a model without weights, on the meta device. It runs no code but its own."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from fastconv.limits import MAX_LAYERS
+from fastconv.planning.model import Config
+
+# Settings that name code to fetch, or that swap the modules for others.
+_LEFT_OUT = re.compile(r"auto_map|custom_pipelines|(quantization|fusion)_config|_?(attn|experts)_implementation.*")
+_MODULE_COUNT = re.compile(r".*(layers?|blocks|experts|depth)")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel")
+
+_one_at_a_time = threading.RLock()
+
+
+class CannotBuild(Exception):
+    """transformers has no model for this config. The text says why."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Nothing is printed or downloaded, and the caller's random numbers stay as they are."""
+    from huggingface_hub import constants
+
+    with _one_at_a_time, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        disabled, offline = logging.root.manager.disable, constants.HF_HUB_OFFLINE
+        logging.disable(logging.CRITICAL)
+        constants.HF_HUB_OFFLINE = True
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
+            constants.HF_HUB_OFFLINE = offline
+
+
+def skeletons(config: Config) -> Iterator[Any]:
+    """The model that the config names, then those that transformers would also load it as. Call it `quietly`."""
+    import transformers
+
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise CannotBuild(f"transformers {transformers.__version__} does not know the model type {model_type!r}")
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    for model_class in _classes(config, config_class):
+        with ExitStack() as contexts:
+            contexts.enter_context(torch.device("meta"))
+            # Some constructors read the values of a small tensor. Before version 5 they kept those on the CPU.
+            initialization = getattr(transformers, "initialization", None)
+            if keep_on_cpu := getattr(initialization, "meta_device_safe_creation_ops", None):
+                contexts.enter_context(keep_on_cpu())
+            settings = config_class.from_dict(_plain(config), attn_implementation="eager")
+            if model_class.config_class is not config_class:  # A text model that loads from a multimodal one.
+                settings = settings.get_text_config()
+            model = model_class(settings)
+        yield model
+
+
+def _classes(config: Config, config_class: type) -> Iterator[Any]:
+    import transformers
+
+    named = config.get("architectures")
+    for name in named[:1] if isinstance(named, list) else ():
+        found = getattr(transformers, str(name), None)
+        is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+        if is_model and getattr(found, "config_class", None) is config_class:
+            yield found
+    for auto in _AUTO_CLASSES:
+        found = getattr(transformers, auto)._model_mapping.get(config_class, ())
+        yield from found if isinstance(found, tuple) else [found]
+
+
+def _plain(config: Config) -> Config:
+    plain = {}
+    for name, value in config.items():
+        if _MODULE_COUNT.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
+            raise CannotBuild(f"its {name} is {value:,}, more than the limit of {MAX_LAYERS:,}")
+        if not _LEFT_OUT.fullmatch(name):
+            plain[name] = _plain(value) if isinstance(value, dict) else value
+    return plain
