@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Notes, Option, Target
@@ -32,12 +32,7 @@ OPTIMIZER_STATE = "optimizer state, which is not converted"
 TRAINING_STATE = "training state, which is not converted"
 
 _TRAINING_KEYS = re.compile(r"optimizer.*|opt_param_scheduler|rng_state|rerun_state_machine")
-_RANK_NAME = re.compile(r"mp_rank_([0-9]{2,5})(?:_([0-9]{3,5}))?(?:_([0-9]{3,5}))?")
-_SIZE_ARGS = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "ep": "expert_model_parallel_size",
-}
+_RANK_NAME = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 
 
 def _parse_iteration(value: Any) -> int | str:
@@ -57,7 +52,12 @@ class Ranks(NamedTuple):
     layout: Layout
     shards: list[Shard]
     args: dict[str, Any] | None  # The first rank's training arguments, as inert data.
-    entries: Mapping[Any, Any]  # All top-level entries of the first rank's file.
+
+
+class RankFile(NamedTuple):
+    path: Path
+    chunks: list[dict[str, Stored]]  # Without their `_extra_state`.
+    entries: Mapping[Any, Any]  # All that the file holds at its top level.
 
 
 def iteration_name(iteration: int | str | None) -> str:
@@ -112,8 +112,7 @@ def note_training_state(entries: Mapping[Any, Any], notes: Notes) -> None:
             notes.dropped[key] = OPTIMIZER_STATE if key.startswith("opt") else TRAINING_STATE
 
 
-def read_rank_file(path: Path) -> tuple[list[dict[str, Stored]], Mapping[Any, Any]]:
-    """The model chunks without their `_extra_state`, and all top-level entries."""
+def read_rank_file(path: Path) -> RankFile:
     file = read_torch(path)
     entries = mapping_of(file.root) or {}
     numbered = [key for key in entries if isinstance(key, str) and re.fullmatch(r"model[0-9]+", key)]
@@ -127,57 +126,83 @@ def read_rank_file(path: Path) -> tuple[list[dict[str, Stored]], Mapping[Any, An
             raise FastconvError(f"{path}: this is a legacy Megatron model. Save it as a Megatron-Core model first.")
         views = file.views({key: value for key, value in items.items() if "_extra_state" not in str(key)})
         chunks.append({key: Stored.whole(path, view) for key, view in without_wrappers(views, path).items()})
-    return chunks, entries
+    return RankFile(path, chunks, entries)
 
 
 def read_ranks(folder: Path, notes: Notes, expert_key: str | None = None) -> Ranks:
     """Opens an iteration's folder, once it is known to hold every rank and no other.
 
-    expert_key: Without `args`, a second number in the names is a pipeline rank, unless the first two ranks
-        hold the same keys and one of them has this text in it. Then it is an expert rank.
+    expert_key: Text that only the keys of experts have, if the framework has expert parallelism.
     """
-    names = {path.name: match for path in sorted(folder.iterdir()) if (match := _RANK_NAME.fullmatch(path.name))}
+    names = [path.name for path in sorted(folder.iterdir()) if _RANK_NAME.fullmatch(path.name)]
     if not names:
         raise FastconvError(f"{folder}: there is no mp_rank_* folder. Pass the folder that holds {TRACKER}.")
     files = {name: read_rank_file(folder / name / RANK_FILE) for name in names}
-    # Files left over from another layout must not be the ones that say what the layout is.
-    stated = {name: _stated_sizes(saved) for name, (_, saved) in files.items()}
-    votes = Counter(stated.values())
-    first = max(names, key=lambda name: votes[stated[name]])
-    first_chunks, entries = files[first]
-    if all(stated[first][:2]):
-        sizes = {axis: size or 1 for axis, size in zip(_SIZE_ARGS, stated[first], strict=True)}
-    else:
-        numbers = [[int(n) for n in match.groups() if n] for match in names.values()]
-        keys = [set(chunks[0]) for chunks, _ in files.values()]
-        experts = expert_key and keys[:1] == keys[1:2] and any(expert_key in key for key in keys[0])
-        axes = ("tp", "ep") if experts and len(numbers[0]) == 2 else ("tp", "pp", "ep")
-        sizes = {axis: max(column) + 1 for axis, column in zip(axes, zip(*numbers, strict=False), strict=False)}
-    layout = Layout(sizes["tp"], sizes.get("pp", 1), len(first_chunks), sizes.get("ep", 1))
-    _check_complete(folder, layout, list(names))
-
+    leader = _leader(list(files.values()))
+    sizes = _stated_sizes(leader) or _sizes_from_names(files, expert_key)
+    layout = Layout(sizes.tp, sizes.pp, len(leader.chunks), sizes.ep)
+    _check_complete(folder, layout, names)
+    for file in files.values():
+        _check_saved_together(file, leader)
+        note_training_state(file.entries, notes)
+        if file.path.with_name("distrib_optim.pt").exists():
+            note_training_state({"optimizer": True}, notes)
     shards = []
     for rank in layout.ranks():
-        path, chunks = folder / rank_name(layout, rank) / RANK_FILE, files[rank_name(layout, rank)][0]
-        if len(chunks) != layout.vpp:
-            raise FastconvError(
-                f"{path}: it holds {len(chunks)} model chunks, and the first rank {layout.vpp}. "
-                "Check that the files belong together."
-            )
-        shards.append(Shard(rank, str(path), chunks[rank.vpp]))
-    for name, (_, saved) in files.items():
-        if type(saved.get("iteration")) is int and saved["iteration"] != entries.get("iteration"):
-            raise FastconvError(f"{folder / name / RANK_FILE}: saved at another iteration than the first rank's file.")
-        note_training_state(saved, notes)
-        if (folder / name / "distrib_optim.pt").exists():
-            note_training_state({"optimizer": True}, notes)
-    return Ranks(layout, shards, saved_args(entries), entries)
+        file = files[rank_name(layout, rank)]
+        shards.append(Shard(rank, str(file.path), file.chunks[rank.vpp]))
+    return Ranks(layout, shards, saved_args(leader.entries))
 
 
-def _stated_sizes(entries: Mapping[Any, Any]) -> tuple[int, ...]:
-    """Zero for each size that `args` does not give."""
-    sizes = map((saved_args(entries) or {}).get, _SIZE_ARGS.values())
-    return tuple(size if type(size) is int and size > 0 else 0 for size in sizes)
+class _Sizes(NamedTuple):
+    tp: int
+    pp: int = 1
+    ep: int = 1
+
+
+def _stated_sizes(file: RankFile) -> _Sizes | None:
+    args = saved_args(file.entries) or {}
+    tp, pp, ep = (args.get(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline", "expert"))
+    if not _is_count(tp) or not _is_count(pp):
+        return None
+    return _Sizes(tp, pp, ep if _is_count(ep) else 1)
+
+
+def _is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and value > 0
+
+
+def _leader(files: Sequence[RankFile]) -> RankFile:
+    """The first file that states the layout which most state. One left over from another layout must not decide."""
+    stated = [_stated_sizes(file) for file in files]
+    [(commonest, _)] = Counter(stated).most_common(1)
+    return files[stated.index(commonest)]
+
+
+def _sizes_from_names(files: Mapping[str, RankFile], expert_key: str | None) -> _Sizes:
+    """For files without `args`. A name with two numbers may give a pipeline rank or an expert rank."""
+    numbers = [map(int, re.findall("[0-9]+", name)) for name in files]
+    counts = [max(column) + 1 for column in zip(*numbers, strict=False)]
+    if len(counts) == 2 and expert_key and _differ_in_experts_only(list(files.values()), expert_key):
+        return _Sizes(tp=counts[0], ep=counts[1])
+    return _Sizes(*counts)
+
+
+def _differ_in_experts_only(files: Sequence[RankFile], expert_key: str) -> bool:
+    """Expert ranks hold the same keys. The first two stages never do, since only one has the embedding."""
+    keys = files[0].chunks[0].keys()
+    return len(files) > 1 and keys == files[1].chunks[0].keys() and any(expert_key in key for key in keys)
+
+
+def _check_saved_together(file: RankFile, leader: RankFile) -> None:
+    if len(file.chunks) != len(leader.chunks):
+        raise FastconvError(
+            f"{file.path}: it holds {len(file.chunks)} model chunks, and the first rank {len(leader.chunks)}. "
+            "Check that the files belong together."
+        )
+    iteration = file.entries.get("iteration")
+    if type(iteration) is int and iteration != leader.entries.get("iteration"):
+        raise FastconvError(f"{file.path}: saved at another iteration than the first rank's file.")
 
 
 def rank_name(layout: Layout, rank: Rank) -> str:
