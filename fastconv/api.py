@@ -20,10 +20,19 @@ from fastconv.run.machine import Machine
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.rank_group import RankGroup
+from fastconv.text import one_line
 from fastconv.units import format_size
+
+
+def _as_one_line(record: logging.LogRecord) -> bool:
+    """Messages quote names from files, and a handler may print them on a terminal."""
+    record.msg, record.args = one_line(record.getMessage()), ()
+    return True
+
 
 log = logging.getLogger("fastconv")
 log.addHandler(logging.NullHandler())
+log.addFilter(_as_one_line)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Report:
     def __str__(self) -> str:
         ranks = f", {self.ranks} ranks" if self.ranks > 1 else ""
         rate = f"{len(self.resumed)} files resumed" if self.resumed else f"{format_size(self.bytes / self.seconds)}/s"
-        return (
+        return one_line(
             f"{self.destination}: {self.family}, {self.source_format} ({self.source_layout}) -> {self.format} "
             f"({self.layout}); {self.tensors} tensors, {format_size(self.bytes)} in {self.seconds:.2f} s "
             f"({rate}) on {self.device}{ranks}{', verified' * self.verified}"
@@ -131,12 +140,13 @@ def convert(
     sync: bool = True,
     distributed: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    verify_progress: Callable[[int, int], None] | None = None,
 ) -> Report:
     """Converts the checkpoint `src` into the new folder `dst`, in the format `to`.
 
     `source` is the flag `--from`; `options` and `src_options` are `--opt` and `--src-opt`. `progress` is called
-    with the bytes written and the total. With `distributed`, every rank of the torch.distributed job must make
-    the same call, and they divide the files.
+    with the bytes written and the total, and `verify_progress` with those compared. With `distributed`, every rank
+    of the torch.distributed job must make the same call, and they divide the files.
     """
     with translated_os_errors(), _join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
@@ -154,7 +164,7 @@ def convert(
             if verify and group.rank == 0:
                 from fastconv.verify.staged import check_staged  # Imports torch.
 
-                check_staged(origin, request.dtype, planned, staged)
+                check_staged(origin, request.dtype, planned, staged, progress=verify_progress)
             late_warnings = conversion.commit()
     for warning in late_warnings:
         log.warning("%s", warning)

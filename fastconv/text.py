@@ -13,9 +13,19 @@ def inert(text: object) -> str:
     )
 
 
+def one_line(text: object) -> str:
+    """Also escapes line breaks, with which a name could forge a line of its own."""
+    return inert(text).replace("\n", "\\n")
+
+
+def one_message(text: object) -> str:
+    """As `one_line`, but it keeps the indented lines on which a message goes on."""
+    return "\n  ".join(map(one_line, str(text).split("\n  ")))
+
+
 def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> str:
     """`right` lists the columns to align on the right."""
-    cells = [[inert(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     padded = ([c.rjust(widths[i]) if i in right else c.ljust(widths[i]) for i, c in enumerate(row)] for row in cells)
     return "\n".join("  ".join(row).rstrip() for row in padded)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from fastconv.cli.signals import Stopped, stop_on_signals
 from fastconv.cli.terminal import say
 from fastconv.errors import FastconvError, translated_os_errors
+from fastconv.text import one_message
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
         with translated_os_errors():
             app(prog_name="fastconv")
     except FastconvError as error:
-        say(f"error: {error}", sys.stderr)
+        say(one_message(f"error: {error}"), sys.stderr)
         sys.exit(error.exit_status)
     except Stopped as stop:
         with suppress(OSError):  # After SIGHUP there may be no terminal.

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from fastconv import api
 from fastconv.cli.signals import Stopped
-from fastconv.cli.terminal import progress_bar, say, say_json
+from fastconv.cli.terminal import progress_bar, say, say_json, warn
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.pipeline.summary import exception_lines
 from fastconv.run.machine import Machine
@@ -105,7 +105,7 @@ def convert(
             destination.check()
             show_plan(plan, destination, machine, as_json)
         return
-    with _silent_failure() if rank else _noting_left_overs(destination), progress_bar(not rank) as progress:
+    with _silent_failure() if rank else _noting_left_overs(destination), progress_bar(not rank) as bar:
         report = api.convert(
             src,
             dst,
@@ -119,15 +119,15 @@ def convert(
             verify=verify,
             sync=not no_sync,
             distributed=rank is not None,
-            progress=progress,
+            progress=bar("writing"),
+            verify_progress=bar("verifying"),
         )
     if not rank:
         _show_report(report, as_json)
 
 
 def _show_report(report: api.Report, as_json: bool) -> None:
-    for warning in report.warnings:
-        say(f"warning: {warning}", sys.stderr)
+    warn(report.warnings)
     if as_json:
         say_json(asdict(report))
     else:
@@ -153,5 +153,5 @@ def _noting_left_overs(destination: Destination) -> Iterator[None]:
         with suppress(OSError):
             if destination.workspace.exists():
                 note = f"{destination.workspace} remains. --resume keeps any finished files; a plain rerun clears it."
-                error.args = (f"{error}\n{note}",)
+                error.args = (f"{error}\n  {note}",)
         raise

@@ -1,7 +1,6 @@
 """`fastconv stub`."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from typer import Argument, Option
 
 from fastconv.arguments import Origin
 from fastconv.cli.convert import ConfigFile, From, Src, SrcOpt, parse_options
-from fastconv.cli.terminal import say
+from fastconv.cli.terminal import say, warn
 from fastconv.integrations.stub import write_stub
 
 
@@ -23,6 +22,5 @@ def stub(
 ) -> None:
     """Write a folder that vLLM can serve: a config, a tokenizer and a pointer to SRC, but no weights."""
     origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"))
-    for warning in write_stub(origin, Path(dst), tokenizer):
-        say(f"warning: {warning}", sys.stderr)
+    warn(write_stub(origin, Path(dst), tokenizer))
     say(f"{dst}: start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`")

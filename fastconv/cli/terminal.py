@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TextIO
 
-from fastconv.text import inert, table
+from fastconv.text import inert, one_line, table
 
 
 def say(text: object, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     print(inert(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(one_line(f"warning: {warning}"), sys.stderr)
 
 
 def say_json(value: object) -> None:
@@ -26,27 +32,30 @@ def say_table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> No
 
 
 @contextmanager
-def progress_bar(wanted: bool = True) -> Iterator[Callable[[int, int], None] | None]:
-    """Draws on standard error if that is a terminal, from the first update on."""
+def progress_bar(wanted: bool = True) -> Iterator[Callable[[str], Callable[[int, int], None] | None]]:
+    """Gives the callback for a named stage. It draws on standard error if that is a terminal, once it is called."""
     if not (wanted and sys.stderr.isatty()):
-        yield None
+        yield lambda stage: None
         return
     from rich import progress
     from rich.console import Console
 
     columns = (
+        progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
     bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
+    tasks: dict[str, progress.TaskID] = {}
     with ExitStack() as stack:
 
-        def update(done: int, total: int) -> None:
-            if not bar.task_ids:
-                bar.add_task("", total=total)
+        def update(stage: str, done: int, total: int) -> None:
+            if not tasks:
                 stack.enter_context(bar)
-            bar.update(bar.task_ids[0], completed=done)
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done)
 
-        yield update
+        yield lambda stage: partial(update, stage)

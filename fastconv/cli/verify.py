@@ -1,5 +1,6 @@
 """`fastconv verify`."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 from fastconv.arguments import Origin
 from fastconv.cli.convert import Json, parse_options
-from fastconv.cli.terminal import say, say_json, say_table
+from fastconv.cli.terminal import progress_bar, say, say_json, say_table, warn
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
 from fastconv.formats.base import REPLICAS, Compare, Options
@@ -16,6 +17,7 @@ from fastconv.io.dtypes import FP32
 from fastconv.pipeline.hub import locate
 from fastconv.pipeline.reading import Opened
 from fastconv.run.machine import Machine
+from fastconv.text import one_line
 
 if TYPE_CHECKING:
     from fastconv.verify.comparison import Comparison
@@ -34,12 +36,14 @@ def verify(
     from fastconv.verify.comparison import PlainRunner, compare
 
     options = parse_options(src_opt, "--src-opt")
-    with translated_os_errors(), PlainRunner(Machine.choose()) as runner:
+    with translated_os_errors(), PlainRunner(Machine.choose()) as runner, progress_bar() as bar:
         opened = [_open(source, config, options, runner.same) for source in (a, b)]
         known = {REPLICAS.name, *(option.name for side in opened for option in side.format.options)}
         if unknown := [name for name in options if name not in known]:
             raise FastconvError(f"--src-opt {unknown[0]}: neither format has this option.")
-        result = compare(opened[0], opened[1], runner)
+        result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
+    warnings = list(dict.fromkeys(warning for side in opened for warning in side.notes.warnings))
+    warn(warnings)
     if as_json:
         lists: dict[str, Sequence[Any]] = {
             "differences": result.differences,
@@ -47,7 +51,8 @@ def verify(
             "approximations": result.approximations,
         }
         summary = {"same": result.same, "exact": result.same and not result.approximations, "tensors": result.tensors}
-        say_json(summary | {name: [_plain(entry._asdict()) for entry in entries] for name, entries in lists.items()})
+        details = {name: [_plain(entry._asdict()) for entry in entries] for name, entries in lists.items()}
+        say_json(summary | details | {"warnings": warnings})
     else:
         _describe(result)
     if not result.same:
@@ -66,7 +71,9 @@ def _open(source: str, config: str | None, options: Options, compare: Compare) -
 
 def _plain(entry: dict[str, object]) -> dict[str, object]:
     """JSON has no NaN, infinity or complex numbers."""
-    odd = {name for name, v in entry.items() if isinstance(v, complex) or (isinstance(v, float) and v - v != 0)}
+    odd = {
+        name for name, v in entry.items() if isinstance(v, complex) or (isinstance(v, float) and not math.isfinite(v))
+    }
     return {name: str(value) if name in odd else value for name, value in entry.items()}
 
 
@@ -75,9 +82,9 @@ def _describe(result: "Comparison") -> None:
         rows = [(e.tensor, e.kind, f"{e.max_error:.3g}", f"{e.relative_error:.3%}") for e in result.approximations]
         say_table([("tensor", "stored as", "largest error", "relative error"), *rows], right=(2, 3))
     for setting in result.settings:
-        say(f"config {setting.field}: {setting.a!r} and {setting.b!r}")
+        say(one_line(f"config {setting.field}: {setting.a!r} and {setting.b!r}"))
     for difference in result.differences[:_SHOWN]:
-        say(difference)
+        say(one_line(difference))
     if not result.same:
         more = f"; the first {_SHOWN} are shown, and --json lists all" if len(result.differences) > _SHOWN else ""
         say(f"different: {len(result.settings)} config fields and {len(result.differences)} tensors{more}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
@@ -129,10 +128,11 @@ def read_item(file: File, item: Item) -> TorchFile:
 def _chunk_views(name: str, file: File, items: Sequence[Item]) -> Iterator[View]:
     """A model with experts has tens of thousands of chunks. Those that begin like the last one are not parsed again."""
     length, head, view = -1, b"", None  # Of the last archive that was parsed. Its head is all before its data.
-    with opened_for_headers(file) as descriptor:
+    with opened_for_headers(file) as stream:
 
         def head_of(item: Item, size: int) -> bytes:
-            return without_last_crc(os.pread(descriptor, size, item.offset))
+            stream.seek(item.offset)
+            return without_last_crc(stream.read(size))
 
         for item in items:
             if view and item.length == length <= file.size - item.offset and head_of(item, len(head)) == head:

@@ -6,15 +6,17 @@ import io
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import accumulate
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.view import Deflated, File, Frame
 from fastconv.limits import ALWAYS_INFLATED, MAX_INFLATION, MAX_TENSORS
+
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
 
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
@@ -25,7 +27,8 @@ _WIDE = 0xFFFFFFFF  # In a 32-bit field: the value is in the zip64 extra field.
 _VERSION, _DATE = 45, 0x21
 _ALIGNMENT = 64
 _STORED, _DEFLATED = 0, 8
-_LONGEST_TAIL = _END64.size + _LOCATOR.size + _END.size + 0xFFFF  # With the archive's comment.
+_ENCRYPTED, _UTF8_NAME = 1, 0x800  # Flags of a record.
+_LONGEST_ROW = 256  # Of the directory, on average.
 _USUAL_EXTRA = 128
 _CHUNK = 1 << 20
 
@@ -38,113 +41,94 @@ class Record(NamedTuple):
     crc: int = 0  # torch writes 0 when told not to compute it.
 
 
-class _Entry(NamedTuple):
-    """A row of the central directory."""
-
-    position: int  # Of the local header.
-    name: bytes
-    flags: int
-    method: int
-    crc: int
-    stored_size: int
-    size: int
-
-
 @contextmanager
-def opened_for_headers(file: File) -> Iterator[int]:
+def opened_for_headers(file: File) -> Iterator[BinaryIO]:
     """Headers are small and far apart, so reading ahead of each would only fetch weights that are not wanted yet."""
     with file.path.open("rb", buffering=0) as stream:
         if hasattr(os, "posix_fadvise"):
             with suppress(OSError):
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        yield stream.fileno()
+        yield stream
+
+
+class _Archive(io.RawIOBase):
+    """The part of a stream that holds an archive, as a file of its own. It keeps `zipfile` within the limits."""
+
+    def __init__(self, file: File, stream: BinaryIO, start: int, size: int) -> None:
+        self._file, self._stream, self._start, self._size = file, stream, start, size
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        if not 0 <= position <= self._size:
+            raise ValueError("a part lies outside it")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size < 0 else min(size, left)
+        if size <= _LONGEST_ROW * MAX_TENSORS:  # Only the directory is read in one large piece.
+            self._stream.seek(self._start + self._position)
+            data = self._stream.read(size)
+            self._position += len(data)
+            if data.count(b"PK\x01\x02") <= MAX_TENSORS:
+                return data
+        raise FastconvError(f"{self._file.path}: its directory lists more than the limit of {MAX_TENSORS:,} records.")
 
 
 def read_directory(file: File, start: int, size: int) -> dict[str, Record]:
     """The records of the archive that lies in [start, start + size) of the file."""
-    with opened_for_headers(file) as descriptor:
+    import zipfile  # Slow to import, and safetensors need none of it.
 
-        def read(offset: int, count: int) -> bytes:
-            if not 0 <= offset <= size - count:
-                raise ValueError("a part lies outside it")
-            return os.pread(descriptor, count, start + offset)
-
+    with opened_for_headers(file) as stream:
+        archive = _Archive(file, stream, start, size)
         try:
-            records = dict(_records(file, start, read, *_find_directory(file, read, size)))
-        except (ValueError, struct.error) as error:
-            reason = error if isinstance(error, ValueError) else "its directory is broken"
+            with zipfile.ZipFile(archive) as directory:
+                records = _records(file, start, archive, directory.infolist(), directory.start_dir)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
             raise FastconvError(
-                f"{file.path}: the zip archive is damaged or cut short ({reason}). Copy or download it again."
+                f"{file.path}: the zip archive is damaged or cut short ({error}). Copy or download it again."
             ) from None
     if sum(record.size for record in records.values()) > ALWAYS_INFLATED + MAX_INFLATION * size:
         raise FastconvError(f"{file.path}: it would inflate to more than the limit of {MAX_INFLATION} times its size.")
     return records
 
 
-def _find_directory(file: File, read: Callable[[int, int], bytes], size: int) -> tuple[int, int, int]:
-    """Its count of rows, its length and its offset."""
-    tail = read(max(size - _LONGEST_TAIL, 0), min(size, _LONGEST_TAIL))
-    end = tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)
-    if end < 0:
-        raise ValueError("it has no directory")
-    count, length, offset = _END.unpack_from(tail, end)[4:7]
-    if end >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", end - _LOCATOR.size):
-        wide = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)[2]
-        count, length, offset = _END64.unpack(read(wide, _END64.size))[7:]
-    if count > MAX_TENSORS or length > 256 * MAX_TENSORS:
-        raise FastconvError(f"{file.path}: its directory lists more than the limit of {MAX_TENSORS:,} records.")
-    return count, length, offset
-
-
-def _entries(rows: bytes, count: int) -> Iterator[_Entry]:
-    at = 0
-    for _ in range(count):
-        magic, _, _, flags, method, _, _, crc, stored, size, *lengths, _, _, _, position = _CENTRAL.unpack_from(
-            rows, at
-        )
-        if magic != b"PK\x01\x02":
-            raise ValueError("its directory is broken")
-        name, extra, comment, at = accumulate(lengths, initial=at + _CENTRAL.size)
-        if _WIDE in (size, stored, position):
-            size, stored, position = _widened(rows[extra:comment], (size, stored, position))
-        yield _Entry(position, rows[name:extra], flags, method, crc, stored, size)
-
-
-def _widened(extra: bytes, values: tuple[int, ...]) -> list[int]:
-    at = 0
-    while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
-        at += 4 + field[1]
-    wide = iter(struct.unpack_from(f"<{values.count(_WIDE)}Q", extra, at + 4))
-    return [next(wide) if value == _WIDE else value for value in values]
-
-
-def _records(
-    file: File, start: int, read: Callable[[int, int], bytes], count: int, length: int, directory: int
-) -> Iterator[tuple[str, Record]]:
-    """Tensors are not checksummed when read, so nothing else would notice a record that points at another's bytes."""
-    names, end = set(), directory
-    for entry in sorted(_entries(read(directory, length), count), reverse=True):
-        name = entry.name.decode("utf-8", "replace").replace("\\", "/")  # Some Windows tools write backslashes.
-        name_end = _LOCAL.size + len(entry.name)
-        header = read(entry.position, max(min(name_end + _USUAL_EXTRA, end - entry.position), 0))
-        magic, *_, name_length, extra_length = _LOCAL.unpack_from(header)
-        offset = entry.position + name_end + extra_length  # Only the local header knows the padding.
-        own = magic == b"PK\x03\x04" and header[_LOCAL.size : _LOCAL.size + name_length] == entry.name
-        if not own or offset + entry.stored_size > end or name in names:
+def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], end: int) -> dict[str, Record]:
+    """A conversion checks no tensor's CRC, so nothing else would notice a record that points at another's bytes."""
+    records = {}
+    for entry in sorted(entries, key=lambda entry: entry.header_offset, reverse=True):
+        name = entry.orig_filename.replace("\\", "/")  # Some Windows tools write backslashes.
+        offset = _data_offset(archive, entry, end)
+        if offset is None or offset + entry.compress_size > end or name in records:
             raise ValueError(f"at {name}")
-        if entry.flags & 1 or entry.method not in (_STORED, _DEFLATED):
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (_STORED, _DEFLATED):
             raise FastconvError(f"{file.path}: {name} is encrypted, or compressed in a way that torch cannot read.")
-        if entry.method == _DEFLATED:
-            deflated = Deflated(file, name, start + offset, entry.stored_size, entry.size, entry.crc)
-            yield name, Record(deflated, 0, entry.size)
-        elif entry.size == entry.stored_size and (
-            extra_length > _USUAL_EXTRA or _is_whole(header[name_end:][:extra_length])
-        ):
-            yield name, Record(file, start + offset, entry.size, name, entry.crc)
+        if entry.compress_type == _DEFLATED:
+            deflated = Deflated(file, name, start + offset, entry.compress_size, entry.file_size, entry.CRC)
+            records[name] = Record(deflated, 0, entry.file_size)
+        elif entry.file_size == entry.compress_size:
+            records[name] = Record(file, start + offset, entry.file_size, name, entry.CRC)
         else:
             raise ValueError(f"at {name}")
-        names.add(name)
-        end = entry.position
+        end = entry.header_offset
+    return records
+
+
+def _data_offset(archive: _Archive, entry: ZipInfo, end: int) -> int | None:
+    """Only the local header knows the padding before the data. None if it is broken, or is another record's."""
+    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    name_end = _LOCAL.size + len(name)
+    room = max(end - entry.header_offset, 0)
+    archive.seek(entry.header_offset)
+    header = archive.read(min(name_end + _USUAL_EXTRA, room))
+    magic, *_, name_length, extra_length = _LOCAL.unpack_from(header)
+    if magic != b"PK\x03\x04" or header[_LOCAL.size : _LOCAL.size + name_length] != name:
+        return None
+    if extra_length <= _USUAL_EXTRA and not _is_whole(header[name_end : name_end + extra_length]):
+        return None
+    return entry.header_offset + name_end + int(extra_length)
 
 
 def _is_whole(extra: bytes) -> bool:
@@ -187,6 +171,19 @@ def read_record(record: Record) -> bytes:
     if record.crc not in (0, zlib.crc32(data)):
         raise _damaged(record.storage, record.name)
     return data
+
+
+def failing_records(file: File, start: int, size: int) -> Iterator[str]:
+    """The names of an archive's stored records that fail their CRC32. Deflated ones are checked as they inflate."""
+    records = [record for record in read_directory(file, start, size).values() if record.crc]
+    with file.path.open("rb", buffering=0) as stream:
+        for record in sorted(records, key=lambda record: record.offset):
+            stream.seek(record.offset)
+            crc = 0
+            for done in range(0, record.size, _CHUNK):
+                crc = zlib.crc32(stream.read(min(_CHUNK, record.size - done)), crc)
+            if crc != record.crc:
+                yield record.name
 
 
 def _damaged(file: File, name: str) -> FastconvError:

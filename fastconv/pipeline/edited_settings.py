@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
@@ -18,8 +19,13 @@ _BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path",
 _ADVICE = f"To use other settings, pass --config or delete {RECORD}."
 
 
-def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path) -> list[str]:
-    """Warnings. `checkpoint` is as the format opened it, with the record's config."""
+class Edit(NamedTuple):
+    own: Any  # What the format's consumer will read.
+    recorded: Any
+
+
+def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path, notes: Notes) -> dict[str, Edit]:
+    """Also warns of them. `checkpoint` is as the format opened it, with the record's config."""
     origin = checkpoint.config_origin
     try:
         if checkpoint.settings:
@@ -30,15 +36,19 @@ def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path) -> 
         elif checkpoint.settings is None and (folder / CONFIG).exists():
             own, recorded = _own_config(folder / CONFIG, checkpoint.config), checkpoint.config
         else:
-            return []
+            return {}
     except FastconvError as error:
-        return [f"{RECORD} is used instead of {origin}, which could not be compared with it: {error}"]
-    fields = [
-        f"{name} is {value!r} instead of {recorded.get(name)!r}"
+        notes.warnings.append(f"{RECORD} is used instead of {origin}, which could not be compared with it: {error}")
+        return {}
+    edits = {
+        name: Edit(value, recorded.get(name))
         for name, value in own.items()
         if name not in _BOOKKEEPING and repr(value) != repr(recorded.get(name)) and value != recorded.get(name)
-    ]
-    return [f"{origin} disagrees with {RECORD}, which wins: {'; '.join(fields)}. {_ADVICE}"] if fields else []
+    }
+    if edits:
+        fields = "; ".join(f"{name} is {edit.own!r} instead of {edit.recorded!r}" for name, edit in edits.items())
+        notes.warnings.append(f"{origin} disagrees with {RECORD}, which wins: {fields}. {_ADVICE}")
+    return edits
 
 
 def _own_config(path: Path, recorded: Config) -> Config:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fastconv.families import FAMILIES, class_of, describe, is_named
@@ -15,7 +15,7 @@ from fastconv.formats.record import RECORD, Record, read_record
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Deflated, File
-from fastconv.pipeline.edited_settings import overruled_settings
+from fastconv.pipeline.edited_settings import Edit, overruled_settings
 from fastconv.planning.binding import Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
@@ -30,6 +30,7 @@ class Opened:
 
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     files: Those that hold tensors.
+    edits: Settings in the format's own files that the record overrules.
     """
 
     folder: Path | None
@@ -40,6 +41,7 @@ class Opened:
     packing: Packing | None
     root: Path | None = None
     files: Collection[Path] = ()
+    edits: Mapping[str, Edit] = field(default_factory=dict)
 
 
 def open_checkpoint(
@@ -77,7 +79,7 @@ def open_checkpoint(
     checkpoint = replace(found, config_origin=origin or found.config_origin)
     opened = open_stored(format, checkpoint, source, record, dtype)
     if recalled:
-        source.notes.warnings += overruled_settings(format, found, folder)
+        opened = replace(opened, edits=overruled_settings(format, found, folder, source.notes))
     return replace(opened, folder=folder, root=None if file else path, files=_tensor_files(checkpoint))
 
 

@@ -12,7 +12,7 @@ from fastconv.errors import listed
 from fastconv.formats.base import Notes
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import OutputFile, TensorFile
-from fastconv.text import inert, table
+from fastconv.text import one_line, table
 from fastconv.units import format_size
 
 
@@ -52,7 +52,7 @@ def tensors_table(files: Sequence[TensorFile]) -> str:
 
 def exception_lines(dropped: dict[str, str], unquantized: dict[str, str]) -> list[str]:
     return [
-        f"{label}: {listed([key for key, reason in reasons.items() if reason == why], 2)} ({why})"
+        one_line(f"{label}: {listed([key for key, reason in reasons.items() if reason == why], 2)} ({why})")
         for label, reasons in (("left behind", dropped), ("not quantized", unquantized))
         for why in dict.fromkeys(reasons.values())
     ]
@@ -60,4 +60,4 @@ def exception_lines(dropped: dict[str, str], unquantized: dict[str, str]) -> lis
 
 def notes_text(notes: Notes) -> str:
     lines = exception_lines(notes.dropped, notes.unquantized) + [f"assumed: {text}" for text in notes.assumptions]
-    return inert("\n".join(lines + [f"warning: {text}" for text in notes.warnings]))
+    return "\n".join(map(one_line, lines + [f"warning: {text}" for text in notes.warnings]))

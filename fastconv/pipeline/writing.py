@@ -26,6 +26,7 @@ from fastconv.planning.plan import Document, EqualityCheck, OutputFile, TensorFi
 from fastconv.planning.table import Table
 from fastconv.quant.reshard import Unsplittable
 from fastconv.quant.schemes import Scheme
+from fastconv.text import one_line
 from fastconv.units import format_size
 
 _LARGEST_TP = 256  # Of those that are suggested.
@@ -66,7 +67,7 @@ class Plan:
         return [file for file in self.files if isinstance(file, TensorFile)]
 
     def __repr__(self) -> str:
-        return (
+        return one_line(
             f"{self.family}: {self.source_format} ({self.source_layout}) -> {self.format} ({self.layout}), "
             f"{len(self.files)} files, {format_size(self.size)}"
         )

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32, DType
-from fastconv.io.safetensors import read_safetensors
-from fastconv.io.view import File, Shape, dense_strides
+from fastconv.io.view import Computed, Shape, dense_strides
 from fastconv.pipeline.reading import Opened
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import copies_into
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
-from fastconv.planning.plan import Copy, Dequantized, Merged, Output
+from fastconv.planning.plan import Copy, Dequantized, Output
 from fastconv.run.jobs import Runner
+from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.settings import SettingDifference, differing_settings
-from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, bits, tiles
+from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, ToleranceReader, bits, tiles
 
-# Whatever its scales equality, a correct quantizer is off by at most this share of a tensor's largest weight.
-_WORST_SHARE = {"e4m3": 0.075, "int8": 0.02, "int4": 0.085, "table4": 0.18}
+Progress = Callable[[int, int], None]  # The bytes done, and the total.
+
+DAMAGED = "it fails its CRC32, so the file is damaged"
 
 
 class Difference(NamedTuple):
@@ -73,65 +73,75 @@ class PlainRunner(Runner):
     def _difference(self, a: Output, b: Output) -> int:
         if a.dtype != b.dtype and not (a.dtype in CASTABLE and b.dtype in CASTABLE):
             return 0
-        reader, width = PlainReader(self), a.shape[-1] if a.shape else 1
-        matrices = [
-            output._replace(shape=(output.size // output.dtype.size // max(width, 1), width)) for output in (a, b)
-        ]
-        step = max(TILE_ELEMENTS // max(width, 1), 1)
-        for top in range(0, matrices[0].shape[0], step):
-            rows = range(top, min(top + step, matrices[0].shape[0]))
-            x, y = (reader.box(matrix, rows, range(width)) for matrix in matrices)
-            unequal = bits(x) != bits(y) if x.dtype == y.dtype else bits(x.float()) != bits(y.float())
+        reader, everything = PlainReader(self), range(prod(a.shape))
+        for start in everything[::TILE_ELEMENTS]:
+            x, y = (reader.elements(output, everything[start : start + TILE_ELEMENTS]) for output in (a, b))
+            if x.dtype != y.dtype:
+                x, y = x.float(), y.float()
+            unequal = bits(x) != bits(y)
             if unequal.any():
-                return top * width + int(unequal.flatten().byte().argmax())
+                return start + _first(unequal)
         return -1
 
 
-def compare(a: Opened, b: Opened, runner: PlainRunner, a_is_truth: bool = False, boxes: Boxes = tiles) -> Comparison:
+def _first(flags: Tensor) -> int:
+    return int(flags.flatten().byte().argmax())
+
+
+def compare(
+    a: Opened,
+    b: Opened,
+    runner: PlainRunner,
+    a_is_truth: bool = False,
+    boxes: Boxes = tiles,
+    progress: Progress | None = None,
+) -> Comparison:
     """a_is_truth: `b` was made from `a`, so values that `a` dequantizes are no approximation but the goal.
 
     Otherwise two copies under the same scheme must be equal.
     """
     result = Comparison(settings=differing_settings(a, b))
     for opened in (a, b):
-        _check_offsets(opened.weights, PlainReader(runner))
-        equalities = opened.weights.equalities
-        for equality, index in zip(
-            equalities, runner.differences([equality[:2] for equality in equalities]), strict=True
-        ):
-            if index >= 0:
-                result.differences.append(
-                    Difference(equality.second.key, f"differs from {equality.first.key} at element {index}")
-                )
+        check_offsets(opened.weights, PlainReader(runner))
+        result.differences += _unequal_replicas(opened.weights, runner)
     unmatched = _unmatched(a.weights, b.weights, result)
     model = a.weights.model
     rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
-    for slot in rank_map.slots():
-        held = {rank_map.tensor(slot, placed) for placed in _placed(rank_map, slot, rank_map.shape(slot.row))}
-        repeated = slot.row.part in model.ties and slot.row.part in b.weights.model.ties
-        if held and not repeated and not held & unmatched:
-            result.tensors += 1
-            pairs = _tile_pairs(rank_map, slot, (a.weights, b.weights), boxes)
-            _compare_tensor(slot.key, pairs, runner, a_is_truth, result)
+    slots = list(_shared_slots(rank_map, b.weights, unmatched))
+    result.tensors = len(slots)
+
+    element_size = a.weights.main_dtype().size
+    done, total = 0, sum(prod(rank_map.shape(slot.row)) for slot in slots) * element_size
+    for slot in slots:
+        tally = _Tally(runner, a_is_truth)
+        for start, shape in boxes(rank_map.shape(slot.row)):
+            placements = _placed(rank_map, slot, shape, start)
+            tally.add(start, shape, [_Side.of(opened.weights, rank_map, slot, placements) for opened in (a, b)])
+            done += prod(shape) * element_size
+            if progress:
+                progress(done, total)
+        tally.report(slot.key, result)
+    if boxes is tiles:  # A spot check must not read everything.
+        damaged = dict.fromkeys(record for opened in (a, b) for record in damaged_records(opened.weights))
+        result.differences += [Difference(record, DAMAGED) for record in damaged]
     runner.check_sources_unchanged()
     return result
 
 
-def _check_offsets(weights: Weights, reader: PlainReader) -> None:
-    """The safetensors library must find each tensor where fastconv's own parser does."""
-    storages = {piece.storage for tensor in weights.tensors.values() for piece in tensor.pieces.values()}
-    for file in (s for s in storages if isinstance(s, File) and s.path.suffix == ".safetensors"):
-        try:
-            with safe_open(file.path, "pt") as library:
-                for key, view in read_safetensors(file)[0].items():
-                    corner = view._replace(
-                        shape=(*(min(n, 1) for n in view.shape[:-1]), *(min(n, 64) for n in view.shape[-1:]))
-                    )
-                    theirs = library.get_tensor(key)[tuple(map(slice, corner.shape))]
-                    if theirs.numel() and not torch.equal(bits(theirs), bits(reader.read(corner))):
-                        raise FastconvError(f"{file.path}: the safetensors library reads {key} differently.")
-        except SafetensorError as error:
-            raise FastconvError(f"{file.path}: the safetensors library refuses it: {error}") from None
+def _unequal_replicas(weights: Weights, runner: PlainRunner) -> Iterator[Difference]:
+    pairs = [(equality.first, equality.second) for equality in weights.equalities]
+    for (first, second), index in zip(pairs, runner.differences(pairs), strict=True):
+        if index >= 0:
+            yield Difference(second.key, f"differs from {first.key} at element {index}")
+
+
+def _shared_slots(rank_map: RankMap, other: Weights, unmatched: set[TensorId]) -> Iterator[Slot]:
+    """The tensors that both models have. One that both tie to another is compared as that other."""
+    for slot in rank_map.slots():
+        held = {rank_map.tensor(slot, placed) for placed in _placed(rank_map, slot, rank_map.shape(slot.row))}
+        tied = slot.row.part in rank_map.model.ties and slot.row.part in other.model.ties
+        if held and not tied and not held & unmatched:
+            yield slot
 
 
 def _inventory(weights: Weights) -> dict[TensorId, tuple[tuple[str, ...], Shape]]:
@@ -143,10 +153,12 @@ def _unmatched(a: Weights, b: Weights, result: Comparison) -> set[TensorId]:
     first, second = _inventory(a), _inventory(b)
     unmatched = [tensor for tensor in first | second if first.get(tensor) != second.get(tensor)]
     for tensor in unmatched:
-        owner = a if tensor in first else b
-        reason = (
-            "the shapes differ" if tensor in first and tensor in second else f"only in {'A' if owner is a else 'B'}"
-        )
+        if tensor not in first:
+            owner, reason = b, "only in B"
+        elif tensor not in second:
+            owner, reason = a, "only in A"
+        else:
+            owner, reason = a, "the shapes differ"
         result.differences.append(Difference(owner.model.key_of(tensor), reason))
     return set(unmatched)
 
@@ -160,7 +172,7 @@ class _Side(NamedTuple):
 
     copies: list[Copy]
     dtype: DType
-    computed: Dequantized | Merged | None
+    computed: Computed | None
 
     @classmethod
     def of(cls, weights: Weights, rank_map: RankMap, slot: Slot, placements: Sequence[Placement]) -> _Side:
@@ -170,7 +182,7 @@ class _Side(NamedTuple):
             tensor = weights.tensors[TensorId(weights.model.ties.get(part, part), position)]
             copies += list(copies_into(placed, tensor.pieces.values()))
             dtypes.add(tensor.dtype)
-        computed = next((copy.storage for copy in copies if isinstance(copy.storage, Dequantized | Merged)), None)
+        computed = next((copy.storage for copy in copies if isinstance(copy.storage, Computed)), None)
         return cls(copies, dtypes.pop() if len(dtypes) == 1 else FP32, computed)
 
     @property
@@ -186,57 +198,70 @@ class _Side(NamedTuple):
         return self.kind == other.kind and not other_blocks
 
 
-_TilePairs = Iterator[tuple[Shape, Shape, list[_Side]]]
+class _Tally:
+    """What the tiles of one tensor have shown so far."""
 
+    def __init__(self, runner: Runner, a_is_truth: bool) -> None:
+        self._values, self._tolerances, self._a_is_truth = PlainReader(runner), ToleranceReader(runner), a_is_truth
+        self._sides: Sequence[_Side] = ()  # Of the last tile that was not equal.
+        self._wrong = 0
+        self._first_wrong: tuple[list[int], Any, Any] | None = None  # Its position, and both values.
+        self._largest_error = self._squared_error = self._squared_size = 0.0
 
-def _tile_pairs(rank_map: RankMap, slot: Slot, models: Sequence[Weights], boxes: Boxes) -> _TilePairs:
-    for start, shape in boxes(rank_map.shape(slot.row)):
-        placements = _placed(rank_map, slot, shape, start)
-        yield start, shape, [_Side.of(weights, rank_map, slot, placements) for weights in models]
-
-
-def _beyond_bound(sides: Sequence[_Side], values: Sequence[Tensor], runner: Runner, a_is_truth: bool) -> Tensor:
-    """Which elements are further apart than the way in which the two are stored explains."""
-    (a, b), (x, y) = sides, values
-    inexact = [side for side in sides if side.computed and not (a_is_truth and side is a and a.kind != "merged")]
-    if inexact and (a_is_truth or not a.is_stored_like(b)):
-        reader = PlainReader(runner, tolerance=True)
-        bound = sum(reader.assemble(side.copies, tuple(x.shape), FP32) for side in inexact)
-        return ~(((x.float() - y.float()).abs() <= bound) | (x.float() == y.float()))
-    if x.dtype == y.dtype:
-        return bits(x) != bits(y)
-    if not (a.dtype in CASTABLE and b.dtype in CASTABLE):
-        return torch.ones(x.shape, dtype=torch.bool)
-    # The narrower must be the other one rounded. Between bf16 and fp16 either may be the copy.
-    casts = [
-        bits(wide.to(narrow.dtype)) != bits(narrow) for wide, narrow in ((x, y), (y, x)) if narrow.element_size() == 2
-    ]
-    return min((unequal & ~(x.isnan() & y.isnan()) for unequal in casts), key=lambda unequal: int(unequal.sum()))
-
-
-def _compare_tensor(key: str, pairs: _TilePairs, runner: Runner, a_is_truth: bool, result: Comparison) -> None:
-    reader, first, count = PlainReader(runner), None, 0
-    worst = largest = squared_error = squared_size = 0.0
-    for start, shape, sides in pairs:
-        x, y = (reader.assemble(side.copies, shape, side.dtype) for side in sides)
+    def add(self, start: Shape, shape: Shape, sides: Sequence[_Side]) -> None:
+        x, y = (self._values.assemble(side.copies, shape, side.dtype) for side in sides)
         if x.dtype == y.dtype and torch.equal(bits(x), bits(y)):
-            continue
-        wrong = _beyond_bound(sides, (x, y), runner, a_is_truth)
+            return
+        self._sides = sides
+        wrong = self._beyond_bound(sides, x, y)
         if wrong.any():
-            at = [int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), shape)]
-            found = ([i + j for i, j in zip(start, at, strict=True)], x[tuple(at)].item(), y[tuple(at)].item())
-            first, count = min(first or found, found, key=lambda entry: entry[0]), count + int(wrong.sum())
-            continue
-        size, error = (t.nan_to_num(0, 0, 0) for t in (x.float(), x.float() - y.float()))
-        worst, largest = max(worst, float(error.abs().max())), max(largest, float(size.abs().max()))
-        squared_error += float(torch.linalg.vector_norm(error, dtype=torch.float64)) ** 2
-        squared_size += float(torch.linalg.vector_norm(size, dtype=torch.float64)) ** 2
-    kinds = " and ".join(dict.fromkeys(side.kind for side in sides))
-    share = sum(_WORST_SHARE[s.computed.code] for s in sides if isinstance(s.computed, Dequantized))
-    if first is not None:
-        how = "differ" if sides[0].is_stored_like(sides[1]) else f"differ by more than {kinds} allow"
-        result.differences.append(Difference(key, f"{count:,} values {how}", *first))
-    elif share and worst > share * largest + 2e-5:  # The constant covers fp16's subnormal scales.
-        result.differences.append(Difference(key, f"an error of {worst:.3g} is too large for {kinds}"))
-    elif worst:
-        result.approximations.append(Approximation(key, kinds, worst, (squared_error / (squared_size or 1)) ** 0.5))
+            self._wrong += int(wrong.sum())
+            at = tuple(map(int, torch.unravel_index(torch.tensor(_first(wrong)), shape)))
+            position = [corner + offset for corner, offset in zip(start, at, strict=True)]
+            if self._first_wrong is None or position < self._first_wrong[0]:
+                self._first_wrong = position, x[at].item(), y[at].item()
+            return
+        error = (x.float() - y.float()).nan_to_num(0, 0, 0)
+        self._largest_error = max(self._largest_error, float(error.abs().max()))
+        self._squared_error += _squared_norm(error)
+        self._squared_size += _squared_norm(x.float().nan_to_num(0, 0, 0))
+
+    def report(self, key: str, result: Comparison) -> None:
+        kinds = " and ".join(dict.fromkeys(side.kind for side in self._sides))
+        if self._first_wrong is not None:
+            a, b = self._sides
+            how = "differ" if a.is_stored_like(b) else f"differ by more than {kinds} allow"
+            result.differences.append(Difference(key, f"{self._wrong:,} values {how}", *self._first_wrong))
+        elif self._largest_error:
+            relative = (self._squared_error / (self._squared_size or 1)) ** 0.5
+            result.approximations.append(Approximation(key, kinds, self._largest_error, relative))
+
+    def _beyond_bound(self, sides: Sequence[_Side], x: Tensor, y: Tensor) -> Tensor:
+        """Which elements are further apart than the way in which the two are stored explains."""
+        a, b = sides
+        if inexact := self._inexact(a, b):
+            bound = sum(self._tolerances.assemble(side.copies, tuple(x.shape), FP32) for side in inexact)
+            within = (x.float() - y.float()).abs() <= bound
+            return ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
+        if x.dtype == y.dtype:
+            return bits(x) != bits(y)
+        if not (a.dtype in CASTABLE and b.dtype in CASTABLE):
+            return torch.ones(x.shape, dtype=torch.bool)
+        # Between bf16 and fp16 either may be the copy.
+        casts = [_misrounded(original, copy) for original, copy in ((x, y), (y, x)) if copy.element_size() == 2]
+        return min(casts, key=lambda wrong: int(wrong.sum()))
+
+    def _inexact(self, a: _Side, b: _Side) -> list[_Side]:
+        """The sides whose tolerances add up to the bound."""
+        if not self._a_is_truth and a.is_stored_like(b):
+            return []
+        a_is_the_goal = self._a_is_truth and isinstance(a.computed, Dequantized)
+        return [side for side in ([b] if a_is_the_goal else [a, b]) if side.computed]
+
+
+def _misrounded(original: Tensor, copy: Tensor) -> Tensor:
+    return (bits(original.to(copy.dtype)) != bits(copy)) & ~(original.isnan() & copy.isnan())
+
+
+def _squared_norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import json
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from fastconv.families.config import rope_scaling, unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.reading import Opened
+from fastconv.planning.model import Config
 
 # These say nothing about what a model computes, or the tensors say it better.
-_IGNORED = {
-    "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp",
-    "tie_word_embeddings", "rope_parameters", "transformers_weights", "auto_map",
-}  # fmt: skip
+_BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}
+_IGNORED = {*_BOOKKEEPING, "architectures", "tie_word_embeddings", "transformers_weights", "auto_map"}
 # A format without a Hugging Face config does not record these, so they are guessed when it is read.
 _GUESSED = {"model_type", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
 _OPTIONAL = ("sliding_window", "partial_rotary_factor")
@@ -25,25 +26,71 @@ class SettingDifference(NamedTuple):
     b: Any
 
 
-def _settings(opened: Opened) -> dict[str, Any]:
+def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
+    first, second = _settings(a), _settings(b)
+    if first.keys() != second.keys() and a.weights.model.generic and b.weights.model.generic:
+        first, second = _defaults(a.weights.model.config) | first, _defaults(b.weights.model.config) | second
+    # A consumer reads its format's own files, not the record.
+    for edited, settings, other in ((a, first, second), (b, second, first)):
+        for name, edit in edited.edits.items():
+            if name not in _BOOKKEEPING:
+                settings[name] = edit.own
+                other.setdefault(name, edit.recorded)
+    differences = [
+        SettingDifference(name, value, second[name])
+        for name, value in first.items()
+        if second.get(name, value) != value
+    ]
+    return differences + _differing_methods(a, b)
+
+
+def _settings(opened: Opened) -> Config:
     model = opened.weights.model
-    settings = {name: value for name, value in model.config.items() if name not in _IGNORED}
-    settings = {name: value for name, value in settings.items() if name == "_class_name" or not name.startswith("_")}
-    if "rope_theta" in settings and not model.generic:
+    settings = _flattened(model.config)
+    if model.generic:  # Its tensors do not show whether a head that is not stored is the embedding.
+        settings |= {name: value for name, value in model.config.items() if name == "tie_word_embeddings"}
+    elif "rope_theta" in settings:
         active = {setting.partition("=")[0] for setting in unusual_settings(model.config)}
         settings |= {name: settings[name] if name in active else None for name in _OPTIONAL}
         settings["rope_scaling"] = rope_scaling(model.config)
-    elif "rope_parameters" in model.config:
-        settings["rope_parameters"] = model.config["rope_parameters"]
+        settings.pop("rope_parameters", None)
     if opened.folder is None or not any((opened.folder / name).exists() for name in (CONFIG, RECORD)):
         return {name: value for name, value in settings.items() if name not in _GUESSED}
     return settings
 
 
-def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
-    first, second = _settings(a), _settings(b)
+def _flattened(config: Config) -> Config:
+    """The fields that matter, with those of nested configs under names such as `text_config.rms_norm_eps`."""
+    settings: Config = {}
+    for name, value in config.items():
+        if name in _IGNORED or (name.startswith("_") and name != "_class_name"):
+            continue
+        if name.endswith("_config") and isinstance(value, dict):
+            settings |= {f"{name}.{inner}": setting for inner, setting in _flattened(value).items()}
+        else:
+            settings[name] = value
+    return settings
+
+
+def _defaults(config: Config) -> Config:
+    """What transformers takes for the fields that a config leaves out. Nothing for a model that it does not know."""
+    from transformers import AutoConfig
+
+    try:
+        whole = AutoConfig.for_model(**deepcopy(config)).to_dict()
+    except Exception:  # Each config class raises what it likes.
+        return {}
+    whole = json.loads(json.dumps(whole))  # Tuples and numeric keys, as a file holds them.
+    return _flattened(whole) | {"tie_word_embeddings": whole.get("tie_word_embeddings")}
+
+
+def _differing_methods(a: Opened, b: Opened) -> list[SettingDifference]:
+    """Codes that fastconv cannot dequantize are compared as they are, which is right only under equal settings."""
+    if not any(opened.packing and opened.packing.unsupported for opened in (a, b)):
+        return []
+    first, second = (opened.packing.config if opened.packing else {} for opened in (a, b))
     return [
-        SettingDifference(name, value, second[name])
-        for name, value in first.items()
-        if second.get(name, value) != value
+        SettingDifference(f"quantization_config.{name}", first.get(name), second.get(name))
+        for name in first | second
+        if first.get(name) != second.get(name)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from fastconv.arguments import Origin
@@ -9,7 +10,7 @@ from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, DType
 from fastconv.pipeline.writing import Plan
 from fastconv.run.machine import Machine
-from fastconv.verify.comparison import PlainRunner, compare
+from fastconv.verify.comparison import DAMAGED, PlainRunner, Progress, compare
 from fastconv.verify.torch_executor import Boxes, tiles
 
 
@@ -17,12 +18,22 @@ class Mismatch(FastconvError):
     exit_status = 1
 
 
-def check_staged(origin: Origin, dtype: DType | None, plan: Plan, folder: Path, boxes: Boxes = tiles) -> None:
+def check_staged(
+    origin: Origin,
+    dtype: DType | None,
+    plan: Plan,
+    folder: Path,
+    boxes: Boxes = tiles,
+    progress: Progress | None = None,
+) -> None:
     with PlainRunner(Machine.choose()) as runner:
-        source = origin.open(dtype, runner.same)
+        source = replace(origin.open(dtype, runner.same), edits={})  # The conversion followed the record, and said so.
         still_packed = source.packing is not None and dtype is None
         written = Origin(folder, plan.format).open(None if still_packed else FP32, runner.same)
-        result = compare(source, written, runner, a_is_truth=not still_packed, boxes=boxes)
+        result = compare(source, written, runner, a_is_truth=not still_packed, boxes=boxes, progress=progress)
+    for difference in result.differences:
+        if difference.reason == DAMAGED and not difference.tensor.startswith(str(folder)):
+            raise Mismatch(f"{difference}. The output was not kept. Copy or download the file again.")
     faults = [f"config {s.field}: {s.a!r} and {s.b!r}" for s in result.settings]
     faults += [str(difference) for difference in result.differences if difference.tensor not in plan.notes.dropped]
     if faults:

@@ -1,5 +1,10 @@
 import json
+import os
+import pty
 import shutil
+import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -180,3 +185,109 @@ def test_two_schemes_with_one_kind_of_code_are_told_apart(schemes, tmp_path):
     wrong = altered(second, lambda tensors: tensors[DOWN].view(torch.uint8).view(128, -1)[70].zero_())
     (difference,) = verify(first, wrong)["differences"]
     assert (difference["tensor"], difference["position"][0]) == (DOWN, 70)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "fp8", "nf4"])
+def test_an_outlier_does_not_hide_other_blocks_that_were_rounded_to_zero(scheme, tmp_path):
+    tensors = write_llama(tmp_path / "a", hidden_size=128, intermediate_size=256)
+    tensors[DOWN][0, 0] = 1e6
+    save_hf(tmp_path / "a", read_json(tmp_path / "a/config.json"), tensors)
+    fastconv.convert(tmp_path / "a", tmp_path / "b", "hf", quant=scheme, verify=True)
+
+    def flatten_row_5(tensors):
+        codes = tensors.get(DOWN, tensors.get(f"{DOWN}_packed")).view(torch.uint8).view(128, -1)
+        codes[5] = {"int4": 0x88, "nf4": 0x77}.get(scheme, 0)
+        tensors.get(f"{DOWN}_scale", tensors.get(f"{DOWN}.absmax")).view(128, -1)[5] = 1e4
+
+    (difference,) = verify(tmp_path / "a", altered(tmp_path / "b", flatten_row_5))["differences"]
+    assert (difference["tensor"], difference["position"][0]) == (DOWN, 5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_weights_of_any_magnitude_are_within_the_bounds(scheme, dtype, tmp_path):
+    tensors = write_llama(tmp_path / "a", dtype, hidden_size=128, intermediate_size=128, num_key_value_heads=8)
+    smallest = -134 if dtype == torch.bfloat16 else -26
+    tensors[DOWN] = (tensors[DOWN] * 2 ** torch.linspace(smallest, 10, 128).double()[:, None]).to(dtype)
+    tensors[DOWN.replace("down", "up")] *= 2.0 ** (smallest + 8)
+    tensors[DOWN.replace("down", "gate")].zero_()
+    save_hf(tmp_path / "a", read_json(tmp_path / "a/config.json"), tensors)
+    assert fastconv.convert(tmp_path / "a", tmp_path / "b", "hf", quant=scheme, verify=True).verified
+
+
+@pytest.mark.parametrize(
+    ("to", "file", "field"), [("vllm", "config.json", "rms_norm_eps"), ("meta", "params.json", "norm_eps")]
+)
+def test_the_settings_that_count_are_those_that_the_consumer_reads(to, file, field, tmp_path):
+    write_llama(tmp_path / "a", rms_norm_eps=1e-5)
+    fastconv.convert(tmp_path / "a", tmp_path / "b", to, tp=2)
+    edit_json(tmp_path / "b" / file, **{field: 0.25})
+    report = verify(tmp_path / "a", tmp_path / "b")
+    assert report["config"] == [{"field": field, "a": 1e-5, "b": 0.25}]
+    assert "disagrees with fastconv.json" in report["warnings"][0]
+    assert verify(tmp_path / "b", tmp_path / "b")["same"]
+    assert fastconv.convert(tmp_path / "b", tmp_path / "c", "hf", verify=True).verified
+
+
+def test_a_field_that_one_config_leaves_out_has_its_default(tmp_path):
+    tensors = {"transformer.wte.weight": torch.ones(4, 4)}
+    save_hf(tmp_path / "bare", {"model_type": "gpt2"}, tensors)
+    save_hf(tmp_path / "usual", {"model_type": "gpt2", "scale_attn_weights": True}, tensors)
+    save_hf(
+        tmp_path / "odd", {"model_type": "gpt2", "scale_attn_weights": False, "tie_word_embeddings": False}, tensors
+    )
+    assert verify(tmp_path / "bare", tmp_path / "usual")["same"]
+    fields = {entry["field"] for entry in verify(tmp_path / "bare", tmp_path / "odd")["config"]}
+    assert fields == {"scale_attn_weights", "tie_word_embeddings"}
+
+
+def test_codes_that_cannot_be_dequantized_need_equal_settings(tmp_path):
+    for bits in (4, 8):
+        config = {"model_type": "opt", "quantization_config": {"quant_method": "gptq", "bits": bits}}
+        save_hf(tmp_path / str(bits), config, {"fc.qweight": torch.ones(4, 4, dtype=torch.int32)})
+    assert verify(tmp_path / "4", tmp_path / "8")["config"] == [{"field": "quantization_config.bits", "a": 4, "b": 8}]
+
+
+@pytest.mark.parametrize(("to", "pattern"), [("meta", "*.pth"), ("megatron-dist", "*.distcp")])
+def test_a_source_that_fails_its_own_checksum_is_not_verified(to, pattern, tmp_path):
+    tensors = write_llama(tmp_path / "hf")
+    fastconv.convert(tmp_path / "hf", source := tmp_path / "source", to)
+    row = tensors[DOWN][3].view(torch.uint8).numpy().tobytes()
+    (file,) = [path for path in source.rglob(pattern) if row in path.read_bytes()]
+    file.write_bytes(file.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
+
+    with pytest.raises(fastconv.FastconvError, match=f"{file.name}: archive/data/.*CRC32"):
+        fastconv.convert(source, tmp_path / "out", "hf", verify=True)
+    assert not (tmp_path / "out").exists()
+    assert not verify(source, source)["same"]
+
+
+def test_progress_shows_on_a_terminal(tmp_path):
+    write_llama(tmp_path / "a")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "fastconv", "convert", tmp_path / "a", tmp_path / "b", "--to", "hf", "--verify"]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # Reading fails once the command is done.
+            while data := terminal.read(4096):
+                shown += data
+    assert process.returncode == 0
+    assert b"writing" in shown and b"verifying" in shown
+
+
+def test_text_from_files_cannot_forge_a_line(tmp_path, caplog):
+    forged = "x\x1b[2J\nverified: the same model"
+    tensors = write_llama(tmp_path / "a", hidden_act=forged)
+    (tmp_path / "a" / forged).touch()
+    save_hf(tmp_path / "b", read_json(tmp_path / "a/config.json"), tensors | {forged: torch.ones(1)})
+    save_hf(tmp_path / "c", {"model_type": forged}, tensors)
+    results = [
+        run("convert", tmp_path / "a", tmp_path / "out", "--to", "meta"),
+        run("convert", tmp_path / "b", tmp_path / "refused", "--to", "meta"),
+        run("convert", tmp_path / "c", tmp_path / "planned", "--to", "hf", "--dry-run"),
+    ]
+    fastconv.convert(tmp_path / "a", tmp_path / "logged", "meta")
+    for text in [*(result.stdout + result.stderr for result in results), "\n".join(caplog.messages)]:
+        assert "x\\x1b[2J\\nverified" in text
+        assert "\x1b" not in text and "\nverified" not in text

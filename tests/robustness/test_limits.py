@@ -59,10 +59,9 @@ def huge_pickle(folder):
 
 
 def many_records(folder):
-    path = as_bin(folder)
-    data = bytearray(path.read_bytes())
-    struct.pack_into("<QQ", data, data.rindex(b"PK\6\6") + 24, 2**40, 2**40)
-    path.write_bytes(data)
+    rows = struct.pack("<4s42x", b"PK\1\2") * (limits.MAX_TENSORS + 1)
+    end = struct.pack("<4s4xHHII2x", b"PK\5\6", 0xFFFF, 0xFFFF, len(rows), 4)
+    (folder / "model.safetensors").write_bytes(b"PK\3\4" + rows + end)
 
 
 def many_tensors():
