@@ -55,9 +55,9 @@ class Ranks(NamedTuple):
 
 
 class RankFile(NamedTuple):
-    path: Path
     chunks: list[dict[str, Stored]]  # Without their `_extra_state`.
     entries: Mapping[Any, Any]  # All that the file holds at its top level.
+    path: Path
 
 
 def iteration_name(iteration: int | str | None) -> str:
@@ -126,7 +126,7 @@ def read_rank_file(path: Path) -> RankFile:
             raise FastconvError(f"{path}: this is a legacy Megatron model. Save it as a Megatron-Core model first.")
         views = file.views({key: value for key, value in items.items() if "_extra_state" not in str(key)})
         chunks.append({key: Stored.whole(path, view) for key, view in without_wrappers(views, path).items()})
-    return RankFile(path, chunks, entries)
+    return RankFile(chunks, entries, path)
 
 
 def read_ranks(folder: Path, notes: Notes, expert_key: str | None = None) -> Ranks:
