@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
 from fastconv.families import FAMILIES
-from fastconv.families.measured import TabledFamily
+from fastconv.families.measured import measured
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
 from fastconv.planning.pattern import ZEROS, Segment, axis_names, crossed, extents
@@ -39,8 +39,9 @@ def register(
             raise FastconvError(f"expected a table for {HF}, and perhaps one for {MINDSPEED_MM}; not {list(tables)}.")
         types = (model_types,) if isinstance(model_types, str) else tuple(model_types)
         built = {format: _table(format, list(entries)) for format, entries in tables.items()}
-        family = TabledFamily(name, types, built, dict(settings or {}), dict(sizes or {}), dict(optional or {}))
-        _check(family)
+        settings, sizes, optional = dict(settings or {}), dict(sizes or {}), dict(optional or {})
+        _check(built, settings, sizes, optional)
+        family = measured(name, types, built, settings, sizes, optional)
         namesake = next((other for other in FAMILIES if other.name == name), None)
         # A package may be registered twice: by its user, and through its entry point.
         if namesake is not None and repr(namesake) != repr(family):
@@ -88,10 +89,15 @@ def _part_axes(row: Row) -> list[tuple[str, list[str]]]:
     ]
 
 
-def _check(family: TabledFamily) -> None:
+def _check(
+    tables: Mapping[str, Table],
+    settings: Mapping[str, str | Sequence[str]],
+    sizes: Mapping[str, int],
+    optional: Iterable[str],
+) -> None:
     """A mistake in a table would otherwise surface as wrong weights."""
     known: dict[str, list[str]] = {}
-    for table in family.tables.values():
+    for table in tables.values():
         for row in table.rows:
             held = _part_axes(row)
             if len(dict(held)) < len(held) or (ANY_SHAPE in row.pattern and row.pattern != ANY_SHAPE):
@@ -102,13 +108,13 @@ def _check(family: TabledFamily) -> None:
                 if known.setdefault(part, axes) != axes:
                     raise FastconvError(f"{row.key} gives {part} the axes {axes}, but another row {known[part]}.")
     used = {axis.strip("{}") for axes in known.values() for axis in axes}
-    for field, given in family.settings.items():
+    for field, given in settings.items():
         names = given.split() if isinstance(given, str) else given
         if not names or not used.issuperset(names):
             raise FastconvError(f"the setting {field} names {given!r}, which no row uses.")
-    for axis, size in family.sizes.items():
+    for axis, size in sizes.items():
         if type(size) is not int or size < 1:
             raise FastconvError(f"the size of {axis} must be a positive whole number, not {size!r}.")
-    for glob in " ".join(family.optional).split():
+    for glob in " ".join(optional).split():
         if not any(fnmatchcase(part, glob) for part in known):
             raise FastconvError(f"the optional {glob} matches no part.")

@@ -7,10 +7,10 @@ from fastconv import _native
 from fastconv.cli.terminal import say, say_table
 from fastconv.errors import FastconvError
 from fastconv.families import all_families
-from fastconv.families.measured import TabledFamily
+from fastconv.families.base import Family
 from fastconv.formats import FORMATS
 from fastconv.formats.base import REPLICAS, Format
-from fastconv.planning.model import Family
+from fastconv.pipeline.writing import holds
 from fastconv.run.machine import gpu_names, instruction_set, thread_count
 from fastconv.version import __version__
 
@@ -30,8 +30,8 @@ def formats() -> None:
             say(f"  {flags} {option.name}{default}: {option.help}")
 
 
-def _mark(format: Format, family: Family | TabledFamily) -> str:
-    if not format.holds(family.name, family.tables if isinstance(family, TabledFamily) else ()):
+def _mark(format: Format, family: Family) -> str:
+    if not holds(format, family):
         return "-"
     return "yes" if format.writable else "read"
 

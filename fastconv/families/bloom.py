@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
+from fastconv.families.base import Family
+from fastconv.families.blocks.attention import head_sizes
 from fastconv.families.config import flag_field, number_field, size_field, with_defaults
-from fastconv.families.llama import EMBED, HEAD, head_sizes
+from fastconv.families.decoder import SAMPLE
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
-from fastconv.planning.model import Config, Family, Model
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.infer_sizes import Headers
+from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.table import Row, Table, linear, norm
 
 _LAYER = "transformer.h.{layer}"
@@ -30,9 +34,20 @@ _DEFAULTS = {
 }
 # The second spelling wins in transformers.
 _SPELLINGS = {"hidden_size": "n_embed", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
+_RTP_LLM = Dialect(settings={"alibi": True}, features=["alibi"])
+_IGNORED_RESIDUAL = Dialect(
+    refusal="RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
+)
 
 
-def _describe(config: Config) -> Model:
+def _describe(config: Config, origin: object, headers: Headers) -> Model:
+    try:
+        return _model(config)
+    except FastconvError as error:
+        raise FastconvError(f"{origin}: {error}") from None
+
+
+def _model(config: Config) -> Model:
     config = with_defaults(config, _DEFAULTS)
     config |= {name: config[other] for name, other in _SPELLINGS.items() if config.get(other) is not None}
     dim, heads = size_field(config, "hidden_size", MAX_HIDDEN_SIZE), size_field(config, "n_head")
@@ -47,7 +62,10 @@ def _describe(config: Config) -> Model:
         **head_sizes(heads, heads, dim // heads),
     }
     ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
-    return Model("bloom", config, sizes, Table(_ROWS), ties, prefix="transformer.")
+    rtp_llm = _RTP_LLM | _IGNORED_RESIDUAL if config["apply_residual_connection_post_layernorm"] else _RTP_LLM
+    return Model(
+        "bloom", config, sizes, Table(_ROWS), ties, "transformer.", dialects={"rtp-llm": rtp_llm}, features=["alibi"]
+    )
 
 
-FAMILY = Family("bloom", ("bloom",), _describe)
+BLOOM = Family("bloom", ("bloom",), _describe, sample=SAMPLE | {"model_type": "bloom"})

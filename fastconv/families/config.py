@@ -8,7 +8,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.limits import MAX_SIZE
-from fastconv.planning.model import Config
+from fastconv.planning.model import Config, Model
 
 _COUNT = re.compile(r"^(?:num|n)_|_(?:size|dim|token_id|embeddings|window)$")
 # Llama 3.1's scaling, less its factor. Frameworks other than transformers have these values built in.
@@ -43,6 +43,24 @@ def flag_field(config: Mapping[str, Any], name: str) -> bool:
     if value not in (None, True, False):
         raise FastconvError(f"{name} is {value!r}, but must be true or false.")
     return bool(value)
+
+
+def layers_field(config: Mapping[str, Any], name: str) -> list[int]:
+    """A list of layer numbers, which may be left out."""
+    value = config.get(name) or []
+    if not isinstance(value, list | tuple) or not all(type(layer) is int for layer in value):
+        raise FastconvError(f"{name} is {value!r}, but must be a list of layer numbers.")
+    return list(value)
+
+
+def check_derived_head_size(model: Model, format_name: str) -> None:
+    """For formats that have no setting for the head size."""
+    dim, heads, head_dim = model.size("dim"), model.size("head"), model.size("channel")
+    if heads * head_dim != dim or head_dim % 2:
+        raise FastconvError(
+            f"{format_name} cannot hold head_dim={head_dim}: it derives an even head size from hidden_size={dim} "
+            f"and {heads} heads. Choose another format."
+        )
 
 
 def check_head_count(config: Config, heads: object, stated_by: object) -> None:

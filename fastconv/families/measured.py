@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.base import Family
 from fastconv.families.config import size_field
 from fastconv.planning.infer_sizes import ANY_SHAPE, Headers, Survey, fits_axes, solve, survey
 from fastconv.planning.model import HF, Config, Model
@@ -17,28 +18,37 @@ from fastconv.planning.table import Row, Table
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
 
 
-@dataclass(frozen=True)
-class TabledFamily:
-    """See `fastconv.register` for the fields that it shares.
+def measured(
+    name: str,
+    model_types: Sequence[str],
+    tables: Mapping[str, Table],
+    settings: Mapping[str, str | Sequence[str]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    optional: Mapping[str, str | None] | None = None,
+    guesses: Sequence[str] = (),
+    needs_config: bool = True,
+) -> Family:
+    """See `fastconv.register` for the arguments that it shares.
 
     guesses: Axes taken to be 1 when nothing reveals them, which is safe where no layout depends on the factors.
     needs_config: Whether it has settings that no shape reveals, so that a config cannot be made up.
     """
+    describe = _Measure(name, model_types, tables, settings or {}, sizes or {}, optional or {}, guesses, needs_config)
+    return Family(name, model_types, describe, tables=tables)
 
+
+@dataclass(frozen=True)
+class _Measure:
     name: str
     model_types: Sequence[str]
     tables: Mapping[str, Table]
-    settings: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    optional: Mapping[str, str | None] = field(default_factory=dict)
-    guesses: Sequence[str] = ()
-    needs_config: bool = True
+    settings: Mapping[str, str | Sequence[str]]
+    sizes: Mapping[str, int]
+    optional: Mapping[str, str | None]
+    guesses: Sequence[str]
+    needs_config: bool
 
-    def share_of(self, headers: Headers) -> float:
-        """How much of a checkpoint this family accounts for, from 0 to 1."""
-        return survey(self.tables[headers.table], headers).share if headers.table in self.tables else 0
-
-    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
         """`config` is empty if there is none."""
         if headers.table not in self.tables:
             raise FastconvError(f"{headers.origin}: {self.name} models are held only by {', '.join(self.tables)}.")
@@ -52,7 +62,7 @@ class TabledFamily:
             raise FastconvError(f"{origin}: {error}") from None
 
         stored = [(_pattern(row, found), shape) for row, shape in found.shapes.items()]
-        sizes = measured = solve(stored, stated, headers.tp)
+        sizes = settled = solve(stored, stated, headers.tp)
         guessed = []
         for axis in self.guesses:
             if axis not in sizes:
@@ -67,7 +77,7 @@ class TabledFamily:
         own = _own_table(tables)
         sizes = {axis: 1 for row in own.rows for axis in (*row.fields, *_axes([row.pattern]))} | sizes
 
-        revealed = flags | dict(self._settings_of(measured))
+        revealed = flags | dict(self._settings_of(settled))
         if self.model_types and "model_type" not in config:
             revealed["_class_name"] = self.model_types[0]
         return Model(
@@ -121,11 +131,11 @@ class TabledFamily:
                     raise FastconvError(f"{name} is {value}, but the tensors have {sizes[axis]}.\n  {_ADVICE}")
         return sizes
 
-    def _settings_of(self, measured: Mapping[str, int]) -> Iterator[tuple[str, Any]]:
+    def _settings_of(self, settled: Mapping[str, int]) -> Iterator[tuple[str, Any]]:
         for name, axes in self.settings.items():
             names = axes.split() if isinstance(axes, str) else axes
-            if all(axis in measured and axis not in self.sizes for axis in names):
-                yield name, measured[names[0]] if isinstance(axes, str) else [measured[axis] for axis in names]
+            if all(axis in settled and axis not in self.sizes for axis in names):
+                yield name, settled[names[0]] if isinstance(axes, str) else [settled[axis] for axis in names]
 
 
 def _counts(found: Survey) -> dict[str, int]:

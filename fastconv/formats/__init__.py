@@ -15,7 +15,7 @@ from fastconv.formats.mindspeed.layerzero import LayerZero
 from fastconv.formats.nanotron.format import Nanotron
 from fastconv.formats.rtp_llm import RtpLlm
 from fastconv.formats.torchtune import Torchtune
-from fastconv.formats.vllm import Vllm
+from fastconv.formats.vllm.format import Vllm
 
 # In the order of detection. Hugging Face is last, because other formats also keep a config.json.
 FORMATS: tuple[Format, ...] = (

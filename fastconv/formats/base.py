@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, TargetMismatch
+from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
 from fastconv.planning.binding import Shard
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import Output, OutputFile
 from fastconv.planning.table import Table
 
@@ -98,7 +100,7 @@ class Checkpoint:
     """A source's headers.
 
     config: The source's, if it has one; else what the format's own files give, which may be nothing.
-    options: What the files reveal. They are added to the source's options for `table`.
+    options: The values that the files record for options which the user left out.
     settings: What the format keeps instead of a config.json, as it is stored, for `comparable_settings`.
     """
 
@@ -134,8 +136,9 @@ class Target:
 class Format(ABC):
     name: str
     summary: str
-    families: Sequence[str] | None = None  # Of those that bring no tables of their own. None for all.
-    family_table = ""  # Which of a family's own tables it follows, if any.
+    family_table = ""  # The name under which families bring it tables and dialects, if not its own.
+    language_models = True  # Whether it has rows for them. Otherwise it holds only families that bring whole tables.
+    features: Collection[str] | None = ()  # Those of a model that it can express. None for all: it keeps the config.
     writable = True
     axes: Sequence[str] = ()  # The kinds of parallelism that it has.
     options: Sequence[Option] = ()
@@ -151,8 +154,20 @@ class Format(ABC):
     def open(self, source: Source) -> Checkpoint: ...
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        """The family's own. A format that holds language models has one table for them all."""
-        return model.tables.get(self.family_table, model.table)
+        """What to write: here, the family's own. A format with rows of its own applies `dialect` to them."""
+        if self.family_table in model.tables:
+            return model.tables[self.family_table]
+        return model.spellings[0] if model.spellings else model.table
+
+    def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
+        """What to read. It differs from `table` where a checkpoint's names and shapes reveal one of several ways."""
+        if self.family_table == HF and model.spellings:
+            shapes = {key: stored.shape for shard in checkpoint.shards for key, stored in shard.tensors.items()}
+            return stored_spelling(model, shapes)
+        return self.table(model, layout, options)
+
+    def dialect(self, model: Model) -> Dialect:
+        return model.dialects.get(self.family_table or self.name, Dialect())
 
     def caveats(self, target: Target) -> list[str]:
         """Warnings about the tensors themselves, whether they go to files or to memory."""
@@ -162,21 +177,25 @@ class Format(ABC):
     def files(self, target: Target) -> list[OutputFile]:
         """Also warns of settings that the format cannot hold."""
 
-    def holds(self, family: str, tables: Collection[str]) -> bool:
-        """`tables` names the formats that the family brings tables for."""
-        return self.family_table in tables if tables else self.families is None or family in self.families
-
     def check(self, model: Model) -> None:
         """Refuses a model that the format cannot express for reasons that its table does not show."""
-        if model.generic and not self.holds(model.family, model.tables):
+        held = self.family_table in model.tables if model.tables else self.language_models
+        if model.generic and not held:
             kind = f"{model.family} models {model.unsupported_reason}".rstrip()
             raise TargetMismatch(
                 f"fastconv has no table for {kind}, so they can go only to hf, not to {self.name}. "
                 "`fastconv formats` lists the families that it knows, and fastconv.register adds one."
             )
-        if not self.holds(model.family, model.tables):
-            hint = f", only {', '.join(self.families)}" if self.families else ". `fastconv formats` lists those that do"
-            raise TargetMismatch(f"{self.name} does not hold {model.family} models{hint}.")
+        refusal, advice = f"{self.name} does not hold {model.family} models", "`fastconv formats` lists those that do."
+        if not held:
+            raise TargetMismatch(f"{refusal}. {advice}")
+        dialect = self.dialect(model)
+        if self.features is not None:
+            lost = sorted(set(model.features) - {*self.features, *dialect.features})
+            if lost:
+                raise TargetMismatch(f"{refusal}: it cannot express their {', '.join(lost)}. {advice}")
+        if dialect.refusal:
+            raise FastconvError(dialect.refusal)
 
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
         """What `Checkpoint.settings` say of the model, and what they would say if written for `target`."""

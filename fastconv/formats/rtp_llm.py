@@ -6,17 +6,17 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families.config import rope_scaling, unusual_settings
-from fastconv.families.llama import EMBED, HEAD
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Model
+from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
 
@@ -53,10 +53,17 @@ _ROWS = (
 )  # fmt: skip
 
 
+class Settings(NamedTuple):
+    """What the server does for a family."""
+
+    alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
+    scales_rope: bool = True
+    warning: str = ""
+
+
 class RtpLlm(Format):
     name = "rtp-llm"
     summary = "RTP-LLM's pre-converted weights, one set of files per rank"
-    families = ("llama", "mistral", "qwen2", "qwen3", "phi3", "bloom")
     axes = ("tp",)
     shards_by_size = True
     own_files = (_INDEX, "done")
@@ -88,36 +95,29 @@ class RtpLlm(Format):
         shards = [Shard(Rank(tp), f"{path}, rank {tp}", tensors) for (tp, _), tensors in sorted(ranks.items())]
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
 
-    def check(self, model: Model) -> None:
-        super().check(model)
-        if model.config.get("apply_residual_connection_post_layernorm"):
-            raise FastconvError(
-                "RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
-            )
-        if model.family == "qwen3" and "q.bias" in model.parts:
-            raise FastconvError(
-                "RTP-LLM's Qwen3 drops self_attn.q_proj.bias and the other biases of attention_bias=true."
-            )
+    def _settings(self, model: Model) -> Settings:
+        return Settings(**self.dialect(model).settings)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        sharded, bloom = layout.tp > 1, model.family == "bloom"
+        sharded, alibi = layout.tp > 1, self._settings(model).alibi
         rows = [
             *_ROWS,
             Row(f"{_A}query_weight.bias", "*.bias", f"1 {_QKV}" if sharded else _QKV),
             # BLOOM's loader falls back to the embedding, which works only while that is whole.
-            Row("global.lm_head", HEAD, "[vocab | _: padding] dim", dtype=FP32, unless_tied=bloom and not sharded),
+            Row("global.lm_head", HEAD, "[vocab | _: padding] dim", dtype=FP32, unless_tied=alibi and not sharded),
         ]
-        if bloom:
+        if alibi:
             rows.append(
                 Row("global.linear_bias_slopes", "slopes", "[head]", dtype=FP32, values=_alibi(model.size("head")))
             )
         else:
             rows.append(Row("global.final_layernorm.beta", "beta", "dim", values=[0.0] * model.size("dim")))
         padding = -model.size("vocab") % (8 * layout.tp) if sharded else 0
-        return Table(rows, sizes={"padding": padding, "kv_copy": max(layout.tp // model.size("kv_head"), 1)})
+        sizes = {"padding": padding, "kv_copy": max(layout.tp // model.size("kv_head"), 1)}
+        return self.dialect(model).applied(Table(rows, sizes=sizes))
 
     def files(self, target: Target) -> list[OutputFile]:
-        _warn(target)
+        _warn(target, self._settings(target.model))
         files: list[TensorFile] = []
         for rank, outputs in target.outputs.items():
             # The server's expert rank equals its tensor rank by default, even for a dense model.
@@ -156,18 +156,19 @@ def _alibi(heads: int) -> list[float]:
     return [2 ** (-8 * (h + 1) / power if h < power else -4 * (2 * (h - power) + 1) / power) for h in range(heads)]
 
 
-def _warn(target: Target) -> None:
+def _warn(target: Target, server: Settings) -> None:
     config, family, warnings = target.config, target.model.family, target.notes.warnings
-    ignored = unusual_settings(config) if family != "bloom" else []
-    if family == "bloom" and config["layer_norm_epsilon"] != 1e-5:
+    ignored = [] if server.alibi else unusual_settings(config)
+    if server.alibi and config["layer_norm_epsilon"] != 1e-5:
         ignored.append(f"layer_norm_epsilon={config['layer_norm_epsilon']}")
     scaling = rope_scaling(config)
-    if scaling and (family.startswith("qwen") or scaling["rope_type"] not in ("linear", "dynamic", "yarn", "llama3")):
+    applied = ("linear", "dynamic", "yarn", "llama3") if server.scales_rope else ()
+    if scaling and scaling["rope_type"] not in applied:
         ignored.append(f"rope scaling {scaling['rope_type']}")
     if ignored:
         warnings.append(f"the RTP-LLM server does not apply {', '.join(ignored)} to a {family} model.")
-    if family == "phi3":
-        warnings.append("RTP-LLM has no Phi-3 loader. The tensors are laid out as for its llama model type.")
+    if server.warning:
+        warnings.append(server.warning)
     if target.dtype == FP32:
         warnings.append("the RTP-LLM server takes an fp32 model for fp16 unless ACT_TYPE is set. Consider --dtype.")
     fixed = ("global.lm_head", "global.linear_bias_slopes")

@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling, unusual_settings
-from fastconv.families.llama import EMBED, HEAD
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
@@ -18,7 +17,7 @@ from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
 from fastconv.io.weights import mentions, without_wrappers
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Model
+from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
 
@@ -26,7 +25,14 @@ _WEIGHTS = "model-00001-of-00001.bin"
 _SUFFIXES = (".bin", ".pt", ".pth", ".safetensors")
 _TRAINING_FILES = ("recipe_state.", "adapter_")
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "output_proj")
-_INTERLEAVED = ("llama", "mistral")  # The other families keep the rotary order of transformers.
+
+
+class Settings(NamedTuple):
+    """What a family's builder does."""
+
+    interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
+    scales_rope: bool = True  # As Llama 3.1 does.
+    ties: bool = True
 
 
 def _parse_modules(value: Any) -> list[str]:
@@ -61,7 +67,6 @@ def _rows(rotary: str) -> tuple[Row, ...]:
 class Torchtune(Format):
     name = "torchtune"
     summary = "torchtune: one state dict, and config.json"
-    families = ("llama", "mistral", "qwen2", "qwen3", "phi3")
     options = (
         Option("triton_kernel", False, "q and k keep the rotary order of transformers", flag),
         Option(
@@ -93,8 +98,11 @@ class Torchtune(Format):
         return {key: re.sub(r"\.base(\.weight|\.bias)$", r"\1", key) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        interleaved = model.family in _INTERLEAVED and not options["triton_kernel"]
-        return Table(_rows("freq pair" if interleaved else "channel"))
+        interleaved = self._settings(model).interleaved and not options["triton_kernel"]
+        return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel")))
+
+    def _settings(self, model: Model) -> Settings:
+        return Settings(**self.dialect(model).settings)
 
     def files(self, target: Target) -> list[OutputFile]:
         options = target.options
@@ -102,22 +110,23 @@ class Torchtune(Format):
         modules += ["mlp.w1", "mlp.w2", "mlp.w3"] if options["apply_lora_to_mlp"] else []
         adapted = {f"layers.{n}.{module}.weight" for n in range(target.model.size("layer")) for module in modules}
         if options["apply_lora_to_output"]:
-            if target.model.ties:
+            if target.model.tied:
                 raise FastconvError("--opt apply_lora_to_output: a tied model has no head of its own. Leave it out.")
             adapted.add("output.weight")
         outputs = [
             output._replace(key=output.key.removesuffix("weight") + "base.weight") if output.key in adapted else output
             for output in target.outputs[Rank()]
         ]
-        target.warn_of_lost("the arguments of torchtune's model builders", _beyond_the_builders(target.model))
+        lost = _beyond_the_builders(target.model, self._settings(target.model))
+        target.warn_of_lost("the arguments of torchtune's model builders", lost)
         return [torch_file(_WEIGHTS, [outputs], lambda dicts: dicts[0]), config_file(target.config)]
 
 
-def _beyond_the_builders(model: Model) -> list[str]:
+def _beyond_the_builders(model: Model, builder: Settings) -> list[str]:
     found, scaling = unusual_settings(model.config), rope_scaling(model.config)
-    if scaling and (model.family != "llama" or scaling != {**LLAMA3_ROPE, "factor": scaling.get("factor")}):
+    if scaling and (not builder.scales_rope or scaling != {**LLAMA3_ROPE, "factor": scaling.get("factor")}):
         found.append(describe_scaling(scaling))
-    if model.ties and model.family in ("phi3", "mistral"):
+    if model.tied and not builder.ties:
         found.append("tie_word_embeddings=True")
     return found
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fastconv.families import FAMILIES, class_of, describe, is_named
+from fastconv.families import FAMILIES, class_of, describe
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, Notes, Options, Source
 from fastconv.formats.folders import renamed
@@ -93,10 +93,11 @@ def open_stored(
     format.check(model)
     _note_unknown_class(model, origin, source.notes)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
-    table = format.table(model, layout, {**source.options, **checkpoint.options})
     shards = [
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards
     ]
+    options = {**source.options, **checkpoint.options}
+    table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
     weights = bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
     widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
     _settle_ties(weights, widened, source)
@@ -136,7 +137,7 @@ def _stored_layout(format: Format, model: Model, layout: Layout, headers: Header
 
 def _note_unknown_class(model: Model, origin: str, notes: Notes) -> None:
     family = next((family for family in FAMILIES if family.name == model.family), None)
-    if family and model.config and family.model_types and not is_named(family, model.config):
+    if family and model.config and family.model_types and not family.is_named_by(model.config):
         notes.warnings.append(
             f"{origin} is for the unknown class {class_of(model.config)}. The tensors are named like those of "
             f"{model.family}, and are converted as such."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
+from fastconv.families.base import Family
 from fastconv.formats.base import Format, Notes, Options, Target
 from fastconv.formats.folders import CONFIG, other_files, side_files
 from fastconv.formats.record import RECORD, record_file
@@ -18,6 +19,7 @@ from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer, check_table
+from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
@@ -132,6 +134,18 @@ def fit(request: Request, model: Model) -> tuple[Layout, Table]:
         raise TargetMismatch(
             f"--tp {layout.tp} does not divide {error}. For {format.name}, these would work: {sizes}."
         ) from None
+
+
+def holds(format: Format, family: Family) -> bool:
+    """Whether a usual model of the family fits the format. Each conversion checks its own model."""
+    if family.sample is None:
+        return format.family_table in family.tables
+    model = family.describe(family.sample, family.name, Headers(family.name))
+    try:
+        fit(Request(format, Layout(), format.parsed_options({}, reading=False), None, None), model)
+    except FastconvError:
+        return False
+    return True
 
 
 def plan_tensors(

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
 from fastconv.io.dtypes import DType
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.layout import Layout
 from fastconv.planning.pattern import Segment, crossed, extents
 from fastconv.planning.table import Row, Table
 
 Config = dict[str, Any]
 
-# The formats that a family may bring a table for.
+# The formats that a family may bring a whole table for.
 HF, MINDSPEED_MM = "hf", "mindspeed-mm"
+
+EMBED, HEAD = "embed.weight", "head.weight"
 
 
 class Part(NamedTuple):
@@ -39,11 +43,17 @@ class Model:
     sizes: Each axis's length, or the product of axes that it is an alias for.
     ties: Parts that are another part under a second name.
     prefix: What the keys of the base model begin with; some checkpoints leave it out.
-    tables: The family's own table for each format that holds it. Without any, formats use theirs.
+    tables: The family's whole table for each format that holds it. Without any, formats use theirs.
     inferred_config: What the tensors reveal, if there is no config and that is enough for one.
     guessed: Axes whose lengths nothing revealed, and on which no layout depends.
     generic: Whether it is just the tensors that were found, for want of a family.
     unsupported_reason: Why its family's table does not fit it, if it has a family and is generic all the same.
+    spellings: The ways in which transformers stores it: as it is released, as a loaded model holds it, and any others.
+        They may stack experts, which `table` never does.
+    dialects: How it differs from a Llama in each format.
+    features: What it computes that a Llama does not, and that its parts do not show. A format must express them all.
+    full_precision: Parts that a cast spares if they are stored in fp32.
+    optional: Groups of parts that a checkpoint may lack: what their names begin with, and what they are.
     """
 
     family: str
@@ -57,6 +67,26 @@ class Model:
     guessed: Sequence[str] = ()
     generic: bool = False
     unsupported_reason: str = ""
+    spellings: Sequence[Table] = ()
+    dialects: Mapping[str, Dialect] = field(default_factory=dict)
+    features: Collection[str] = ()
+    full_precision: Collection[str] = ()
+    optional: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def text_config(self) -> Config:
+        """The language model's settings, which a multimodal model nests."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head is the embedding."""
+        return HEAD in self.ties
+
+    @property
+    def unsharded(self) -> Layout:
+        return Layout().fitted(self.counts)
 
     @property
     def is_diffusers(self) -> bool:
@@ -108,16 +138,3 @@ class Model:
         """A tensor's Hugging Face name, which is the one that users know."""
         row = self.parts[tensor.part].row
         return row.key.format(**dict(zip(row.fields, tensor.position, strict=True)))
-
-
-@dataclass(frozen=True)
-class Family:
-    """`describe` checks a config and returns the model that it stands for.
-
-    unsupported_reason: What sets a valid config apart from those that the table fits; else nothing.
-    """
-
-    name: str
-    model_types: Sequence[str]
-    describe: Callable[[Config], Model]
-    unsupported_reason: Callable[[Config], str] | None = None

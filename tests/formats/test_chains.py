@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import fastconv
+from fastconv.families import family_of
 from fastconv.formats import FORMATS
+from fastconv.pipeline.writing import holds
+from fastconv.planning.infer_sizes import Headers
 from tests.support.checkpoints import assert_same_tensors, read_hf, read_json
 from tests.support.models import save_hf, write_with_transformers
 
@@ -81,7 +84,7 @@ def test_a_chain_of_formats_and_layouts_returns_the_starting_bits(seed, tmp_path
     for key in {"lm_head.weight", "model.embed_tokens.weight"} & tensors.keys():
         tensors[key] = tensors[key].masked_fill(tensors[key].isnan(), 0)
     save_hf(start, config, tensors)
-    formats = [format for format in FORMATS if format.families is None or family in format.families]
+    formats = [format for format in FORMATS if format.writable and holds(format, family_of(config, Headers("")))]
 
     folder, chain = start, []
     for format in rng.sample(formats * 2, k=min(2 * len(formats), 8)):

@@ -221,7 +221,6 @@ def test_qwen3_moe_with_dense_layers_goes_from_hf_to_hf(dense, tmp_path):
 
     assert_same_tensors(read_hf(tmp_path / "out"), read_hf(hf))
     assert torch.equal(logits(tmp_path / "out"), logits(hf))
-    assert "with dense layers" in refusal(hf, "vllm")
 
 
 @pytest.mark.parametrize("to", ["hf", "rtp-llm", "vllm", "meta", "torchtune", "nanotron", "megatron", "megatron-dist"])

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from fastconv.families.measured import TabledFamily
+from fastconv.families.base import Family
+from fastconv.families.measured import measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, module, on_stage, tables
 from fastconv.planning.table import Drop, Row, linear
@@ -32,7 +33,7 @@ _SAT_TENSORS = ("pos_embed.freqs_cos", "pos_embed.freqs_sin", "pos_embed.pos_emb
 _LEARNED = "patch_embed.pos_embedding"
 
 
-def _family(name: str, patch: str, sizes: Mapping[str, int], optional: Mapping[str, str]) -> TabledFamily:
+def _family(name: str, patch: str, sizes: Mapping[str, int], optional: Mapping[str, str]) -> Family:
     first = on_stage(
         "first",
         module("patch_embed.proj",        SAME,                      "dim", patch),
@@ -51,7 +52,7 @@ def _family(name: str, patch: str, sizes: Mapping[str, int], optional: Mapping[s
         module("norm_out.norm",   "norm_out",           "dim"),
         module("proj_out",        "proj_out_linear",    "(patch_t patch_h patch_w out)", "dim"),
     )  # fmt: skip
-    return TabledFamily(
+    return measured(
         name,
         ("CogVideoXTransformer3DModel",),
         tables(first, _BLOCKS, last, drops=[Drop("pos_embed.freqs_*", "follows from the config")]),

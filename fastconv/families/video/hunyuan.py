@@ -1,6 +1,6 @@
 """HunyuanVideo under Tencent's own names. It has two kinds of block, and no pipeline parallelism."""
 
-from fastconv.families.measured import TabledFamily
+from fastconv.families.measured import measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, tables, tensor
 from fastconv.planning.table import Row, linear
@@ -65,7 +65,7 @@ _TABLES = tables(
     module("final_layer.adaLN_modulation.1", "adaLN_modulation.1", "[two dim]", HIDDEN),
 )  # fmt: skip
 
-FAMILY = TabledFamily(
+FAMILY = measured(
     "hunyuanvideo",
     ("HYVideoDiffusionTransformer",),
     _TABLES,

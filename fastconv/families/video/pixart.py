@@ -1,6 +1,6 @@
 """Open-Sora-Plan 1.3 and StepVideo, which keep PixArt's embeddings and output layer."""
 
-from fastconv.families.measured import TabledFamily
+from fastconv.families.measured import measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, on_stage, tables, tensor
 
@@ -32,7 +32,7 @@ def _attention(key: str, mm_key: str, context: str) -> Rows:
     )  # fmt: skip
 
 
-OPEN_SORA_PLAN = TabledFamily(
+OPEN_SORA_PLAN = measured(
     "opensoraplan-v1.3",
     ("OpenSoraT2V_v1_3",),
     tables(
@@ -64,7 +64,7 @@ _STEP_BLOCKS = blocks(
     _BLOCK_END,
 )  # fmt: skip
 
-STEP_VIDEO = TabledFamily(
+STEP_VIDEO = measured(
     "stepvideo",
     ("StepVideoModel",),
     tables(

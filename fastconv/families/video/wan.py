@@ -1,6 +1,6 @@
 """Wan 2.1, text to video and image to video. MindSpeed-MM only renames, and has no tensor parallelism for it."""
 
-from fastconv.families.measured import TabledFamily
+from fastconv.families.measured import measured
 from fastconv.families.video.axes import FACTORS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, on_stage, tables, tensor
 
@@ -50,7 +50,7 @@ _TABLES = tables(
     ),
 )  # fmt: skip
 
-FAMILY = TabledFamily(
+FAMILY = measured(
     "wan",
     ("WanTransformer3DModel",),
     _TABLES,

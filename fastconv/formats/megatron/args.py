@@ -214,7 +214,7 @@ def args_for(target: Target) -> dict[str, Any]:
     }
     if "expert" in model.counts:
         args |= {
-            "moe_ffn_hidden_size": model.size("ffn"),
+            "moe_ffn_hidden_size": model.size("expert_ffn"),
             "moe_router_topk": size_field(config, "num_experts_per_tok"),
             "moe_router_pre_softmax": model.family == "qwen3_moe" and not config["norm_topk_prob"],
         }

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.llama import EMBED, HEAD
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.args import args_for, common_entries, padded_vocab, source_config, stated_config
@@ -26,7 +25,7 @@ from fastconv.formats.megatron.rank_files import (
 )
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
@@ -60,8 +59,8 @@ _MLP = (
     ("mlp.router.weight",                 "router.weight",   "route dim"),
 )  # fmt: skip
 _EXPERT = (
-    ("linear_fc1.weight",                 "expert_*.weight",    f"{_GATE_UP} dim"),
-    ("linear_fc2.weight",                 "expert_down.weight", "dim [ffn]"),
+    ("linear_fc1.weight",                 "expert_*.weight",    "(gate: [expert_ffn] | up: [expert_ffn]) dim"),
+    ("linear_fc2.weight",                 "expert_down.weight", "dim [expert_ffn]"),
 )  # fmt: skip
 
 VOCAB_OPTIONS = (
@@ -94,7 +93,7 @@ def stored_vocab(tensors: Mapping[str, Stored], tp: int) -> int:
 class MegatronCore(Format):
     """What both kinds of checkpoint have in common."""
 
-    families = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+    family_table = "megatron"
     axes = ("tp", "pp", "vpp", "ep")
 
     def check(self, model: Model) -> None:

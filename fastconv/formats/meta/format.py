@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import check_head_count
-from fastconv.families.llama import EMBED, HEAD, check_derived_head_size
+from fastconv.families.config import check_derived_head_size, check_head_count
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target
 from fastconv.formats.folders import torch_file
 from fastconv.formats.meta.params import (
@@ -25,7 +23,7 @@ from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Drop, Row, Table
 
@@ -53,7 +51,6 @@ _DROPS = (Drop("*rope.freqs", "follows from rope_theta"),)
 class Meta(Format):
     name = "meta"
     summary = "Meta's Llama releases: consolidated.NN.pth and params.json"
-    families = ("llama", "mistral", "phi3")
     axes = ("tp",)
     own_files = (PARAMS,)
     options = (
@@ -86,24 +83,27 @@ class Meta(Format):
             Shard(Rank(tp), str(paths[tp]), {key: Stored.whole(paths[tp], view) for key, view in views.items()})
             for tp, views in enumerate(ranks)
         ]
-        options = self.revealed_options(shards)
-        return Checkpoint(Layout(tp=len(shards)), shards, config, str(params_file), options, params)
+        return Checkpoint(Layout(tp=len(shards)), shards, config, str(params_file), settings=params)
 
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
         return model_params(stored), model_params(params_for(target))
-
-    def revealed_options(self, shards: Sequence[Shard]) -> Options:
-        widths = {stored.shape[1:] for key, stored in shards[0].tensors.items() if key in (_EMBEDDING, _QUERY)}
-        return {"embedding_split": "dim" if len(widths) > 1 else "vocab"}
 
     def check(self, model: Model) -> None:
         super().check(model)
         check_derived_head_size(model, self.name)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        split = options.get("embedding_split") or VERSIONS[options["llama_version"] or "3"].embedding_split
-        embedding = Row(_EMBEDDING, EMBED, "[vocab] dim" if split == "vocab" else "vocab [dim]")
-        return Table((embedding, *_ROWS), _DROPS, {"kv_copy": max(layout.tp // model.size("kv_head"), 1)})
+        return self._table(model, layout, VERSIONS[options["llama_version"] or "3"].embedding_split)
+
+    def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
+        tensors = checkpoint.shards[0].tensors
+        widths = {tensors[key].shape[1:] for key in (_EMBEDDING, _QUERY) if key in tensors}
+        return self._table(model, layout, "dim" if len(widths) > 1 else "vocab")
+
+    def _table(self, model: Model, layout: Layout, embedding_split: str) -> Table:
+        embedding = Row(_EMBEDDING, EMBED, "[vocab] dim" if embedding_split == "vocab" else "vocab [dim]")
+        sizes = {"kv_copy": max(layout.tp // model.size("kv_head"), 1)}
+        return self.dialect(model).applied(Table((embedding, *_ROWS), _DROPS, sizes))
 
     def files(self, target: Target) -> list[OutputFile]:
         shards = [

@@ -33,7 +33,7 @@ _LANGUAGE_MODEL_KEY = re.compile(r"decoder\.layers\.|word_embeddings\.")
 class MindSpeedMM(Format):
     name = MINDSPEED_MM
     summary = "MindSpeed-MM's video models: mp_rank_*/model_optim_rng.pt"
-    families = ()
+    language_models = False
     family_table = MINDSPEED_MM
     axes = ("tp", "pp", "vpp")
     own_files = (TRACKER, RANK_FILE)

@@ -59,7 +59,7 @@ class _RankFile(NamedTuple):
 class LayerZero(Format):
     name = "layerzero"
     summary = "MindSpeed's ZeRO-sharded training state: iter_*/model_N.pt. Read only"
-    families = ()
+    language_models = False
     family_table = MINDSPEED_MM
     writable = False
     own_files = (TRACKER,)

@@ -73,7 +73,8 @@ def stated_config(stored: Options) -> Config:
 
 
 def model_config_for(target: Target) -> dict[str, Any]:
-    config, qwen2 = target.config, target.model.family == "qwen2"
+    config = target.config
+    qwen2 = "q.bias" in target.model.parts  # Only nanotron's Qwen2 class has biases.
     scaling = rope_scaling(config)
     stored = {name: config[name] for name in _SHARED if name in config}
     stored |= {"rope_theta": float(config["rope_theta"]), "rope_scaling": scaling}

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.families.config import check_head_count
-from fastconv.families.llama import EMBED, HEAD, check_derived_head_size
+from fastconv.families.config import check_derived_head_size, check_head_count
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import safetensors_file
 from fastconv.formats.megatron.rank_files import note_training_state
@@ -33,7 +32,7 @@ from fastconv.formats.nanotron.files import (
 from fastconv.io.json_files import json_bytes, read_marker
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Document, OutputFile
@@ -65,7 +64,6 @@ def _table(interleaved: bool) -> Table:
 class Nanotron(Format):
     name = "nanotron"
     summary = "nanotron: model_config.json, and a safetensors file per parameter and rank"
-    families = ("llama", "mistral", "qwen2")
     axes = ("tp", "pp")
     own_files = (MODEL_CONFIG, _LATEST)
     options = (
@@ -110,7 +108,7 @@ class Nanotron(Format):
         return replace(layout, layers=layout.layers or _own_placement(model, layout.pp)[0]).fitted(model.counts)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        return _table(bool(options["rope_interleaved"]))
+        return self.dialect(model).applied(_table(bool(options["rope_interleaved"])))
 
     def files(self, target: Target) -> list[OutputFile]:
         model, layout = target.model, target.layout
@@ -134,7 +132,8 @@ class Nanotron(Format):
 def _own_placement(model: Model, stages: int) -> tuple[tuple[int, ...], int]:
     """The layers of each stage and the head's stage, as nanotron balances them by its estimate of their cost."""
     dim, layers = model.size("dim"), model.size("layer")
-    cost = 4 * dim * dim + 3 * model.size("ffn") * dim
+    width = model.size("ffn") if "ffn" in model.sizes else 0  # Without a dense MLP, the table refuses it.
+    cost = 4 * dim * dim + 3 * width * dim
     total = layers * cost + model.size("vocab") * dim
     counts, stage = [0] * stages, 0
     for layer in range(layers):

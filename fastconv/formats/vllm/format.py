@@ -4,58 +4,28 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.families.llama import EMBED, HEAD, LAYER
-from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target
+from fastconv.families import describe
+from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
-from fastconv.io.dtypes import FP32
+from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
 from fastconv.io.weights import read_with_metadata
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Model
+from fastconv.planning.model import EMBED, Model
 from fastconv.planning.plan import OutputFile
-from fastconv.planning.table import Row, Stage, Table, linear
+from fastconv.planning.table import Table
 
 NEWEST, SGLANG = "0.35.0", "sglang"
-_SCALES_SINCE = (0, 14)
-_ROUTED_SINCE = (0, 24)
 _STAGES_SINCE = (0, 32)  # Earlier, pipeline stages overwrite each other's files.
-_GENERIC_PHI3_SINCE = (0, 35)  # It cuts Phi-3's gate_up_proj as one matrix, which no name or shape reveals.
 
 _FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,4})-tp)-([0-9]{1,4})-part-[0-9]+\.safetensors")
 _VERSION = re.compile(SGLANG + r"|[0-9]{1,4}\.[0-9]{1,4}(\.[\w.+]+)?")
-_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
-_VOCAB, _VOCAB_MULTIPLE = "[vocab | _: padding] dim", 64
-_A = f"{LAYER}.self_attn"
-
-# With more ranks than KV heads, `kv_copy` repeats each head on neighbouring ranks.
-_QKV = "(q: [head] channel | k: [kv_head kv_copy] channel | v: [kv_head kv_copy] channel)"
-_GATE_UP = "(gate: [ffn] | up: [ffn])"
-_LAYER_ROWS = (
-    Row(f"{LAYER}.input_layernorm.weight",          "attn_norm.weight", "dim"),
-    *linear(f"{_A}.qkv_proj",                       "*",                _QKV, "dim"),
-    Row(f"{_A}.q_norm.weight",                      "q_norm.weight",    "channel"),
-    Row(f"{_A}.k_norm.weight",                      "k_norm.weight",    "channel"),
-    *linear(f"{_A}.o_proj",                         "attn_out",         "dim", "([head] channel)"),
-    Row(f"{LAYER}.post_attention_layernorm.weight", "mlp_norm.weight",  "dim"),
-    *linear(f"{LAYER}.mlp.down_proj",               "down",             "dim", "[ffn]"),
-)  # fmt: skip
-_SCALES = tuple(Row(f"{_A}.attn._{n}_scale", "scale", "", dtype=FP32, values=[1.0]) for n in ("q", "k", "v", "prob"))
-
-
-def _expert_rows(family: str, routed: bool) -> tuple[Row, ...]:
-    module = f"{LAYER}.{'block_sparse_moe' if family == 'mixtral' else 'mlp'}"
-    experts = "experts.routed_experts" if routed else "experts"
-    router = "experts.gate" if routed and family == "qwen3_moe" else "gate"  # It has both names.
-    return (
-        Row(f"{module}.{router}.weight",      "router.weight",      "route dim"),
-        Row(f"{module}.{experts}.w13_weight", "expert_*.weight",    f"expert {_GATE_UP} dim"),
-        Row(f"{module}.{experts}.w2_weight",  "expert_down.weight", "expert dim [ffn]"),
-    )  # fmt: skip
+_LAYER_KEY = re.compile(r"(?:language_model\.)?model\.layers\.([0-9]+)\.")
 
 
 def _parse_version(value: object) -> str:
@@ -65,7 +35,7 @@ def _parse_version(value: object) -> str:
     return str(value)
 
 
-def _release(version: str) -> tuple[int, ...]:
+def _release(version: str) -> Release:
     """SGLang names its tensors as early vLLM did."""
     return (0, 0) if version == SGLANG else tuple(map(int, version.split(".")[:2]))
 
@@ -73,7 +43,7 @@ def _release(version: str) -> tuple[int, ...]:
 class Vllm(Format):
     name = "vllm"
     summary = "vLLM's per-rank parameters; on disk, its sharded_state files"
-    families = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
+    features = None
     axes = ("tp", "pp")
     shards_by_size = True
     quantized = ("memory",)  # On disk, each kernel wants keys of its own.
@@ -82,6 +52,7 @@ class Vllm(Format):
             "version", None, f"the vLLM release to write for ({NEWEST}), or {SGLANG}", _parse_version, reading=False
         ),
         Option("version", None, "the release that saved a sharded Phi-3", _parse_version, writing=False),
+        Option("enable_expert_parallel", False, "each TP rank holds whole experts", flag, reading=False),
     )
 
     def recognizes(self, folder: Path, file: Path | None) -> bool:
@@ -115,54 +86,46 @@ class Vllm(Format):
         if pp > 1:
             layout = replace(layout, layers=tuple(_layer_count(ranks[Rank(pp=stage)]) for stage in range(pp)))
         config = folder_config(source)
-        if version is None and tp > 1 and config.get("model_type") == "phi3":
+        if version is None and self._cut_varies(describe(config, source.folder / CONFIG), layout):
             source.notes.warnings.append(
                 f"the files are taken to be from vLLM {NEWEST}. Earlier releases split Phi-3's MLP differently, and "
                 "would be read wrongly: for those, pass --src-opt version=..."
             )
-        found = {"version": version, **self.revealed_options(shards)}
-        return Checkpoint(layout, shards, config, str(source.folder / CONFIG), found)
+        return Checkpoint(layout, shards, config, str(source.folder / CONFIG), {"version": version})
 
-    def revealed_options(self, shards: Sequence[Shard]) -> Options:
-        """`canonical_keys` gives every release's tensors their newest names."""
-        return {"names": NEWEST, "embedding_stored": _EMBEDDING in shards[0].tensors}
-
-    def check(self, model: Model) -> None:
-        super().check(model)
-        if model.family.startswith("qwen3") and "attn_out.bias" in model.parts:
-            raise FastconvError(
-                "vLLM's Qwen3 has no self_attn.o_proj.bias, so with attention_bias=true it computes another model."
-            )
+    def _cut_varies(self, model: Model, layout: Layout) -> bool:
+        """Whether releases cut the model in different ways that give the same names and shapes."""
+        return layout.tp > 1 and Settings(**self.dialect(model).settings).whole_gate_up_since is not None
 
     def arrange(self, model: Model, layout: Layout) -> Layout:
         return super().arrange(model, replace(layout, layers=layout.layers or _default_stages(model, layout.pp)))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
-        routed = {key: key.replace(".experts.w", ".experts.routed_experts.w") for key in keys}
-        return {key: name.replace(".mlp.gate.", ".mlp.experts.gate.") for key, name in routed.items()}
+        """Gives every release's tensors their newest names."""
+        router = f".mlp.{Settings(**self.dialect(model).settings).router}."
+        return {key: key.replace(".experts.w", f"{ROUTED}w").replace(".mlp.gate.", router) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        version, mixtral = options["version"] or NEWEST, model.family == "mixtral"
-        names = _release(options.get("names", version))
-        first: Stage | None = None if mixtral else "first"  # Mixtral builds these on every stage.
-        last: Stage | None = None if mixtral else "last"
-        # Of two names for one tensor, vLLM keeps the first in the alphabet.
-        shared = HEAD in model.ties and (layout.pp == 1 or mixtral) and not options.get("embedding_stored")
-        whole = model.family == "phi3" and _release(version) >= _GENERIC_PHI3_SINCE
-        rows = (
-            *(() if shared else (Row(_EMBEDDING, EMBED, _VOCAB, first),)),
-            *_LAYER_ROWS,
-            *linear(f"{LAYER}.mlp.gate_up_proj", "*", "[gate: ffn | up: ffn]" if whole else _GATE_UP, "dim"),
-            *_expert_rows(model.family, routed=names >= _ROUTED_SINCE),
-            *(_SCALES if names >= _SCALES_SINCE else ()),
-            Row("model.norm.weight", "final_norm.weight", "dim", last),
-            Row(_OUTPUT, EMBED if shared else HEAD, _VOCAB, last),
+        release = _release(options["version"] or NEWEST)
+        if options["enable_expert_parallel"] and "expert" not in model.counts:
+            raise FastconvError("--opt enable_expert_parallel: this model has no experts. Leave it out.")
+        variant = Variant(release, release, options["enable_expert_parallel"])
+        return table_for(model, layout, self.dialect(model), variant)
+
+    def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
+        variant = Variant(_release(options["version"] or NEWEST), _release(NEWEST), tied_embedding_stored=True)
+        with_both = table_for(model, layout, self.dialect(model), variant)
+        embedding = next(row.key for row in with_both.rows if row.part == EMBED)
+        tensors = [item for shard in checkpoint.shards if shard.rank.tp == 0 for item in shard.tensors.items()]
+        stacks = {stored.shape[0] for key, stored in tensors if key.endswith(f"{ROUTED}w2_weight") and stored.shape}
+        found = variant._replace(
+            expert_parallel=layout.tp > 1 and {count * layout.tp for count in stacks} == {model.counts.get("expert")},
+            tied_embedding_stored=embedding in checkpoint.shards[0].tensors,
         )
-        padding = -model.size("vocab") % _VOCAB_MULTIPLE
-        return Table(rows, sizes={"padding": padding, "kv_copy": max(layout.tp // model.size("kv_head"), 1)})
+        return table_for(model, layout, self.dialect(model), found)
 
     def caveats(self, target: Target) -> list[str]:
-        if target.model.family != "phi3" or target.layout.tp == 1 or target.options["version"]:
+        if target.options["version"] or not self._cut_varies(target.model, target.layout):
             return []
         return [
             f"Phi-3's gate_up_proj is cut for vLLM {NEWEST}. Earlier releases and SGLang cut it differently, and would "
@@ -202,7 +165,7 @@ def _stated(metadata: Mapping[str, str], axis: str) -> int:
 
 
 def _layer_count(keys: Collection[str]) -> int:
-    return len({key.split(".")[2] for key in keys if key.startswith("model.layers.")})
+    return len({match[1] for match in map(_LAYER_KEY.match, keys) if match})
 
 
 def _default_stages(model: Model, pp: int) -> tuple[int, ...]:

@@ -1,0 +1,41 @@
+"""What a model family is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.infer_sizes import Headers, survey
+from fastconv.planning.model import Config, Model
+from fastconv.planning.table import Table
+
+
+@dataclass(frozen=True)
+class Family:
+    """Made by `decoder` for a language model, and by `measured` for one whose sizes its tensors reveal.
+
+    model_types: The `model_type` or `_class_name` of its configs.
+    describe: Checks a config, and returns the model that it stands for. It is also given where the config came from,
+        for messages, and the checkpoint's headers.
+    dialects: How it differs in each format, whatever its config. Its models' blocks may add to these.
+    tables: Whole tables by format, if it is known by its tensors' names. No other format holds such a family.
+    sample: A small config with its usual features, by which to ask what formats hold it.
+    exhaustive: Whether every sound checkpoint of its types fits its table, so that one which does not is damaged.
+        Otherwise such a checkpoint may still go from `hf` to `hf`, as a model without a table does.
+    """
+
+    name: str
+    model_types: Sequence[str]
+    describe: Callable[[Config, object, Headers], Model]
+    dialects: Mapping[str, Dialect] = field(default_factory=dict)
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    sample: Config | None = None
+    exhaustive: bool = True
+
+    def is_named_by(self, config: Config) -> bool:
+        return any(config.get(name) in tuple(self.model_types) for name in ("model_type", "_class_name"))
+
+    def share_of(self, headers: Headers) -> float:
+        """How much of a checkpoint its tables account for, from 0 to 1."""
+        return survey(self.tables[headers.table], headers).share if headers.table in self.tables else 0

@@ -1,0 +1,56 @@
+"""Grouped-query attention, and the norms around a layer's two halves.
+
+A query head is (kv_head, group). A head's channels are (pair, freq): transformers keeps the first members
+of all rotary pairs ahead of the second ones.
+"""
+
+from __future__ import annotations
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks.block import LAYER, Block, projection
+from fastconv.families.config import size_field
+from fastconv.planning.model import Config
+from fastconv.planning.table import Row
+
+ATTENTION = f"{LAYER}.self_attn"
+
+
+def head_sizes(heads: int, kv_heads: int, head_dim: int) -> dict[str, int | str]:
+    if heads % kv_heads:
+        raise FastconvError(f"{heads} attention heads cannot share {kv_heads} key-value heads.")
+    pair = 1 if head_dim % 2 else 2
+    sizes = {"kv_head": kv_heads, "group": heads // kv_heads, "pair": pair, "freq": head_dim // pair}
+    return {**sizes, "head": "kv_head group", "channel": "pair freq"}
+
+
+def stated_head_sizes(config: Config) -> dict[str, int | str]:
+    """Also spells out, in `config`, those that it leaves to be derived."""
+    heads = size_field(config, "num_attention_heads")
+    if config.get("num_key_value_heads") is None:
+        config["num_key_value_heads"] = heads
+    if config.get("head_dim") is None:
+        config["head_dim"] = size_field(config, "hidden_size") // heads
+    return head_sizes(heads, size_field(config, "num_key_value_heads"), size_field(config, "head_dim"))
+
+
+def attention(config: Config, qkv_bias: bool = False, out_bias: bool = False, qk_norm: bool = False) -> Block:
+    """`qk_norm`: each head of q and of k passes through a norm."""
+    rows = [
+        *projection(f"{ATTENTION}.q_proj", "q", "(head channel)", "dim", qkv_bias),
+        *projection(f"{ATTENTION}.k_proj", "k", "(kv_head channel)", "dim", qkv_bias),
+        *projection(f"{ATTENTION}.v_proj", "v", "(kv_head channel)", "dim", qkv_bias),
+        *projection(f"{ATTENTION}.o_proj", "attn_out", "dim", "(head channel)", out_bias),
+    ]
+    if qk_norm:
+        rows += [Row(f"{ATTENTION}.{name}.weight", f"{name}.weight", "channel") for name in ("q_norm", "k_norm")]
+    return Block(rows, stated_head_sizes(config))
+
+
+def norms() -> Block:
+    """One before the attention, and one before the MLP."""
+    return Block(
+        [
+            Row(f"{LAYER}.input_layernorm.weight", "attn_norm.weight", "dim"),
+            Row(f"{LAYER}.post_attention_layernorm.weight", "mlp_norm.weight", "dim"),
+        ]
+    )

@@ -1,0 +1,52 @@
+"""A block is one reusable piece of a model: a kind of attention, of MLP, of norms, or a tower."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from fastconv.planning.dialect import Dialect, merged
+from fastconv.planning.table import Row, linear
+
+LAYER = "model.layers.{layer}"
+
+# The dialect of a model that transformers has loaded, where that differs from its files.
+LOADED = "transformers"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Its `rows` are those of Hugging Face's files. For the other fields, see `Model`."""
+
+    rows: Sequence[Row] = ()
+    sizes: Mapping[str, int | str] = field(default_factory=dict)
+    dialects: Mapping[str, Dialect] = field(default_factory=dict)
+    features: Collection[str] = ()
+    full_precision: Collection[str] = ()
+    ties: Mapping[str, str] = field(default_factory=dict)
+    optional: Mapping[str, str] = field(default_factory=dict)
+
+    def on(self, layers: Iterable[int]) -> Block:
+        """The same block, in these layers only."""
+        chosen = frozenset(layers)
+        if not chosen:
+            return Block()
+        return replace(self, rows=[replace(row, layers=chosen) for row in self.rows])
+
+
+def joined(blocks: Sequence[Block]) -> Block:
+    return Block(
+        [row for block in blocks for row in block.rows],
+        {axis: size for block in blocks for axis, size in block.sizes.items()},
+        merged(*(block.dialects for block in blocks)),
+        [feature for block in blocks for feature in block.features],
+        [part for block in blocks for part in block.full_precision],
+        {copy: part for block in blocks for copy, part in block.ties.items()},
+        {start: what for block in blocks for start, what in block.optional.items()},
+    )
+
+
+def projection(key: str, part: str, rows: str, columns: str, bias: bool = False) -> list[Row]:
+    """A linear layer's weight, and its bias if it has one."""
+    weight, offset = linear(key, part, rows, columns)
+    return [weight, offset] if bias else [weight]

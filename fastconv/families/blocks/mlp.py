@@ -1,0 +1,63 @@
+"""Gated MLPs: dense, or a mixture of experts.
+
+`expert` is an index axis, which expert parallelism divides. The router's rows are `route`, which it does not.
+"""
+
+from __future__ import annotations
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks.block import LAYER, LOADED, Block, projection
+from fastconv.families.config import size_field
+from fastconv.limits import MAX_EXPERTS
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import Config
+from fastconv.planning.table import Row
+
+MLP = f"{LAYER}.mlp"
+EXPERTS = f"{MLP}.experts"
+
+# transformers takes any of these for the number of experts, and saves one or another.
+_COUNT_NAMES = ("num_local_experts", "num_experts", "n_routed_experts")
+_STACKED = (
+    Row(f"{EXPERTS}.gate_up_proj", "expert_*.weight", "expert (gate: expert_ffn | up: expert_ffn) dim"),
+    Row(f"{EXPERTS}.down_proj", "expert_down.weight", "expert dim expert_ffn"),
+)
+
+
+def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) -> Block:
+    """`width` names the config's field."""
+    rows = [
+        *projection(f"{MLP}.gate_proj", "gate", "ffn", "dim", bias),
+        *projection(f"{MLP}.up_proj", "up", "ffn", "dim", bias),
+        *projection(f"{MLP}.down_proj", "down", "dim", "ffn", bias),
+    ]
+    return Block(rows, {"ffn": size_field(config, width)})
+
+
+def expert_count(config: Config, default: int | None = None) -> int:
+    stated = [name for name in _COUNT_NAMES if config.get(name) is not None]
+    counts = {size_field(config, name, MAX_EXPERTS) for name in stated}
+    if len(counts) > 1:
+        raise FastconvError(f"{' and '.join(stated)} differ. Keep one.")
+    if not counts and default is not None:
+        return default
+    return counts.pop() if counts else size_field(config, "num_experts")
+
+
+def experts(
+    config: Config,
+    width: str = "moe_intermediate_size",
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Block:
+    """A router, and experts that files keep apart under `names` and a loaded model keeps stacked."""
+    count = expert_count(config)
+    size_field(config, "num_experts_per_tok", count)
+    gate, up, down = (f"{EXPERTS}.{{expert}}.{name}.weight" for name in names)
+    rows = [
+        Row(f"{MLP}.gate.weight", "router.weight", "route dim"),
+        Row(gate, "expert_gate.weight", "expert_ffn dim"),
+        Row(up, "expert_up.weight", "expert_ffn dim"),
+        Row(down, "expert_down.weight", "dim expert_ffn"),
+    ]
+    sizes = {"expert_ffn": size_field(config, width), "expert": count, "route": count}
+    return Block(rows, sizes, {LOADED: Dialect(_STACKED)})

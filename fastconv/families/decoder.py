@@ -1,0 +1,102 @@
+"""Makes a family of language models from a function that lists a config's blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastconv.errors import FastconvError
+from fastconv.families.base import Family
+from fastconv.families.blocks.block import LOADED, Block, joined
+from fastconv.families.config import flag_field, number_field, size_field, with_both_rope_spellings, with_defaults
+from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
+from fastconv.planning.dialect import Dialect, merged
+from fastconv.planning.infer_sizes import Headers
+from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
+from fastconv.planning.table import Drop, Row, Table
+
+# Given a copy of the config, in which it may spell out what it derives.
+Blocks = Callable[[Config], Sequence[Block]]
+
+SAMPLE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 8,
+    "vocab_size": 256,
+}
+_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_DROPS = (Drop("*.rotary_emb.inv_freq", "follows from the rope settings"),)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """An embedding, layers made of `blocks`, a norm and a head.
+
+    theta, defaults: Those of the family's config class in transformers.
+    """
+
+    name: str
+    blocks: Blocks
+    theta: float
+    defaults: Mapping[str, Any]
+    dialects: Mapping[str, Dialect]
+
+    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
+        try:
+            return assemble(self.name, *self.compose(config))
+        except FastconvError as error:
+            raise FastconvError(f"{origin}: {error}") from None
+
+    def compose(self, config: Config) -> tuple[Config, Block]:
+        """The config with its defaults spelled out, and the whole model as one block."""
+        config = with_both_rope_spellings(with_defaults(config, self.defaults), self.theta)
+        number_field(config, "rms_norm_eps")
+        sizes = {
+            "dim": size_field(config, "hidden_size", MAX_HIDDEN_SIZE),
+            "layer": size_field(config, "num_hidden_layers", MAX_LAYERS),
+            "vocab": size_field(config, "vocab_size"),
+        }
+        ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
+        first = Block([Row("model.embed_tokens.weight", EMBED, "vocab dim")], sizes, ties=ties)
+        last = [
+            Row("model.norm.weight", "final_norm.weight", "dim"),
+            Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True),
+        ]
+        return config, joined([first, *self.blocks(config), Block(last, dialects=self.dialects)])
+
+
+def assemble(name: str, config: Config, whole: Block, prefix: str = "model.") -> Model:
+    dialects, plain = dict(whole.dialects), Table(whole.rows, _DROPS)
+    saved, loaded = dialects.pop(HF, Dialect()), dialects.pop(LOADED, Dialect())
+    return Model(
+        name,
+        config,
+        whole.sizes,
+        replace(saved, rows=()).applied(plain),
+        whole.ties,
+        prefix,
+        spellings=[saved.applied(plain), loaded.applied(plain)],
+        dialects=dialects,
+        features=whole.features,
+        full_precision=whole.full_precision,
+        optional=whole.optional,
+    )
+
+
+def decoder(
+    name: str,
+    architecture: str,
+    blocks: Blocks,
+    dialects: Mapping[str, Dialect] | None = None,
+    *,
+    theta: float = 1e4,
+    exhaustive: bool = False,
+    **defaults: Any,
+) -> Family:
+    """`name` is its `model_type`. See `Decoder` and `Family` for the rest."""
+    defaults = {"architectures": [architecture], **_DEFAULTS, **defaults}
+    dialects = merged(dialects or {})
+    describe = Decoder(name, blocks, theta, defaults, dialects)
+    return Family(name, (name,), describe, dialects, sample=SAMPLE | {"model_type": name}, exhaustive=exhaustive)

@@ -1,0 +1,65 @@
+"""How a family differs, in one format, from what the format does for a Llama."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fastconv.planning.table import Row, Table
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a family, or one of its blocks, brings to a format.
+
+    rows: They replace the format's own rows for the same parts.
+    renames: Then, in order, a key that begins with one of these gets the other beginning.
+    settings: The fields of the format's own `Settings`.
+    features: Those of the model that the format can express for this family, though not for every other.
+    refusal: Why the format's consumer would compute another model from these weights, if it would.
+    """
+
+    rows: Sequence[Row] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    features: Collection[str] = ()
+    refusal: str = ""
+
+    def __or__(self, later: Dialect) -> Dialect:
+        """Both together. Where they differ, the later one wins."""
+        return Dialect(
+            overlaid(self.rows, later.rows),
+            {**self.renames, **later.renames},
+            {**self.settings, **later.settings},
+            (*self.features, *later.features),
+            self.refusal or later.refusal,
+        )
+
+    def applied(self, table: Table) -> Table:
+        return replace(table, rows=[self._renamed(row) for row in overlaid(table.rows, self.rows)])
+
+    def _renamed(self, row: Row) -> Row:
+        key = row.key
+        for old, new in self.renames.items():
+            if key.startswith(old):
+                key = new + key.removeprefix(old)
+        return row if key == row.key else replace(row, key=key)
+
+
+def overlaid(usual: Sequence[Row], own: Sequence[Row]) -> list[Row]:
+    """`own` rows take over their parts. They follow the last row of a layer, so that tensors stay in layer order."""
+    taken = {part for row in own for part in row.parts}
+    kept = [row for row in usual if taken.isdisjoint(row.parts)]
+    ends = [index + 1 for index, row in enumerate(kept) if "layer" in row.fields]
+    place = max(ends, default=len(kept))
+    return [*kept[:place], *own, *kept[place:]]
+
+
+def merged(*groups: Mapping[str, Dialect]) -> dict[str, Dialect]:
+    """Joins dialects format by format."""
+    found: dict[str, Dialect] = {}
+    for group in groups:
+        for format_name, dialect in group.items():
+            found[format_name] = found.get(format_name, Dialect()) | dialect
+    return found
