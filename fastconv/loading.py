@@ -30,7 +30,7 @@ from fastconv.formats.base import Checkpoint, Notes, Source
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
 from fastconv.pipeline.reading import Opened, open_stored
-from fastconv.pipeline.writing import Request, plan_tensors
+from fastconv.pipeline.writing import Request, checks_for_rank, plan_tensors
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
@@ -89,7 +89,7 @@ class _Call(NamedTuple):
         outputs = plan_tensors(opened, self.request, runner.mean_scales, [self.rank]).outputs[self.rank]
         for warning in opened.notes.warnings:
             log.warning("%s", warning)
-        runner.check(opened.weights.equalities)
+        runner.check(checks_for_rank(opened, self.request, self.rank))
         return outputs
 
     def progress(self, total: int, before: int = 0) -> Progress:

@@ -14,12 +14,12 @@ from fastconv.formats.base import Format
 from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import notes_text
 from fastconv.pipeline.writing import fitting_tp_sizes
-from fastconv.planning.binding import Tensor
 from fastconv.planning.compose import logical_output
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Dequantized
+from fastconv.planning.tensors import Tensor
 from fastconv.units import format_size
 
 

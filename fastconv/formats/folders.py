@@ -74,10 +74,13 @@ def config_file(config: Config) -> Document:
 
 
 def read_stored(path: Path) -> dict[str, Stored]:
-    return {key: Stored.whole(path, view) for key, view in read_weights(path).items()}
+    origin = str(path)
+    return {key: Stored(origin, view.shape, view) for key, view in read_weights(path).items()}
 
 
 def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
+    if not names:
+        return dict(tensors)
     found: dict[str, Stored] = {}
     for key, stored in tensors.items():
         name = names.get(key, key)

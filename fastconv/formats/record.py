@@ -48,9 +48,8 @@ def read_record(folder: Path) -> Record | None:
 
 def record_file(format_name: str, target: Target, weights: Weights, dtype: DType | None) -> Document:
     main = weights.main_dtype()
-    unusual = {
-        weights.model.key_of(id): tensor.dtype.name for id, tensor in weights.tensors.items() if tensor.dtype != main
-    }
+    others = [dtype for dtype in weights.tensors.dtype_counts() if dtype != main]
+    unusual = {weights.model.key_of(id): other.name for other in others for id in weights.tensors.with_dtype(other)}
     record = {
         "version": VERSION,
         "format": format_name,

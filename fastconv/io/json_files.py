@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,15 @@ from fastconv.io.view import File
 from fastconv.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 
-def parse_object(data: bytes, subject: object, equal_repeats: bool = True) -> dict[str, Any]:
-    """`equal_repeats`: whether a name may appear twice if both values are equal."""
+def parse_object(
+    data: bytes, subject: object, equal_repeats: bool = True, convert: Callable[[dict[str, Any]], Any] | None = None
+) -> dict[str, Any]:
+    """`equal_repeats`: whether a name may appear twice if both values are equal.
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    convert: Replaces each object as soon as it is parsed, so that many small ones never pile up.
+    """
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Any:
         found = dict(pairs)
         if len(found) < len(pairs):
             seen: dict[str, Any] = {}
@@ -22,7 +28,7 @@ def parse_object(data: bytes, subject: object, equal_repeats: bool = True) -> di
                 if key in seen and not (equal_repeats and seen[key] == value):
                     raise FastconvError(f"{subject}: {key!r} appears twice. Keep one.")
                 seen[key] = value
-        return found
+        return convert(found) if convert else found
 
     # Parsing can take thirty times the text's size in memory, so count first.
     if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:

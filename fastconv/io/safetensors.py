@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_SAFETENSORS, DTYPES, DType
 from fastconv.io.json_files import parse_object
-from fastconv.io.view import File, Frame, Shape, View, dense_view, is_shape
+from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
 from fastconv.limits import MAX_JSON_BYTES, MAX_TENSORS
 
 _ORDER = {dtype: place for place, dtype in enumerate(DTYPES)}
@@ -29,31 +30,70 @@ def read_safetensors(file: File) -> tuple[dict[str, View], dict[str, str]]:
             raise FastconvError(f"{file.path}: the header needs {8 + length:,} of {file.size:,} bytes. {_CUT_SHORT}")
         if length > MAX_JSON_BYTES:
             raise FastconvError(f"{file.path}: the header is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
-        header = parse_object(stream.read(length), f"{file.path}: the safetensors header", equal_repeats=False)
+        text = stream.read(length)
+    entries = _Entries(file, 8 + length)
+    header = parse_object(text, f"{file.path}: the safetensors header", equal_repeats=False, convert=entries.as_view)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FastconvError(f"{file.path}: __metadata__ must map names to text. The file is damaged.")
     if len(header) > MAX_TENSORS:
         raise FastconvError(f"{file.path}: it holds more than the limit of {MAX_TENSORS:,} tensors.")
-    views = {key: _view(file, 8 + length, key, entry) for key, entry in header.items()}
-    _check_tiling(file, 8 + length, views)
-    return views, metadata
+    for key, entry in header.items():
+        if not isinstance(entry, View):
+            raise FastconvError(f"{file.path}: {_fault(key, entry)}")
+    if not entries.fill_the_file(len(header)):
+        _check_tiling(file, 8 + length, header)
+    return header, metadata
 
 
-def _view(file: File, start: int, key: str, entry: Any) -> View:
+class _Entries:
+    """Turns a header's entries into views while it is parsed. There may be a hundred thousand."""
+
+    def __init__(self, file: File, start: int) -> None:
+        self._file, self._start = file, start
+        self._begins: list[int] = []
+        self._ends: list[int] = []
+
+    def as_view(self, entry: dict[str, Any]) -> View | dict[str, Any]:
+        """Anything but a sound entry is returned as it is."""
+        try:
+            begin, end = entry["data_offsets"]
+            dtype, shape, strides, size = _form(entry["dtype"], *entry["shape"])
+        except (KeyError, TypeError, ValueError):
+            return entry
+        if type(begin) is not int or type(end) is not int or type(entry["shape"]) is not list or end - begin != size:
+            return entry
+        self._begins.append(begin)
+        self._ends.append(end)
+        return View(self._file, self._start + begin, dtype, shape, strides)
+
+    def fill_the_file(self, count: int) -> bool:
+        """Whether there were this many, and each begins where another ends."""
+        last = self._file.size - self._start
+        return len(self._begins) == count and [*sorted(self._begins), last] == [0, *sorted(self._ends)]
+
+
+@lru_cache(maxsize=1024, typed=True)  # Most tensors of a model have the dtype and shape of another.
+def _form(name: str, *shape: int) -> tuple[DType, Shape, Shape, int]:
+    """The dtype, shape, strides and size in bytes."""
+    dtype = BY_SAFETENSORS[name]
+    if not is_shape(shape):
+        raise ValueError(shape)
+    return dtype, shape, dense_strides(shape, dtype.size), prod(shape) * dtype.size
+
+
+def _fault(key: str, entry: Any) -> str:
     fields = entry if isinstance(entry, dict) else {}
-    shape, span, name = fields.get("shape"), fields.get("data_offsets"), fields.get("dtype")
-    if not (shape is not None and is_shape(shape) and span and is_shape(span) and len(span) == 2 and type(name) is str):
-        raise FastconvError(f"{file.path}: the header's entry for {key} is malformed. The file is damaged.")
+    shape, span, name = fields.get("shape", 0), fields.get("data_offsets", 0), fields.get("dtype")
+    if not (is_shape(shape) and is_shape(span) and len(span) == 2 and isinstance(name, str)):
+        return f"the header's entry for {key} is malformed. The file is damaged."
     dtype = BY_SAFETENSORS.get(name)
     if dtype is None:
-        raise FastconvError(f"{file.path}: {key} has dtype {name}, which fastconv does not support.")
-    if span[1] - span[0] != prod(shape) * dtype.size:
-        raise FastconvError(
-            f"{file.path}: {key} is given {span[1] - span[0]:,} bytes, but {dtype} {shape} takes "
-            f"{prod(shape) * dtype.size:,}. The file is damaged."
-        )
-    return dense_view(file, start + span[0], dtype, tuple(shape))
+        return f"{key} has dtype {name}, which fastconv does not support."
+    return (
+        f"{key} is given {span[1] - span[0]:,} bytes, but {dtype} {shape} takes {prod(shape) * dtype.size:,}. "
+        "The file is damaged."
+    )
 
 
 def _check_tiling(file: File, position: int, views: Mapping[str, View]) -> None:

@@ -67,9 +67,11 @@ def read_weights(path: Path) -> dict[str, View]:
 
 def without_wrappers(tensors: Mapping[str, T], origin: object) -> dict[str, T]:
     """The same tensors, under the keys that the bare model has."""
+    if not any("_mod" in key or key.startswith("module.") for key in tensors):
+        return dict(tensors)
     found: dict[str, T] = {}
     for key, tensor in tensors.items():
-        name = _WRAPPER_NAMES.sub("", key) if "_mod" in key else key
+        name = _WRAPPER_NAMES.sub("", key)
         name = name[prefix.end() :] if (prefix := _WRAPPER_PREFIX.match(name)) else name
         if name in found:
             raise FastconvError(f"{origin}: {key} and another key both stand for {name}. Keep one.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Deflated, File
 from fastconv.pipeline.edited_settings import Edit, overruled_settings
-from fastconv.planning.binding import Weights, bind, is_computed
+from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout
@@ -29,7 +29,7 @@ class Opened:
     """`packing` describes the weights that are stored quantized. In `weights` they appear dequantized.
 
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
-    files: Those that hold tensors.
+    shards: The tensors as they are stored.
     edits: Settings in the format's own files that the record overrules.
     """
 
@@ -40,8 +40,15 @@ class Opened:
     notes: Notes
     packing: Packing | None
     root: Path | None = None
-    files: Collection[Path] = ()
     edits: Mapping[str, Edit] = field(default_factory=dict)
+    shards: Sequence[Shard] = ()
+
+    @property
+    def files(self) -> set[Path]:
+        """Those that hold tensors."""
+        tensors = (stored for shard in self.shards for stored in shard.tensors.values())
+        storages = {view.storage for stored in tensors for _, view in stored.chunks}
+        return {(s if isinstance(s, File) else s.file).path for s in storages if isinstance(s, File | Deflated)}
 
 
 def open_checkpoint(
@@ -80,7 +87,7 @@ def open_checkpoint(
     opened = open_stored(format, checkpoint, source, record, dtype)
     if recalled:
         opened = replace(opened, edits=overruled_settings(format, found, folder, source.notes))
-    return replace(opened, folder=folder, root=None if file else path, files=_tensor_files(checkpoint))
+    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards)
 
 
 def open_stored(
@@ -113,12 +120,6 @@ def _unpacked(checkpoint: Checkpoint, dtype: DType | None) -> tuple[Checkpoint, 
     tensors, packing = unpacked(first.tensors, checkpoint.config, checkpoint.config_origin, dtype)
     config = {name: value for name, value in checkpoint.config.items() if name != QUANTIZATION}
     return replace(checkpoint, config=config, shards=[first._replace(tensors=tensors), *others]), packing
-
-
-def _tensor_files(checkpoint: Checkpoint) -> set[Path]:
-    tensors = (stored for shard in checkpoint.shards for stored in shard.tensors.values())
-    storages = (view.storage for stored in tensors for _, view in stored.chunks)
-    return {(s if isinstance(s, File) else s.file).path for s in storages if isinstance(s, File | Deflated)}
 
 
 def _headers(format: Format, checkpoint: Checkpoint) -> Headers:
@@ -168,12 +169,10 @@ def _settle_ties(weights: Weights, widened: Collection[str], source: Source) -> 
 def _settle_dtypes(weights: Weights, widened: Collection[str], source: Source, record: Record | None) -> None:
     """A tensor that its format widened to fp32 gets its own dtype back, provided that no bit is lost."""
     main = weights.main_dtype()
-    for id, tensor in weights.tensors.items():
-        if tensor.dtype != FP32 or is_computed(tensor):
-            continue
+    for id in weights.tensors.with_dtype(FP32):
         key = weights.model.key_of(id)
         dtype = record.dtype_of(key) if record else main if id.part in widened else None
-        if dtype in (BF16, FP16):
+        if dtype in (BF16, FP16) and not is_computed(weights.tensors[id]):
             pair = logical_output(weights, id), logical_output(weights, id, dtype)
             if source.same([pair], f"{key} is {dtype} widened to fp32", otherwise=True):
-                tensor.dtype = dtype
+                weights.tensors[id].dtype = dtype

@@ -24,7 +24,9 @@ from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.pattern import Indivisible
+from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Document, EqualityCheck, OutputFile, TensorFile
+from fastconv.planning.replicas import within_share
 from fastconv.planning.table import Table
 from fastconv.quant.reshard import Unsplittable
 from fastconv.quant.schemes import Scheme
@@ -177,6 +179,15 @@ def plan_tensors(
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
     return target
+
+
+def checks_for_rank(opened: Opened, request: Request, rank: Rank) -> list[EqualityCheck]:
+    """What must be equal for one target rank's tensors to be right."""
+    weights = opened.weights
+    if not weights.equalities:
+        return []
+    layout, table = fit(request, weights.model)
+    return within_share(weights.equalities, RankMap(weights.model, table, layout, rank))
 
 
 def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: Layout) -> bool:

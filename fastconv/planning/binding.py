@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,28 +13,36 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP32, DType
-from fastconv.io.view import Computed, Shape, Storage, View, dense_strides
+from fastconv.io.view import Computed, Shape, View, dense_strides
 from fastconv.limits import MAX_TENSORS
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import ZEROS, Indivisible
-from fastconv.planning.placement import Box, RankMap, Slot, volume
+from fastconv.planning.placement import Box, Position, RankMap, Slot, volume
 from fastconv.planning.plan import EqualityCheck, Output
+from fastconv.planning.shift import Shifted, shifted
 from fastconv.planning.table import Row, Table
+from fastconv.planning.tensors import Alike, Piece, Series, Tensor, Tensors
 
 _REPLICAS_ADVICE = "These copies should be equal. To go on from the first, pass --src-opt replicas=first."
 
 
 class Stored(NamedTuple):
-    """A tensor as a format stores it: boxes, each given by its first index and the view that holds it."""
+    """A tensor as a format stores it: in one view, or in boxes, each given by its first index and its view."""
 
     origin: str  # The file, for messages.
     shape: Shape
-    chunks: Sequence[tuple[Shape, View]]
+    content: View | Sequence[tuple[Shape, View]]
 
     @classmethod
     def whole(cls, origin: object, view: View) -> Stored:
-        return cls(str(origin), view.shape, (((0,) * len(view.shape), view),))
+        return cls(str(origin), view.shape, view)
+
+    @property
+    def chunks(self) -> Sequence[tuple[Shape, View]]:
+        if isinstance(self.content, View):
+            return [((0,) * len(self.shape), self.content)]
+        return self.content
 
 
 class Shard(NamedTuple):
@@ -45,47 +53,25 @@ class Shard(NamedTuple):
     tensors: Mapping[str, Stored]
 
 
-class Piece(NamedTuple):
-    """A box of a logical tensor, and where its elements lie."""
-
-    box: Box
-    storage: Storage
-    offset: int
-    strides: Shape
-    dtype: DType
-    origin: str
-    key: str
-
-    def output(self) -> Output:
-        shape = tuple(end - begin for begin, end in self.box)
-        return Output.of(f"{self.origin}: {self.key}", View(self.storage, self.offset, self.dtype, shape, self.strides))
-
-
-@dataclass(slots=True)
-class Tensor:
-    """Pieces that cover a logical tensor exactly once. They may be stored wider than its `dtype`."""
-
-    dtype: DType
-    pieces: dict[Box, Piece] = field(default_factory=dict)
-
-
 @dataclass
 class Weights:
     """A model whose tensors have been found."""
 
     model: Model
-    tensors: dict[TensorId, Tensor] = field(default_factory=dict)
+    tensors: Tensors = field(default_factory=Tensors)
     equalities: list[EqualityCheck] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
 
     def main_dtype(self) -> DType:
         """The float dtype that most tensors have."""
-        dtypes = Counter(tensor.dtype for tensor in self.tensors.values() if tensor.dtype in CASTABLE)
-        return dtypes.most_common(1)[0][0] if dtypes else BF16
+        dtypes = (dtype for dtype, _ in self.tensors.dtype_counts().most_common())
+        return next((dtype for dtype in dtypes if dtype in CASTABLE), BF16)
 
 
 def is_computed(tensor: Tensor) -> bool:
-    return any(isinstance(piece.storage, Computed) for piece in tensor.pieces.values())
+    """Whether it is dequantized or merged."""
+    storages = (piece.storage for piece in tensor.pieces.values())
+    return any(isinstance(storage, Computed) and not isinstance(storage, Shifted) for storage in storages)
 
 
 def generated(row: Row, part: Part) -> Piece:
@@ -104,56 +90,138 @@ def bind(model: Model, table: Table, layout: Layout, shards: Sequence[Shard], ch
             f"{shards[0].origin}: its config describes {count:,} tensors, more than the limit of {MAX_TENSORS:,}."
         )
     weights = Weights(model)
-    for shard in shards:
-        rank_map = RankMap(model, table, layout, shard.rank)
-        unused = dict(shard.tensors)
-        for slot in rank_map.slots():
-            stored = unused.pop(slot.key, None)
-            if stored is not None:
-                _bind_tensor(weights, rank_map, slot, stored, check_replicas)
-            elif slot.row.values is None and slot.row.part not in model.ties and 0 not in _shape(rank_map, slot, shard):
-                raise _missing(model, shard, slot)
-        for key in list(unused):
-            if drop := next((drop for drop in table.drops if drop.matches(key)), None):
-                weights.dropped[key] = drop.why
-                del unused[key]
-        if unused:
-            raise FastconvError(
-                f"{next(iter(unused.values())).origin}: {listed(list(unused))} would be lost: this config's "
-                f"{model.family} model has no such tensor.\n"
-                "  Check that the config belongs to these weights, or remove what is not part of the model."
-            )
+    stocks = [stock for shard in shards for stock in _take_stock(weights, table, layout, shard)]
+    shortcut = _bind_alike(weights, stocks)
+    for stock in stocks:
+        if shortcut.isdisjoint(stock.row.parts):
+            for position, key, stored in zip(stock.positions, stock.keys, stock.tensors, strict=True):
+                slot = Slot(stock.row, key, dict(zip(stock.row.fields, position, strict=True)))
+                _bind_tensor(weights, stock.rank_map, slot, stored, check_replicas)
     _check_coverage(weights, shards[0].origin)
     return weights
 
 
-def _missing(model: Model, shard: Shard, slot: Slot) -> FastconvError:
+class _Stock(NamedTuple):
+    """What one shard stores for one row. The lists run in step."""
+
+    rank_map: RankMap
+    row: Row
+    positions: Sequence[Position]
+    keys: Sequence[str]
+    tensors: Sequence[Stored]
+
+
+def _take_stock(weights: Weights, table: Table, layout: Layout, shard: Shard) -> list[_Stock]:
+    """Raises unless the shard has every tensor that it needs, in the right shape, and no other."""
+    rank_map = RankMap(weights.model, table, layout, shard.rank)
+    unused = dict(shard.tensors)
+    stocks = []
+    for row in rank_map.rows:
+        positions, keys = rank_map.positions(row), rank_map.keys(row)
+        if absent := [key for key in keys if key not in unused]:
+            _check_optional(rank_map, row, absent[0], shard)
+            positions = [position for position, key in zip(positions, keys, strict=True) if key in unused]
+            keys = [key for key in keys if key in unused]
+        if keys:
+            stocks.append(_Stock(rank_map, row, positions, keys, [unused.pop(key) for key in keys]))
+            _check_shapes(stocks[-1])
+    for key in list(unused):
+        if drop := next((drop for drop in table.drops if drop.matches(key)), None):
+            weights.dropped[key] = drop.why
+            del unused[key]
+    if unused:
+        raise FastconvError(
+            f"{next(iter(unused.values())).origin}: {listed(list(unused))} would be lost: this config's "
+            f"{weights.model.family} model has no such tensor.\n"
+            "  Check that the config belongs to these weights, or remove what is not part of the model."
+        )
+    return stocks
+
+
+def _check_optional(rank_map: RankMap, row: Row, key: str, shard: Shard) -> None:
+    model = rank_map.model
+    if row.values is not None or row.part in model.ties or 0 in _shape(rank_map, row, key, shard.origin):
+        return
     advice = "Check that the checkpoint is complete and that the config belongs to it."
-    if slot.row.unless_tied:
+    if row.unless_tied:
         advice = "The config does not set tie_word_embeddings. Set it if the model shares its embedding and head."
-    return FastconvError(f"{shard.origin}: {slot.key} is missing; a {model.family} model needs it.\n  {advice}")
+    raise FastconvError(f"{shard.origin}: {key} is missing; a {model.family} model needs it.\n  {advice}")
 
 
-def _shape(rank_map: RankMap, slot: Slot, source: Shard | Stored) -> Shape:
+def _shape(rank_map: RankMap, row: Row, key: str, origin: str) -> Shape:
     try:
-        return rank_map.shape(slot.row)
+        return rank_map.shape(row)
     except Indivisible as error:
         raise FastconvError(
-            f"{source.origin}: {slot.key} has {error}, which {rank_map.layout.tp} shards cannot share.\n"
+            f"{origin}: {key} has {error}, which {rank_map.layout.tp} shards cannot share.\n"
             "  Check that no shard is missing or left over, and that the config belongs to these weights."
         ) from None
 
 
+def _check_shapes(stock: _Stock) -> None:
+    rank_map, row = stock.rank_map, stock.row
+    expected = _shape(rank_map, row, stock.keys[0], stock.tensors[0].origin)
+    for key, stored in zip(stock.keys, stock.tensors, strict=True):
+        if stored.shape != expected:
+            sharing = f" over {rank_map.layout.tp} shards" if rank_map.layout.tp > 1 else ""
+            raise FastconvError(
+                f"{stored.origin}: {key} has shape {list(stored.shape)}\n"
+                f"  expected {list(expected)}, from {rank_map.describe_sizes(row)}{sharing}.\n"
+                "  Check that the config belongs to these weights."
+            )
+
+
+def _bind_alike(weights: Weights, stocks: Sequence[_Stock]) -> set[str]:
+    """Binds the parts whose tensors are all stored alike, as experts are, without visiting each. Returns them."""
+    by_row = defaultdict(list)
+    for stock in stocks:
+        by_row[stock.row].append(stock)
+    rows_per_part = Counter(part for row in by_row for part in row.parts)
+    bound: set[str] = set()
+    for row, of_row in by_row.items():
+        plain = row.fields and row.values is None and not row.shift
+        if not plain or any(rows_per_part[part] > 1 for part in row.parts):
+            continue
+        # Tensor-parallel ranks hold the same positions; pipeline stages and expert ranks hold others.
+        peers = defaultdict(list)
+        for stock in of_row:
+            peers[tuple(stock.positions)].append(stock)
+        if sum(map(len, peers)) > len(set().union(*peers)):
+            continue
+        found = [(part, _alike(part, together)) for part in row.parts for together in peers.values()]
+        regular = [(part, alike) for part, alike in found if alike is not None]
+        if len(regular) == len(found):
+            for part, alike in regular:
+                weights.tensors.add_alike(part, alike)
+            bound.update(row.parts)
+    return bound
+
+
+def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
+    """None for anything irregular: chunks, stacking, replicas or mixed dtypes."""
+    series = []
+    for rank_map, row, _, keys, tensors in stocks:
+        views = [stored.content for stored in tensors if isinstance(stored.content, View)]
+        if len(views) < len(tensors) or rank_map.model.parts[name].row.fields != row.fields:
+            return None
+        first = views[0]
+        if any(view.dtype is not first.dtype or view.strides != first.strides for view in views):
+            return None
+        origins = [stored.origin for stored in tensors]
+        placements = rank_map.placements(row, (0,) * len(first.shape), first.shape, first.strides)
+        series += [Series(placed, views, origins, keys) for placed in placements if placed.part == name]
+    dtypes = {one.views[0].dtype for one in series}
+    boxes = tuple(one.placed.box for one in series)
+    if len(dtypes) != 1 or not _tiles(boxes, stocks[0].rank_map.model.parts[name].shape):
+        return None
+    return Alike(dtypes.pop(), {position: number for number, position in enumerate(stocks[0].positions)}, series)
+
+
 def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
-    row, expected = slot.row, _shape(rank_map, slot, stored)
-    if stored.shape != expected:
-        sharing = f" over {rank_map.layout.tp} shards" if rank_map.layout.tp > 1 else ""
-        raise FastconvError(
-            f"{stored.origin}: {slot.key} has shape {list(stored.shape)}\n"
-            f"  expected {list(expected)}, from {rank_map.describe_sizes(row)}{sharing}.\n"
-            "  Check that the config belongs to these weights."
-        )
+    row = slot.row
     for start, view in stored.chunks:
+        if row.shift:
+            view = shifted(Output.of(slot.key, view), -row.shift)
         for placed in rank_map.placements(row, start, view.shape, view.strides):
             if placed.part == ZEROS:  # Padding, which training fills with anything.
                 continue
@@ -162,7 +230,8 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
             if row.values is not None:
                 _expect_generated(weights, piece, generated(row, rank_map.part(row, placed.part)))
                 continue
-            tensor = weights.tensors.setdefault(rank_map.tensor(slot, placed), Tensor(view.dtype))
+            id = rank_map.tensor(slot, placed)
+            tensor = weights.tensors.setdefault(id, Tensor(view.dtype))
             first = tensor.pieces.setdefault(piece.box, piece)
             if view.dtype != tensor.dtype and (first is piece or check_replicas):
                 other = next(iter(tensor.pieces.values()))
@@ -170,8 +239,10 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
                     f"{stored.origin}: {slot.key} is {view.dtype}, but in {other.origin} it is {other.dtype}. "
                     "Check that the files belong together."
                 )
-            if check_replicas and first[:4] != piece[:4]:
-                weights.equalities.append(EqualityCheck(first.output(), piece.output(), _REPLICAS_ADVICE))
+            if check_replicas and first is not piece and first.view != piece.view:
+                weights.equalities.append(
+                    EqualityCheck(first.output(), piece.output(), _REPLICAS_ADVICE, (id, piece.box))
+                )
 
 
 def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
@@ -187,9 +258,10 @@ def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
 def _check_coverage(weights: Weights, origin: str) -> None:
     model = weights.model
     for name, part in model.parts.items():
+        held = weights.tensors.of_part(name)
         for position in model.positions(name):
-            tensor = weights.tensors.get(TensorId(name, position))
-            if tensor is None and name in model.ties:
+            tensor = held.get(position)
+            if isinstance(tensor, Alike) or (tensor is None and name in model.ties):
                 continue
             if tensor is None or not _tiles(tuple(tensor.pieces), part.shape):
                 fault = "is missing" if tensor is None else "has pieces that overlap or leave gaps"
@@ -219,4 +291,5 @@ def _tiles(boxes: tuple[Box, ...], shape: Shape) -> bool:
 
 def rebind(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored) -> None:
     """Binds one more stored tensor, to logical ones that the caller has removed."""
+    _check_shapes(_Stock(rank_map, slot.row, [], [slot.key], [stored]))
     _bind_tensor(weights, rank_map, slot, stored, check_replicas=True)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import CASTABLE, FP32, DType
-from fastconv.io.view import Shape, dense_strides
-from fastconv.planning.binding import Piece, Tensor, Weights, generated
+from fastconv.io.view import dense_strides
+from fastconv.planning.binding import Weights, generated
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, TensorId
 from fastconv.planning.pattern import ZEROS
-from fastconv.planning.placement import Box, Placement, RankMap, Slot, offset_within, overlap, volume
+from fastconv.planning.placement import Placement, RankMap, Slot, Stack, volume
 from fastconv.planning.plan import Copy, Output
+from fastconv.planning.shift import shifted
 from fastconv.planning.table import Table
+from fastconv.planning.tensors import copies_into
 
 _ZERO = bytes(8)
 
@@ -63,28 +63,34 @@ class Composer:
         return list(found.values())
 
     def output(self, rank_map: RankMap, slot: Slot) -> Output:
-        shape, placements = rank_map.shape(slot.row), _placements(rank_map, slot)
-        sources = [(placed, self._tensor(rank_map, slot, placed)) for placed in placements if placed.part != ZEROS]
-        dtypes = {tensor.dtype for _, tensor in sources}
-        if not sources:  # A rank that holds only padding.
-            dtypes = {t.dtype for id, t in self.weights.tensors.items() if id.part == self._untied(slot.row.part)}
+        stacks = rank_map.stacks(slot.row)
+        copies: list[Copy] = []
+        dtypes: set[DType] = set()
+        for stack in stacks:
+            if stack.placed.part != ZEROS:
+                more, found = self._copies(rank_map, slot, stack)
+                copies += more
+                dtypes |= found
+        if not dtypes:  # A rank that holds only padding.
+            dtypes = {tensor.dtype for tensor in self.weights.tensors.of_part(self._untied(slot.row.part)).values()}
         dtype = self._dtype(slot, dtypes or {self.main_dtype})
-        copies = [copy for placed, tensor in sources for copy in copies_into(placed, tensor.pieces.values())]
-        for placed in placements:
-            if placed.part == ZEROS:
-                axes = tuple((end, 0, stride) for (_, end), stride in zip(placed.box, placed.strides, strict=True))
-                copies.append(Copy(_ZERO, 0, dtype, placed.offset, axes))
-        return Output(slot.key, dtype, shape, tuple(copies))
+        for stack in stacks:
+            if stack.placed.part == ZEROS:
+                copies += _zeros(stack, dtype)
+        output = Output(slot.key, dtype, rank_map.shape(slot.row), tuple(copies))
+        return Output.of(slot.key, shifted(output, slot.row.shift)) if slot.row.shift else output
 
     def _untied(self, part: str) -> str:
         return self.weights.model.ties.get(part, part)
 
-    def _tensor(self, rank_map: RankMap, slot: Slot, placed: Placement) -> Tensor:
-        if slot.row.values is not None:
-            piece = generated(slot.row, rank_map.part(slot.row, placed.part))
-            return Tensor(self.main_dtype, {piece.box: piece})
-        part, position = rank_map.tensor(slot, placed)
-        return self.weights.tensors[TensorId(self._untied(part), position)]
+    def _copies(self, rank_map: RankMap, slot: Slot, stack: Stack) -> tuple[list[Copy], set[DType]]:
+        placed = stack.placed
+        if slot.row.values is None:
+            positions = rank_map.stacked_positions(slot, stack)
+            return self.weights.tensors.copies(self._untied(placed.part), placed, positions, stack.offsets)
+        piece = generated(slot.row, rank_map.part(slot.row, placed.part))
+        repeats = (placed._replace(offset=offset) for offset in stack.offsets)
+        return [copy for repeat in repeats for copy in copies_into(repeat, [piece])], {self.main_dtype}
 
     def _dtype(self, slot: Slot, dtypes: set[DType]) -> DType:
         wanted = slot.row.dtype or self.dtype
@@ -105,23 +111,9 @@ def _placements(rank_map: RankMap, slot: Slot) -> list[Placement]:
     return rank_map.placements(slot.row, (0,) * len(shape), shape, dense_strides(shape))
 
 
-def copies_into(placed: Placement, pieces: Iterable[Piece]) -> Iterator[Copy]:
-    for piece in pieces:
-        if found := _intersect(piece.box, piece.strides, placed.box, placed.strides):
-            source, target, axes = found
-            yield Copy(piece.storage, piece.offset + source, piece.dtype, placed.offset + target, axes)
-
-
-@lru_cache(maxsize=8192)  # Every layer asks the same questions.
-def _intersect(
-    source: Box, source_strides: Shape, target: Box, target_strides: Shape
-) -> tuple[int, int, tuple[tuple[int, int, int], ...]] | None:
-    common = overlap(source, target)
-    if common is None:
-        return None
-    steps = zip(common, source_strides, target_strides, strict=True)
-    axes = tuple((end - begin, src, dst) for (begin, end), src, dst in steps if end - begin > 1)
-    return offset_within(common, source, source_strides), offset_within(common, target, target_strides), axes
+def _zeros(stack: Stack, dtype: DType) -> list[Copy]:
+    axes = tuple((end, 0, stride) for (_, end), stride in zip(stack.placed.box, stack.placed.strides, strict=True))
+    return [Copy(_ZERO, 0, dtype, offset, axes) for offset in stack.offsets]
 
 
 def logical_output(weights: Weights, tensor: TensorId, dtype: DType | None = None) -> Output:

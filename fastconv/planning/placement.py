@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, product
 from math import prod
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.view import Shape
+from fastconv.io.view import Shape, dense_strides
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import ZEROS, Block, Extent, Segment, crossed, extents, plain_axes, scaled, shard_blocks
 from fastconv.planning.table import Row, Table
 
 Box = tuple[tuple[int, int], ...]  # Begin and end along each axis.
+Position = tuple[int, ...]  # Along a part's index axes: the layer, the expert.
 
 
 class Placement(NamedTuple):
@@ -26,6 +28,14 @@ class Placement(NamedTuple):
     box: Box
     offset: int
     strides: Shape
+
+
+class Stack(NamedTuple):
+    """The same box of several tensors of one part, such as a layer's experts, within one stored tensor."""
+
+    placed: Placement  # The first of them.
+    offsets: Sequence[int]
+    indices: Mapping[str, Sequence[int]]  # Each one's place along the index axes that are stored axes.
 
 
 class Slot(NamedTuple):
@@ -45,6 +55,7 @@ class RankMap:
         self.sizes = {**model.sizes, **table.sizes, **{axis: len(span) for axis, span in self.spans.items()}}
         self.rows = [row for row in table.rows if self._holds(row)]
         self._extents: dict[Row, tuple[tuple[Extent, ...], Shape]] = {}
+        self._stacks: dict[Row, list[Stack]] = {}
         self._stackings: dict[Row, dict[int, str]] = {}
         self._placements: dict[tuple[Row, Shape, Shape, Shape], list[Placement]] = {}
 
@@ -73,6 +84,45 @@ class RankMap:
         for name in row.parts if row.values is None else ():
             layers = self.model.parts[name].row.within("layer", layers)
         return set(layers)
+
+    def positions(self, row: Row) -> list[Position]:
+        """The values of the key's fields, for each tensor that the rank stores for a row."""
+        return list(product(*self._field_values(row)))
+
+    def keys(self, row: Row) -> list[str]:
+        """In the order of `positions`. Filled in one field at a time, which is much faster than formatting each."""
+        keys = [row.key]
+        for axis, values in zip(row.fields, self._field_values(row), strict=True):
+            field, local = f"{{{axis}}}", f"{{local_{axis}}}"
+            texts = [(str(at), str(at - self.spans[axis].start)) for at in values]
+            keys = [key.replace(field, text).replace(local, local_text) for key in keys for text, local_text in texts]
+        return keys
+
+    def _field_values(self, row: Row) -> list[Sequence[int]]:
+        layers = sorted(self._layers(row) or ())
+        return [layers if axis == "layer" else self.spans[axis] for axis in row.fields]
+
+    def stacks(self, row: Row) -> list[Stack]:
+        """What lies in the row's tensor when it is dense."""
+        if row not in self._stacks:
+            shape = self.shape(row)
+            alike = defaultdict(list)
+            for placed in self.placements(row, (0,) * len(shape), shape, dense_strides(shape)):
+                alike[placed.part, placed.box, placed.strides].append(placed)
+            self._stacks[row] = [self._stack(group) for group in alike.values()]
+        return self._stacks[row]
+
+    def _stack(self, group: Sequence[Placement]) -> Stack:
+        axes = [axis for axis in group[0].stacked if axis in self.spans]
+        indices = {axis: [self.spans[axis][placed.stacked[axis]] for placed in group] for axis in axes}
+        return Stack(group[0], [placed.offset for placed in group], indices)
+
+    def stacked_positions(self, slot: Slot, stack: Stack) -> list[Position]:
+        """Which of its part's tensors a stack holds."""
+        count = len(stack.offsets)
+        fields = self.model.parts[stack.placed.part].row.fields
+        columns = [[slot.position[axis]] * count if axis in slot.position else stack.indices[axis] for axis in fields]
+        return list(zip(*columns, strict=True)) if fields else [()] * count
 
     def shape(self, row: Row) -> Shape:
         if row not in self._extents:

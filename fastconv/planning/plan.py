@@ -10,6 +10,10 @@ from typing import Literal, NamedTuple
 
 from fastconv.io.dtypes import DType
 from fastconv.io.view import Computed, Frame, Shape, Storage, View, dense_strides
+from fastconv.planning.model import TensorId
+from fastconv.planning.placement import Box
+
+Axes = tuple[tuple[int, int, int], ...]  # Count, source stride in bytes, target stride in elements.
 
 
 class Copy(NamedTuple):
@@ -19,7 +23,7 @@ class Copy(NamedTuple):
     source: int  # In bytes.
     dtype: DType
     target: int  # In elements.
-    axes: tuple[tuple[int, int, int], ...]  # Count, source stride in bytes, target stride in elements.
+    axes: Axes
 
 
 class Output(NamedTuple):
@@ -102,11 +106,15 @@ class Quantization:
 
 
 class EqualityCheck(NamedTuple):
-    """Two tensors that must be equal, checked before anything is committed."""
+    """Two tensors that must be equal, checked before anything is committed.
+
+    replica_of: If they are two ranks' copies of one box of a logical tensor, that tensor and box.
+    """
 
     first: Output
     second: Output
     advice: str
+    replica_of: tuple[TensorId, Box] | None = None
 
 
 class TensorFile(NamedTuple):

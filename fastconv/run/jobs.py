@@ -16,6 +16,7 @@ from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.view import Deflated, File, Memory, Storage
 from fastconv.io.zips import inflate
 from fastconv.planning.plan import Dequantized, EqualityCheck, Merged, Output, Quantization
+from fastconv.planning.replicas import bundled
 from fastconv.run.codes import CODES, element, fault_message, quantization_code
 from fastconv.run.machine import Machine, translated_cuda_errors
 
@@ -77,6 +78,8 @@ class Runner(ExitStack):
         return all(index < 0 for index in self.differences(pairs))
 
     def check(self, equalities: Sequence[EqualityCheck]) -> None:
+        if self.same(bundled(equalities)):
+            return
         for equality, index in zip(
             equalities, self.differences([equality[:2] for equality in equalities]), strict=True
         ):

@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,3 +108,46 @@ def test_the_coverage_check_agrees_with_counting():
         outcomes.add(exact := bool((covered == 1).all()))
         assert _tiles(tuple(boxes), shape) == exact
     assert outcomes == {True, False}
+
+
+def bytes_read(function, *args, **keywords):
+    def total():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = total()
+    function(*args, **keywords)
+    return total() - before
+
+
+def test_a_rank_compares_only_its_own_share_of_the_replicas(tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "num_key_value_heads": 8, "moe_intermediate_size": 16}
+    write_sparse(tmp_path, EXPERTS | sizes | {"num_experts": 8}, "megatron", ep=4)
+    rank = {"to": "vllm", "tp": 8, "tp_rank": 3}
+    share = sum(tensor.nbytes for tensor in fastconv.load(tmp_path, **rank).values())
+
+    unchecked = bytes_read(fastconv.load, tmp_path, **rank, src_options={"replicas": "first"})
+    checked = bytes_read(fastconv.load, tmp_path, **rank)
+
+    assert 0 < checked - unchecked < 4 * 4 * share
+
+
+def test_a_replica_that_differs_stops_exactly_the_rank_that_holds_that_place(tmp_path):
+    write_sparse(tmp_path / "hf", EXPERTS | {"num_experts": 8, "num_key_value_heads": 2})
+    fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron", ep=2, sync=False)
+    path = sorted((tmp_path / "run").rglob("*.pt"))[-1]
+    saved = torch.load(path, weights_only=False)
+    saved["model"]["decoder.layers.1.self_attention.linear_proj.weight"][0, -1] = 1
+    torch.save(saved, path)
+
+    fastconv.load(tmp_path / "run", to="vllm", tp=2, tp_rank=0)
+    fastconv.load(tmp_path / "run", to="vllm", pp=2, pp_rank=0)
+    with pytest.raises(fastconv.FastconvError, match=r"linear_proj\.weight differs"):
+        fastconv.load(tmp_path / "run", to="vllm", tp=2, tp_rank=1)
+
+
+def test_a_rank_spends_a_few_calls_on_each_expert_tensor(tmp_path):
+    work = []
+    for experts in (64, 320):
+        write_sparse(tmp_path / str(experts), EXPERTS | {"num_experts": experts, "num_hidden_layers": 8})
+        work.append(steps(lambda path: fastconv.load(path, to="vllm", tp=2), tmp_path / str(experts)))
+    assert work[1] - work[0] < 60 * (256 * 8 * 3)
