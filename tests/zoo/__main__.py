@@ -1,0 +1,92 @@
+"""Takes every causal and image-text model type in transformers through fastconv.
+
+    python -m tests.zoo [TYPES [JOBS]]
+
+Both are regular expressions. The exit status is 1 if any result is wrong or broken.
+"""
+
+import logging
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+
+# Imported once here, rather than in every child.
+import bitsandbytes  # noqa: F401
+import compressed_tensors  # noqa: F401
+
+import fastconv
+from tests.zoo import jobs, models
+
+OUTCOMES = {jobs.Wrong: "wrong", jobs.Warned: "warned", jobs.Unjudged: "unjudged", fastconv.FastconvError: "refused"}
+SECONDS_PER_TYPE = 600
+
+
+def outcome(job, *arguments):
+    try:
+        job(*arguments)
+    except Exception as error:
+        name = next((name for kind, name in OUTCOMES.items() if isinstance(error, kind)), "broken")
+        return name, " ".join(str(error).split())[:200]
+    return "right", ""
+
+
+def try_type(model_type, wanted, sender):
+    """Sends whether the model was shown an image, and each job's outcome; or None, if it cannot be built."""
+    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source")
+        try:
+            specimen = models.build(model_type)
+            jobs.save(specimen, source)
+        except Exception:
+            return sender.send(None)
+        chosen = jobs.jobs_for(specimen, models.TYPES.index(model_type))
+        results = {
+            name: outcome(job, specimen, source, Path(scratch, name))
+            for name, job in chosen.items()
+            if re.search(wanted, name)
+        }
+        return sender.send((specimen.sees_images, results))
+
+
+def in_a_child(model_type, wanted):
+    """Some models change global state, or crash."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=try_type, args=(model_type, wanted, sender))
+    child.start()
+    child.join(SECONDS_PER_TYPE)
+    child.kill()
+    return receiver.recv() if receiver.poll() else (False, {"any": ("broken", "it died or hung")})
+
+
+def main(types="", wanted=""):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    chosen = [model_type for model_type in models.TYPES if re.search(types, model_type)]
+    tally, built, with_images = defaultdict(Counter), 0, 0
+    for model_type in chosen:
+        if (answer := in_a_child(model_type, wanted)) is None:
+            continue
+        sees_images, results = answer
+        built, with_images = built + 1, with_images + sees_images
+        for job, (name, why) in results.items():
+            tally["--skip" if job.endswith("--skip") else job][name] += 1
+            if name not in ("right", "unjudged"):
+                print(f"{name:8} {model_type}, {job}: {why}", flush=True)
+    total = sum(tally.values(), Counter())
+    for job, counts in (*tally.items(), ("all", total)):
+        print(f"{job}: {', '.join(f'{count} {name}' for name, count in counts.most_common())}")
+    print(f"{built} of {len(chosen)} types could be built; {with_images} were shown an image.")
+    return bool(total["wrong"] or total["broken"] or not total["right"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
