@@ -38,7 +38,8 @@ log.addFilter(_as_one_line)
 @dataclass(frozen=True)
 class Report:
     """What a conversion did. `dropped` maps each source tensor or file that was left behind to the reason,
-    and `unquantized` each tensor that `quant` left alone.
+    and `unquantized` each tensor that `quant` left alone. `quantized_share` is the share of the model's bytes that it
+    did quantize, from 0 to 1, or None without `quant`.
     """
 
     destination: str
@@ -58,13 +59,15 @@ class Report:
     verified: bool
     resumed: list[str]  # The files that an interrupted run had finished.
     ranks: int
+    quantized_share: float | None = None
 
     def __str__(self) -> str:
         ranks = f", {self.ranks} ranks" if self.ranks > 1 else ""
         rate = f"{len(self.resumed)} files resumed" if self.resumed else f"{format_size(self.bytes / self.seconds)}/s"
+        share = "" if self.quantized_share is None else f"; {self.quantized_share:.0%} of the bytes quantized"
         return one_line(
             f"{self.destination}: {self.family}, {self.source_format} ({self.source_layout}) -> {self.format} "
-            f"({self.layout}); {self.tensors} tensors, {format_size(self.bytes)} in {self.seconds:.2f} s "
+            f"({self.layout}){share}; {self.tensors} tensors, {format_size(self.bytes)} in {self.seconds:.2f} s "
             f"({rate}) on {self.device}{ranks}{', verified' * self.verified}"
         )
 
@@ -182,6 +185,7 @@ def convert(
         device=str(machine),
         dropped=planned.notes.dropped,
         unquantized=planned.notes.unquantized,
+        quantized_share=planned.notes.quantized_share,
         warnings=planned.notes.warnings + late_warnings,
         verified=verify,
         resumed=sorted(conversion.kept),

@@ -66,6 +66,7 @@ class Notes:
     assumptions: list[str] = field(default_factory=list)  # Made because only headers were read.
     dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
     unquantized: dict[str, str] = field(default_factory=dict)  # Likewise, under --quant.
+    quantized_share: float | None = None  # Of the bytes that the model would take without --quant.
 
 
 @dataclass(frozen=True)

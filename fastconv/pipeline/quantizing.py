@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastconv.errors import FastconvError, listed
-from fastconv.families.passthrough import is_conv1d
+from fastconv.errors import FastconvError
 from fastconv.formats.base import Format
-from fastconv.io.dtypes import CASTABLE, DType
+from fastconv.io.dtypes import DType
+from fastconv.pipeline.choosing import Choice, method_of, spelled_for
 from fastconv.pipeline.reading import Opened
 from fastconv.planning.compose import Composer
-from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Model, TensorId
+from fastconv.planning.layout import Rank
+from fastconv.planning.model import TensorId
 from fastconv.planning.pattern import with_whole_rows
 from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Dequantized, Output
@@ -25,19 +23,11 @@ from fastconv.quant.stored import QUANTIZATION
 
 MeanScales = Callable[[Sequence[Output]], list[float]]
 
-_IN_BLOCK = re.compile(r"\.[0-9]+\.")
-_NOT_LINEAR = re.compile(r"embed|(^|_)emb$|relative_attention_bias|norm|^ln|^w[tp]e$", re.IGNORECASE)
-_ROUTERS = ("gate", "router", "shared_expert_gate", "wg")
-_FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
-_ADVICE = "Leave it out with --skip, or choose another scheme."
-
 
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
         self.opened, self.scheme = opened, scheme
         self.kept = opened.packing if dtype is None else None
-        self.chosen: set[TensorId] = set()
-        self.left_alone: list[str] = []  # Modules with a matrix.
         if opened.packing is not None:
             if opened.packing.unsupported and dtype is not None:
                 raise FastconvError(
@@ -50,8 +40,10 @@ class Quantizer:
                 )
             if scheme is not None:
                 opened.notes.warnings.append("the source was quantized, so the errors of both quantizations add up.")
-        if scheme is not None:
-            self._choose(skip)
+        method = method_of(scheme) if scheme else self.kept.config.get("quant_method") if self.kept else None
+        opened.weights.model = spelled_for(opened.weights.model, method)
+        self.choice = Choice(opened.weights, scheme, skip, opened.notes) if scheme else None
+        self.chosen: set[TensorId] = self.choice.tensors if self.choice else set()
 
     def check_target(self, format: Format, place: str) -> None:
         if place in format.quantized:
@@ -66,11 +58,7 @@ class Quantizer:
     def config(self, dtype: DType) -> dict[str, Any]:
         if self.kept is not None:
             return {QUANTIZATION: self.kept.config}
-        if self.scheme is None or not self.chosen:
-            return {}
-        return {
-            QUANTIZATION: self.scheme.config(dtype, *_names_for_loaders(self.opened.weights.model, self.left_alone))
-        }
+        return {QUANTIZATION: self.choice.config(dtype)} if self.choice and self.chosen else {}
 
     def outputs(self, composer: Composer, rank: Rank, means: MeanScales | None) -> list[Output]:
         rank_map = composer.rank_map(rank)
@@ -95,32 +83,6 @@ class Quantizer:
             for (slot, output), offset in zip(chosen, offsets, strict=True)
         }
         return [stored for slot, output in planned for stored in quantized.get(slot.key, [output])]
-
-    def _choose(self, skip: str | None) -> None:
-        """By Hugging Face's modules, whatever the target."""
-        assert self.scheme is not None
-        weights, notes = self.opened.weights, self.opened.notes
-        composer = Composer(weights, weights.model.table, Layout().fitted(weights.model.counts), None)
-        rank_map = composer.rank_map(Rank())
-        fused: dict[tuple[str, str], set[bool]] = defaultdict(set)
-        for slot in composer.slots(rank_map):
-            output, module = composer.output(rank_map, slot), slot.key.removesuffix(".weight")
-            why = _why_left_alone(weights.model, output, skip)
-            if why is None:
-                self.scheme.check(output, _ADVICE)
-                self.chosen.update(composer.held(rank_map, slot))
-            else:
-                notes.unquantized[slot.key] = why
-                self.left_alone += [module] if len(output.shape) == 2 and module != slot.key else []
-            parent, _, name = module.rpartition(".")
-            if name in _FUSED:
-                fused[parent, _FUSED[name]].add(why is None)
-        if mixed := [f"{parent} ({name})" for (parent, name), choices in fused.items() if len(choices) > 1]:
-            notes.warnings.append(
-                f"--skip leaves {listed(mixed, 2)} partly quantized. vLLM fuses those, and cannot load this."
-            )
-        if not self.chosen:
-            notes.warnings.append("no weight of this model could be quantized, so the output is not quantized.")
 
     def _wanted(self, composer: Composer, rank_map: RankMap, slot: Slot, output: Output) -> bool:
         """Also checks that quantizing this tensor equals quantizing whole modules and then laying them out."""
@@ -156,30 +118,3 @@ class Quantizer:
             output.shape[-1],
         )
         return scheme.outputs(whole, range(rank_map.rank.tp * columns, (rank_map.rank.tp + 1) * columns))
-
-
-def _why_left_alone(model: Model, output: Output, skip: str | None) -> str | None:
-    module = output.key.removesuffix(".weight")
-    name = module.rpartition(".")[2]
-    if len(output.shape) != 2 or module == output.key or output.dtype not in CASTABLE or 0 in output.shape:
-        return "not the weight of a linear layer"
-    if not _IN_BLOCK.search(output.key):
-        return "an embedding, a head or another layer outside the repeated blocks"
-    if _NOT_LINEAR.search(name):
-        return "an embedding or a norm, going by its name"
-    if name in _ROUTERS:
-        return "a router"
-    if is_conv1d(model.config, module):
-        return "a Conv1D, which loaders do not treat as a linear layer"
-    return (
-        "matched by --skip" if skip is not None and (re.search(skip, module) or re.search(skip, output.key)) else None
-    )
-
-
-def _names_for_loaders(model: Model, modules: list[str]) -> tuple[list[str], str | None]:
-    """A loader quantizes every linear layer that it is not told to leave, even one that the files lack."""
-    if not model.generic:
-        return list(dict.fromkeys([*(["lm_head"] if model.ties else []), *modules])), None
-    # Which heads the model gets, and which prefix its keys do, depends on the class that loads it.
-    tails = [re.escape(match[0]) for module in modules if (match := re.search(r"[^.]*\.[0-9]+\..*", module))]
-    return modules, "|".join([r"(?!.*\.[0-9]+\.).*", *(f".*{tail}$" for tail in tails)])

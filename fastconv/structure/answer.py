@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+from fastconv.io.view import Shape
+
 
 class Kind(Enum):
     """What a stored tensor is the weight of. Each value completes "it is ..."."""
@@ -28,6 +30,7 @@ class Structure:
 
     basis: Who gave the answer. Only by "names" is it a guess.
     kinds: For every key, and for each tied copy that the files lack.
+    matrices: The keys of weights with two axes, and of stacked experts.
     ties: The key of each tied copy, stored or not, and that of the tensor that it shares.
     renamed: The names of the parameters that a key is loaded into, unless that is the key itself.
     rearranged: Keys that are stacked, joined, split or transposed on their way into those parameters.
@@ -35,10 +38,12 @@ class Structure:
     linears: The name of every linear layer that a loader builds, whether or not the files hold its weight.
     subclassed: Those of `linears` that have a class of their own.
     read_directly: Those of `linears` whose weight other modules read, instead of calling them.
+    prefix: What the names in the base model begin with, in a class that adds a head to it.
     """
 
     basis: Literal["table", "transformers", "names"]
     kinds: Mapping[str, Kind]
+    matrices: Collection[str]
     ties: Mapping[str, str] = field(default_factory=dict)
     renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     rearranged: Collection[str] = ()
@@ -46,6 +51,7 @@ class Structure:
     linears: Collection[str] = ()
     subclassed: Collection[str] = ()
     read_directly: Collection[str] = ()
+    prefix: str = ""
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))
@@ -61,3 +67,9 @@ class Structure:
 
 def module_of(key: str) -> str:
     return key.rpartition(".")[0]
+
+
+def matrices_among(kinds: Mapping[str, Kind], shapes: Mapping[str, Shape]) -> set[str]:
+    """A key without a shape is a tied copy."""
+    weights = {key for key in kinds if key.endswith(".weight") and (key not in shapes or len(shapes[key]) == 2)}
+    return weights | {key for key, kind in kinds.items() if kind is Kind.STACKED_EXPERTS}

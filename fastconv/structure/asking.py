@@ -13,8 +13,9 @@ import torch
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.answer import Kind, Structure, module_of
-from fastconv.structure.names import is_router
+from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
+from fastconv.structure.names import experts_of, is_router
+from fastconv.structure.precision import matching
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
 
@@ -49,17 +50,19 @@ def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[s
     kinds = {key: _kind(key, shapes[key if key in shapes else ties[key]], found[key], modules, head) for key in found}
     linears = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
     kept = [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    in_fp32 = re.compile("|".join(pattern.replace("*", ".*") for pattern in kept))
+    in_fp32 = matching(kept, routes.state)
     return Structure(
         "transformers",
         kinds,
+        matrices_among(kinds, shapes),
         ties,
         renamed={key: route.names for key, route in found.items() if route.names != (key,)},
         rearranged={key for key, route in found.items() if route.converter},
-        fp32={key for key, route in found.items() if kept and any(map(in_fp32.search, route.names))},
+        fp32={key for key, route in found.items() if in_fp32.intersection(route.names)},
         linears=set(linears),
         subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
         read_directly={name for name in linears if _is_read_directly(name, modules)},
+        prefix=f"{model.base_model_prefix}." if model.base_model_prefix else "",
     )
 
 
@@ -85,6 +88,8 @@ def _kind(key: str, shape: Shape, route: Route, modules: Mapping[str, Any], head
     in_memory = getattr(owner, name.rpartition(".")[2], None)
     if getattr(in_memory, "ndim", 0) == 3 and _holds_experts(name, owner):
         return Kind.EXPERT if len(shape) == 2 else Kind.STACKED_EXPERTS
+    if len(shape) == 2 and experts_of(name) and not name.endswith(("weight", "bias")):  # Stacked along their rows.
+        return Kind.STACKED_EXPERTS
     if len(shape) != 2 or not name.endswith(".weight"):
         return Kind.OTHER
     if owner is head:

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.answer import Kind, Structure, module_of
+from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
 
 _IN_BLOCK = re.compile(r"\.[0-9]+\.")
 _EMBEDDING = re.compile(r"embed|(^|_)emb$|relative_attention_bias|^w[tp]e$", re.IGNORECASE)
 _NORM = re.compile(r"norm|^ln", re.IGNORECASE)
 _ROUTER = re.compile(r"router|(^|\.)(gate|gating|shared_expert_gate|wg)(\.|$)")
 _ONE_EXPERT = re.compile(r"(^|\.)experts\.[0-9]+\.")
-_HEADS = ("lm_head", "embed_out")
+_EXPERTS = re.compile(r"(.*\.)?experts(?=\.|$)")
+_HEADS = ("lm_head", "embed_out", "head")
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")  # GPT-2's names. Some of its heirs use them for linear layers.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "btlm", "jais")
 
@@ -23,15 +24,21 @@ def is_router(module: str) -> bool:
     return _ROUTER.search(module) is not None
 
 
-def in_block(key: str) -> bool:
-    """Whether it belongs to a numbered layer."""
-    return _IN_BLOCK.search(f".{key}") is not None
+def in_block(module: str) -> bool:
+    """Whether it lies inside a numbered layer."""
+    return _IN_BLOCK.search(f".{module}") is not None
+
+
+def experts_of(name: str) -> str | None:
+    """The module that holds all of a layer's experts, if the name lies within one."""
+    match = _EXPERTS.match(name) if "experts" in name else None
+    return match[0] if match else None
 
 
 def kind_by_name(key: str, shape: Shape) -> Kind:
     module = module_of(key)
     last = module.rpartition(".")[2]
-    if len(shape) == 3 and "experts" in module.split("."):
+    if len(shape) == 3 and experts_of(module):
         return Kind.STACKED_EXPERTS
     if len(shape) != 2 or not key.endswith(".weight") or _NORM.search(last):
         return Kind.OTHER
@@ -53,5 +60,5 @@ def guess(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     if embeddings and Kind.HEAD not in kinds.values() and config.get("tie_word_embeddings", True):
         ties["lm_head.weight"] = max(embeddings, key=lambda key: shapes[key][0])
         kinds["lm_head.weight"] = Kind.HEAD
-    linear = (Kind.LINEAR, Kind.HEAD, Kind.ROUTER, Kind.EXPERT)
-    return Structure("names", kinds, ties, linears={module_of(key) for key, kind in kinds.items() if kind in linear})
+    linears = {module_of(key) for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)}
+    return Structure("names", kinds, matrices_among(kinds, shapes), ties, linears=linears)

@@ -25,18 +25,19 @@ class Routes:
         self.model, self.state = model, model.state_dict()
         self.renamings: list[Any] = []
         self.converters: list[Any] = []
+        self.own_rules: list[Any] = []  # Without those for old spellings that every model accepts.
+        self.substitutions: dict[str, str] = {}
         try:
             from transformers.conversion_mapping import get_model_conversion_mapping
         except ImportError:  # Before version 5, keys were only renamed, by this table.
             self.substitutions = dict(getattr(model, "_checkpoint_conversion_mapping", {}))
             return
-        self.substitutions = {}
         self.own_rules = get_model_conversion_mapping(model, add_legacy=False)
         for rule in get_model_conversion_mapping(model):
             (self.converters if hasattr(rule, "operations") else self.renamings).append(rule)
 
     def route(self, key: str) -> Route:
-        name = self._renamed(key)
+        name = self.renamed(key)
         for converter in self.converters:
             converted, pattern = converter.rename_source_key(name)
             if pattern is not None:
@@ -48,12 +49,13 @@ class Routes:
     def key_for(self, name: str) -> str:
         """The key that `save_pretrained` would give a parameter that is not rearranged."""
         key = name
-        for rule in reversed(getattr(self, "own_rules", ())):
+        for rule in reversed(self.own_rules):
             if not hasattr(rule, "operations") and type(rule).__name__ != "PrefixChange":
                 key, _ = rule.reverse_transform().rename_source_key(key)
         return key if self.route(key).names == (name,) else name
 
-    def _renamed(self, key: str) -> str:
+    def renamed(self, key: str) -> str:
+        """Whether or not the model has such a parameter."""
         for pattern, replacement in self.substitutions.items():
             if re.search(pattern, key):
                 return re.sub(pattern, replacement, key)

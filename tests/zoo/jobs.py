@@ -78,7 +78,9 @@ def merge(specimen, source, out, embedding=False):
     with making_the_reference():
         base = load(specimen, source)
         embedded = [name for name, module in base.named_modules() if module is base.get_input_embeddings()]
-        adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=embedded if embedding else "all-linear"))
+        adapted = peft.get_peft_model(
+            base, peft.LoraConfig(r=4, target_modules=embedded if embedding else "all-linear")
+        )
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.data.normal_(std=0.05)

@@ -97,9 +97,9 @@ def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: 
     for parameter in parameters:
         found = [unused.pop(name) for name in parameter.names if name in unused]
         if not found:
-            missing += (
-                [] if all(name.endswith("rotary_emb.inv_freq") for name in parameter.names) else parameter.names[:1]
-            )
+            derived = all(name.endswith("rotary_emb.inv_freq") for name in parameter.names)
+            if not derived:
+                missing.append(parameter.names[0])
             continue
         if any(other[1:] != found[0][1:] for other in found) and not runner.same([(found[0], o) for o in found[1:]]):
             raise FastconvError(
@@ -119,16 +119,16 @@ def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: 
         )
 
 
-def _check_shape(parameter: Parameter, output: Output) -> None:
-    if parameter.shape != output.shape:
+def check_shape(parameter: Parameter, key: str, shape: tuple[int, ...]) -> None:
+    if parameter.shape != shape:
         raise TargetMismatch(
-            f"{output.key} has shape {list(parameter.shape)}, but the checkpoint gives {list(output.shape)}. "
+            f"{key} has shape {list(parameter.shape)}, but the checkpoint gives {list(shape)}. "
             "Check tp, and that the model was built from this checkpoint's config."
         )
 
 
 def _cast(parameter: Parameter, output: Output) -> Output:
-    _check_shape(parameter, output)
+    check_shape(parameter, output.key, output.shape)
     dtype = dtype_of(parameter.tensor, output.key)
     if output.quantized_from and not parameter.tensor.is_contiguous():
         raise FastconvError(f"{output.key} must be contiguous to receive quantized values.")
@@ -145,7 +145,7 @@ def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -
     if (settings.quant_type, settings.blocksize) != ("nf4", SCHEMES["nf4"].columns):
         raise FastconvError(f"{output.key} is a 4-bit layer, but only NF4 with blocks of 64 can be filled.")
     if output.key + NF4_STATE not in unused:
-        _check_shape(parameter, output)
+        check_shape(parameter, output.key, output.shape)
         SCHEMES["nf4"].check(output, "Keep this layer unquantized.")
         return [output]
     if 2 * output.size != torch.Size(parameter.shape).numel():

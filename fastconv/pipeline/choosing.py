@@ -1,0 +1,176 @@
+"""Chooses the weights that --quant applies to: those that the loaders of its result can take quantized."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from fastconv.errors import FastconvError, listed
+from fastconv.formats.base import Notes
+from fastconv.io.dtypes import BF16, CASTABLE, DType
+from fastconv.pipeline import module_lists
+from fastconv.pipeline.module_lists import BITSANDBYTES, COMPRESSED_TENSORS, PLAIN_IN_VLLM
+from fastconv.planning.binding import Weights
+from fastconv.planning.compose import Composer
+from fastconv.planning.layout import Rank
+from fastconv.planning.model import Model, TensorId
+from fastconv.planning.plan import Output
+from fastconv.quant.schemes import Scheme
+from fastconv.structure import Kind, module_of, structure_of
+from fastconv.structure.names import experts_of, in_block
+
+_ADVICE = "Leave it out with --skip, or choose another scheme."
+_NO_NF4_EXPERTS = "an expert's matrix, which loaders cannot take in NF4"
+_FUSED_IN_VLLM = {
+    "qkv": ("q_proj", "k_proj", "v_proj"),
+    "gate_up": ("gate_proj", "up_proj"),
+    "qkv_a": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+# Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
+_EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
+
+
+def method_of(scheme: Scheme) -> str:
+    return str(scheme.config(BF16, [], None)["quant_method"])
+
+
+def needs_experts_apart(model: Model, method: object) -> bool:
+    return method in _EXPERTS_APART.get(str(model.text_config.get("model_type")), ())
+
+
+def spelled_for(model: Model, method: object) -> Model:
+    """The model, to be written as loaders expect it under this `quant_method`."""
+    if model.generic or not needs_experts_apart(model, method):
+        return model
+    return replace(model, spellings=[model.table, model.table])
+
+
+class Choice:
+    """By Hugging Face's modules, whatever the target.
+
+    tensors: The logical tensors to quantize.
+    keys: The same, as stored.
+    """
+
+    def __init__(self, weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> None:
+        model = weights.model
+        table = model.spellings[0] if model.spellings else model.table
+        self.model, self.scheme, self.skip = model, scheme, skip
+        self.method = method_of(scheme)
+        self.structure = structure_of(model, notes.warnings, table=table)
+        self.shared = {*self.structure.ties, *self.structure.ties.values()}
+
+        composer = Composer(weights, table, model.unsharded, None)
+        rank_map = composer.rank_map(Rank())
+        slots = {slot.key: slot for slot in composer.slots(rank_map)}
+        outputs = {key: composer.output(rank_map, slot) for key, slot in slots.items()}
+        self.reasons = {key: why for key, output in outputs.items() if (why := self._why_left_alone(output))}
+        self.keys = {key for key in outputs if key not in self.reasons}
+        self._keep_experts_alike(notes)
+        self.entries = self._settle_entries(weights.main_dtype())
+        self.tensors: set[TensorId] = set()
+        for key in filter(self.keys.__contains__, outputs):
+            scheme.check(outputs[key], _ADVICE)
+            self.tensors.update(composer.held(rank_map, slots[key]))
+
+        total = sum(output.size for output in outputs.values())
+        notes.quantized_share = sum(outputs[key].size for key in self.keys) / max(total, 1)
+        notes.unquantized |= self.reasons
+        notes.warnings += self._warnings(outputs, total)
+
+    def config(self, dtype: DType) -> dict[str, Any]:
+        return self.scheme.config(dtype, self.entries, None)
+
+    def _why_left_alone(self, output: Output) -> str | None:
+        key, structure = output.key, self.structure
+        kind, module = structure.kinds[key], module_of(key)
+        in_memory = [module_of(name) for name in structure.names_of(key)]
+        if kind not in (Kind.LINEAR, Kind.EXPERT):
+            return kind.value
+        if output.dtype not in CASTABLE or 0 in output.shape:
+            return Kind.OTHER.value
+        if not all(map(in_block, (module, *in_memory))):
+            return "a layer outside the repeated blocks"
+        if self._is_skipped(key):
+            return "matched by --skip"
+        if key in self.shared:
+            return "shared by several layers"
+        if key in structure.fp32 or module.endswith(PLAIN_IN_VLLM):
+            return "a layer that loaders keep in full precision"
+        if kind is Kind.EXPERT:
+            stacked_on_load = not needs_experts_apart(self.model, self.method)
+            return _NO_NF4_EXPERTS if self.method == BITSANDBYTES and stacked_on_load else None
+        if key in structure.rearranged:
+            return "split or rearranged by transformers as it loads"
+        # Under the other methods transformers swaps the whole layer for one that holds codes.
+        if self.method != COMPRESSED_TENSORS:
+            if any(name in structure.subclassed for name in in_memory):
+                return "a linear layer of the model's own, which transformers does not replace"
+            if any(name in structure.read_directly for name in in_memory):
+                return "read directly by the model's code, which would get the codes"
+        return None
+
+    def _is_skipped(self, key: str) -> bool:
+        return self.skip is not None and any(re.search(self.skip, name) for name in (key, module_of(key)))
+
+    def _leave(self, keys: list[str], why: str) -> None:
+        self.reasons |= dict.fromkeys(keys, why)
+        self.keys.difference_update(keys)
+
+    def _keep_experts_alike(self, notes: Notes) -> None:
+        """Loaders stack a layer's experts, so they are all quantized or none is."""
+        groups: dict[str | None, list[str]] = defaultdict(list)
+        for key, kind in self.structure.kinds.items():
+            if kind is Kind.EXPERT:
+                groups[experts_of(key) or module_of(module_of(module_of(key)))].append(key)
+        mixed = [name for name, keys in groups.items() if len({key in self.keys for key in keys}) > 1]
+        for name in mixed:
+            self._leave([key for key in groups[name] if key in self.keys], "stacked with an expert that is skipped")
+        if mixed:
+            notes.warnings.append(
+                f"--skip matches only some matrices of {listed(list(map(str, mixed)), 2)}. Loaders need a layer's "
+                "experts alike, so none of them is quantized."
+            )
+
+    def _settle_entries(self, dtype: DType) -> list[str]:
+        """transformers takes an entry for any name that ends with it, so one entry may cover two modules."""
+        while True:
+            entries = module_lists.entries(self.structure, self.keys, self.method)
+            config = self.scheme.config(dtype, entries, None)
+            wrong = list(module_lists.compare(self.structure, self.keys, config))
+            covered = [key for mismatch in wrong for key in mismatch.keys if key in self.keys]
+            if not wrong:
+                return entries
+            if not covered:
+                raise FastconvError(f"{module_lists.sentences(wrong)[0]} Choose another scheme.")
+            self._leave(covered, "named too like a layer that is left alone for loaders to tell them apart")
+
+    def _warnings(self, outputs: dict[str, Output], total: int) -> list[str]:
+        if not self.keys:
+            return ["no weight of this model could be quantized, so the output is not quantized."]
+        warnings = []
+        if self.skip is not None and not any(map(self._is_skipped, self.structure.kinds)):
+            warnings.append(f"--skip {self.skip} matches nothing. Names are those in the files, as {min(self.keys)}.")
+        if mixed := self._partly_fused():
+            warnings.append(f"{listed(mixed, 2)} is left partly quantized. vLLM fuses those, and cannot load this.")
+        experts = [key for key, why in self.reasons.items() if why in (Kind.STACKED_EXPERTS.value, _NO_NF4_EXPERTS)]
+        if experts:
+            share = sum(outputs[key].size for key in experts) / total
+            warnings.append(
+                f"loaders cannot take this model's experts as {self.scheme.name}, so they stay as they are and are "
+                f"listed as ignored: {listed(experts, 2)}, which is {share:.0%} of the model."
+            )
+        return warnings
+
+    def _partly_fused(self) -> list[str]:
+        group_of = {name: group for group, names in _FUSED_IN_VLLM.items() for name in names}
+        choices: dict[str, set[bool]] = defaultdict(set)
+        for key in self.structure.matrices:
+            parent, _, name = module_of(key).rpartition(".")
+            if name in group_of:
+                choices[f"{parent} ({group_of[name]})"].add(key in self.keys)
+        return sorted(group for group, chosen in choices.items() if len(chosen) > 1)

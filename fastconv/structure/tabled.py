@@ -1,0 +1,56 @@
+"""A model's structure according to its family's tables. It needs neither torch nor transformers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from fastconv.io.view import Shape
+from fastconv.planning.model import Model, TensorId
+from fastconv.planning.placement import Slot
+from fastconv.planning.table import Row
+from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
+from fastconv.structure.names import kind_by_name
+
+
+def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
+    loaded_rows: dict[str, list[Row]] = defaultdict(list)
+    for row in model.spellings[1].rows if model.spellings else ():
+        for part in row.parts:
+            loaded_rows[part].append(row)
+    kind_of: dict[Row, Kind] = {}
+    kinds, renamed, rearranged = {}, {}, set()
+    for slot in slots:
+        if slot.row not in kind_of:  # A table's keys are known, so their names are a sure guide.
+            kind_of[slot.row] = kind_by_name(slot.key, shapes[slot.key])
+        kinds[slot.key] = kind_of[slot.row]
+        rows = [row for part in slot.row.parts for row in loaded_rows[part] if _is_at(row, slot)]
+        names = tuple(dict.fromkeys(row.key.format(**slot.position) for row in rows))
+        if names and names != (slot.key,):
+            renamed[slot.key] = names
+        if any(row.pattern != slot.row.pattern for row in rows):
+            rearranged.add(slot.key)
+    linear_keys = [key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)]
+    return Structure(
+        "table",
+        kinds,
+        matrices_among(kinds, shapes),
+        _ties(model),
+        renamed,
+        rearranged,
+        fp32={slot.key for slot in slots if slot.row.part in model.full_precision},
+        linears={module_of(name) for key in linear_keys for name in renamed.get(key, (key,))},
+        prefix=model.prefix,
+    )
+
+
+def _is_at(row: Row, slot: Slot) -> bool:
+    return row.layers is None or slot.position.get("layer") in row.layers
+
+
+def _ties(model: Model) -> dict[str, str]:
+    return {
+        model.key_of(TensorId(copy, position)): model.key_of(TensorId(original, ()))
+        for copy, original in model.ties.items()
+        for position in model.positions(copy)
+    }
