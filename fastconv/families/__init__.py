@@ -87,8 +87,8 @@ def describe(config: Config, origin: object, headers: Headers | None = None, opa
     if family is None:
         raise _unknown(config, origin, headers)
     model = family.describe(config, origin, headers)
-    if headers.table == HF and passthrough.is_headless(model, headers):
-        return passthrough.describe(config, headers, "without a head")
+    if headers.table == HF and (reason := passthrough.why_no_table(model, headers)):
+        return passthrough.describe(config, headers, reason)
     return model
 
 

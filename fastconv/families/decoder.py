@@ -27,7 +27,13 @@ SAMPLE = {
     "vocab_size": 256,
 }
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-_DROPS = (Drop("*.rotary_emb.inv_freq", "follows from the rope settings"),)
+_ROPE_BUFFERS = ("inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_cos_cached", "_sin_cached")
+_DROPS = (
+    *(Drop(f"*.rotary_emb.{name}", "follows from the rope settings") for name in _ROPE_BUFFERS),
+    *(Drop(f"*.self_attn.{name}", "a causal mask") for name in ("bias", "masked_bias")),
+    Drop("*.causal_mask", "a causal mask"),
+    Drop("*.position_ids", "follows from the number of positions"),
+)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ import re
 
 from fastconv.errors import FastconvError
 from fastconv.planning.infer_sizes import Headers
-from fastconv.planning.model import HF, Config, Model
+from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
 from fastconv.planning.table import Row, Table
+
+_CAUSAL = re.compile(r"For(CausalLM|ConditionalGeneration)$")
+_HEAD_NAME = re.compile(r"head|score|classifier|qa_outputs|pool|proj|linear|dense|reward|value")
 
 # In these models the attention and MLP layers are Conv1D, whose weights are stored [in, out].
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -18,7 +21,7 @@ def has_other_head(config: Config) -> bool:
     """A family's table is that of its causal language model, not of a classifier on the same decoder."""
     architectures = config.get("architectures")
     return isinstance(architectures, list) and any(
-        re.search("For(Sequence|Token|Question)", str(a)) for a in architectures
+        re.search("For(Sequence|Token|Question|MultipleChoice)", str(a)) for a in architectures
     )
 
 
@@ -28,10 +31,27 @@ def is_base_model(config: Config) -> bool:
     return isinstance(architectures, list) and len(architectures) == 1 and str(architectures[0]).endswith("Model")
 
 
-def is_headless(model: Model, headers: Headers) -> bool:
-    """Only a base model may be: for any other class, a missing head is damage."""
-    heads = [row.key for row in model.table.rows if row.unless_tied and row.part not in model.ties]
-    return is_base_model(model.config) and any(key not in headers.chunks[0] for key in heads)
+def why_no_table(model: Model, headers: Headers) -> str:
+    """What sets a sound checkpoint apart from the causal language model of its family's table; else nothing."""
+    if not model.spellings:
+        return ""
+    stored = headers.chunks[0].keys()
+    rows = [row for table in model.spellings for row in table.rows]
+    known = {_top(key) for row in rows for key in (row.key, row.key.removeprefix(model.prefix))}
+    others = {_top(key) for key in stored if key.endswith(".weight")} - known
+    architectures = model.config.get("architectures")
+    is_causal = isinstance(architectures, list) and any(_CAUSAL.search(str(name)) for name in architectures)
+    if others and all(not is_causal or _HEAD_NAME.search(name) for name in others):
+        return f"with another head ({min(others)})"
+    # Embedding models are saved from the base model, whatever class they name. Otherwise a missing head is damage.
+    unprefixed = model.parts[EMBED].row.key.removeprefix(model.prefix) in stored
+    saved_from_base = is_base_model(model.config) or (bool(model.prefix) and unprefixed)
+    has_head = model.tied or any(row.key in stored for row in rows if row.part == HEAD)
+    return "without a head" if saved_from_base and not has_head else ""
+
+
+def _top(key: str) -> str:
+    return key.partition(".")[0]
 
 
 def is_conv1d(config: Config, module: str) -> bool:
