@@ -40,11 +40,7 @@ from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_device
 
 
-class Keywords(TypedDict, total=False):
-    tp: int
-    tp_rank: int
-    pp: int
-    pp_rank: int
+class SourceKeywords(TypedDict, total=False):
     dtype: object
     device: object
     quant: str | None
@@ -58,7 +54,14 @@ class Keywords(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
 
 
-class _Call(NamedTuple):
+class Keywords(SourceKeywords, total=False):
+    tp: int
+    tp_rank: int
+    pp: int
+    pp_rank: int
+
+
+class Call(NamedTuple):
     """The checked keywords of one call."""
 
     request: Request
@@ -67,7 +70,7 @@ class _Call(NamedTuple):
     keywords: Keywords
 
     @classmethod
-    def of(cls, src: StrPath, to: str, source: str | None, config: ConfigLike | None, given: Keywords) -> _Call:
+    def of(cls, src: StrPath, to: str, source: str | None, config: ConfigLike | None, given: Keywords) -> Call:
         if unknown := given.keys() - Keywords.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         get: Callable[..., Any] = given.get
@@ -114,7 +117,7 @@ def load(
     **keywords: Unpack[Keywords],
 ) -> dict[str, torch.Tensor]:
     """Exactly the tensors that `convert` would write for this rank. Each owns its memory."""
-    call = _Call.of(src, to, source, config, keywords)
+    call = Call.of(src, to, source, config, keywords)
     with translated_os_errors(), call.runner() as runner:
         return call.make_all(call.origin.open(call.request.dtype, runner.same), runner)
 
@@ -128,7 +131,7 @@ def stream(
     **keywords: Unpack[Keywords],
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """As `load`, a few tensors at a time: at most `max_memory`, or one tensor, is made ahead. They stay valid."""
-    call = _Call.of(src, to, source, config, keywords)
+    call = Call.of(src, to, source, config, keywords)
 
     def pairs() -> Iterator[Any]:
         with translated_os_errors(), call.runner() as runner:
@@ -161,7 +164,7 @@ def load_into(
 
     Every name and shape is checked before anything is written. Tensors on the meta device are made on `device`.
     """
-    call = _Call.of(src, to, source, config, keywords)
+    call = Call.of(src, to, source, config, keywords)
     found = parameters.parameters_of(target)
     if call.request.dtype is None and call.request.quant is None and not parameters.holds_quantized(found):
         call = call._replace(request=replace(call.request, dtype=parameters.main_dtype(found)))
@@ -207,7 +210,7 @@ def convert_state_dict(
     `config` is a Hugging Face config: a dict, a file or a transformers object. `device` defaults to that of the
     tensors, and those on a GPU never leave it.
     """
-    call = _Call.of("", to, source, None, keywords)
+    call = Call.of("", to, source, None, keywords)
     format = format_named(source, "source")
     given = given_config(getattr(config, "to_dict", lambda: config)()) or {}
     ranks = [state_dict] if isinstance(state_dict, Mapping) else list(state_dict)
