@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
 from fastconv.planning.table import Row, Table
@@ -33,16 +33,16 @@ def is_base_model(config: Config) -> bool:
 
 def why_no_table(model: Model, headers: Headers) -> str:
     """What sets a sound checkpoint apart from the causal language model of its family's table; else nothing."""
-    if not model.spellings:
+    if EMBED not in model.parts or HEAD not in model.parts:
         return ""
     stored = headers.chunks[0].keys()
-    rows = [row for table in model.spellings for row in table.rows]
+    rows = [row for table in (model.table, *model.spellings) for row in table.rows]
     known = {_top(key) for row in rows for key in (row.key, row.key.removeprefix(model.prefix))}
-    others = {_top(key) for key in stored if key.endswith(".weight")} - known
+    others = [key for key in stored if key.endswith(".weight") and _top(key) not in known]
     architectures = model.config.get("architectures")
     is_causal = isinstance(architectures, list) and any(_CAUSAL.search(str(name)) for name in architectures)
-    if others and all(not is_causal or _HEAD_NAME.search(name) for name in others):
-        return f"with another head ({min(others)})"
+    if others and all(not is_causal or _HEAD_NAME.search(_top(key)) for key in others):
+        return f"with another head ({listed(others)})"
     # Embedding models are saved from the base model, whatever class they name. Otherwise a missing head is damage.
     unprefixed = model.parts[EMBED].row.key.removeprefix(model.prefix) in stored
     saved_from_base = is_base_model(model.config) or (bool(model.prefix) and unprefixed)

@@ -210,6 +210,8 @@ def test_an_untied_base_model_goes_from_hf_to_hf_without_a_head(tmp_path):
     assert not any(info.values())
     assert "llama models without a head" in refusal(hf, "meta")
     edit_json(hf / "config.json", architectures=["LlamaForCausalLM"])
+    assert "llama models without a head" in refusal(hf, "meta")  # As embedding models are released.
+    save_hf(hf, read_json(hf / "config.json"), {f"model.{key}": tensor for key, tensor in read_hf(hf).items()})
     assert "lm_head.weight is missing" in refusal(hf)
 
 

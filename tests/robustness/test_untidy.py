@@ -224,7 +224,10 @@ BROKEN = {
     "legacy-truncated": (lambda f: cut(as_bin(f, _use_new_zipfile_serialization=False)), "model.bin", "cut short"),
     "missing-tensor": (without("model.layers.1.mlp.up_proj.weight"), "model.layers.1.mlp.up_proj.weight"),
     "missing-untied-head": (without("lm_head.weight"), "lm_head.weight"),
-    "extra-tensor": (edited(lambda t: t | {"v_head.summary.weight": torch.ones(1, 48)}), "v_head.summary.weight"),
+    "extra-tensor": (
+        edited(lambda t: t | {"model.layers.0.mlp.extra.weight": torch.ones(1, 48)}),
+        "model.layers.0.mlp.extra.weight",
+    ),
     "two-spellings": (edited(lambda t: t | {f"module.{NORM}": -t[NORM]}), NORM, "Keep one"),
     "config-wrong-size": (config(intermediate_size=96), "mlp", "96"),
     "config-too-few-layers": (config(num_hidden_layers=1), "model.layers.1"),
