@@ -5,7 +5,26 @@ from __future__ import annotations
 from functools import cache
 
 from fastconv.errors import FastconvError
-from fastconv.families import bloom, llama, mixtral, passthrough, phi3, qwen, video
+from fastconv.families import (
+    bloom,
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    llama4,
+    minimax,
+    mistral3,
+    mixtral,
+    passthrough,
+    phi3,
+    qwen,
+    qwen3_next,
+    qwen_vl,
+    smollm3,
+    video,
+)
 from fastconv.families.base import Family
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import HF, Config, Model
@@ -14,16 +33,16 @@ ENTRY_POINT = "fastconv.families"
 _MOST = 0.5  # Of a checkpoint's tensors.
 
 FAMILIES: list[Family] = [
-    llama.LLAMA,
-    llama.MISTRAL,
-    qwen.QWEN2,
-    qwen.QWEN3,
-    phi3.PHI3,
-    mixtral.MIXTRAL,
-    qwen.QWEN3_MOE,
-    bloom.BLOOM,
+    llama.LLAMA, llama4.LLAMA4_TEXT, llama4.LLAMA4,
+    llama.MISTRAL, mixtral.MIXTRAL, mistral3.MINISTRAL3, mistral3.MISTRAL3,
+    qwen.QWEN2, qwen.QWEN2_MOE, qwen.QWEN3, qwen.QWEN3_MOE,
+    qwen3_next.QWEN3_NEXT, qwen3_next.QWEN3_5_TEXT, qwen3_next.QWEN3_5_MOE_TEXT,
+    qwen_vl.QWEN2_5_VL, qwen_vl.QWEN3_VL, qwen_vl.QWEN3_VL_MOE, qwen_vl.QWEN3_5, qwen_vl.QWEN3_5_MOE,
+    deepseek.DEEPSEEK_V3, deepseek.KIMI_K2, glm.GLM4_MOE, minimax.MINIMAX_M2, gpt_oss.GPT_OSS,
+    gemma.GEMMA2, gemma.GEMMA3_TEXT, gemma.GEMMA3,
+    phi3.PHI3, granite.GRANITE, smollm3.SMOLLM3, bloom.BLOOM,
     *video.FAMILIES,
-]
+]  # fmt: skip
 
 
 def all_families() -> list[Family]:
@@ -73,6 +92,11 @@ def family_of(config: Config, headers: Headers) -> Family | None:
     if len(exact) > 1:
         raise FastconvError(f"{headers.origin}: this could be {' or '.join(exact)}. Pass its config with --config.")
     return likeliest if recognized else None
+
+
+def may_not_fit(config: Config) -> bool:
+    """Whether a sound checkpoint of this config may differ from its family's table."""
+    return any(family.is_named_by(config) and not family.exhaustive for family in FAMILIES)
 
 
 def describe(config: Config, origin: object, headers: Headers | None = None, opaque: bool = False) -> Model:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastconv.errors import FastconvError
@@ -43,6 +43,11 @@ def flag_field(config: Mapping[str, Any], name: str) -> bool:
     if value not in (None, True, False):
         raise FastconvError(f"{name} is {value!r}, but must be true or false.")
     return bool(value)
+
+
+def count_field(config: Mapping[str, Any], name: str) -> int:
+    """As `size_field`, but it may be zero or left out."""
+    return size_field(config, name) if config.get(name) else 0
 
 
 def layers_field(config: Mapping[str, Any], name: str) -> list[int]:
@@ -98,9 +103,20 @@ def with_both_rope_spellings(config: Config, default_theta: float = 10000.0) -> 
     return config | top | {"rope_scaling": old or None, "rope_parameters": rope}
 
 
+def with_rope_default(scaling: Mapping[str, Any]) -> Callable[[Config, float], Config]:
+    """As `with_both_rope_spellings`, for a family that scales its rope unless the config says otherwise."""
+
+    def spelled_out(config: Config, theta: float) -> Config:
+        stated = config.get("rope_scaling") or config.get("rope_parameters") is not None
+        return with_both_rope_spellings(config if stated else config | {"rope_parameters": dict(scaling)}, theta)
+
+    return spelled_out
+
+
 def rope_scaling(config: Config) -> dict[str, Any] | None:
     """The scaling's own settings with its `rope_type`, or None. The config must have both spellings."""
     rope = config.get("rope_parameters") or {"rope_type": "default"}
+    rope = rope.get("full_attention", rope)  # Where kinds of layer have a rope each, only this one is scaled.
     if rope["rope_type"] == "default":
         return None
     return {name: value for name, value in rope.items() if name not in ("rope_theta", "partial_rotary_factor", "type")}

@@ -41,6 +41,7 @@ class Decoder:
     """An embedding, layers made of `blocks`, a norm and a head.
 
     theta, defaults: Those of the family's config class in transformers.
+    rope: Spells out a config's rope settings, given `theta`.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Decoder:
     theta: float
     defaults: Mapping[str, Any]
     dialects: Mapping[str, Dialect]
+    rope: Callable[[Config, float], Config] = with_both_rope_spellings
 
     def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
         try:
@@ -57,7 +59,7 @@ class Decoder:
 
     def compose(self, config: Config) -> tuple[Config, Block]:
         """The config with its defaults spelled out, and the whole model as one block."""
-        config = with_both_rope_spellings(with_defaults(config, self.defaults), self.theta)
+        config = self.rope(with_defaults(config, self.defaults), self.theta)
         number_field(config, "rms_norm_eps")
         sizes = {
             "dim": size_field(config, "hidden_size", MAX_HIDDEN_SIZE),
@@ -73,17 +75,19 @@ class Decoder:
         return config, joined([first, *self.blocks(config), Block(last, dialects=self.dialects)])
 
 
-def assemble(name: str, config: Config, whole: Block, prefix: str = "model.") -> Model:
+def assemble(name: str, config: Config, whole: Block, prefix: str = "model.", others: Sequence[Dialect] = ()) -> Model:
+    """`others` are further ways in which transformers may have stored it."""
     dialects, plain = dict(whole.dialects), Table(whole.rows, _DROPS)
     saved, loaded = dialects.pop(HF, Dialect()), dialects.pop(LOADED, Dialect())
+    own = replace(saved, rows=()).applied(plain)  # With experts apart, as quantizers store them.
     return Model(
         name,
         config,
         whole.sizes,
-        replace(saved, rows=()).applied(plain),
+        own,
         whole.ties,
         prefix,
-        spellings=[saved.applied(plain), loaded.applied(plain)],
+        spellings=[*(spelling.applied(plain) for spelling in (saved, loaded, *others)), own],
         dialects=dialects,
         features=whole.features,
         full_precision=whole.full_precision,
@@ -98,11 +102,14 @@ def decoder(
     dialects: Mapping[str, Dialect] | None = None,
     *,
     theta: float = 1e4,
+    rope: Callable[[Config, float], Config] = with_both_rope_spellings,
+    sample: Config | None = None,
     exhaustive: bool = False,
     **defaults: Any,
 ) -> Family:
     """`name` is its `model_type`. See `Decoder` and `Family` for the rest."""
     defaults = {"architectures": [architecture], **_DEFAULTS, **defaults}
     dialects = merged(dialects or {})
-    describe = Decoder(name, blocks, theta, defaults, dialects)
-    return Family(name, (name,), describe, dialects, sample=SAMPLE | {"model_type": name}, exhaustive=exhaustive)
+    describe = Decoder(name, blocks, theta, defaults, dialects, rope)
+    sample = SAMPLE | (sample or {}) | {"model_type": name}
+    return Family(name, (name,), describe, dialects, sample=sample, exhaustive=exhaustive)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
 from fastconv.families.config import flag_field
 from fastconv.families.decoder import decoder
-from fastconv.planning.model import EMBED, HEAD, Config
-
-__all__ = ["EMBED", "HEAD", "LLAMA", "MISTRAL", "llama_blocks"]
+from fastconv.planning.model import Config
 
 
 def llama_blocks(config: Config) -> list[Block]:

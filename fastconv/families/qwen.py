@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, experts, mlp, norms
-from fastconv.families.blocks.mlp import expert_count
+from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
+from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.config import flag_field, layers_field, size_field
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
+from fastconv.planning.table import Row
 
 _DEFAULTS: Config = {"max_position_embeddings": 32768, "use_sliding_window": False}
 _DENSE = {
@@ -21,6 +22,10 @@ _IGNORED_BIASES = {
         refusal="RTP-LLM's Qwen3 drops self_attn.q_proj.bias and the other biases of attention_bias=true."
     ),
 }
+_VLLM_QWEN2_SHARED = (
+    *vllm_shared_rows(f"{VLLM_SHARED}.shared_experts"),
+    Row(f"{VLLM_SHARED}.gate.weight", "shared_router.weight", "1 dim"),
+)
 
 
 def _qwen3_attention(config: Config) -> list[Block]:
@@ -28,16 +33,18 @@ def _qwen3_attention(config: Config) -> list[Block]:
     return [attention(config, bias, bias, qk_norm=True), Block(dialects=_IGNORED_BIASES if bias else {})]
 
 
-def mixed_mlps(config: Config, *sparse_blocks: Block) -> list[Block]:
-    """The given blocks in the layers that have experts, and a dense MLP in the others."""
-    layers, step = range(size_field(config, "num_hidden_layers")), config.get("decoder_sparse_step", 1)
-    step = size_field({"decoder_sparse_step": step}, "decoder_sparse_step")
-    dense = {layer for layer in layers if (layer + 1) % step} | set(layers_field(config, "mlp_only_layers"))
-    dense &= set(layers)
-    if not dense:
-        return list(sparse_blocks)
-    sparse = [block.on(set(layers) - dense) for block in sparse_blocks]
-    return [mlp(config).on(dense), *sparse, Block(features=["mixed_layers"])]
+def sparse_layers(config: Config) -> list[int]:
+    """Those that have experts."""
+    step = size_field({"decoder_sparse_step": 1, **config}, "decoder_sparse_step")
+    dense = layers_field(config, "mlp_only_layers")
+    return [layer for layer in range(step - 1, size_field(config, "num_hidden_layers"), step) if layer not in dense]
+
+
+def gated_mixture(config: Config, default_count: int) -> list[Block]:
+    """Routed experts, and a shared one with a gate."""
+    config["num_experts"] = expert_count(config, default_count)
+    width = size_field(config, "shared_expert_intermediate_size")
+    return [experts(config), shared_expert(width, "shared_expert", gated=True)]
 
 
 def _qwen2(config: Config) -> list[Block]:
@@ -48,10 +55,15 @@ def _qwen3(config: Config) -> list[Block]:
     return [norms(), *_qwen3_attention(config), mlp(config)]
 
 
-def _qwen3_moe(config: Config) -> list[Block]:
+def _qwen2_moe(config: Config) -> list[Block]:
+    mlps = mixed_mlps(config, sparse_layers(config), gated_mixture(config, 60))
+    return [norms(), attention(config, qkv_bias=flag_field(config, "qkv_bias")), mlps]
+
+
+def qwen3_moe_blocks(config: Config) -> list[Block]:
     # transformers 4 knows only the second name.
     config["num_local_experts"] = config["num_experts"] = expert_count(config, 128)
-    return [norms(), *_qwen3_attention(config), *mixed_mlps(config, experts(config))]
+    return [norms(), *_qwen3_attention(config), mixed_mlps(config, sparse_layers(config), [experts(config)])]
 
 
 QWEN2 = decoder("qwen2", "Qwen2ForCausalLM", _qwen2, _DENSE, exhaustive=True, **_DEFAULTS, num_key_value_heads=32)
@@ -66,10 +78,23 @@ QWEN3 = decoder(
     head_dim=128,
     attention_bias=False,
 )
+QWEN2_MOE = decoder(
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    _qwen2_moe,
+    {"vllm": Dialect(_VLLM_QWEN2_SHARED)},
+    **_DEFAULTS,
+    num_key_value_heads=16,
+    qkv_bias=True,
+    moe_intermediate_size=1408,
+    shared_expert_intermediate_size=5632,
+    num_experts_per_tok=4,
+    norm_topk_prob=False,
+)
 QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
-    _qwen3_moe,
+    qwen3_moe_blocks,
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

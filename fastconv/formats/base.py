@@ -214,6 +214,10 @@ class Format(ABC):
         """The table's names for stored keys that are spelled another way."""
         return {}
 
+    def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
+        """The layout and options to write with, where the format has two ways to ask for one thing."""
+        return layout, options
+
     def arrange(self, model: Model, layout: Layout) -> Layout:
         """Decides which layers each stage gets."""
         return layout.fitted(model.counts)

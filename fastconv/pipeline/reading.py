@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fastconv.families import FAMILIES, class_of, describe
+from fastconv.errors import FastconvError
+from fastconv.families import FAMILIES, class_of, describe, may_not_fit, passthrough
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, Notes, Options, Source
 from fastconv.formats.folders import renamed
@@ -20,7 +21,8 @@ from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout
-from fastconv.planning.model import Config, Model, TensorId
+from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
+from fastconv.planning.table import Row, Table
 from fastconv.quant.stored import QUANTIZATION, Packing, unpacked
 
 
@@ -96,21 +98,44 @@ def open_stored(
     """Finds the model in stored tensors, wherever they lie."""
     checkpoint, packing = _unpacked(checkpoint, dtype)
     origin, headers = checkpoint.config_origin, _headers(format, checkpoint)
-    model = describe(checkpoint.config, origin, headers, opaque=packing is not None and packing.unsupported is not None)
-    format.check(model)
+    opaque = packing is not None and packing.unsupported is not None
+    try:
+        model = describe(checkpoint.config, origin, headers, opaque)
+        layout, table, weights = _bound(format, model, checkpoint, headers, source)
+    except FastconvError as error:
+        if headers.table != HF or not may_not_fit(checkpoint.config):
+            raise
+        misfit = str(error).splitlines()[0].removesuffix(".")
+        model = passthrough.describe(checkpoint.config, headers, f"like this one ({misfit})")
+        layout, table, weights = _bound(format, model, checkpoint, headers, source)
+        source.notes.warnings.append(f"{misfit}. So its tensors are carried over as they are, unchecked.")
     _note_unknown_class(model, origin, source.notes)
+    widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
+    _settle_ties(weights, widened, source)
+    _settle_dtypes(weights, widened, source, record)
+    source.notes.dropped.update(weights.dropped)
+    return Opened(None, format, layout, weights, source.notes, packing)
+
+
+def _bound(
+    format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source
+) -> tuple[Layout, Table, Weights]:
+    format.check(model)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
     shards = [
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards
     ]
     options = {**source.options, **checkpoint.options}
     table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
-    weights = bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
-    widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
-    _settle_ties(weights, widened, source)
-    _settle_dtypes(weights, widened, source, record)
-    source.notes.dropped.update(weights.dropped)
-    return Opened(None, format, layout, weights, source.notes, packing)
+    for start in model.optional:
+        if not _stores_any(shards, [row for row in table.rows if row.part.startswith(start)]):
+            model = model.without(start)
+    return layout, table, bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
+
+
+def _stores_any(shards: Sequence[Shard], rows: Sequence[Row]) -> bool:
+    keys = [row.global_key.format(**dict.fromkeys(row.fields, 0)) for row in rows]
+    return any(key in shard.tensors for shard in shards for key in keys)
 
 
 def _unpacked(checkpoint: Checkpoint, dtype: DType | None) -> tuple[Checkpoint, Packing | None]:
@@ -158,8 +183,9 @@ def _settle_ties(weights: Weights, widened: Collection[str], source: Source) -> 
         pair = first, logical_output(weights, copy, first.dtype if rounded else None)
         if source.same([pair], f"{pair[1].key} equals {pair[0].key}, as the config says", otherwise=True):
             del weights.tensors[copy]
-        else:
-            weights.model = model.untied()
+            continue
+        weights.model = weights.model.untied(part)
+        if part == HEAD:
             source.notes.warnings.append(
                 f"the config ties {pair[1].key} to {pair[0].key}, but they differ. Both are kept, and "
                 "tie_word_embeddings is now false."

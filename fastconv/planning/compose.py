@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
-from fastconv.io.dtypes import CASTABLE, FP32, DType
+from fastconv.io.dtypes import BF16, CASTABLE, FP16, FP32, DType
 from fastconv.io.view import dense_strides
 from fastconv.planning.binding import Weights, generated
 from fastconv.planning.layout import Layout, Rank
@@ -25,7 +25,10 @@ def check_table(model: Model, table: Table, layout: Layout, format_name: str) ->
     rows = [row for row in table.rows if all(part in model.parts for part in row.parts)]
     held = {part for row in rows for part in row.parts} | set(model.ties)
     held |= {name for name, part in model.parts.items() if any(drop.matches(part.row.key) for drop in table.drops)}
-    if lost := [TensorId(name, (0,) * len(part.row.fields)) for name, part in model.parts.items() if name not in held]:
+    left_out = tuple(model.left_out_by(table))
+    homeless = [name for name in model.parts if name not in held and not name.startswith(left_out)]
+    if homeless:
+        lost = [TensorId(name, model.positions(name)[0]) for name in homeless]
         raise TargetMismatch(
             f"{format_name} has no place for {listed([model.key_of(tensor) for tensor in lost])} of this "
             f"{model.family} model. Choose another format; `fastconv formats` lists them."
@@ -42,6 +45,7 @@ class Composer:
         self.weights, self.table, self.layout, self.dtype = weights, table, layout, dtype
         self.main_dtype = dtype or weights.main_dtype()
         self.widened: list[str] = []  # Keys that fuse parts of different dtypes.
+        self.spared: list[str] = []  # Keys that stay fp32 despite `dtype`.
 
     def rank_map(self, rank: Rank) -> RankMap:
         return RankMap(self.weights.model, self.table, self.layout, rank)
@@ -94,6 +98,9 @@ class Composer:
 
     def _dtype(self, slot: Slot, dtypes: set[DType]) -> DType:
         wanted = slot.row.dtype or self.dtype
+        if wanted in (BF16, FP16) and dtypes == {FP32} and slot.row.part in self.weights.model.full_precision:
+            self.spared.append(slot.key)
+            return FP32
         if all(dtype in CASTABLE for dtype in dtypes):
             if wanted is None and len(dtypes) > 1:
                 self.widened.append(slot.key)

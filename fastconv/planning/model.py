@@ -96,6 +96,9 @@ class Model:
     def config_as_written(self, dtype: DType) -> Config:
         """Only transformers keeps the dtype in a config; diffusers warns of fields that it does not know."""
         config = {name: value for name, value in self.config.items() if name != "transformers_weights"}
+        for name in ("text_config", "vision_config"):
+            if isinstance(nested := config.get(name), dict):
+                config[name] = nested | {key: dtype.torch for key in ("dtype", "torch_dtype") if nested.get(key)}
         return config | {
             name: dtype.torch for name in ("dtype", "torch_dtype") if name in config or not self.is_diffusers
         }
@@ -128,8 +131,33 @@ class Model:
             for position in self.positions(part):
                 yield TensorId(part, position)
 
-    def untied(self) -> Model:
-        return replace(self, config=self.config | {"tie_word_embeddings": False}, ties={})
+    def untied(self, part: str = HEAD) -> Model:
+        """With `part` as a tensor of its own."""
+        config = self.config
+        if part == HEAD:
+            untying = {"tie_word_embeddings": False}
+            config = config | untying
+            if "tie_word_embeddings" in self.text_config and self.text_config is not self.config:
+                config["text_config"] = self.text_config | untying
+        return replace(self, config=config, ties={copy: of for copy, of in self.ties.items() if copy != part})
+
+    def without(self, start: str) -> Model:
+        """Without one of its `optional` groups."""
+
+        def kept(table: Table) -> Table:
+            return replace(table, rows=[row for row in table.rows if not row.part.startswith(start)])
+
+        return replace(
+            self,
+            table=kept(self.table),
+            spellings=[kept(table) for table in self.spellings],
+            ties={copy: of for copy, of in self.ties.items() if not copy.startswith(start)},
+            optional={other: what for other, what in self.optional.items() if other != start},
+        )
+
+    def left_out_by(self, table: Table) -> list[str]:
+        """The `optional` groups that a table has no rows for."""
+        return [start for start in self.optional if not any(row.part.startswith(start) for row in table.rows)]
 
     def size(self, axis: str) -> int:
         return extents(axis, self.sizes)[0].size

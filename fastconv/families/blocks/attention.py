@@ -9,10 +9,12 @@ from __future__ import annotations
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block, projection
 from fastconv.families.config import size_field
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 
 ATTENTION = f"{LAYER}.self_attn"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def head_sizes(heads: int, kv_heads: int, head_dim: int) -> dict[str, int | str]:
@@ -54,3 +56,35 @@ def norms() -> Block:
             Row(f"{LAYER}.post_attention_layernorm.weight", "mlp_norm.weight", "dim"),
         ]
     )
+
+
+def gated_attention(config: Config) -> Block:
+    """Each query head is followed by a gate for its output. q and k have norms."""
+    gated = "(q: channel | q_gate: channel)"
+    query = Row(f"{ATTENTION}.q_proj.weight", "*.weight", f"(head {gated}) dim")
+    fused = f"([head] {gated} | k: [kv_head kv_copy] channel | v: [kv_head kv_copy] channel) dim"
+    plain = attention(config, qk_norm=True)
+    rows = [query, *(row for row in plain.rows if row.part != "q.weight")]
+    return Block(rows, plain.sizes, {"vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)])})
+
+
+def sandwich_norms() -> Block:
+    """One on each side of the attention and of the MLP. `post_attention_layernorm` has another job than in a Llama."""
+    rows = (
+        Row(f"{LAYER}.input_layernorm.weight",            "attn_norm.weight",      "dim"),
+        Row(f"{LAYER}.post_attention_layernorm.weight",   "attn_post_norm.weight", "dim"),
+        Row(f"{LAYER}.pre_feedforward_layernorm.weight",  "mlp_norm.weight",       "dim"),
+        Row(f"{LAYER}.post_feedforward_layernorm.weight", "mlp_post_norm.weight",  "dim"),
+    )  # fmt: skip
+    return Block(rows, dialects={"vllm": Dialect(rows)})
+
+
+def layer_types(config: Config, usual: str, period: int) -> list[str]:
+    """Each layer's kind of attention. By default every `period`-th is full, which is then spelled out in `config`."""
+    layers = size_field(config, "num_hidden_layers")
+    if config.get("layer_types") is None:
+        config["layer_types"] = [usual if (layer + 1) % period else FULL for layer in range(layers)]
+    kinds = config["layer_types"]
+    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in (usual, FULL) for kind in kinds):
+        raise FastconvError(f"layer_types must give {usual} or {FULL} for each of the {layers} layers.")
+    return kinds

@@ -5,9 +5,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from fastconv.errors import FastconvError
-from fastconv.families.blocks.block import LAYER, LOADED, Block, projection
+from fastconv.families.blocks.block import LAYER, LOADED, Block, joined, projection
 from fastconv.families.config import size_field
+from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
@@ -15,6 +18,7 @@ from fastconv.planning.table import Row
 
 MLP = f"{LAYER}.mlp"
 EXPERTS = f"{MLP}.experts"
+VLLM_SHARED = f"{EXPERTS}._shared_experts._layer"
 
 # transformers takes any of these for the number of experts, and saves one or another.
 _COUNT_NAMES = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -61,3 +65,54 @@ def experts(
     ]
     sizes = {"expert_ffn": size_field(config, width), "expert": count, "route": count}
     return Block(rows, sizes, {LOADED: Dialect(_STACKED)})
+
+
+def transposed_rows(gate_up: str = "(gate: expert_ffn | up: expert_ffn)") -> list[Row]:
+    """Experts that are stacked, and stored [in, out]."""
+    return [
+        Row(f"{EXPERTS}.gate_up_proj", "expert_*.weight", f"expert dim {gate_up}"),
+        Row(f"{EXPERTS}.down_proj", "expert_down.weight", "expert expert_ffn dim"),
+    ]
+
+
+def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
+    """Scores are sigmoids, and a bias steers which experts are chosen. Rounding that bias changes the choice."""
+    in_vllm = Row(f"{EXPERTS}.gate.e_score_correction_bias", "router_correction", "route", dtype=FP32)
+    return Block(
+        [Row(f"{MLP}.{key}", "router_correction", "route")],
+        dialects={"vllm": Dialect([in_vllm])},
+        features=["sigmoid_router"],
+        full_precision=["router_correction", "router.weight"],
+    )
+
+
+def shared_expert(width: int, name: str = "shared_experts", gated: bool = False) -> Block:
+    """An MLP that every token passes through. `gated`: its output is scaled by a router of its own."""
+    rows = [
+        Row(f"{MLP}.{name}.gate_proj.weight", "shared_gate.weight", "shared_ffn dim"),
+        Row(f"{MLP}.{name}.up_proj.weight", "shared_up.weight", "shared_ffn dim"),
+        Row(f"{MLP}.{name}.down_proj.weight", "shared_down.weight", "dim shared_ffn"),
+    ]
+    in_vllm = vllm_shared_rows(VLLM_SHARED)
+    if gated:
+        rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim"))
+        in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
+    return Block(rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm)})
+
+
+def vllm_shared_rows(module: str) -> list[Row]:
+    return [
+        Row(f"{module}.gate_up_proj.weight", "shared_*.weight", "(gate: [shared_ffn] | up: [shared_ffn]) dim"),
+        Row(f"{module}.down_proj.weight", "shared_down.weight", "dim [shared_ffn]"),
+    ]
+
+
+def mixed_mlps(
+    config: Config, sparse: Iterable[int], blocks: Sequence[Block], width: str = "intermediate_size"
+) -> Block:
+    """`blocks` in the `sparse` layers, and a dense MLP in any others."""
+    layers = set(range(size_field(config, "num_hidden_layers")))
+    dense = layers.difference(sparse)
+    if not dense:
+        return joined(blocks)
+    return joined([mlp(config, width).on(dense), joined(blocks).on(layers - dense), Block(features=["mixed_layers"])])

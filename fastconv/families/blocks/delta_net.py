@@ -1,0 +1,63 @@
+"""The gated delta net, a linear attention.
+
+Each of its key heads, `delta_head`, serves a `delta_group` of value heads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks.block import LAYER, Block
+from fastconv.families.config import size_field
+from fastconv.io.dtypes import FP32
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import Config
+from fastconv.planning.table import Row
+
+_NET = f"{LAYER}.linear_attn"
+_KEYS, _HEADS = "[delta_head] key_channel", "[delta_head] delta_group"
+_VALUES = f"{_HEADS} value_channel"
+_QKV = f"q: {_KEYS} | k: {_KEYS} | v: {_VALUES}"
+
+_DECAY = Row(f"{_NET}.A_log", "delta_decay", f"({_HEADS})")
+_COMMON = (
+    Row(f"{_NET}.conv1d.weight",   "conv_*.weight",     f"({_QKV}) 1 conv_width"),
+    Row(f"{_NET}.dt_bias",         "delta_step",        f"({_HEADS})"),
+    Row(f"{_NET}.norm.weight",     "delta_norm.weight", "value_channel"),
+    Row(f"{_NET}.out_proj.weight", "delta_out.weight",  f"dim ({_VALUES})"),
+)  # fmt: skip
+
+# vLLM gives the next two the same names and shapes, but not the same order of rows.
+_WITHIN_HEAD = "q: key_channel | k: key_channel | v: delta_group value_channel | z: delta_group value_channel"
+_BY_HEAD = (
+    Row(f"{_NET}.in_proj_qkvz.weight", "delta_*.weight", f"([delta_head] ({_WITHIN_HEAD})) dim"),
+    Row(f"{_NET}.in_proj_ba.weight",   "delta_*.weight", "([delta_head] (b: delta_group | a: delta_group)) dim"),
+)  # fmt: skip
+_END_TO_END = (
+    Row(f"{_NET}.in_proj_qkvz.weight", "delta_*.weight", f"({_QKV} | z: {_VALUES}) dim"),
+    Row(f"{_NET}.in_proj_ba.weight",   "delta_*.weight", f"(b: {_HEADS} | a: {_HEADS}) dim"),
+)  # fmt: skip
+_APART = (
+    Row(f"{_NET}.in_proj_qkv.weight", "delta_*.weight", f"({_QKV}) dim"),
+    Row(f"{_NET}.in_proj_z.weight",   "delta_z.weight", f"({_VALUES}) dim"),
+    Row(f"{_NET}.in_proj_b.weight",   "delta_b.weight", f"({_HEADS}) dim"),
+    Row(f"{_NET}.in_proj_a.weight",   "delta_a.weight", f"({_HEADS}) dim"),
+)  # fmt: skip
+
+
+def delta_net(config: Config, by_head: bool) -> Block:
+    """`by_head`: the input projections are fused, with each key head's rows together."""
+    keys, values = size_field(config, "linear_num_key_heads"), size_field(config, "linear_num_value_heads")
+    if values % keys:
+        raise FastconvError(f"{values} linear value heads cannot share {keys} linear key heads.")
+    sizes = {
+        "delta_head": keys,
+        "delta_group": values // keys,
+        "key_channel": size_field(config, "linear_key_head_dim"),
+        "value_channel": size_field(config, "linear_value_head_dim"),
+        "conv_width": size_field(config, "linear_conv_kernel_dim"),
+    }
+    vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), *_COMMON, replace(_DECAY, dtype=FP32)])
+    rows = [*(_BY_HEAD if by_head else _APART), *_COMMON, _DECAY]
+    return Block(rows, sizes, {"vllm": vllm}, full_precision=[_DECAY.part])

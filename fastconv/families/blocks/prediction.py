@@ -1,0 +1,70 @@
+"""Multi-token prediction: extra layers that guess further ahead. A checkpoint may lack them whatever its config says.
+
+They lie outside the model's sequence of layers. Each has its own copy of a layer's parts, named `mtp.N.PART`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastconv.families.blocks.block import LAYER, LOADED, Block, joined
+from fastconv.families.config import flag_field, size_field
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import EMBED, HEAD, Config
+from fastconv.planning.table import Row
+
+_MOST = 16
+_JOIN = "dim (mtp_input hidden)"  # Of the next token's embedding and the last hidden state.
+
+
+def _prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequence[Row], dim: int) -> Block:
+    """`key` is where the layer's `blocks` lie."""
+    layer, start = joined(blocks), f"mtp.{number}."
+
+    def moved(rows: Sequence[Row]) -> list[Row]:
+        return [replace(row, key=row.key.replace(LAYER, key), part=start + row.part, layers=None) for row in rows]
+
+    return Block(
+        moved([*layer.rows, *own]),
+        {**layer.sizes, "mtp_input": 2, "hidden": dim},
+        {LOADED: Dialect(moved(layer.dialects.get(LOADED, Dialect()).rows))},
+        full_precision=[start + part for part in layer.full_precision],
+        optional={start: "multi-token prediction"},
+    )
+
+
+def prediction_layers(config: Config, blocks: Sequence[Block]) -> list[Block]:
+    """As DeepSeek releases them: numbered on from the model's layers, with copies of its embedding and head."""
+    count = config.get("num_nextn_predict_layers", 1)
+    if not count:
+        return []
+    count = size_field({"num_nextn_predict_layers": count}, "num_nextn_predict_layers", _MOST)
+    first, dim = size_field(config, "num_hidden_layers"), size_field(config, "hidden_size")
+    own = (
+        Row(f"{LAYER}.embed_tokens.weight",     EMBED,                "vocab dim"),
+        Row(f"{LAYER}.enorm.weight",            "embed_norm.weight",  "dim"),
+        Row(f"{LAYER}.hnorm.weight",            "hidden_norm.weight", "dim"),
+        Row(f"{LAYER}.eh_proj.weight",          "join.weight",        _JOIN),
+        Row(f"{LAYER}.shared_head.norm.weight", "final_norm.weight",  "dim"),
+        Row(f"{LAYER}.shared_head.head.weight", HEAD,                 "vocab dim"),
+    )  # fmt: skip
+    head = EMBED if flag_field(config, "tie_word_embeddings") else HEAD
+    return [
+        replace(
+            _prediction_layer(number, LAYER.format(layer=first + number), blocks, own, dim),
+            ties={f"mtp.{number}.{EMBED}": EMBED, f"mtp.{number}.{HEAD}": head},
+        )
+        for number in range(count)
+    ]
+
+
+def prediction_module(config: Config, blocks: Sequence[Block]) -> Block:
+    """As Qwen releases it: one layer, under `mtp`."""
+    own = (
+        Row("mtp.pre_fc_norm_embedding.weight", "embed_norm.weight",  "dim"),
+        Row("mtp.pre_fc_norm_hidden.weight",    "hidden_norm.weight", "dim"),
+        Row("mtp.fc.weight",                    "join.weight",        _JOIN),
+        Row("mtp.norm.weight",                  "final_norm.weight",  "dim"),
+    )  # fmt: skip
+    return _prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))

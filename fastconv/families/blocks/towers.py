@@ -1,0 +1,74 @@
+"""Pieces of vision towers. Their axes begin with `vision_`, and their layers are no part of any pipeline.
+
+vLLM keeps most of a tower's names, so one pattern serves both: brackets mean nothing to an unsharded format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks.block import Block, projection
+from fastconv.families.config import size_field
+from fastconv.limits import MAX_LAYERS
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import Config
+from fastconv.planning.table import Row
+
+HEADS = "[vision_head] vision_channel"
+QKV = f"(q: {HEADS} | k: {HEADS} | v: {HEADS})"
+
+
+def tower_sizes(
+    vision: Config, layers: str = "num_hidden_layers", heads: str = "num_attention_heads"
+) -> dict[str, int]:
+    """`layers` and `heads` name the config's fields."""
+    dim, head_count = size_field(vision, "hidden_size"), size_field(vision, heads)
+    if dim % head_count:
+        raise FastconvError(f"the {head_count} heads of vision_config cannot share its hidden_size of {dim}.")
+    return {
+        "vision_layer": size_field(vision, layers, MAX_LAYERS),
+        "vision_dim": dim,
+        "vision_head": head_count,
+        "vision_channel": dim // head_count,
+        "vision_ffn": size_field(vision, "intermediate_size"),
+        "vision_patch_h": size_field(vision, "patch_size"),
+        "vision_patch_w": size_field(vision, "patch_size"),
+    }
+
+
+def _part(key: str) -> str:
+    return key.replace(".{vision_layer}", "")
+
+
+def tensor(key: str, pattern: str) -> Row:
+    """Its part is named after its key."""
+    return Row(key, _part(key), pattern)
+
+
+def module(key: str, rows: str, columns: str = "", bias: bool = True) -> list[Row]:
+    """A weight [rows, columns] and its bias [rows]. Without columns, it is a norm."""
+    return projection(key, _part(key), rows, columns, bias)
+
+
+def separate_qkv(key: str, bias: bool) -> Block:
+    """Three projections of the attention module `key`, which vLLM fuses."""
+    rows = [row for name in "qkv" for row in module(f"{key}.{name}_proj", f"({HEADS})", "vision_dim", bias)]
+    fused = projection(f"{key}.qkv_proj", _part(f"{key}.*_proj"), QKV, "vision_dim", bias)
+    return Block(rows, dialects={"vllm": Dialect(fused)})
+
+
+def gated_mlp(key: str, bias: bool) -> Block:
+    down = module(f"{key}.down_proj", "vision_dim", "[vision_ffn]", bias)
+    rows = [row for name in ("gate", "up") for row in module(f"{key}.{name}_proj", "vision_ffn", "vision_dim", bias)]
+    gate_up = "(gate: [vision_ffn] | up: [vision_ffn])"
+    fused = projection(f"{key}.gate_up_proj", _part(f"{key}.*_proj"), gate_up, "vision_dim", bias)
+    return Block([*rows, *down], dialects={"vllm": Dialect([*fused, *down])})
+
+
+def plain_mlp(up: str, down: str) -> list[Row]:
+    return [*module(up, "[vision_ffn]", "vision_dim"), *module(down, "vision_dim", "[vision_ffn]")]
+
+
+def alike_in_vllm(rows: Sequence[Row], sizes: Mapping[str, int]) -> Block:
+    return Block(rows, sizes, {"vllm": Dialect(rows)})

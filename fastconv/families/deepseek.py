@@ -1,0 +1,59 @@
+"""DeepSeek-V3 and Kimi K2: latent attention, dense first layers, then routed and shared experts."""
+
+from __future__ import annotations
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks import Block, corrected_router, experts, latent_attention, mixed_mlps, norms
+from fastconv.families.blocks.mlp import expert_count, shared_expert
+from fastconv.families.blocks.prediction import prediction_layers
+from fastconv.families.config import count_field, flag_field, size_field
+from fastconv.families.decoder import decoder
+from fastconv.planning.model import Config
+
+
+def mixture_layers(config: Config, attention: Block) -> list[Block]:
+    """DeepSeek's layers around any attention, and those for multi-token prediction."""
+    config["n_routed_experts"] = expert_count(config)
+    mixture = [experts(config), corrected_router()]
+    if shared := count_field(config, "n_shared_experts"):
+        mixture.append(shared_expert(shared * size_field(config, "moe_intermediate_size")))
+    if config.get("moe_layer_freq", 1) != 1:
+        raise FastconvError("moe_layer_freq must be 1: transformers and vLLM disagree on any other value.")
+    sparse = range(count_field(config, "first_k_dense_replace"), size_field(config, "num_hidden_layers"))
+    return [
+        norms(),
+        attention,
+        mixed_mlps(config, sparse, mixture),
+        *prediction_layers(config, [norms(), attention, *mixture]),
+    ]
+
+
+def _blocks(config: Config) -> list[Block]:
+    if flag_field(config, "attention_bias"):
+        raise FastconvError("fastconv has no table for latent attention with attention_bias=true.")
+    return mixture_layers(config, latent_attention(config))
+
+
+_DEFAULTS: Config = {
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    # transformers has these two built in. Without the first vLLM fails, and without the second it routes by softmax.
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+_SAMPLE = {"n_routed_experts": 8}
+
+DEEPSEEK_V3 = decoder("deepseek_v3", "DeepseekV3ForCausalLM", _blocks, sample=_SAMPLE, **_DEFAULTS)
+KIMI_K2 = decoder("kimi_k2", "DeepseekV3ForCausalLM", _blocks, sample=_SAMPLE, **_DEFAULTS)

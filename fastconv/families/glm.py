@@ -1,0 +1,46 @@
+"""GLM-4.5: DeepSeek-V3's layers, with grouped-query attention in which only part of each head is rotary."""
+
+from __future__ import annotations
+
+from fastconv.families.blocks import Block, Dialect, attention
+from fastconv.families.blocks.mlp import EXPERTS, MLP
+from fastconv.families.config import flag_field
+from fastconv.families.decoder import decoder
+from fastconv.families.deepseek import mixture_layers
+from fastconv.io.dtypes import FP32
+from fastconv.planning.model import Config
+from fastconv.planning.table import Row
+
+_VLLM_ROUTER = (
+    Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
+    Row(f"{EXPERTS}.routed_experts.e_score_correction_bias", "router_correction", "route", dtype=FP32),
+)
+
+
+def _blocks(config: Config) -> list[Block]:
+    bias, qk_norm = flag_field(config, "attention_bias"), flag_field(config, "use_qk_norm")
+    layers = mixture_layers(config, attention(config, qkv_bias=bias, qk_norm=qk_norm))
+    return [*layers, Block(features=["partial_rotary"])]
+
+
+GLM4_MOE = decoder(
+    "glm4_moe",
+    "Glm4MoeForCausalLM",
+    _blocks,
+    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"})},
+    sample={"n_routed_experts": 8},
+    max_position_embeddings=131072,
+    rms_norm_eps=1e-5,
+    num_key_value_heads=8,
+    attention_bias=False,
+    use_qk_norm=False,
+    partial_rotary_factor=0.5,
+    first_k_dense_replace=1,
+    moe_intermediate_size=1408,
+    n_shared_experts=1,
+    num_experts_per_tok=8,
+    n_group=1,
+    topk_group=1,
+    norm_topk_prob=True,
+    routed_scaling_factor=1.0,
+)

@@ -1,0 +1,48 @@
+"""MiniMax-M2: Mixtral's experts behind a corrected router. The norms of q and k span all heads."""
+
+from __future__ import annotations
+
+from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, norms
+from fastconv.families.blocks.attention import ATTENTION
+from fastconv.families.blocks.mlp import MLP, expert_count
+from fastconv.families.decoder import decoder
+from fastconv.families.mixtral import SPARSE_MOE
+from fastconv.io.dtypes import FP32
+from fastconv.planning.model import HF, Config
+from fastconv.planning.table import Row
+
+_Q_NORM = Row(f"{ATTENTION}.q_norm.weight", "whole_q_norm.weight", "([head] channel)")
+_K_NORM = Row(f"{ATTENTION}.k_norm.weight", "whole_k_norm.weight", "(kv_head channel)")
+_VLLM_ROWS = (
+    _Q_NORM,
+    Row(_K_NORM.key, _K_NORM.part, "([kv_head kv_copy] channel)"),
+    Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
+    Row(f"{MLP}.e_score_correction_bias", "router_correction", "route", dtype=FP32),
+)
+
+
+def _blocks(config: Config) -> list[Block]:
+    config["num_local_experts"] = expert_count(config, 256)
+    return [
+        norms(),
+        attention(config),
+        Block([_Q_NORM, _K_NORM], features=["partial_rotary"]),
+        experts(config, "intermediate_size", ("w1", "w3", "w2")),
+        corrected_router("e_score_correction_bias"),
+    ]
+
+
+MINIMAX_M2 = decoder(
+    "minimax_m2",
+    "MiniMaxM2ForCausalLM",
+    _blocks,
+    {HF: Dialect(renames=SPARSE_MOE), "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"})},
+    theta=5e6,
+    max_position_embeddings=196608,
+    num_key_value_heads=8,
+    head_dim=128,
+    num_experts_per_tok=8,
+    # transformers has these two built in, and vLLM reads them.
+    scoring_func="sigmoid",
+    use_routing_bias=True,
+)

@@ -1,0 +1,86 @@
+"""Makes a family of models that wrap a language model and a vision tower, each with a config of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fastconv.errors import FastconvError
+from fastconv.families.base import Family
+from fastconv.families.blocks.block import LOADED, Block, joined
+from fastconv.families.config import flag_field
+from fastconv.families.decoder import SAMPLE, Decoder, assemble
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.infer_sizes import Headers
+from fastconv.planning.model import HF, Config, Model
+
+Renames = Mapping[str, str]
+
+# Where the language model's tensors may lie.
+OUTSIDE: Renames = {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."}
+INSIDE: Renames = {"model.": "model.language_model."}
+
+_TIED = "tie_word_embeddings"
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """Its config is written as it came, but for a statement of whether the head is tied.
+
+    decoders: The language models that it may wrap. The first serves unless `text_config` names another.
+    tower: Given the whole config and its `vision_config`, lists the blocks beside the language model.
+    released, loaded: The renames that give the keys in its files, and those in a model that transformers has loaded.
+    others: Those of any other spelling that transformers reads.
+    """
+
+    name: str
+    decoders: Sequence[Decoder]
+    tower: Callable[[Config, Config], Sequence[Block]]
+    released: Renames
+    loaded: Renames
+    others: Sequence[Renames] = ()
+
+    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
+        try:
+            return self._model(config)
+        except FastconvError as error:
+            raise FastconvError(f"{origin}: {error}") from None
+
+    def _model(self, config: Config) -> Model:
+        # Early releases of Qwen's keep the language model's settings at the top.
+        text = _nested(config, "text_config") or {name: config[name] for name in config if name != "model_type"}
+        if _TIED in config:
+            text = text | {_TIED: config[_TIED]}
+        text, language_model = self._decoder(text).compose(text)
+        names = {HF: self.released, LOADED: self.loaded, "vllm": OUTSIDE}
+        renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
+        whole = joined([language_model, *self.tower(config, _nested(config, "vision_config")), renaming])
+        others = [replace(whole.dialects[HF], renames=renames) for renames in self.others]
+        return assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, "", others)
+
+    def _decoder(self, text: Config) -> Decoder:
+        kind = text.get("model_type", self.name)
+        if kind == self.name:
+            return self.decoders[0]
+        for decoder in self.decoders:
+            if decoder.name == kind:
+                return decoder
+        raise FastconvError(f"fastconv has no table for a {self.name} model around a {kind} one.")
+
+    def family(self) -> Family:
+        sample = {"model_type": self.name, "text_config": SAMPLE}
+        return Family(self.name, (self.name,), self, sample=sample, exhaustive=False)
+
+
+def _nested(config: Config, name: str) -> Config:
+    nested = config.get(name) or {}
+    if not isinstance(nested, dict):
+        raise FastconvError(f"{name} must be an object, not {nested!r}.")
+    return nested
+
+
+def decoder_of(family: Family, name: str | None = None, **changes: object) -> Decoder:
+    """A family's language model, for wrapping. `changes` are to its defaults."""
+    decoder = family.describe
+    assert isinstance(decoder, Decoder)
+    return replace(decoder, name=name or decoder.name, defaults={**decoder.defaults, **changes})

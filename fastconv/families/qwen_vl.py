@@ -1,0 +1,112 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: a Qwen language model beside a tower whose q, k and v are fused."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fastconv.errors import FastconvError
+from fastconv.families.blocks import Block, towers
+from fastconv.families.blocks.mlp import transposed_rows
+from fastconv.families.config import layers_field, size_field, with_defaults
+from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
+from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
+from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import HF, Config
+from fastconv.planning.table import Row
+
+_BLOCK = "visual.blocks.{vision_layer}"
+_PATCH = "vision_in vision_patch_t vision_patch_h vision_patch_w"
+_ALL_INSIDE = {**INSIDE, "visual.": "model.visual."}
+_DEFAULTS = {"num_heads": 16, "in_channels": 3, "spatial_merge_size": 2, "temporal_patch_size": 2}
+_QWEN2_5 = _DEFAULTS | {"depth": 32, "hidden_size": 3584, "intermediate_size": 3420, "patch_size": 14}
+_QWEN3 = _DEFAULTS | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
+
+_ATTENTION = (
+    *towers.module(f"{_BLOCK}.attn.qkv", f"(vision_qkv {towers.HEADS})", "vision_dim"),
+    *towers.module(f"{_BLOCK}.attn.proj", "vision_dim", f"({towers.HEADS})"),
+)
+
+
+def _sizes(vision: Config) -> dict[str, int]:
+    merged = size_field(vision, "hidden_size") * size_field(vision, "spatial_merge_size") ** 2
+    return towers.tower_sizes(vision, "depth", "num_heads") | {
+        "vision_qkv": 3,
+        "vision_in": size_field(vision, "in_channels"),
+        "vision_patch_t": size_field(vision, "temporal_patch_size"),
+        "vision_merged": merged,
+        "vision_merger_ffn": merged,
+    }
+
+
+def _merger(up: str, down: str) -> list[Row]:
+    return [
+        *towers.module(up, "[vision_merger_ffn]", "vision_merged"),
+        *towers.module(down, "dim", "[vision_merger_ffn]"),
+    ]
+
+
+def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
+    rows = [
+        towers.tensor("visual.patch_embed.proj.weight", f"vision_dim {_PATCH}"),
+        towers.tensor("visual.merger.ln_q.weight", "vision_dim"),
+        *_merger("visual.merger.mlp.0", "visual.merger.mlp.2"),
+        towers.tensor(f"{_BLOCK}.norm1.weight", "vision_dim"),
+        towers.tensor(f"{_BLOCK}.norm2.weight", "vision_dim"),
+        *_ATTENTION,
+    ]
+    sizes = _sizes(with_defaults(vision, _QWEN2_5))
+    return [towers.alike_in_vllm(rows, sizes), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True)]
+
+
+def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
+    vision = with_defaults(vision, _QWEN3 | {"num_position_embeddings": 2304})
+    rows = [
+        *towers.module("visual.patch_embed.proj", "vision_dim", _PATCH),
+        towers.tensor("visual.pos_embed.weight", "vision_position vision_dim"),
+        *towers.module("visual.merger.norm", "vision_dim"),
+        *_merger("visual.merger.linear_fc1", "visual.merger.linear_fc2"),
+        *towers.module(f"{_BLOCK}.norm1", "vision_dim"),
+        *towers.module(f"{_BLOCK}.norm2", "vision_dim"),
+        *_ATTENTION,
+        *towers.plain_mlp(f"{_BLOCK}.mlp.linear_fc1", f"{_BLOCK}.mlp.linear_fc2"),
+    ]
+    sizes = _sizes(vision) | {"vision_position": size_field(vision, "num_position_embeddings")}
+    return [towers.alike_in_vllm(rows, sizes)]
+
+
+def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
+    """Some of its layers also feed the language model, each through a merger of its own."""
+    taps = layers_field({"deepstack_visual_indexes": [8, 16, 24], **vision}, "deepstack_visual_indexes")
+    rows = []
+    for number in range(len(taps)):
+        merger = f"visual.deepstack_merger_list.{number}"
+        rows += towers.module(f"{merger}.norm", "vision_merged")
+        rows += _merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")
+    return [*_qwen3_5_tower(config, vision), towers.alike_in_vllm(rows, {})]
+
+
+def _transposed_moe(config: Config) -> list[Block]:
+    """Its experts are released transposed, under the names that a loaded model has. Only their shapes tell which."""
+    blocks, width = qwen3_moe_blocks(config), size_field(config, "moe_intermediate_size")
+    if config["hidden_size"] in (width, 2 * width):
+        raise FastconvError("its experts are square, so nothing tells whether they are stored transposed.")
+    return [*blocks, Block(dialects={HF: Dialect(transposed_rows())})]
+
+
+_QWEN2_5_TEXT = decoder_of(QWEN2, "qwen2_5_vl_text", num_key_value_heads=8)
+_QWEN3_MOE_TEXT = replace(
+    decoder_of(QWEN3_MOE, "qwen3_vl_moe_text", num_key_value_heads=16, moe_intermediate_size=1408),
+    blocks=_transposed_moe,
+)
+
+QWEN2_5_VL = Multimodal("qwen2_5_vl", [_QWEN2_5_TEXT], _qwen2_5_tower, released={}, loaded=_ALL_INSIDE).family()
+QWEN3_VL, QWEN3_VL_MOE, QWEN3_5, QWEN3_5_MOE = (
+    Multimodal(name, [text], tower, released=_ALL_INSIDE, loaded=_ALL_INSIDE).family()
+    for name, text, tower in (
+        ("qwen3_vl", decoder_of(QWEN3, "qwen3_vl_text"), _qwen3_tower),
+        ("qwen3_vl_moe", _QWEN3_MOE_TEXT, _qwen3_tower),
+        ("qwen3_5", decoder_of(QWEN3_5_TEXT), _qwen3_5_tower),
+        ("qwen3_5_moe", decoder_of(QWEN3_5_MOE_TEXT), _qwen3_5_tower),
+    )
+)
