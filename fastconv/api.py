@@ -12,7 +12,7 @@ from typing import Any
 
 from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
 from fastconv.errors import translated_os_errors
-from fastconv.pipeline.hub import locate
+from fastconv.pipeline.hub import locate_revision
 from fastconv.pipeline.writing import Plan, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
 from fastconv.run.jobs import Runner
@@ -90,6 +90,7 @@ def plan(
     to: str,
     *,
     source: str | None = None,
+    revision: str | None = None,
     config: ConfigLike | None = None,
     tp: int = 1,
     pp: int | None = None,
@@ -109,7 +110,7 @@ def plan(
     request = make_request(
         to, Layout.requested(tp, pp, vpp, ep, pp_layers), options, dtype, quant, skip, max_shard_size
     )
-    origin = Origin(src, source, config, src_options, lora, lora_alpha)
+    origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
         return plan_files(origin.open(request.dtype, None), request)
 
@@ -120,6 +121,7 @@ def convert(
     to: str,
     *,
     source: str | None = None,
+    revision: str | None = None,
     config: ConfigLike | None = None,
     tp: int = 1,
     pp: int | None = None,
@@ -156,7 +158,7 @@ def convert(
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size)
         machine = Machine.choose(device, threads, max_memory)
         destination = Destination.at(dst, overwrite)
-        origin = Origin(locate(src), source, config, src_options, lora, lora_alpha)
+        origin = Origin(locate_revision(src, revision), source, config, src_options, lora, lora_alpha)
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
             conversion.reserve(named_inputs(origin.src, config, lora))

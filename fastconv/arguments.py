@@ -12,7 +12,7 @@ from fastconv.errors import FastconvError
 from fastconv.formats import format_named
 from fastconv.formats.base import Compare
 from fastconv.io.dtypes import DType, castable
-from fastconv.pipeline.hub import locate
+from fastconv.pipeline.hub import SourceName, locate_revision
 from fastconv.pipeline.reading import Opened, open_checkpoint
 from fastconv.pipeline.writing import Request
 from fastconv.planning.layout import Layout
@@ -31,18 +31,18 @@ def given_config(config: ConfigLike | None) -> Config | Path | None:
 class Origin(NamedTuple):
     """Where the weights come from."""
 
-    src: StrPath
+    src: SourceName
     format: str | None = None
     config: ConfigLike | None = None
     options: Mapping[str, Any] | None = None
     lora: StrPath | None = None
     lora_alpha: float | None = None
+    revision: str | None = None
 
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
         """`dtype` is what computed weights, dequantized or merged, are rounded to."""
-        opened = open_checkpoint(
-            locate(self.src), self.format, given_config(self.config), self.options or {}, compare, dtype
-        )
+        path = locate_revision(self.src, self.revision, download=compare is not None)
+        opened = open_checkpoint(path, self.format, given_config(self.config), self.options or {}, compare, dtype)
         return self.adapted(opened, dtype)
 
     def adapted(self, opened: Opened, dtype: DType | None) -> Opened:

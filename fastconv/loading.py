@@ -55,6 +55,7 @@ class SourceKeywords(TypedDict, total=False):
 
 
 class Keywords(SourceKeywords, total=False):
+    revision: str | None
     tp: int
     tp_rank: int
     pp: int
@@ -80,7 +81,10 @@ class Call(NamedTuple):
                 raise FastconvError(f"{axis}_rank is {at!r}, but with {axis}={size} it must be from 0 to {size - 1}.")
         request = make_request(to, layout, get("options"), get("dtype"), get("quant"), get("skip"))
         return cls(
-            request, rank, Origin(src, source, config, get("src_options"), get("lora"), get("lora_alpha")), given
+            request,
+            rank,
+            Origin(src, source, config, get("src_options"), get("lora"), get("lora_alpha"), get("revision")),
+            given,
         )
 
     def runner(self, device: object = None) -> TensorRunner:

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from fastconv.api import plan
+from fastconv.arguments import Origin
 from fastconv.bench import models
 from fastconv.bench.timing import Effort
 from fastconv.errors import FastconvError
-from fastconv.pipeline.hub import locate
+from fastconv.pipeline.hub import is_url, lasting_name, locate
 from fastconv.run.to_files.disk import flush, free_space
 from fastconv.units import format_size
 
@@ -25,7 +26,7 @@ class Model:
     @classmethod
     def at(cls, path: Path, name: str) -> Model:
         planned = plan(path, "hf")
-        return cls(path, name, planned.source_format, sorted(set(planned.inputs())))
+        return cls(path, name, planned.source_format, sorted({Path(str(file)) for file in planned.inputs()}))
 
     @cached_property
     def size(self) -> int:
@@ -38,6 +39,14 @@ class Model:
 
     def __str__(self) -> str:
         return f"{self.name}, {format_size(self.size)}"
+
+
+def _folder_of(source: str) -> Path:
+    """The other tools need the files on this machine."""
+    if is_url(source):
+        raise FastconvError(f"{source}: the benchmark needs a local folder or a model id.")
+    found = locate(source)
+    return Path(lasting_name(found, Origin(found).open(None, None).files))
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class Settings:
     @cached_property
     def model(self) -> Model:
         if self.source:
-            return Model.at(locate(self.source).absolute(), self.source)
+            return Model.at(_folder_of(self.source), self.source)
         config, name = (models.SMALL, "a small Llama") if self.quick else (models.REFERENCE, "the reference Llama")
         self.need_space(models.size_of(config))
         models.write_model(self.scratch / "model", config)

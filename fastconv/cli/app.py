@@ -1,5 +1,7 @@
 """All commands as a typer application."""
 
+from typing import Annotated
+
 import typer
 
 from fastconv.cli.about import formats, info
@@ -7,7 +9,9 @@ from fastconv.cli.bench import bench
 from fastconv.cli.convert import convert
 from fastconv.cli.inspect import inspect
 from fastconv.cli.stub import stub
+from fastconv.cli.terminal import say
 from fastconv.cli.verify import verify
+from fastconv.version import __version__
 
 app = typer.Typer(
     help="Convert model checkpoints between frameworks and parallel layouts.",
@@ -16,5 +20,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"fastconv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
 for command in (convert, inspect, verify, bench, stub, formats, info):
     app.command()(command)

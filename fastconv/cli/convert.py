@@ -18,7 +18,8 @@ from fastconv.run.machine import Machine
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.rank_group import LostContact, torchrun_rank
 
-Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file or a Hugging Face model id.")]
+Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file, a model id or a URL.")]
+Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the hub.")]
 From = Annotated[str | None, Option("--from", metavar="FORMAT", help="The source's format. Default: detected.")]
 ConfigFile = Annotated[str | None, Option(metavar="FILE", help="A Hugging Face config.json for the source.")]
 SrcOpt = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the source format.")]
@@ -51,6 +52,7 @@ def convert(
     dst: Annotated[str, Argument(metavar="DST", help="The folder to create.")],
     to: Annotated[str, Option(metavar="FORMAT", help="The target format; see `fastconv formats`.")],
     source: From = None,
+    revision: Revision = None,
     config: ConfigFile = None,
     tp: Annotated[int, Option(metavar="N", help="The target's tensor-parallel size.")] = 1,
     pp: Annotated[int | None, Option(metavar="N", help="Its pipeline stages. Default: 1.")] = None,
@@ -80,6 +82,7 @@ def convert(
     """Convert a checkpoint to another format or layout."""
     wanted: dict[str, Any] = {
         "source": source,
+        "revision": revision,
         "config": config,
         "tp": tp,
         "pp": pp,

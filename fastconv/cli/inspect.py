@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from fastconv.arguments import Origin
-from fastconv.cli.convert import ConfigFile, From, Json, Src, SrcOpt, parse_options
+from fastconv.cli.convert import ConfigFile, From, Json, Revision, Src, SrcOpt, parse_options
 from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.errors import FastconvError
 from fastconv.formats import FORMATS
@@ -24,10 +24,15 @@ from fastconv.units import format_size
 
 
 def inspect(
-    src: Src, source: From = None, config: ConfigFile = None, src_opt: SrcOpt = None, as_json: Json = False
+    src: Src,
+    source: From = None,
+    revision: Revision = None,
+    config: ConfigFile = None,
+    src_opt: SrcOpt = None,
+    as_json: Json = False,
 ) -> None:
     """Show what a checkpoint is and what it can become, from its headers alone."""
-    opened = Origin(src, source, config, parse_options(src_opt, "--src-opt")).open(None, None)
+    opened = Origin(src, source, config, parse_options(src_opt, "--src-opt"), revision=revision).open(None, None)
     facts = _facts(opened)
     if as_json:
         say_json(facts | asdict(opened.notes))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Format
 from fastconv.formats.hf import HuggingFace
@@ -16,6 +14,7 @@ from fastconv.formats.nanotron.format import Nanotron
 from fastconv.formats.rtp_llm import RtpLlm
 from fastconv.formats.torchtune import Torchtune
 from fastconv.formats.vllm.format import Vllm
+from fastconv.io.location import Location
 
 # In the order of detection. Hugging Face is last, because other formats also keep a config.json.
 FORMATS: tuple[Format, ...] = (
@@ -39,7 +38,7 @@ def format_named(name: str, flag: str) -> Format:
     raise FastconvError(f"{flag} {name}: no such format. Choose from {', '.join(sorted(f.name for f in FORMATS))}.")
 
 
-def detect(folder: Path, file: Path | None) -> Format:
+def detect(folder: Location, file: Location | None) -> Format:
     for format in FORMATS:
         if format.recognizes(folder, file):
             return format

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Source
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.location import Location, for_each
 from fastconv.io.pickle_reader import Instance
 from fastconv.io.safetensors import frame_safetensors
 from fastconv.io.torch_files import frame_torch
@@ -21,39 +21,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.plan import Document, Output, TensorFile
 
 CONFIG = "config.json"
-SIDE_FILES = (
-    "generation_config.json", "tokenizer*.json", "tokenizer*.model*", "tekken.json", "vocab.json", "vocab.txt",
-    "merges.txt", "*.tiktoken", "spiece.model", "sentencepiece*.model", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*",
-    "*processor_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "README.md", "LICENSE*",
-    "NOTICE*", "USE_POLICY*",
-)  # fmt: skip
-
 _SIDE_SUFFIX = re.compile(r"(?<=\.weight)[._].*")
-
-
-def side_files(folder: Path) -> list[Document]:
-    """Copied as they are, by content, so links into a hub cache do not come along."""
-    paths = sorted([*folder.iterdir(), *(folder / "additional_chat_templates").glob("*")])
-    named = [(path.relative_to(folder).as_posix(), path) for path in paths if not path.name.startswith(".")]
-    return [Document(n, path) for n, path in named if any(fnmatchcase(n, p) for p in SIDE_FILES) and path.is_file()]
-
-
-def other_files(root: Path, used: Collection[Path], own: Sequence[str]) -> list[str]:
-    """What lies below `root` beside the `used` files and those whose names match `own`. Hidden files do not count."""
-    folders = {parent for folder in {path.parent for path in used} for parent in (folder, *folder.parents)}
-
-    def is_own(path: Path) -> bool:
-        return any(fnmatchcase(path.name, pattern) for pattern in own)
-
-    def below(folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            if path in folders:
-                yield from below(path)
-            elif path not in used and not path.name.startswith(".") and not is_own(path):
-                yield path
-
-    return [path.relative_to(root).as_posix() for path in below(root)]
 
 
 def folder_config(source: Source) -> Config:
@@ -73,7 +41,7 @@ def config_file(config: Config) -> Document:
     return Document(CONFIG, json_bytes(dict(sorted(config.items()))))
 
 
-def read_stored(path: Path) -> dict[str, Stored]:
+def read_stored(path: Location) -> dict[str, Stored]:
     origin = str(path)
     return {key: Stored(origin, view.shape, view) for key, view in read_weights(path).items()}
 
@@ -89,7 +57,7 @@ def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str
     return found
 
 
-def inside(folder: Path, name: object, named_by: object) -> Path:
+def inside(folder: Location, name: object, named_by: object) -> Location:
     """Judged by its text: in a hub cache, every honest file is a link that leaves the folder."""
     if not isinstance(name, str) or not name or not name.isprintable():
         raise FastconvError(f"{named_by}: {name!r} is not a file name.")
@@ -98,12 +66,14 @@ def inside(folder: Path, name: object, named_by: object) -> Path:
     return folder / name
 
 
-def read_indexed(path: Path, index: Mapping[str, Any]) -> dict[str, Stored]:
+def read_indexed(path: Location, index: Mapping[str, Any]) -> dict[str, Stored]:
     """Each tensor comes from the file that the index names; a stale copy elsewhere is ignored."""
     places = index.get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
         raise FastconvError(f"{path}: it needs a weight_map from tensor names to file names.")
-    files = {name: read_stored(inside(path.parent, name, path)) for name in dict.fromkeys(places.values())}
+    names = list(dict.fromkeys(places.values()))
+    paths = [inside(path.parent, name, path) for name in names]
+    files = dict(zip(names, for_each(read_stored, paths), strict=True))
     for key, name in places.items():
         if key not in files[name]:
             raise FastconvError(f"{path.parent / name}: {key} is missing, although {path.name} places it here.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from math import prod
-from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.families.passthrough import is_base_model
@@ -20,6 +19,7 @@ from fastconv.formats.folders import (
     safetensors_file,
 )
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.location import Location
 from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
@@ -52,10 +52,10 @@ class HuggingFace(Format):
     own_files = ("*.index.json",)
     owns_config = True
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         return file is not None or any((self.model_folder(folder) / name).exists() for name in (CONFIG, *WEIGHT_FILES))
 
-    def model_folder(self, folder: Path) -> Path:
+    def model_folder(self, folder: Location) -> Location:
         is_pipeline = (folder / PIPELINE_MODEL).is_dir() and not any((folder / name).exists() for name in WEIGHT_FILES)
         return folder / PIPELINE_MODEL if is_pipeline else folder
 
@@ -111,7 +111,7 @@ def _note_dropped(model: Model, table: Table, notes: Notes) -> None:
     notes.dropped |= {row.key: drop.why for drop in table.drops for row in model.table.rows if drop.matches(row.key)}
 
 
-def _weights_file(folder: Path, config: Config) -> Path:
+def _weights_file(folder: Location, config: Config) -> Location:
     if named := config.get("transformers_weights"):
         return inside(folder, named, folder / CONFIG)
     for name in WEIGHT_FILES:

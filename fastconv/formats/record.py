@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Options, Target
 from fastconv.io.dtypes import BY_NAME, DType
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.location import Location, is_listed
 from fastconv.planning.binding import Weights
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
@@ -32,9 +31,9 @@ class Record(NamedTuple):
         return BY_NAME.get(str(self.dtype or self.source_dtypes.get(key, self.source_dtypes.get(_OTHERS))))
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Location) -> Record | None:
     path = folder / RECORD
-    if not os.path.lexists(path):  # A broken link is an error: the record may hold the rotary order.
+    if not is_listed(path):  # A broken link is an error: the record may hold the rotary order.
         return None
     found = read_json(path)
     if (version := found.get("version")) != VERSION:

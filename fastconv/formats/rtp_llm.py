@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
@@ -14,6 +13,7 @@ from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.location import Location
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
@@ -68,7 +68,7 @@ class RtpLlm(Format):
     shards_by_size = True
     own_files = (_INDEX, "done")
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and file.name != _INDEX:
             return _FILE.fullmatch(file.name) is not None
         if not (folder / _INDEX).exists():

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
@@ -14,6 +12,7 @@ from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, T
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
+from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import mentions, without_wrappers
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
@@ -80,10 +79,10 @@ class Torchtune(Format):
         Option("apply_lora_to_output", False, "the head is named .base.weight", flag, reading=False),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         # A folder that transformers would load is judged by the file that it would load.
         standard = [folder / name for name in WEIGHT_FILES if (folder / name).exists()]
-        if not file and not standard and os.path.lexists(folder / _WEIGHTS):  # Opening says if it is damaged.
+        if not file and not standard and is_listed(folder / _WEIGHTS):  # Opening says if it is damaged.
             return True
         return any(map(_has_torchtune_keys, [file] if file else standard[:1] or _candidates(folder)))
 
@@ -131,16 +130,16 @@ def _beyond_the_builders(model: Model, builder: Settings) -> list[str]:
     return found
 
 
-def _candidates(folder: Path) -> list[Path]:
+def _candidates(folder: Location) -> list[Location]:
     paths = (path for path in sorted(folder.iterdir()) if path.suffix in _SUFFIXES)
     return [path for path in paths if not path.name.startswith((".", *_TRAINING_FILES))]
 
 
-def _has_torchtune_keys(path: Path) -> bool:
+def _has_torchtune_keys(path: Location) -> bool:
     return mentions(path, b".sa_norm.scale")
 
 
-def _weights_file(folder: Path) -> Path:
+def _weights_file(folder: Location) -> Location:
     candidates = _candidates(folder)
     found = [path for path in candidates if _has_torchtune_keys(path)] or candidates
     if len(found) != 1:

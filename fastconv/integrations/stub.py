@@ -8,9 +8,11 @@ from typing import Any
 
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError, translated_os_errors
-from fastconv.formats.folders import config_file, side_files
+from fastconv.formats.folders import config_file
+from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, read_json
-from fastconv.pipeline.hub import locate
+from fastconv.io.location import Location
+from fastconv.pipeline.hub import is_url, lasting_name, locate_revision
 from fastconv.planning.plan import Document
 from fastconv.quant.stored import QUANTIZATION
 from fastconv.run.jobs import Runner
@@ -28,7 +30,7 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
     with translated_os_errors(), Runner(Machine.choose("cpu", None, None)) as runner:
         target = Destination.at(destination, False)
         target.check()
-        path = locate(origin.src)
+        path = locate_revision(origin.src, origin.revision)
         opened = origin._replace(src=path).open(None, runner.same)
         model = opened.weights.model
         if model.is_diffusers:
@@ -39,7 +41,7 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
                 raise FastconvError(f"--tokenizer {tokenizer}: there is no tokenizer.json or the like in this folder.")
             opened.notes.warnings.append(f"{path} has no tokenizer. Pass --tokenizer, here or to the server.")
         pointer = {
-            "src": os.path.abspath(path),
+            "src": lasting_name(path, opened.files),
             "source": opened.format.name,
             "src_options": dict(origin.options or {}),
         }
@@ -59,7 +61,7 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
     return opened.notes.warnings
 
 
-def read_pointer(folder: Path) -> dict[str, Any] | None:
+def read_pointer(folder: Location) -> dict[str, Any] | None:
     """None unless the folder is a stub."""
     path = folder / POINTER
     if not path.exists():
@@ -68,4 +70,7 @@ def read_pointer(folder: Path) -> dict[str, Any] | None:
         found = read_json(path)
     if wrong := [name for name, kind in _FIELDS.items() if not isinstance(found.get(name), kind)]:
         raise FastconvError(f"{path}: {wrong[0]} is missing or malformed. Write the stub again with `fastconv stub`.")
-    return {name: found[name] for name in _FIELDS} | {"src": folder / found["src"]}
+    source = found["src"]
+    if not is_url(source):
+        source = Path(source) if os.path.isabs(source) else folder / source
+    return {name: found[name] for name in _FIELDS} | {"src": source}

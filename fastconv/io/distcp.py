@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
 from fastconv.io.json_files import refuse_lfs_pointer
+from fastconv.io.location import Location
 from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip
@@ -49,7 +49,7 @@ class Index(NamedTuple):
     objects: dict[str, Item]
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Location) -> Index:
     check_pickle_size(File.at(path).size, path)
     data = path.read_bytes()
     refuse_lfs_pointer(data, path)
@@ -147,7 +147,7 @@ def _chunk_views(name: str, file: File, items: Sequence[Item]) -> Iterator[View]
             yield view
 
 
-def read_chunks(index: Path, name: str, tensor: Chunked, files: Mapping[str, File]) -> list[tuple[Shape, View]]:
+def read_chunks(index: Location, name: str, tensor: Chunked, files: Mapping[str, File]) -> list[tuple[Shape, View]]:
     """Each chunk's first index and its view. Overlaps that add up to the right volume are left to the caller."""
     inside = all(
         len(start) == len(shape) == len(tensor.shape)

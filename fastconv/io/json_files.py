@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError
+from fastconv.io.location import Location
 from fastconv.io.view import File
 from fastconv.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
@@ -70,7 +70,7 @@ def refuse_lfs_pointer(start: bytes, subject: object) -> None:
         raise FastconvError(f"{subject}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     if File.at(path).size > MAX_JSON_BYTES:
         raise FastconvError(f"{path}: larger than the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
     found = parse_object(path.read_bytes(), path)
@@ -83,7 +83,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def read_marker(path: Path) -> str:
+def read_marker(path: Location) -> str:
     """The one word in a file that names the latest checkpoint, or a version."""
     with File.at(path).path.open("rb") as stream:
         start = stream.read(200)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
+from fastconv.io.location import Location
 from fastconv.limits import MAX_AXES
 
 Shape = tuple[int, ...]
@@ -21,14 +20,14 @@ Shape = tuple[int, ...]
 class File:
     """A file as it was when its header was read."""
 
-    path: Path
+    path: Location
     size: int
     modified: int
 
     @classmethod
-    def at(cls, path: Path) -> File:
+    def at(cls, path: Location) -> File:
         try:
-            status = os.stat(path)
+            status = path.stat()
         except FileNotFoundError:
             fault = "is a link to a file that is missing" if path.is_symlink() else "is missing"
             raise FastconvError(f"{path}: this file {fault}. Copy or download it again.") from None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from fastconv.errors import FastconvError
 from fastconv.io.json_files import refuse_lfs_pointer
+from fastconv.io.location import Location
 from fastconv.io.pickle_reader import mapping_of
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.torch_files import LEGACY_MAGIC, TorchFile, open_torch_zip, read_torch_legacy, read_torch_zip
@@ -24,7 +24,7 @@ _HEADER_BYTES = 1 << 18
 T = TypeVar("T")
 
 
-def _open(path: Path) -> TorchFile | File:
+def _open(path: Location) -> TorchFile | File:
     file = File.at(path)
     with path.open("rb") as stream:
         start = stream.read(64)
@@ -39,21 +39,21 @@ def _open(path: Path) -> TorchFile | File:
     raise FastconvError(f"{path}: this file {fault}. Copy or download it again.")
 
 
-def read_torch(path: Path) -> TorchFile:
+def read_torch(path: Location) -> TorchFile:
     opened = _open(path)
     if isinstance(opened, File):
         raise FastconvError(f"{path}: expected a file written by torch.save, found safetensors.")
     return opened
 
 
-def read_with_metadata(path: Path) -> tuple[dict[str, View], dict[str, str]]:
+def read_with_metadata(path: Location) -> tuple[dict[str, View], dict[str, str]]:
     opened = _open(path)
     if not isinstance(opened, File):
         raise FastconvError(f"{path}: expected safetensors, found a file written by torch.save.")
     return read_safetensors(opened)
 
 
-def read_weights(path: Path) -> dict[str, View]:
+def read_weights(path: Location) -> dict[str, View]:
     """The tensors of a flat state dict. In a trainer's wrapper dict, whatever lies beside them is ignored."""
     opened = _open(path)
     if isinstance(opened, File):
@@ -79,7 +79,7 @@ def without_wrappers(tensors: Mapping[str, T], origin: object) -> dict[str, T]:
     return found
 
 
-def mentions(path: Path, text: bytes) -> bool:
+def mentions(path: Location, text: bytes) -> bool:
     """For detection: whether the first keys hold this text. It is cheap, and works on a file that was cut short."""
     if not path.is_file():
         return False

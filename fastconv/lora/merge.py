@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families.passthrough import is_conv1d
 from fastconv.formats.megatron.rank_files import first_rank_file
 from fastconv.io.dtypes import CASTABLE, DType
+from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.lora.mindspeed import open_adapter
 from fastconv.lora.peft import ADAPTER_CONFIG, Factors, PeftAdapter, read_peft
@@ -34,7 +34,7 @@ class _Update(NamedTuple):
     origin: object
 
 
-def merge_adapter(opened: Opened, path: Path, alpha: float | None, dtype: DType | None) -> None:
+def merge_adapter(opened: Opened, path: Location, alpha: float | None, dtype: DType | None) -> None:
     """Sums are rounded once, to `dtype` or else to each weight's own."""
     folder, file = (path.parent, path) if path.is_file() else (path, None)
     if opened.packing is not None and (dtype is None or opened.packing.unsupported):
@@ -71,7 +71,7 @@ def _replace(composer: Composer, shares: Sequence[tuple[RankMap, Slot, Stored]])
         rebind(composer.weights, *share)
 
 
-def _merge_mindspeed(opened: Opened, folder: Path, alpha: float | None, dtype: DType | None) -> None:
+def _merge_mindspeed(opened: Opened, folder: Location, alpha: float | None, dtype: DType | None) -> None:
     model = opened.weights.model
     adapter = open_adapter(folder, model, opened.notes, opened.layout)
     alpha = adapter.alpha if alpha is None else alpha

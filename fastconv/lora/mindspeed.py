@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Notes
 from fastconv.formats.megatron.rank_files import Ranks, iteration_folder, read_ranks
 from fastconv.formats.mindspeed.format import ADAPTER_KEY, MindSpeedMM
+from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.planning.binding import Shard
 from fastconv.planning.infer_sizes import Headers, layer_counts
@@ -38,7 +38,7 @@ class Adapter(NamedTuple):
     alpha: float | None  # From the training arguments, if they were saved.
 
 
-def open_adapter(folder: Path, model: Model, notes: Notes, base: Layout | None = None) -> Adapter:
+def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | None = None) -> Adapter:
     """Every tensor is half of a pair that fits a weight of the model, or this raises.
 
     base: The base checkpoint's layout. It places an adapter that leaves out the last blocks of a pipeline chunk.
@@ -87,7 +87,7 @@ def _pairs(shard: Shard) -> dict[str, tuple[View, View]]:
     return {f"{name}.weight": (pair["A"], pair["B"]) for name, pair in halves.items()}
 
 
-def _with_layers(folder: Path, ranks: Ranks, model: Model, base: Layout | None) -> Layout:
+def _with_layers(folder: Location, ranks: Ranks, model: Model, base: Layout | None) -> Layout:
     """Block numbers restart in each chunk, so the size of every chunk must be certain."""
     layout, layers = ranks.layout, model.counts.get("layer")
     if layout.pp * layout.vpp == 1 or layers is None:
@@ -119,7 +119,7 @@ def _check_shapes(rank_map: RankMap, factors: Factors) -> None:
         )
 
 
-def _alpha(folder: Path, ranks: Ranks) -> float | None:
+def _alpha(folder: Location, ranks: Ranks) -> float | None:
     alpha = (ranks.args or {}).get("lora_alpha")
     if alpha is None:
         return None

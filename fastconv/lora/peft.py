@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
@@ -12,6 +11,7 @@ from fastconv.families.config import flag_field, size_field
 from fastconv.formats.base import Notes
 from fastconv.io.dtypes import CASTABLE
 from fastconv.io.json_files import read_json
+from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights
 
@@ -40,14 +40,14 @@ class Factors(NamedTuple):
 
 
 class PeftAdapter(NamedTuple):
-    origin: Path
+    origin: Location
     factors: dict[str, Factors]  # By the key of the weight.
     replacements: dict[str, View]  # Saved whole.
     fan_in_fan_out: bool
     keeps_ties: bool
 
 
-def read_peft(folder: Path, file: Path | None, alpha: float | None, notes: Notes) -> PeftAdapter:
+def read_peft(folder: Location, file: Location | None, alpha: float | None, notes: Notes) -> PeftAdapter:
     path = file or next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0])
     config, tensors = read_json(folder / ADAPTER_CONFIG), read_weights(path)
     pairs: dict[str, dict[str, View]] = defaultdict(dict)
@@ -88,7 +88,7 @@ def _check_options(config: dict[str, Any]) -> None:
             )
 
 
-def _factors(path: Path, config: dict[str, Any], module: str, pair: dict[str, View]) -> Factors:
+def _factors(path: Location, config: dict[str, Any], module: str, pair: dict[str, View]) -> Factors:
     prefix = "embedding_" if any(half.startswith("embedding_") for half in pair) else ""
     if pair.keys() != {f"{prefix}A", f"{prefix}B"}:
         raise FastconvError(f"{path}: {module} has lora_{' and lora_'.join(pair)}, but needs one A and one B.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
@@ -13,6 +12,7 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.io.dtypes import BF16
 from fastconv.io.json_files import read_json
+from fastconv.io.location import Location
 from fastconv.planning.model import Config
 
 _BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "_diffusers_version")
@@ -24,7 +24,7 @@ class Edit(NamedTuple):
     recorded: Any
 
 
-def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path, notes: Notes) -> dict[str, Edit]:
+def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Location, notes: Notes) -> dict[str, Edit]:
     """Also warns of them. `checkpoint` is as the format opened it, with the record's config."""
     origin = checkpoint.config_origin
     try:
@@ -51,7 +51,7 @@ def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Path, not
     return edits
 
 
-def _own_config(path: Path, recorded: Config) -> Config:
+def _own_config(path: Location, recorded: Config) -> Config:
     """A field that is left out has its family's default, or none. Where only tensors can tell, it is not compared."""
     config = read_json(path)
     with suppress(FastconvError):

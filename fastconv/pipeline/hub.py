@@ -1,57 +1,104 @@
-"""Finds a source on disk, or fetches it from the Hugging Face hub."""
+"""Finds a source: on disk, in object storage, or on the Hugging Face hub."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.formats.folders import CONFIG, SIDE_FILES
-from fastconv.formats.record import RECORD
+from fastconv.io.location import Location, for_each
+from fastconv.io.remote.buckets import SERVICES, Bucket
+from fastconv.io.remote.path import RemotePath, local_file
+from fastconv.io.remote.store import RequestFailed
 
-# The first kind of weights that a repository has is the only one that is downloaded.
-_WEIGHTS = (
-    ("model*.safetensors", "model.safetensors.index.json"),
-    ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
-    ("consolidated.*.pth", "params.json"),
-    ("diffusion_pytorch_model*.safetensors", "diffusion_pytorch_model.safetensors.index.json"),
-    ("transformer/diffusion_pytorch_model*.safetensors", "transformer/*.json"),
-)
+SourceName = str | os.PathLike[str] | Location
+
+# `Path` drops one of the two slashes.
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://?(?P<rest>.*)", re.DOTALL)
+_MODEL_ID = r"\w[\w.-]*/\w[\w.-]*"
+_HUB_PLACE = re.compile(rf"(?P<id>{_MODEL_ID})(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<key>.*))?", re.ASCII)
 
 
-def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Text of the form `owner/name` that is not a local path is a model id."""
+def is_url(name: object) -> bool:
+    return isinstance(name, RemotePath) or _URL.fullmatch(str(name)) is not None
+
+
+def locate(source: SourceName, revision: str | None = None, download: bool = True) -> Location:
+    """Text of the form `owner/name` that is not a local path is a model id.
+
+    revision: Of a model on the hub. It means nothing for any other source.
+    download: Whether the files of a model id go into the hub's cache as they are read. A URL's never do.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return source
     path = Path(source).expanduser()
-    if path.exists():
+    if os.path.exists(path):
         return path
-    is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
-    if not is_id or path.parent.exists():
-        raise FastconvError(f"{source}: no such file or folder. A model id has the form owner/name.")
-    return _download(str(source), revision)
+    if url := _URL.fullmatch(os.fspath(source)):
+        found = _at_url(url["scheme"].lower(), url["rest"], revision)
+        if not found.exists():
+            raise FastconvError(f"{found}: it does not exist. Check the spelling.")
+        return found
+    if isinstance(source, str) and re.fullmatch(_MODEL_ID, source, re.ASCII):
+        return _model(source, revision, download)
+    raise FastconvError(f"{source}: no such file or folder. A model id has the form owner/name.")
 
 
-def _download(model_id: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class OnlyOnATerminal(tqdm):
-        def __init__(self, *args: Any, **keywords: Any) -> None:
-            keywords["disable"] = keywords.get("disable") or None  # With None, it looks at its stream.
-            super().__init__(*args, **keywords)  # type: ignore[no-untyped-call]
-
-    try:
-        for weights in _WEIGHTS:
-            patterns = [CONFIG, RECORD, *SIDE_FILES, *weights]
-            folder = Path(
-                snapshot_download(model_id, revision=revision, allow_patterns=patterns, tqdm_class=OnlyOnATerminal)
+def locate_revision(source: SourceName, revision: str | None, download: bool = True) -> Location:
+    """As `locate`, for a revision that the user named, and that must not be ignored."""
+    if revision is not None and isinstance(source, str | os.PathLike):
+        on_hub = str(source).startswith("hf:") or not (is_url(source) or os.path.exists(Path(source).expanduser()))
+        if not on_hub:
+            raise FastconvError(
+                f"--revision {revision}: only a model on the hub has revisions, and this source is none."
             )
-            if any(folder.glob(weights[0])):
-                break
-    except Exception as error:  # The hub's client raises its own errors, and those of whichever HTTP library it uses.
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise FastconvError(
-            f"{model_id}: no such folder, and it could not be downloaded from the hub: {reason}"
-        ) from error
-    return folder
+    return locate(source, revision, download)
+
+
+def lasting_name(source: Location, weights: Collection[Location]) -> str:
+    """What names the same weights in another folder and on another day."""
+    if not isinstance(source, RemotePath):
+        return os.path.abspath(str(source))
+    for_each(local_file, list(weights))  # A model id stands for its download.
+    return source.store.lasting_name("/".join(source.parts))
+
+
+def _at_url(scheme: str, rest: str, revision: str | None) -> RemotePath:
+    if scheme == "hf":
+        return _hub_place(rest, revision)
+    if scheme not in SERVICES:
+        raise FastconvError(f"{scheme}:// is not a kind of URL that fastconv reads: {', '.join(SERVICES)} or hf.")
+    bucket, _, key = rest.partition("/")
+    # A URL is printed and stored, so it must hold no secret. Nor is it repeated here.
+    if "?" in rest or not re.fullmatch(r"[\w.-]+", bucket):
+        raise FastconvError(f"expected {scheme}://bucket/folder. Credentials go into the service's usual variables.")
+    return RemotePath(Bucket(scheme, bucket)) / key.strip("/")
+
+
+def _hub_place(rest: str, revision: str | None) -> RemotePath:
+    from fastconv.io.remote.hub import Repository  # Slow to import.
+
+    place = _HUB_PLACE.fullmatch(rest)
+    if place is None or "?" in rest:
+        raise FastconvError("expected hf://owner/name, perhaps with @revision and /folder.")
+    if revision and place["revision"] not in (None, revision):
+        raise FastconvError(f"hf://{rest} names another revision than --revision {revision}. Leave one out.")
+    repository = Repository(place["id"], place["revision"] or revision, download=False)
+    repository.pin()
+    return RemotePath(repository) / (place["key"] or "").strip("/")
+
+
+def _model(model_id: str, revision: str | None, download: bool) -> Location:
+    from fastconv.io.remote.hub import Repository
+
+    repository = Repository(model_id, revision, download)
+    cached = repository.cached_snapshot()
+    try:
+        repository.pin(patiently=cached is None)
+    except (RequestFailed, FastconvError) as error:
+        if cached is not None:  # As in transformers, the cache stands in for a hub that cannot be asked.
+            return cached
+        raise FastconvError(f"{model_id}: no such folder, so it was taken for a model id.\n  {error}") from None
+    return RemotePath(repository)

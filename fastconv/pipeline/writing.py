@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.families.base import Family
 from fastconv.formats.base import Format, Notes, Options, Target
-from fastconv.formats.folders import CONFIG, other_files, side_files
+from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
+from fastconv.formats.side_files import other_files, side_files
 from fastconv.io.dtypes import DType
+from fastconv.io.location import Location
 from fastconv.pipeline.quantizing import MeanScales, Quantizer
 from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
@@ -93,10 +94,12 @@ class Plan:
             **asdict(self.notes),
         }
 
-    def inputs(self) -> list[Path]:
+    def inputs(self) -> list[Location]:
         """The files whose contents it reads."""
         outputs = [output for file in self.tensor_files for output in file.outputs]
-        copied = [file.content for file in self.files if isinstance(file, Document) and isinstance(file.content, Path)]
+        copied = [
+            file.content for file in self.files if isinstance(file, Document) and not isinstance(file.content, bytes)
+        ]
         return [*input_files([*outputs, *(equality.second for equality in self.equalities)]), *copied]
 
 
@@ -202,7 +205,7 @@ def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: La
 
 def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
     if opened.root is not None:
-        used = {*opened.files, *(file.content for file in copied if isinstance(file.content, Path))}
+        used = {*opened.files, *(file.content for file in copied if not isinstance(file.content, bytes))}
         for name in other_files(opened.root, used, (CONFIG, RECORD, *opened.format.own_files)):
             opened.notes.dropped.setdefault(name, "neither the weights that were read nor a known side file")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 
+from fastconv.io.location import Location
 from fastconv.io.view import Computed, Deflated, File
 from fastconv.planning.plan import Output
 
@@ -28,7 +28,7 @@ def stored_inputs(outputs: Iterable[Output]) -> list[File | Deflated]:
     return [storage for storage in seen if isinstance(storage, File | Deflated)]
 
 
-def input_files(outputs: Iterable[Output]) -> dict[Path, int]:
+def input_files(outputs: Iterable[Output]) -> dict[Location, int]:
     """The size of each file that is read."""
     files = (stored if isinstance(stored, File) else stored.file for stored in stored_inputs(outputs))
     return {file.path: file.size for file in files}

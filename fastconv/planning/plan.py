@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fastconv.io.dtypes import DType
+from fastconv.io.location import Location
 from fastconv.io.view import Computed, Frame, Shape, Storage, View, dense_strides
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Box
@@ -131,7 +131,7 @@ class Document(NamedTuple):
     """A small file: given outright, or copied from the source folder."""
 
     name: str
-    content: bytes | Path
+    content: bytes | Location
 
     @property
     def size(self) -> int:

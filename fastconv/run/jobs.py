@@ -13,6 +13,7 @@ from typing import BinaryIO
 from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.dtypes import CASTABLE, FP32
+from fastconv.io.remote.path import local_file
 from fastconv.io.view import Deflated, File, Memory, Storage
 from fastconv.io.zips import inflate
 from fastconv.planning.plan import Dequantized, EqualityCheck, Merged, Output, Quantization
@@ -157,7 +158,10 @@ class Job:
     def _new_buffer(self, storage: Storage) -> int:
         if isinstance(storage, File | Deflated):
             file, _ = self._runner.file_of(storage)
-            return self.native.add_file(os.fsencode(file.path), file.size)
+            local = local_file(file.path)
+            if local is None:
+                raise FastconvError(f"{file.path}: only its headers can be read in place. Download it first.")
+            return self.native.add_file(os.fsencode(local), file.size)
         if isinstance(storage, bytes):
             return self.native.add_bytes(storage)
         if isinstance(storage, Memory):

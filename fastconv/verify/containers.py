@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from fastconv.errors import FastconvError
 from fastconv.io import distcp
+from fastconv.io.location import Location
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.view import File
 from fastconv.io.zips import failing_records
@@ -60,7 +60,7 @@ def damaged_records(weights: Weights) -> Iterator[str]:
             yield from (f"{file.path}: {name}{where}" for name in failing_records(file, start, size))
 
 
-def _chunks_in(path: Path, index: distcp.Index) -> list[tuple[int, int]]:
+def _chunks_in(path: Location, index: distcp.Index) -> list[tuple[int, int]]:
     items = [chunk.item for tensor in index.tensors.values() for chunk in tensor.chunks]
     return sorted((item.offset, item.length) for item in items if item.file == path.name)
 

@@ -166,21 +166,6 @@ def test_a_pipeline_folder_means_its_transformer(tmp_path):
     assert digests(tmp_path / "out") == CASES["mm-wan-i2v"]["tp1pp1"]["sha256"]
 
 
-def test_only_the_transformer_of_a_pipeline_is_downloaded(tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
-    def download(model_id, revision, allow_patterns, tqdm_class):
-        names = [f"{folder}/{name}" for folder in ("transformer", "vae") for name in ("config.json", WEIGHTS)]
-        for name in filter_repo_objects([*names, "text_encoder/model.safetensors"], allow_patterns=allow_patterns):
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(DATA / "mm-wan-i2v/hf" / name.split("/")[1], tmp_path / name)
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert fastconv.plan("owner/pipeline", MM).family == "wan"
-    assert [path.name for path in tmp_path.iterdir()] == ["transformer"]
-
-
 def test_tencents_bare_torch_file_needs_no_config(tmp_path):
     torch.save({"module": read_hf(DATA / "mm-hunyuanvideo/hf")}, tmp_path / "mp_rank_00_model_states.pt")
     fastconv.convert(tmp_path / "mp_rank_00_model_states.pt", tmp_path / "out", MM, tp=2)

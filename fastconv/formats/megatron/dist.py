@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
@@ -49,6 +48,7 @@ from fastconv.io.distcp import (
 )
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.location import Location
 from fastconv.io.pickle_reader import mapping_of
 from fastconv.io.view import File, Shape
 from fastconv.io.weights import read_torch, without_wrappers
@@ -80,7 +80,7 @@ class MegatronDist(MegatronCore):
         NORM_NAMES._replace(default=None, help="te or local; matters only with experts"),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         try:
             places = [iteration_folder(folder)]
         except FastconvError:  # Opening reports this, unless the user names another iteration.
@@ -148,12 +148,12 @@ class MegatronDist(MegatronCore):
         ]
 
 
-def _is_distributed(folder: Path) -> bool:
+def _is_distributed(folder: Location) -> bool:
     """True also for a damaged checkpoint or another backend, which opening explains."""
     return any(folder.glob("*.distcp")) or all((folder / name).exists() for name in (_BACKENDS_FILE, _COMMON))
 
 
-def _data_files(path: Path, index: Index) -> dict[str, File]:
+def _data_files(path: Location, index: Index) -> dict[str, File]:
     items = [*index.objects.values(), *(chunk.item for tensor in index.tensors.values() for chunk in tensor.chunks)]
     files = {name: File.at(inside(path.parent, name, path)) for name in dict.fromkeys(item.file for item in items)}
     for other in sorted(path.parent.glob("__*.distcp")):
@@ -162,7 +162,7 @@ def _data_files(path: Path, index: Index) -> dict[str, File]:
     return files
 
 
-def _read_common(folder: Path, index: Index, files: Mapping[str, File]) -> tuple[Path, Mapping[Any, Any]]:
+def _read_common(folder: Location, index: Index, files: Mapping[str, File]) -> tuple[Location, Mapping[Any, Any]]:
     """The entries that are not sharded, and their file. From version 0.19 they are an item like any other."""
     if item := index.objects.get(_COMMON_ITEM):
         root = read_item(files[item.file], item).root

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
@@ -23,6 +22,7 @@ from fastconv.formats.megatron.rank_files import (
     read_ranks,
     with_counted_layers,
 )
+from fastconv.io.location import Location
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Config, Model
@@ -158,7 +158,7 @@ class Megatron(MegatronCore):
     own_files = (TRACKER, RANK_FILE)
     options = (ITERATION, *VOCAB_OPTIONS, NORM_NAMES)
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         only_tracker = (folder / TRACKER).exists() and not (folder / CONFIG).exists()  # Opening says what is missing.
         return file is None and (only_tracker or first_rank_file(folder) is not None)
 

@@ -5,19 +5,18 @@ Nothing here knows a model's keys, so it serves every framework that saves this 
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Notes, Option, Target
 from fastconv.formats.folders import torch_file
 from fastconv.io.json_files import read_marker
+from fastconv.io.location import Location, is_listed
 from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.weights import read_torch, without_wrappers
 from fastconv.planning.binding import Shard, Stored
@@ -57,7 +56,7 @@ class Ranks(NamedTuple):
 class RankFile(NamedTuple):
     chunks: list[dict[str, Stored]]  # Without their `_extra_state`.
     entries: Mapping[Any, Any]  # All that the file holds at its top level.
-    path: Path
+    path: Location
 
 
 def iteration_name(iteration: int | str | None) -> str:
@@ -68,7 +67,7 @@ def tracker_file(iteration: int | str | None) -> Document:
     return Document(TRACKER, str(RELEASE if iteration is None else iteration).encode())
 
 
-def iteration_folder(folder: Path, iteration: int | str | None = None) -> Path:
+def iteration_folder(folder: Location, iteration: int | str | None = None) -> Location:
     """`folder` is a run's folder, or one iteration's own."""
     if iteration is None and (folder / TRACKER).exists():
         text = read_marker(folder / TRACKER)
@@ -87,18 +86,18 @@ def iteration_folder(folder: Path, iteration: int | str | None = None) -> Path:
     return chosen
 
 
-def iteration_folders(folder: Path) -> list[Path]:
+def iteration_folders(folder: Location) -> list[Location]:
     return sorted(path for path in folder.iterdir() if re.fullmatch(rf"{RELEASE}|iter_[0-9]+", path.name))
 
 
-def first_rank_file(folder: Path) -> Path | None:
+def first_rank_file(folder: Location) -> Location | None:
     """For detection: a rank's file in `folder` or in its latest iteration, if there is one."""
     try:
         places = [iteration_folder(folder), *iteration_folders(folder)]
     except FastconvError:  # Opening reports this, unless the user names another iteration.
         places = iteration_folders(folder)
     paths = (rank / RANK_FILE for place in places for rank in sorted(place.glob("mp_rank_*")))
-    return next(filter(os.path.lexists, paths), None)
+    return next(filter(is_listed, paths), None)
 
 
 def saved_args(entries: Mapping[Any, Any]) -> dict[str, Any] | None:
@@ -112,7 +111,7 @@ def note_training_state(entries: Mapping[Any, Any], notes: Notes) -> None:
             notes.dropped[key] = OPTIMIZER_STATE if key.startswith("opt") else TRAINING_STATE
 
 
-def read_rank_file(path: Path) -> RankFile:
+def read_rank_file(path: Location) -> RankFile:
     file = read_torch(path)
     entries = mapping_of(file.root) or {}
     numbered = [key for key in entries if isinstance(key, str) and re.fullmatch(r"model[0-9]+", key)]
@@ -129,7 +128,7 @@ def read_rank_file(path: Path) -> RankFile:
     return RankFile(chunks, entries, path)
 
 
-def read_ranks(folder: Path, notes: Notes, expert_key: str | None = None) -> Ranks:
+def read_ranks(folder: Location, notes: Notes, expert_key: str | None = None) -> Ranks:
     """Opens an iteration's folder, once it is known to hold every rank and no other.
 
     expert_key: Text that only the keys of experts have, if the framework has expert parallelism.
@@ -210,7 +209,7 @@ def rank_name(layout: Layout, rank: Rank) -> str:
     return name + (f"_{rank.pp:03d}" if layout.pp > 1 else "") + (f"_{rank.ep:03d}" if layout.ep > 1 else "")
 
 
-def _check_complete(folder: Path, layout: Layout, names: Sequence[str]) -> None:
+def _check_complete(folder: Location, layout: Layout, names: Sequence[str]) -> None:
     expected = dict.fromkeys(rank_name(layout, rank) for rank in layout.ranks())
     if missing := next((name for name in expected if name not in names), None):
         raise FastconvError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.families.config import check_derived_head_size, check_head_count
@@ -19,6 +18,7 @@ from fastconv.formats.meta.params import (
     read_params,
 )
 from fastconv.io.json_files import json_bytes
+from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.planning.binding import Shard, Stored
@@ -57,7 +57,7 @@ class Meta(Format):
         Option("llama_version", None, f"{', '.join(VERSIONS)}; 3 when writing, guessed when reading", parse_version),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         return _shard_number(file) is not None if file else bool(_shard_files(folder))
 
     def open(self, source: Source) -> Checkpoint:
@@ -117,23 +117,23 @@ def _shard_name(number: int) -> str:
     return f"consolidated.{number:02d}.pth"
 
 
-def _shard_number(path: Path) -> int | None:
+def _shard_number(path: Location) -> int | None:
     match = re.fullmatch(r"consolidated\.([0-9]{2,4})\.pth", path.name)
     return int(match[1]) if match else None
 
 
-def _shard_files(folder: Path) -> dict[int, Path]:
+def _shard_files(folder: Location) -> dict[int, Location]:
     return dict(sorted((n, path) for path in folder.iterdir() if (n := _shard_number(path)) is not None))
 
 
-def _check_complete(folder: Path, paths: dict[int, Path], count: int) -> None:
+def _check_complete(folder: Location, paths: dict[int, Location], count: int) -> None:
     if (missing := next((n for n in range(count) if n not in paths), None)) is not None:
         raise FastconvError(f"{folder / _shard_name(missing)}: this shard is missing. Copy or download it again.")
     if count < len(paths):
         raise FastconvError(f"{paths[count]}: the shapes call for {count} shards, so this one is left over. Remove it.")
 
 
-def _matrix(path: Path, views: dict[str, View], key: str) -> View:
+def _matrix(path: Location, views: dict[str, View], key: str) -> View:
     if key not in views or len(views[key].shape) != 2 or 0 in views[key].shape:
         raise FastconvError(f"{path}: {key} is missing or is not a matrix. Check that this is a Llama checkpoint.")
     return views[key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
@@ -18,6 +17,7 @@ from fastconv.families.config import (
 from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
+from fastconv.io.location import Location
 from fastconv.planning.model import Config
 
 PARAMS = "params.json"
@@ -71,7 +71,7 @@ def model_params(found: Options) -> Config:
     return {name: params[name] for name in names} | {"the MLP width of multiple_of and ffn_dim_multiplier": width}
 
 
-def read_params(path: Path) -> dict[str, Any]:
+def read_params(path: Location) -> dict[str, Any]:
     """Checked, and with every default filled in."""
     if not path.exists():
         raise FastconvError(f"{path}: this file is missing. Restore it, or pass a Hugging Face config with --config.")

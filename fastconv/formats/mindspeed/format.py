@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
@@ -20,6 +19,7 @@ from fastconv.formats.megatron.rank_files import (
     read_ranks,
 )
 from fastconv.formats.record import read_record
+from fastconv.io.location import Location
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import MINDSPEED_MM, Model
 from fastconv.planning.plan import OutputFile
@@ -39,7 +39,7 @@ class MindSpeedMM(Format):
     own_files = (TRACKER, RANK_FILE)
     options = (ITERATION,)
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         """Megatron's folders look the same, so the keys decide."""
         path = first_rank_file(_root(folder, file)) if file is None or file.name == RANK_FILE else None
         if path is None:
@@ -80,6 +80,6 @@ class MindSpeedMM(Format):
         return rank_files(target, entries)
 
 
-def _root(folder: Path, file: Path | None) -> Path:
+def _root(folder: Location, file: Location | None) -> Location:
     """One rank's file stands for its whole iteration."""
     return folder if file is None else folder.resolve().parent

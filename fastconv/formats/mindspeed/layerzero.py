@@ -8,13 +8,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Checkpoint, Format, Notes, Option, Source, Target, flag
 from fastconv.formats.folders import CONFIG, optional_config
 from fastconv.formats.megatron.rank_files import ITERATION, TRACKER, iteration_folder, note_training_state
+from fastconv.io.location import Location
 from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.torch_files import TorchFile
 from fastconv.io.view import Shape, View, dense_strides, is_shape
@@ -69,7 +69,7 @@ class LayerZero(Format):
         Option("ema", False, "read the moving average of the weights", flag, writing=False),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None:
             return _RANK_FILE.fullmatch(file.name) is not None and _is_iteration(folder.resolve())
         return any(_rank_paths(place) for place in _iterations(folder) or [folder] if _is_iteration(place.resolve()))
@@ -86,19 +86,19 @@ class LayerZero(Format):
         raise FastconvError(f"{self.name} can only be read. To train from a checkpoint, write --to {MINDSPEED_MM}.")
 
 
-def _is_iteration(folder: Path) -> bool:
+def _is_iteration(folder: Location) -> bool:
     return re.fullmatch(r"iter_[0-9]+", folder.name) is not None and folder.is_dir()
 
 
-def _iterations(folder: Path) -> list[Path]:
+def _iterations(folder: Location) -> list[Location]:
     return sorted(filter(_is_iteration, folder.iterdir()), key=lambda path: int(path.name.removeprefix("iter_")))
 
 
-def _rank_paths(folder: Path) -> list[Path]:
+def _rank_paths(folder: Location) -> list[Location]:
     return sorted(path for path in folder.iterdir() if _RANK_FILE.fullmatch(path.name))
 
 
-def _read_rank(path: Path) -> _RankFile:
+def _read_rank(path: Location) -> _RankFile:
     file = read_torch(path)
     entries = mapping_of(file.root) or {}
     state = mapping_of(entries.get("parallel_state")) or {}
@@ -114,7 +114,7 @@ def _read_rank(path: Path) -> _RankFile:
     return _RankFile(file, entries, rank, dp)
 
 
-def _read_ranks(folder: Path, notes: Notes) -> list[_RankFile]:
+def _read_ranks(folder: Location, notes: Notes) -> list[_RankFile]:
     files = sorted(map(_read_rank, _rank_paths(folder)), key=lambda file: file.rank)
     # Context parallelism makes more ranks than dp_degree.
     for rank in range(max(len(files), files[0].ranks if files else 1)):
@@ -129,7 +129,7 @@ def _read_ranks(folder: Path, notes: Notes) -> list[_RankFile]:
     return files
 
 
-def _joined(files: list[_RankFile], prefix: str, ema: bool, folder: Path) -> dict[str, Stored]:
+def _joined(files: list[_RankFile], prefix: str, ema: bool, folder: Location) -> dict[str, Stored]:
     """Binding checks that the ranges cover each tensor, and that those which several ranks hold are equal."""
     shapes: dict[str, Shape] = {}
     chunks: dict[str, list[tuple[Shape, View]]] = {}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.families.config import describe_scaling, flag_field, rope_scaling, unusual_settings
 from fastconv.formats.base import Notes, Options, Target
 from fastconv.io.json_files import read_json
+from fastconv.io.location import Location
 from fastconv.planning.model import Config
 
 MODEL_CONFIG = "model_config.json"
@@ -38,7 +38,7 @@ _UNSUPPORTED = ("sliding_window_size", "no_rope_layer", "moe_config")
 _LINEAR_FACTOR = "rope_seq_len_interpolation_factor"
 
 
-def read_model_config(path: Path) -> dict[str, Any]:
+def read_model_config(path: Location) -> dict[str, Any]:
     """With nanotron's defaults filled in. Releases that lacked `rope_interleaved` always interleaved."""
     found = _SHARED | {"rope_interleaved": True} | read_json(path)
     if name := next((name for name in _UNSUPPORTED if found.get(name) is not None), None):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.io.location import Location
 from fastconv.io.view import Shape, View
 from fastconv.io.weights import read_with_metadata
 from fastconv.planning.layout import Layout
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    path: Path
+    path: Location
     place: Place | None  # None if every rank shares the file.
     view: View
     metadata: Mapping[str, str]
@@ -73,15 +73,14 @@ def check_metadata(parameter: Parameter, blocks: Sequence[Block], tp: int) -> No
             )
 
 
-def read_parameters(folder: Path) -> tuple[Layout, dict[str, list[Parameter]]]:
+def read_parameters(folder: Location) -> tuple[Layout, dict[str, list[Parameter]]]:
     """Each parameter's one shared file, or its files in rank order. nanotron itself never checks for gaps."""
     parameters: dict[str, list[Parameter]] = {}
     for path in sorted((folder / "model").rglob("*.safetensors")):
         if not path.name.startswith("."):
             leaf, parameter = _read_parameter(path)
-            parameters.setdefault(".".join([*path.parent.relative_to(folder / "model").parts, leaf]), []).append(
-                parameter
-            )
+            modules = path.parent.parts[len(folder.parts) + 1 :]
+            parameters.setdefault(".".join([*modules, leaf]), []).append(parameter)
     if not parameters:
         raise FastconvError(
             f"{folder / 'model'}: there are no weights here. Pass the folder of one nanotron checkpoint."
@@ -91,7 +90,7 @@ def read_parameters(folder: Path) -> tuple[Layout, dict[str, list[Parameter]]]:
     return layout, {key: _in_rank_order(folder, key, files, layout) for key, files in parameters.items()}
 
 
-def _read_parameter(path: Path) -> tuple[str, Parameter]:
+def _read_parameter(path: Location) -> tuple[str, Parameter]:
     name = _NAME.fullmatch(path.name)
     place = Place(*map(int, name.group("p", "pp", "t", "tp"))) if name and name["p"] else None
     if name is None or (place and not (place.stage < place.pp and place.rank < place.tp)):
@@ -103,7 +102,7 @@ def _read_parameter(path: Path) -> tuple[str, Parameter]:
     return name["leaf"], Parameter(path, place, views[TENSOR], metadata)
 
 
-def _in_rank_order(folder: Path, key: str, files: list[Parameter], layout: Layout) -> list[Parameter]:
+def _in_rank_order(folder: Location, key: str, files: list[Parameter], layout: Layout) -> list[Parameter]:
     if len(files) == 1 and files[0].place is None:
         return files
     by_rank: dict[int, Parameter] = {}

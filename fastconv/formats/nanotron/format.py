@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
@@ -30,6 +29,7 @@ from fastconv.formats.nanotron.files import (
     shard_metadata,
 )
 from fastconv.io.json_files import json_bytes, read_marker
+from fastconv.io.location import Location
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Config, Model
@@ -70,7 +70,7 @@ class Nanotron(Format):
         Option("rope_interleaved", None, f"false when writing; {MODEL_CONFIG}'s when reading", flag, recalled=False),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         own = (folder / "model/model").is_dir() or ((folder / MODEL_CONFIG).exists() and (folder / "model").is_dir())
         return file is None and (own or ((folder / _LATEST).exists() and any(folder.glob("*/model/model"))))
 
@@ -143,7 +143,7 @@ def _own_placement(model: Model, stages: int) -> tuple[tuple[int, ...], int]:
     return tuple(counts), stage
 
 
-def _step_folder(folder: Path) -> Path:
+def _step_folder(folder: Location) -> Location:
     if (folder / "model").is_dir() or not (folder / _LATEST).exists():
         return folder
     step = read_marker(folder / _LATEST)
@@ -152,7 +152,9 @@ def _step_folder(folder: Path) -> Path:
     return folder / step
 
 
-def _count_layers(folder: Path, parameters: dict[str, list[Parameter]], layout: Layout, total: int) -> tuple[int, ...]:
+def _count_layers(
+    folder: Location, parameters: dict[str, list[Parameter]], layout: Layout, total: int
+) -> tuple[int, ...]:
     stages = {}
     for key, (first, *_) in parameters.items():
         if match := _NUMBERED.match(key):
@@ -172,7 +174,7 @@ def _count_layers(folder: Path, parameters: dict[str, list[Parameter]], layout: 
 
 
 def _shards(
-    folder: Path, parameters: dict[str, list[Parameter]], model: Model, layout: Layout, table: Table
+    folder: Location, parameters: dict[str, list[Parameter]], model: Model, layout: Layout, table: Table
 ) -> list[Shard]:
     """Layer numbers are global, so each rank takes its keys whatever stage their names give."""
     held: dict[Rank, dict[str, Stored]] = {rank: {} for rank in layout.ranks()}

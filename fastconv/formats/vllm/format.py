@@ -6,13 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
 from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
+from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
@@ -55,7 +55,7 @@ class Vllm(Format):
         Option("enable_expert_parallel", False, "each TP rank holds whole experts", flag, reading=False),
     )
 
-    def recognizes(self, folder: Path, file: Path | None) -> bool:
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None:
             return _FILE.fullmatch(file.name) is not None
         # An index proves nothing: vLLM's saving script copies it along with the tokenizer.
@@ -155,7 +155,7 @@ def _file_name(layout: Layout, rank: Rank, part: int | str) -> str:
     return f"model-{f'pp-{rank.pp}-tp' if layout.pp > 1 else 'rank'}-{rank.tp}-part-{part}.safetensors"
 
 
-def _part_files(folder: Path) -> dict[Path, Rank]:
+def _part_files(folder: Location) -> dict[Location, Rank]:
     matches = ((path, _FILE.fullmatch(path.name)) for path in sorted(folder.iterdir()))
     return {path: Rank(int(match[2]), int(match[1] or 0)) for path, match in matches if match}
 

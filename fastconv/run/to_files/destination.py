@@ -12,6 +12,8 @@ from fastconv.errors import FastconvError
 from fastconv.formats import detect
 from fastconv.formats.base import Notes, Source
 from fastconv.formats.record import read_record
+from fastconv.io.location import Location
+from fastconv.pipeline.hub import is_url
 
 _LONGEST_NAME = 200  # In bytes. Most file systems allow 255.
 
@@ -26,6 +28,10 @@ class Destination:
         """Links are resolved, so that every spelling of one folder shares a workspace and its lock."""
         if not os.fspath(path):
             raise FastconvError("the destination is empty text. Name the folder to create.")
+        if is_url(path):
+            raise FastconvError(
+                "the destination is a URL, but fastconv writes only to a local folder. Upload it afterwards."
+            )
         real = Path(os.path.realpath(os.path.expanduser(path)))
         if os.path.ismount(real):
             raise FastconvError(f"{real}: a mount point cannot be replaced. Choose a new folder inside it.")
@@ -53,10 +59,11 @@ class Destination:
                 "Remove it yourself, or choose another destination."
             )
 
-    def check_spares(self, inputs: Iterable[Path]) -> None:
+    def check_spares(self, inputs: Iterable[Location]) -> None:
         """Refuses if an input, or a link on the way to one, lies in a folder that the conversion would delete."""
         doomed = {_identity(folder): folder for folder in (self.workspace, self.path) if folder.exists()}
-        for path in inputs if doomed else ():
+        local = [path for path in inputs if isinstance(path, Path)]
+        for path in local if doomed else ():
             for place in _places(path):
                 if place.exists() and (folder := doomed.get(_identity(place))):
                     raise FastconvError(

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+from fastconv.io.location import Location
+from fastconv.io.remote.path import local_file
 from fastconv.planning.plan import Document, OutputFile, TensorFile
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.to_files.disk import flush
@@ -17,6 +19,7 @@ from fastconv.run.to_files.disk import flush
 # A wave holds a sixteenth of the work, within these bounds: starting one costs a little, and losing one a lot.
 _WAVES, _SMALLEST_WAVE, _LARGE_WAVE = 16, 8 << 20, 1 << 30
 _POLL_SECONDS = 0.05
+_COPY_BYTES = 8 << 20
 
 
 def in_waves(files: Sequence[TensorFile], threads: int) -> list[list[TensorFile]]:
@@ -65,11 +68,16 @@ def write_files(
             if isinstance(file.content, bytes):
                 (folder / file.name).write_bytes(file.content)
             else:
-                shutil.copyfile(file.content, folder / file.name)
+                _copy(file.content, folder / file.name)
         if on_disk:
             flush(folder / file.name)
     if flushing:
         flushing.wait(advance)
+
+
+def _copy(source: Location, target: Path) -> None:
+    with (local_file(source) or source).open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, _COPY_BYTES)
 
 
 class _Flushing(threading.Thread):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fastconv.io.remote.path import RemotePath
 from fastconv.io.view import Deflated, File
 from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.version import __version__
@@ -35,10 +35,10 @@ def fingerprint(files: Sequence[OutputFile]) -> str:
     def described(item: object) -> object:
         if isinstance(item, bytes):
             return item
-        if isinstance(item, Path):
+        if isinstance(item, Path | RemotePath):
             return described(File.at(item))
         if isinstance(item, File):  # The change time reveals an edit whose modification time was set back.
-            return os.path.realpath(item.path), item.size, item.modified, item.path.stat().st_ctime_ns
+            return str(item.path.resolve()), item.size, item.modified, item.path.stat().st_ctime_ns
         if isinstance(item, Deflated):
             return of(item.file), item.offset
         return [contents(field) if isinstance(field, Output) else field for field in vars(item).values()]

@@ -1,0 +1,101 @@
+"""The one interface under every remote source: list a folder, and read a range of a file as it was listed."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from fastconv.errors import FastconvError, SystemFailure
+
+T = TypeVar("T")
+
+RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
+
+
+class Entry(NamedTuple):
+    """A file or a folder. `version` changes whenever a file's content does."""
+
+    is_folder: bool
+    size: int = 0
+    version: str = ""
+
+
+class RequestFailed(Exception):
+    """`status` is the HTTP status, or None if no whole answer came.
+
+    It holds none of the service's own words, which may repeat a key or a signed URL.
+    """
+
+    def __init__(self, status: int | None) -> None:
+        self.status = status
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 429) or self.status >= 500
+
+
+class Store(ABC):
+    """A bucket or a repository. Keys are relative to it, and a folder is listed only once."""
+
+    url: str
+    credentials_advice: str
+    endpoint_advice: str
+
+    def __init__(self) -> None:
+        self.listings: dict[str, Mapping[str, Entry]] = {}
+
+    @abstractmethod
+    def _list(self, folder: str) -> Mapping[str, Entry]:
+        """Empty if there is no such folder."""
+
+    @abstractmethod
+    def _read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+        """Fills `target`. Fails with status 412 unless the file still has the entry's version."""
+
+    def local_copy(self, key: str, fetch: bool) -> Path | None:
+        """For a store with a cache on this machine. With `fetch`, the whole file is wanted."""
+        return None
+
+    def list(self, folder: str) -> Mapping[str, Entry]:
+        if folder not in self.listings:
+            self.listings[folder] = self._retried(folder, partial(self._list, folder))
+        return self.listings[folder]
+
+    def read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+        self._retried(key, partial(self._read, key, entry, offset, target))
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url}/{key}" if key else self.url
+
+    def lasting_name(self, key: str) -> str:
+        """What to store, so as to find the same files again."""
+        return self.url_of(key)
+
+    def _retried(self, key: str, request: Callable[[], T]) -> T:
+        delays = iter(RETRY_DELAYS)
+        while True:
+            try:
+                return request()
+            except RequestFailed as failure:
+                delay = next(delays, None)
+                if delay is None or not failure.may_pass:
+                    raise self.explained(key, failure.status) from None
+            time.sleep(delay)
+
+    def explained(self, key: str, status: int | None) -> FastconvError:
+        url = self.url_of(key)
+        if status is None:
+            return SystemFailure(f"{url}: the service is unreachable, or keeps hanging up. {self.endpoint_advice}")
+        if status in (401, 403):
+            return FastconvError(f"{url}: access is denied. {self.credentials_advice}")
+        if status == 404:
+            return FastconvError(f"{url}: it does not exist. Check the spelling.")
+        if status in (412, 416):
+            return FastconvError(f"{url}: it changed while it was being read. Run again once it is complete.")
+        if RequestFailed(status).may_pass:
+            return SystemFailure(f"{url}: the service keeps failing with status {status}. Try again later.")
+        return FastconvError(f"{url}: the service refuses the request with status {status}. {self.endpoint_advice}")
