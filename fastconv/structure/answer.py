@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fastconv.io.view import Shape
 
@@ -24,6 +24,25 @@ class Kind(Enum):
     OTHER = "not the weight of a linear layer"
 
 
+class Region(NamedTuple):
+    """The box of a parameter, with this `start` and `shape`, that is loaded from one key.
+
+    axes: For each axis of the key, that of the parameter.
+    offset: Where in the key the box begins.
+    """
+
+    key: str
+    start: Shape
+    shape: Shape
+    axes: tuple[int, ...]
+    offset: Shape
+
+    @classmethod
+    def whole(cls, key: str, shape: Shape) -> Region:
+        origin = (0,) * len(shape)
+        return cls(key, origin, shape, tuple(range(len(shape))), origin)
+
+
 @dataclass(frozen=True)
 class Structure:
     """A key is a tensor's name in the files. A name is what transformers calls it in memory, which may differ.
@@ -39,6 +58,12 @@ class Structure:
     subclassed: Those of `linears` that have a class of their own.
     read_directly: Those of `linears` whose weight other modules read, instead of calling them.
     prefix: What the names in the base model begin with, in a class that adds a head to it.
+
+    Only transformers gives these, by name:
+
+    in_memory: The shape of everything in the model's state dict, in its order.
+    regions: What the parameters that are rearranged are made of.
+    marked_transposed: The parameters of experts whose module says that they are [in, out].
     """
 
     basis: Literal["table", "transformers", "names"]
@@ -52,6 +77,9 @@ class Structure:
     subclassed: Collection[str] = ()
     read_directly: Collection[str] = ()
     prefix: str = ""
+    in_memory: Mapping[str, Shape] = field(default_factory=dict)
+    regions: Mapping[str, Sequence[Region]] = field(default_factory=dict)
+    marked_transposed: Collection[str] = ()
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))

@@ -16,6 +16,7 @@ from fastconv.planning.model import Config
 from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
 from fastconv.structure.names import experts_of, is_router
 from fastconv.structure.precision import matching
+from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
 
@@ -51,6 +52,7 @@ def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[s
     linears = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
     kept = [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     in_fp32 = matching(kept, routes.state)
+    in_memory = {name: tuple(value.shape) for name, value in routes.state.items() if torch.is_tensor(value)}
     return Structure(
         "transformers",
         kinds,
@@ -63,6 +65,9 @@ def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[s
         subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
         read_directly={name for name in linears if _is_read_directly(name, modules)},
         prefix=f"{model.base_model_prefix}." if model.base_model_prefix else "",
+        in_memory=in_memory,
+        regions=regions_of(found, shapes, in_memory),
+        marked_transposed={name for name in in_memory if getattr(modules.get(module_of(name)), "is_transposed", False)},
     )
 
 
