@@ -15,7 +15,7 @@ def show_plan(plan: Plan, destination: Destination, machine: Machine, as_json: b
     """Too little space is only a warning, since a plan is often made before room is."""
     if message := lack_of_space(destination, plan.size):
         plan.notes.warnings.append(message)
-    free = free_space(destination.path.parent)
+    free = free_space(destination.workspace)
     stored = stored_inputs(output for file in plan.tensor_files for output in file.outputs)
     temporary = sum(record.size for record in stored if isinstance(record, Deflated))
     if as_json:

@@ -21,7 +21,7 @@ from fastconv.units import format_size
 
 
 def lack_of_space(destination: Destination, size: int) -> str | None:
-    free = free_space(destination.path.parent)
+    free = free_space(destination.workspace)
     if free is None or size <= free:
         return None
     return f"{destination.path}: it needs {format_size(size)}, but only {format_size(free)} is free."

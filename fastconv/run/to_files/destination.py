@@ -14,14 +14,19 @@ from fastconv.formats.base import Notes, Source
 from fastconv.formats.record import read_record
 from fastconv.io.location import Location
 from fastconv.pipeline.hub import is_url
+from fastconv.run.to_files import disk
 
+_WORKSPACE = ".fastconv-partial"
 _LONGEST_NAME = 200  # In bytes. Most file systems allow 255.
 
 
 @dataclass(frozen=True)
 class Destination:
+    """in_place: The folder itself cannot be replaced, so the output is built inside it."""
+
     path: Path
     overwrite: bool
+    in_place: bool = False
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], overwrite: bool) -> Destination:
@@ -33,20 +38,26 @@ class Destination:
                 "the destination is a URL, but fastconv writes only to a local folder. Upload it afterwards."
             )
         real = Path(os.path.realpath(os.path.expanduser(path)))
-        if os.path.ismount(real):
-            raise FastconvError(f"{real}: a mount point cannot be replaced. Choose a new folder inside it.")
-        return cls(real, overwrite)
+        parent_is_closed = real.is_dir() and not os.access(real.parent, os.W_OK)
+        return cls(real, overwrite, in_place=parent_is_closed or disk.is_mount_point(real))
 
     @property
     def workspace(self) -> Path:
         """The hidden folder in which the output is built."""
+        if self.in_place:
+            return self.path / _WORKSPACE
         name = os.fsencode(self.path.name)
         short = self.path.name if len(name) <= _LONGEST_NAME else f"{self.path.name[:40]}-{zlib.crc32(name):08x}"
-        return self.path.with_name(f".{short}.fastconv-partial")
+        return self.path.with_name(f".{short}{_WORKSPACE}")
 
     @property
     def occupied(self) -> bool:
-        return self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir()))
+        return self.path.exists() and (not self.path.is_dir() or bool(self.contents()))
+
+    def contents(self) -> list[Path]:
+        """A new file system counts as empty."""
+        ignored = (_WORKSPACE, "lost+found") if self.in_place else ()
+        return [path for path in self.path.iterdir() if path.name not in ignored]
 
     def check(self) -> None:
         if not self.occupied:

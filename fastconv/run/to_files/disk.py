@@ -18,6 +18,14 @@ def free_space(path: Path) -> int | None:
     return usage.free if usage.total else None
 
 
+def is_mount_point(path: Path) -> bool:
+    """`os.path.ismount` misses a folder that is bound from the same file system."""
+    mounts = Path("/proc/self/mountinfo")
+    lines = mounts.read_bytes().splitlines() if mounts.exists() else []
+    escaped = os.fsencode(path).replace(b" ", rb"\040")
+    return os.path.ismount(path) or any(line.split()[4] == escaped for line in lines)
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -5,6 +5,7 @@
         run-TOKEN/output/       becomes the destination
         run-TOKEN/journal-RANK  the finished files
         previous/               the old destination, between the two renames of a swap that is not atomic
+        replacing/, moving/     the output, while it is moved into a destination that cannot be renamed
         trash-TOKEN/            being deleted
 
 Every run has a new token, and a folder is renamed before it is reused or deleted. So a process that the lock
@@ -13,6 +14,7 @@ missed, such as a stray rank, loses its paths instead of writing into another ru
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from collections.abc import Collection
@@ -20,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.run.to_files import disk
+from fastconv.run.to_files import disk, in_place
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.journal import Journal
 
@@ -91,16 +93,29 @@ class Staging:
             for folder, _, _ in os.walk(self._output):
                 disk.flush(Path(folder))
         self._destination.check()  # Hours may have passed.
-        if not (self._destination.overwrite and self._destination.occupied):
-            self._output.rename(target)
-        elif not disk.exchange(self._output, target):
-            target.rename(self._previous)
-            self._output.rename(target)
+        if self._destination.in_place or not self._take_place_of(target):
+            in_place.fill(self._destination, self._output)
+            if sync:
+                disk.flush(target)
         if sync:  # Before the old checkpoint is deleted.
             for path in (target, *self._made):
                 disk.flush(path.parent)
         self._settle_previous()
         self._discard(self._output.parent)
+
+    def _take_place_of(self, target: Path) -> bool:
+        """False, with nothing done, for a folder in the lower layer of an overlay, which cannot be renamed."""
+        try:
+            if not (self._destination.overwrite and self._destination.occupied):
+                self._output.rename(target)
+            elif not disk.exchange(self._output, target):
+                target.rename(self._previous)
+                self._output.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return False
+        return True
 
     def _take_lock(self) -> None:
         self._made = [folder for folder in self._workspace.parents if not folder.exists()]
@@ -137,7 +152,8 @@ class Staging:
                 folder.rmdir()
 
     def _settle_previous(self) -> None:
-        """Finishes or undoes a swap in two steps."""
+        """Finishes or undoes a swap in several steps."""
+        in_place.finish(self._destination)
         if not self._previous.exists():
             return
         if self._destination.occupied:
