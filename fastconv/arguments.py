@@ -73,8 +73,7 @@ def make_request(
         raise FastconvError(f"--skip {skip}: not a regular expression: {error}.") from None
     return Request(
         format,
-        layout,
-        format.parsed_options(options or {}, reading=False),
+        *format.requested(layout, format.parsed_options(options or {}, reading=False)),
         None if dtype is None else castable(dtype),
         None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
         None if quant is None else scheme_named(quant),

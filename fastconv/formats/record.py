@@ -28,7 +28,10 @@ class Record(NamedTuple):
 
     def dtype_of(self, key: str) -> DType | None:
         """A tensor's dtype, unless its format widened it."""
-        return BY_NAME.get(str(self.dtype or self.source_dtypes.get(key, self.source_dtypes.get(_OTHERS))))
+        return BY_NAME.get(str(self.dtype)) if self.dtype else self.source_dtype(key)
+
+    def source_dtype(self, key: str) -> DType | None:
+        return BY_NAME.get(str(self.source_dtypes.get(key, self.source_dtypes.get(_OTHERS))))
 
 
 def read_record(folder: Location) -> Record | None:

@@ -177,11 +177,26 @@ def plan_tensors(
     if composer.widened:
         keys = listed(list(dict.fromkeys(composer.widened)))
         notes.warnings.append(f"{keys} fuses tensors of different dtypes, and is written as fp32 to keep every bit.")
+    if composer.spared and ranks is None:
+        keys = listed(list(dict.fromkeys(composer.spared)))
+        notes.warnings.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
+    if ranks is None:
+        _note_left_out(weights.model, table, format, notes)
     dtype = composer.main_dtype
     config = weights.model.config_as_written(dtype) | quantizer.config(dtype)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
     return target
+
+
+def _note_left_out(model: Model, table: Table, format: Format, notes: Notes) -> None:
+    for start in model.left_out_by(table):
+        keys = [model.key_of(tensor) for tensor in model.tensor_ids() if tensor.part.startswith(start)]
+        notes.dropped |= dict.fromkeys(keys, model.optional[start])
+        notes.warnings.append(
+            f"{format.name} has no place for the layer for {model.optional[start]}, so it is left behind. "
+            "The model computes the same without it."
+        )
 
 
 def checks_for_rank(opened: Opened, request: Request, rank: Rank) -> list[EqualityCheck]:

@@ -97,6 +97,16 @@ class Vllm(Format):
         """Whether releases cut the model in different ways that give the same names and shapes."""
         return layout.tp > 1 and Settings(**self.dialect(model).settings).whole_gate_up_since is not None
 
+    def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
+        if layout.ep == 1:
+            return layout, options
+        if layout.ep != layout.tp:
+            raise FastconvError(
+                f"--ep {layout.ep}: vLLM's expert ranks are its TP ranks. "
+                f"Pass --tp {layout.ep} --opt enable_expert_parallel=true."
+            )
+        return replace(layout, ep=1), {**options, "enable_expert_parallel": True}
+
     def arrange(self, model: Model, layout: Layout) -> Layout:
         return super().arrange(model, replace(layout, layers=layout.layers or _default_stages(model, layout.pp)))
 
@@ -142,6 +152,8 @@ class Vllm(Format):
         if layout.layers and layout.layers != _default_stages(target.model, layout.pp):
             partition = ",".join(map(str, layout.layers))
             target.notes.warnings.append(f"start vLLM with VLLM_PP_LAYER_PARTITION={partition} to load these stages.")
+        if target.options["enable_expert_parallel"] and layout.tp > 1:
+            target.notes.warnings.append("start vLLM with --enable-expert-parallel to load these files.")
         # vLLM records no layout, and loads the files of more ranks into fewer with only a warning.
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []

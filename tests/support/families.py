@@ -1,0 +1,114 @@
+"""A tiny random model of each of the newer families, as transformers builds and saves it."""
+
+import torch
+
+_TEXT = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 104,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_DEEPSEEK = {**_ROUTED, "n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 14,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+_SHARED = {**_ROUTED, "num_experts": 6, "shared_expert_intermediate_size": 40}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+_LLAMA4 = {"num_local_experts": 6, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 40}
+_VISION = {"hidden_size": 16, "intermediate_size": 10, "patch_size": 3}
+_QWEN_VISION = {**_VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
+_QWEN3_VISION = {**_QWEN_VISION, "num_position_embeddings": 9}
+_DEEPSTACK = {**_QWEN3_VISION, "deepstack_visual_indexes": [0]}
+_CLIP_LIKE = {**_VISION, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 12}
+_LLAMA4_VISION = {
+    **_CLIP_LIKE,
+    "intermediate_size": 64,
+    "projector_input_dim": 20,
+    "projector_output_dim": 20,
+    "vision_output_dim": 20,
+}
+
+
+def _rope(*sections):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": list(sections)}}
+
+
+TEXT_MODELS = {
+    "deepseek_v3": {**_DEEPSEEK, **_LATENT},
+    "glm4_moe": {**_DEEPSEEK, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    },
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2},
+    "llama4_text": _LLAMA4,
+    "qwen2_moe": {**_SHARED, "mlp_only_layers": [1]},
+    "qwen3_moe": {**_ROUTED, "num_experts": 6, "decoder_sparse_step": 2},
+    "qwen3_next": {**_SHARED, **_DELTA},
+    "qwen3_5_moe_text": {**_SHARED, **_DELTA},
+    "qwen3_5_text": {**_DELTA, "tie_word_embeddings": True},
+    "gemma2": {},
+    "gemma3_text": {"sliding_window_pattern": 3},
+    "granite": {"head_dim": 16, "embedding_multiplier": 3.0},
+    "smollm3": {},
+    "ministral3": {},
+}
+# The language model's settings, and the tower's.
+MULTIMODAL_MODELS = {
+    "llama4": (_LLAMA4, _LLAMA4_VISION),
+    "qwen3_vl_moe": ({**_ROUTED, "num_experts": 6, **_rope(4, 6, 6)}, _DEEPSTACK),
+    "qwen3_5_moe": ({**_SHARED, **_DELTA, **_rope(1, 1, 2)}, _QWEN3_VISION),
+    "qwen2_5_vl": ({"head_dim": 16, **_rope(2, 3, 3)}, {**_QWEN_VISION, "fullatt_block_indexes": [1]}),
+    "qwen3_vl": (_rope(4, 6, 6), _DEEPSTACK),
+    "qwen3_5": ({**_DELTA, **_rope(1, 1, 2)}, _QWEN3_VISION),
+    "gemma3": ({"sliding_window_pattern": 3}, {**_CLIP_LIKE, "vision_use_head": False}),
+    "mistral3": ({"model_type": "mistral"}, {**_CLIP_LIKE, "model_type": "pixtral"}),
+}
+NEWER_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
+
+
+def tiny_model(family, dtype=torch.bfloat16, **settings):
+    """With every stored value random, and the router's bias in fp32, as it is released."""
+    import transformers
+
+    if family in TEXT_MODELS:
+        config = transformers.AutoConfig.for_model(family, **_TEXT | TEXT_MODELS[family] | settings)
+        builder = transformers.AutoModelForCausalLM
+    else:
+        text, vision = MULTIMODAL_MODELS[family]
+        extra = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+        config = transformers.AutoConfig.for_model(
+            family, text_config=_TEXT | text, vision_config=dict(vision), **extra | settings
+        )
+        builder = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = builder.from_config(config).to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.data = buffer.float()
+    for tensor in model.state_dict().values():
+        tensor.normal_(std=0.2)
+    return model.eval()
