@@ -15,6 +15,7 @@ import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import CASTABLE
+from fastconv.planning.model import Model
 from fastconv.planning.plan import Copy, Output
 from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
@@ -28,11 +29,7 @@ _JOINS = (
     [("MergeModulelist", 0), ("Concatenate", 1)],
     [("Concatenate", 0)],
 )
-
-
-def is_transformers_model(target: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(target, modeling.PreTrainedModel)
+_DERIVED = (".inv_freq", ".position_ids", ".token_type_ids", "_cached", ".attn.bias", ".masked_bias")
 
 
 @dataclass
@@ -92,46 +89,70 @@ class Rearrangement:
 
 
 @dataclass
-class InMemory:
-    """A checkpoint's outputs as a model holds them.
+class Matching:
+    """Parameters, and the outputs that are to fill them by name.
 
-    outputs: Under the model's names.
-    deferred: Parameters that only transformers can make, with what makes them.
-    spare: Keys of `outputs` that the model need not have a place for.
+    spare: Keys of `outputs` that need not have a parameter.
+    deferred: Further parameters, which only transformers can make, with what makes them.
     """
 
+    parameters: list[Parameter]
     outputs: list[Output]
-    deferred: list[tuple[Rearrangement, list[Parameter]]] = field(default_factory=list)
     spare: set[str] = field(default_factory=set)
+    deferred: list[tuple[Rearrangement, list[Parameter]]] = field(default_factory=list)
 
 
-def in_memory(model: Any, found: Sequence[Parameter], outputs: Sequence[Output]) -> InMemory:
-    routes, by_name = Routes(model), {name: parameter for parameter in found for name in parameter.names}
-    result, groups = InMemory([]), {}
-    for output in sorted(outputs, key=lambda output: _natural_order(output.key)):
-        route = routes.route(output.key)
-        if route.converter is None:
-            result.outputs.append(output._replace(key=route.names[0] if route.names else routes.renamed(output.key)))
-            continue
-        if route.names not in groups:
-            groups[route.names] = Rearrangement(model, route.converter, route.names)
-        groups[route.names].sources[route.pattern].append(output)
-    for group in groups.values():
+def is_needed(target: object, stored: Matching, model: Model) -> bool:
+    """Only for a transformers model, and not if a family's table already gives its names and shapes."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(target, modeling.PreTrainedModel):
+        return False
+    shapes = {name: parameter.shape for parameter in stored.parameters for name in parameter.names}
+    return model.generic or shapes != {output.key: output.shape for output in stored.outputs}
+
+
+def in_memory(model: Any, stored: Matching) -> Matching:
+    """The same, with the outputs as the transformers `model` holds them."""
+    by_name = {name: parameter for parameter in stored.parameters for name in parameter.names}
+    outputs, groups = _routed(model, stored.outputs)
+    deferred = []
+    for group in groups:
         shapes = group.shapes()
         for name, shape in shapes.items():
             if name not in by_name:
                 raise TargetMismatch(f"the target has no place for {name}. Check the config.")
             parameters.check_shape(by_name[name], name, shape)
         if joined := group.joined(shapes[group.names[0]]):
-            result.outputs.append(joined)
+            outputs.append(joined)
         else:
-            result.deferred.append((group, [by_name[name] for name in shapes]))
-    result.outputs += _tied_copies(model, result.outputs)
-    result.spare = {output.key for output in result.outputs if _is_spare(model, output.key)}
-    return result
+            deferred.append((group, [by_name[name] for name in shapes]))
+    outputs += list(_tied_copies(model, outputs))
+    given = {by_name.get(output.key) for output in outputs}
+    later = {parameter for _, targets in deferred for parameter in targets}
+    direct = [p for p in stored.parameters if p in given or not (p in later or _may_be_absent(model, p))]
+    spare = {output.key for output in outputs if output.key not in by_name and _is_spare(model, output.key)}
+    return Matching(direct, outputs, spare, deferred)
 
 
-def may_be_absent(model: Any, parameter: Parameter) -> bool:
+def _routed(model: Any, stored: Sequence[Output]) -> tuple[list[Output], list[Rearrangement]]:
+    """The outputs that are at most renamed, and the others in groups."""
+    routes, renamed = Routes(model), []
+    groups: dict[tuple[str, ...], Rearrangement] = {}
+    for output in stored:
+        route = routes.route(output.key)
+        if route.pattern is None:
+            renamed.append(output._replace(key=route.names[0] if route.names else routes.renamed(output.key)))
+            continue
+        if route.names not in groups:
+            groups[route.names] = Rearrangement(model, route.converter, route.names)
+        groups[route.names].sources[route.pattern].append(output)
+    for group in groups.values():
+        for outputs in group.sources.values():
+            outputs.sort(key=lambda output: _natural_order(output.key))
+    return renamed, list(groups.values())
+
+
+def _may_be_absent(model: Any, parameter: Parameter) -> bool:
     """Whether the model made it from its config, and expects no checkpoint to hold it."""
     patterns = model._keys_to_ignore_on_load_missing or ()
     return not parameter.tensor.is_meta and any(re.search(pattern, parameter.names[0]) for pattern in patterns)
@@ -151,11 +172,13 @@ def _tied_copies(model: Any, outputs: Sequence[Output]) -> Iterator[Output]:
 
 
 def _is_spare(model: Any, name: str) -> bool:
-    """As in transformers: buffers that follow from the config, and the head of a model that is loaded without it."""
-    if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+    """Buffers that follow from the config, layers for speculation, and the head of a model that is loaded without."""
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    if name.endswith(_DERIVED) or any(re.search(pattern, name) for pattern in ignored):
         return True
-    if name.endswith((".inv_freq", ".position_ids", ".token_type_ids", "_cached", ".attn.bias", ".masked_bias")):
-        return True
-    is_base_model = model.base_model is model
+    config = model.config.get_text_config()
+    for extra in range(getattr(config, "num_nextn_predict_layers", None) or 0):
+        if f"layers.{config.num_hidden_layers + extra}." in name:
+            return True
     first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
-    return is_base_model and not hasattr(model, first)
+    return model.base_model is model and not hasattr(model, first)
