@@ -8,23 +8,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from fastconv.io.dtypes import BF16, FP16, DType
-from fastconv.planning.model import Config
+from fastconv.io.dtypes import BF16, FP16, FP32, DType
+from fastconv.planning.binding import Weights
+from fastconv.planning.model import Config, Model
 
 _LIST = re.compile(r"_keep_in_fp32_modules(_strict)? = \[([^\]]*)\]")
 _ENTRY = re.compile(r'"([\w.*]+)"')
 
 
-def kept_in_fp32(config: Config, keys: Iterable[str], dtype: DType) -> set[str]:
+def sparing_fp32(weights: Weights, dtype: DType | None) -> Model:
+    """The model, with the tensors that a cast to `dtype` must spare. A family's table names those itself."""
+    model = weights.model
+    if not model.generic or dtype not in (BF16, FP16):
+        return model
+    keys = [tensor.part for tensor in weights.tensors.with_dtype(FP32)]
+    return replace(model, full_precision=matching(_entries(model.config, dtype), keys)) if keys else model
+
+
+def _entries(config: Config, dtype: DType | None) -> set[str]:
     """The strict lists hold for both 16-bit dtypes, the others only for fp16."""
-    if dtype not in (BF16, FP16):
-        return set()
-    sources = [path.read_text(encoding="utf-8") for model_type in _model_types(config) for path in _files(model_type)]
-    lists = [entries for text in sources for strict, entries in _LIST.findall(text) if strict or dtype == FP16]
-    return matching({entry for entries in lists for entry in _ENTRY.findall(entries)}, keys)
+    paths = {path for model_type in _model_types(config) for path in _files(model_type)}
+    lists = [found for path in paths for found in _LIST.findall(path.read_text(encoding="utf-8"))]
+    return {entry for strict, entries in lists if strict or dtype == FP16 for entry in _ENTRY.findall(entries)}
 
 
 def matching(entries: Iterable[str], names: Iterable[str]) -> set[str]:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
-from fastconv.io.dtypes import CASTABLE
+from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Copy, Output
 from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
-from fastconv.run.to_tensors.tensors import dtype_of, torch_dtype
+from fastconv.run.to_tensors.tensors import dtype_of
 from fastconv.structure.routes import Routes
 
 # These leave each stored tensor whole, one after another. So the engine can put them straight into place.
@@ -48,7 +48,7 @@ class Rearrangement:
     def joined(self, shape: tuple[int, ...]) -> Output | None:
         """The parameter as one output, if it is just the stored tensors in a row."""
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self.converter.operations]
-        if steps not in _JOINS or any(output.quantized_from for output in self.outputs):
+        if steps not in _JOINS:
             return None
         columns = [self.sources[pattern] for pattern in self.converter.source_patterns if pattern in self.sources]
         rows = zip(*columns, strict=True) if steps[0] == ("MergeModulelist", 0) else columns
@@ -70,9 +70,9 @@ class Rearrangement:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         keys = listed([output.key for output in self.outputs])
-        if len({output.dtype for output in self.outputs}) > 1 or self.outputs[0].quantized_from:
-            raise FastconvError(f"transformers rearranges {keys} as it loads, so they cannot stay quantized.")
-        empty = [torch.empty(o.shape, dtype=torch_dtype(o.dtype), device="meta") for o in self.outputs]
+        if any(output.dtype not in CASTABLE or output.quantized_from for output in self.outputs):
+            raise FastconvError(f"transformers rearranges {keys} as it loads, so they must be bf16, fp16 or fp32.")
+        empty = [torch.empty(output.shape, device="meta") for output in self.outputs]
         try:
             return {name: tuple(tensor.shape) for name, tensor in self.convert(empty).items()}
         except (RuntimeError, ValueError) as error:
@@ -81,8 +81,8 @@ class Rearrangement:
     def fill(self, targets: Sequence[Parameter], runner: TensorRunner) -> None:
         """Holds the tensors in memory on the way."""
         dtype = dtype_of(targets[0].tensor, self.names[0])
-        castable = dtype in CASTABLE and self.outputs[0].dtype in CASTABLE
-        made = self.convert(runner.make([o._replace(dtype=dtype) if castable else o for o in self.outputs]))
+        sources = [output._replace(dtype=dtype if dtype in CASTABLE else FP32) for output in self.outputs]
+        made = self.convert(runner.make(sources))
         outputs = [Output.of(name, runner.view_of(name, tensor, {})) for name, tensor in made.items()]
         parameters.match(targets, outputs, set(), runner)
         parameters.fill(targets, runner, None)
