@@ -33,10 +33,10 @@ from fastconv.pipeline.reading import Opened, open_stored
 from fastconv.pipeline.writing import Request, checks_for_rank, plan_tensors
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import TensorId
+from fastconv.planning.model import HF, TensorId
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Progress
-from fastconv.run.to_tensors import parameters
+from fastconv.run.to_tensors import parameters, rearranging
 from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_device
 
 
@@ -176,9 +176,12 @@ def load_into(
         opened = call.origin.open(call.request.dtype, runner.same)
         outputs = _with_tied_names(opened, call.outputs(opened, runner))
         generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
-        parameters.match(found, outputs, generated, runner)
+        matching = rearranging.Matching(found, outputs)
+        if to == HF and rearranging.is_needed(target, matching, opened.weights.model):
+            matching = rearranging.in_memory(target, matching)
+        parameters.match(matching.parameters, matching.outputs, generated | matching.spare, runner)
         by_device = defaultdict(list)
-        for parameter in found:
+        for parameter in matching.parameters:
             by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
         runners = {
             device: runner if device == runner.device else runner.enter_context(call.runner(device))
@@ -189,6 +192,10 @@ def load_into(
             parameters.fill(group, runners[device], call.progress(total, done))
             runners[device].check_sources_unchanged()
             done += sum(p.tensor.nbytes for p in group)
+        for rearrangement, targets in matching.deferred:
+            with call.runner(None if targets[0].tensor.is_meta else targets[0].tensor.device) as own:
+                rearrangement.fill(targets, own)
+                own.check_sources_unchanged()
         call.progress(total)(total)
 
 
