@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import prod
 from typing import Literal, NamedTuple
 
-from fastconv.io.dtypes import DType
+from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
-from fastconv.io.view import Computed, Frame, Shape, Storage, View, dense_strides
+from fastconv.io.view import Computed, Frame, Shape, Storage, View, dense_strides, dense_view
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Box
 
@@ -78,7 +79,10 @@ class Dequantized(Computed):
 
 @dataclass(frozen=True, eq=False)
 class Merged(Computed):
-    """round(base + (b @ a) * scale), computed in fp32."""
+    """round(base + (b @ a) * scale), computed in fp32.
+
+    operation: "square" squares that sum. "multiply" gives base * (b @ a), element by element.
+    """
 
     dtype: DType
     shape: Shape
@@ -86,10 +90,48 @@ class Merged(Computed):
     b: Output
     a: Output
     scale: float
+    operation: Literal["add", "square", "multiply"] = "add"
 
 
-def computed_view(matrix: Dequantized | Merged) -> View:
-    return View(matrix, 0, matrix.dtype, matrix.shape, (Computed.PITCH, matrix.dtype.size))
+@dataclass(frozen=True, eq=False)
+class Normalized(Merged):
+    """DoRA: the sum, with each row scaled so that its length is its magnitude. If `axis` is 1, each column."""
+
+    _: KW_ONLY
+    magnitudes: Output
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(Computed):
+    """The copies of `source`, as one matrix."""
+
+    dtype: DType
+    shape: Shape
+    source: Output
+
+
+def computed_view(matrix: Dequantized | Merged | Gathered, shape: Shape | None = None) -> View:
+    """`shape` divides each row into several axes."""
+    shape = shape or matrix.shape
+    return View(matrix, 0, matrix.dtype, shape, (Computed.PITCH, *dense_strides(shape[1:], matrix.dtype.size)))
+
+
+def gathered_view(output: Output) -> View:
+    """One view of a tensor that lies in any number of places."""
+    if len(output.shape) < 2:
+        row = output._replace(shape=(1, prod(output.shape)))
+        return dense_view(Gathered(row.dtype, row.shape, row), 0, row.dtype, output.shape)
+    rows = output._replace(shape=(output.shape[0], prod(output.shape[1:])))
+    return computed_view(Gathered(rows.dtype, rows.shape, rows), output.shape)
+
+
+def transposed(view: View) -> View:
+    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+
+
+def filled(shape: Shape, value: float) -> Output:
+    return Output.of(str(value), View(struct.pack("<f", value), 0, FP32, shape, (0,) * len(shape)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,8 @@ from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.remote.path import local_file
 from fastconv.io.view import Deflated, File, Memory, Storage
 from fastconv.io.zips import inflate
-from fastconv.planning.plan import Dequantized, EqualityCheck, Merged, Output, Quantization
+from fastconv.planning.norms import partial_sums, scaled
+from fastconv.planning.plan import Dequantized, EqualityCheck, Gathered, Merged, Normalized, Output, Quantization
 from fastconv.planning.replicas import bundled
 from fastconv.run.codes import CODES, element, fault_message, quantization_code
 from fastconv.run.machine import Machine, translated_cuda_errors
@@ -35,6 +36,7 @@ class Runner(ExitStack):
         self.callback(self.workers.release)
         self._sources: set[File] = set()
         self._inflated: dict[Deflated, tuple[File, int]] = {}
+        self._factors: dict[Normalized, bytes] = {}
         self._scratch: BinaryIO | None = None
 
     def file_of(self, storage: File | Deflated) -> tuple[File, int]:
@@ -97,6 +99,28 @@ class Runner(ExitStack):
             job.add_tensor(output, Quantization("nf4", output, range(output.shape[-1])), [])
         with job.translated_errors():
             return self.workers.mean_scales(job.native, None)
+
+    def norm_factors(self, matrix: Normalized) -> bytes:
+        """Each magnitude over the norm of its row or column, in fp32. The first call reads the whole matrix."""
+        import numpy as np  # Slow to import, and only DoRA needs it.
+
+        if matrix in self._factors:
+            return self._factors[matrix]
+        parts = list(partial_sums(matrix))
+        outputs = [matrix.magnitudes._replace(dtype=FP32), *(part.sums for part in parts)]
+        arrays = [np.empty(output.shape[1], np.float32) for output in outputs]
+        job = Job(self)
+        for output, array in zip(outputs, arrays, strict=True):
+            job.add(output, (job.buffer(Memory(array.ctypes.data, array.nbytes, None, array)), 0))
+        job.write()
+        magnitudes, *sums = arrays
+        squares = np.zeros(len(magnitudes), np.float64)
+        for part, values in zip(parts, sums, strict=True):
+            squares[part.first : part.first + len(values)] += values
+        if not (np.isfinite(squares).all() and squares.all()):
+            raise FastconvError(f"{matrix.base.key}: DoRA cannot scale it, since a norm is zero or not finite.")
+        self._factors[matrix] = (magnitudes / np.sqrt(squares)).astype(np.float32).tobytes()
+        return self._factors[matrix]
 
     def check_sources_unchanged(self) -> None:
         for file in self._sources:
@@ -166,6 +190,10 @@ class Job:
             return self.native.add_bytes(storage)
         if isinstance(storage, Memory):
             return self.native.add_memory(storage.address, storage.size, storage.gpu is not None)
+        if isinstance(storage, Gathered):
+            return self._matrix(storage.source)
+        if isinstance(storage, Normalized):
+            return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
         if isinstance(storage, Merged):
             b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
             return self.native.add_merged(element(storage.dtype), self._matrix(storage.base), b, a, storage.scale)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.view import Computed, Deflated, File, Shape, View
-from fastconv.planning.plan import Copy, Dequantized, Merged, Output
+from fastconv.planning.plan import Copy, Dequantized, Gathered, Merged, Output
 from fastconv.run.jobs import Runner
 from fastconv.run.to_tensors.tensors import torch_dtype
 from fastconv.verify import merged, quantized
@@ -105,6 +105,8 @@ class PlainReader:
         return box.contiguous().as_strided(view.shape, strides)
 
     def _computed(self, matrix: Computed, rows: range, columns: range) -> Tensor:
+        if isinstance(matrix, Gathered):
+            return self.box(matrix.source, rows, columns)
         if isinstance(matrix, Dequantized):
             return quantized.values(matrix, rows, columns, self.box).to(torch_dtype(matrix.dtype))
         assert isinstance(matrix, Merged)
@@ -150,6 +152,8 @@ class ToleranceReader(PlainReader):
         return super().box(output._replace(dtype=FP32), rows, columns)
 
     def _computed(self, matrix: Computed, rows: range, columns: range) -> Tensor:
+        if isinstance(matrix, Gathered):
+            return self.box(matrix.source, rows, columns)
         if isinstance(matrix, Dequantized):
             return quantized.tolerance(matrix, rows, columns, self._values.box, self.box)
         assert isinstance(matrix, Merged)
