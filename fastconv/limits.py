@@ -6,6 +6,8 @@ MAX_JSON_DEPTH = 100
 
 MAX_CODE_BYTES = 4 << 20  # Of a model's own Python file, as far as it is searched for imports.
 
+MAX_YAML_BYTES = 2_000_000
+
 MAX_PICKLE_BYTES = 256 << 20
 MAX_PICKLE_STEPS = 20_000_000
 MAX_PICKLE_DEPTH = 1000

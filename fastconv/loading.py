@@ -240,9 +240,7 @@ def convert_state_dict(
             stored = {key: Stored.whole(origin, runner.view_of(key, tensor, storages)) for key, tensor in rank.items()}
             shards.append(Shard(Rank(tp), origin, stored))
         settings = read_json(given) if isinstance(given, Path) else given
-        checkpoint = Checkpoint(
-            Layout(len(ranks)), shards, settings, "the given config", format.revealed_options(shards)
-        )
+        checkpoint = Checkpoint(Layout(len(ranks)), shards, settings, "the given config")
         options = format.parsed_options(call.origin.options or {}, reading=True)
         opened = open_stored(
             format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype

@@ -18,6 +18,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
 
 
 def size_field(config: Mapping[str, Any], name: str, most: int = MAX_SIZE) -> int:
@@ -122,16 +123,14 @@ def rope_scaling(config: Config) -> dict[str, Any] | None:
     return {name: value for name, value in rope.items() if name not in ("rope_theta", "partial_rotary_factor", "type")}
 
 
+def spelled_scaling(config: Config) -> dict[str, Any] | None:
+    """As `rope_scaling`, with the defaults of YaRN filled in."""
+    scaling = rope_scaling(config)
+    if scaling is None or scaling["rope_type"] != "yarn":
+        return scaling
+    given = {name: value for name, value in scaling.items() if value is not None}
+    return {**_YARN_DEFAULTS, "original_max_position_embeddings": config["max_position_embeddings"], **given}
+
+
 def describe_scaling(scaling: Mapping[str, Any]) -> str:
     return f"rope scaling {scaling['rope_type']} with factor {scaling.get('factor')}"
-
-
-def unusual_settings(config: Config) -> list[str]:
-    """Settings that change what a decoder computes, beyond those of a plain Llama and its rope scaling."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    found = {
-        "hidden_act": config.get("hidden_act", "silu") != "silu",
-        "sliding_window": window is not None,
-        "partial_rotary_factor": config.get("partial_rotary_factor", 1) != 1,
-    }
-    return [f"{name}={config[name]}" for name, unusual in found.items() if unusual]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, corrected_router, experts, latent_attention, mixed_mlps, norms
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
@@ -34,6 +35,24 @@ def _blocks(config: Config) -> list[Block]:
     return mixture_layers(config, latent_attention(config))
 
 
+def _latent_config(given: args.Args) -> Config:
+    plain, rotary = size_field(given, "qk_head_dim"), size_field(given, "qk_pos_emb_head_dim")
+    sizes = {"qk_nope_head_dim": plain, "qk_rope_head_dim": rotary, "qk_head_dim": plain + rotary, "head_dim": rotary}
+    return (
+        sizes
+        | {"rope_interleave": True}
+        | {name: given[name] for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
+    )
+
+
+MIXTURE_ARGS = (
+    args.experts("n_routed_experts"),
+    args.SIGMOID_ROUTER,
+    args.SHARED_EXPERT_COUNT,
+    args.DENSE_LAYERS_FIRST,
+    args.PREDICTION_LAYERS,
+)
+_DIALECTS = {"megatron": args.dialect(*MIXTURE_ARGS, args.Translation(_latent_config), features=["sigmoid_router"])}
 _DEFAULTS: Config = {
     "max_position_embeddings": 4096,
     "q_lora_rank": 1536,
@@ -55,5 +74,5 @@ _DEFAULTS: Config = {
 }
 _SAMPLE = {"n_routed_experts": 8}
 
-DEEPSEEK_V3 = decoder("deepseek_v3", "DeepseekV3ForCausalLM", _blocks, sample=_SAMPLE, **_DEFAULTS)
-KIMI_K2 = decoder("kimi_k2", "DeepseekV3ForCausalLM", _blocks, sample=_SAMPLE, **_DEFAULTS)
+DEEPSEEK_V3 = decoder("deepseek_v3", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **_DEFAULTS)
+KIMI_K2 = decoder("kimi_k2", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **_DEFAULTS)

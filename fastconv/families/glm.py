@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.config import flag_field
 from fastconv.families.decoder import decoder
-from fastconv.families.deepseek import mixture_layers
+from fastconv.families.deepseek import MIXTURE_ARGS, mixture_layers
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -14,6 +15,12 @@ from fastconv.planning.table import Row
 _VLLM_ROUTER = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{EXPERTS}.routed_experts.e_score_correction_bias", "router_correction", "route", dtype=FP32),
+)
+_MEGATRON = args.dialect(
+    *MIXTURE_ARGS,
+    args.PARTIAL_ROTARY,
+    args.shown(attention_bias="add_qkv_bias", use_qk_norm="qk_layernorm"),
+    features=["sigmoid_router", "partial_rotary"],
 )
 
 
@@ -27,7 +34,7 @@ GLM4_MOE = decoder(
     "glm4_moe",
     "Glm4MoeForCausalLM",
     _blocks,
-    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"})},
+    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": _MEGATRON},
     sample={"n_routed_experts": 8},
     max_position_embeddings=131072,
     rms_norm_eps=1e-5,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.attention import ATTENTION, SLIDING, layer_types
 from fastconv.families.blocks.block import LAYER, LOADED
 from fastconv.families.blocks.mlp import EXPERTS, MLP, expert_count, transposed_rows
-from fastconv.families.config import flag_field, with_rope_default
+from fastconv.families.config import flag_field, number_field, with_rope_default
 from fastconv.families.decoder import decoder
+from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
 
@@ -41,6 +43,17 @@ _VLLM = Dialect(
     renames={f"{ATTENTION}.": f"{LAYER}.attn.", "model.embed_tokens.": "model.embedding."},
     settings={"router": "router", "on_every_stage": ("embed", "norm", "head")},
 )  # fmt: skip
+_MEGATRON = args.dialect(
+    args.experts("num_local_experts", "intermediate_size"),
+    args.window(WindowRule(lambda config, layer: layer % 2 == 0)),
+    args.fixed({"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0}, {"swiglu_alpha": 1.702}),
+    args.Translation(
+        lambda given: {"swiglu_limit": given["activation_func_clamp_value"]},
+        lambda config: {"activation_func_clamp_value": number_field(config, "swiglu_limit")},
+        respelled=["experts_per_token", "initial_context_length"],  # The release repeats two fields as these.
+    ),
+    features=["clamped_swiglu", "layer_types"],
+)
 _YARN = {
     "rope_type": "yarn",
     "factor": 32.0,
@@ -68,7 +81,7 @@ GPT_OSS = decoder(
     "gpt_oss",
     "GptOssForCausalLM",
     _blocks,
-    {HF: _STORED, LOADED: _STORED, "vllm": _VLLM},
+    {HF: _STORED, LOADED: _STORED, "vllm": _VLLM, "megatron": _MEGATRON},
     theta=150000.0,
     rope=with_rope_default(_YARN),
     max_position_embeddings=131072,

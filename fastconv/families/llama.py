@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
 from fastconv.families.config import flag_field
 from fastconv.families.decoder import decoder
+from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
+
+_WINDOW = WindowRule()  # With layer_types, transformers builds a Ministral from the config.
 
 
 def llama_blocks(config: Config) -> list[Block]:
@@ -21,6 +25,7 @@ LLAMA = decoder(
     "llama",
     "LlamaForCausalLM",
     llama_blocks,
+    {"megatron": args.dialect(args.shown(attention_bias="add_bias_linear", mlp_bias="add_bias_linear"))},
     exhaustive=True,
     max_position_embeddings=2048,
     attention_bias=False,
@@ -30,7 +35,11 @@ MISTRAL = decoder(
     "mistral",
     "MistralForCausalLM",
     _mistral,
-    {"torchtune": Dialect(settings={"scales_rope": False, "ties": False})},
+    {
+        "torchtune": Dialect(settings={"scales_rope": False, "ties": False}),
+        "megatron": args.dialect(args.window(_WINDOW)),
+        "mistral": Dialect(settings={"window": _WINDOW}),
+    },
     exhaustive=True,
     max_position_embeddings=131072,
     num_key_value_heads=8,

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
+from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
 
 SPARSE_MOE = {f"{MLP}.": f"{LAYER}.block_sparse_moe."}
+_WINDOW = WindowRule(reads_layer_types=False)
 
 
 def _blocks(config: Config) -> list[Block]:
@@ -22,6 +25,8 @@ MIXTRAL = decoder(
     _blocks,
     {
         HF: Dialect(renames=SPARSE_MOE),
+        "megatron": args.dialect(args.experts("num_local_experts", "intermediate_size"), args.window(_WINDOW)),
+        "mistral": Dialect(settings={"window": _WINDOW}),
         "vllm": Dialect(renames=SPARSE_MOE, settings={"router": "gate", "on_every_stage": ("embed", "norm", "head")}),
     },
     theta=1e6,

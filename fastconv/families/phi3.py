@@ -5,7 +5,7 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, norms
 from fastconv.families.blocks.attention import ATTENTION, stated_head_sizes
 from fastconv.families.blocks.mlp import MLP
-from fastconv.families.config import size_field
+from fastconv.families.config import size_field, with_both_rope_spellings
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -17,11 +17,28 @@ _ROWS = (
     Row(f"{MLP}.gate_up_proj.weight",   "*.weight",        "(gate: ffn | up: ffn) dim"),
     Row(f"{MLP}.down_proj.weight",      "down.weight",     "dim ffn"),
 )  # fmt: skip
+_CONTEXT = "original_max_position_embeddings"
 _NO_LOADER = "RTP-LLM has no Phi-3 loader. The tensors are laid out as for its llama model type."
 
 
 def _blocks(config: Config) -> list[Block]:
     return [norms(), Block(_ROWS, {**stated_head_sizes(config), "ffn": size_field(config, "intermediate_size")})]
+
+
+def _with_long_rope(config: Config, theta: float) -> Config:
+    """transformers 4 takes only these three fields in `rope_scaling`, and the original context from the top level.
+
+    transformers 5 prefers `rope_scaling` to its own spelling, so that keeps any field which changes the result.
+    """
+    config = with_both_rope_spellings(config, theta)
+    rope = config["rope_parameters"]
+    context = config.get(_CONTEXT, 4096)
+    if rope["rope_type"] not in ("longrope", "su") or rope.get(_CONTEXT, context) != context:
+        return config
+    elsewhere = ("type", "rope_type", "rope_theta", "partial_rotary_factor", _CONTEXT)
+    old = {"type": "longrope"} | {name: value for name, value in rope.items() if name not in elsewhere}
+    new = rope | {"type": "longrope", "rope_type": "longrope", _CONTEXT: context}
+    return config | {_CONTEXT: context, "rope_scaling": old, "rope_parameters": new}
 
 
 PHI3 = decoder(
@@ -33,6 +50,7 @@ PHI3 = decoder(
         "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False, "ties": False}),
         "rtp-llm": Dialect(settings={"warning": _NO_LOADER}),
     },
+    rope=_with_long_rope,
     exhaustive=True,
     max_position_embeddings=4096,
     rms_norm_eps=1e-5,

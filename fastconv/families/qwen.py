@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
-from fastconv.families.config import flag_field, layers_field, size_field
+from fastconv.families.config import count_field, flag_field, layers_field, size_field
 from fastconv.families.decoder import decoder
+from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 
@@ -26,6 +28,27 @@ _VLLM_QWEN2_SHARED = (
     *vllm_shared_rows(f"{VLLM_SHARED}.shared_experts"),
     Row(f"{VLLM_SHARED}.gate.weight", "shared_router.weight", "1 dim"),
 )
+
+
+def _first_window_layer(config: Config) -> int:
+    return count_field({"max_window_layers": 28} | config, "max_window_layers")
+
+
+# Which layers have the window: the last ones, every other one of the first, or all.
+_LAST = args.window(WindowRule(lambda config, layer: layer >= _first_window_layer(config), needs_switch=True))
+_FIRST = args.window(
+    WindowRule(lambda config, layer: layer % 2 == 0 and layer < _first_window_layer(config), needs_switch=True)
+)
+_ALL = args.window(WindowRule(reads_layer_types=False, needs_switch=True))
+_MIXTURE_ARGS = (
+    args.experts("num_experts"),
+    args.SOFTMAX_ROUTER,
+    args.Translation(
+        lambda given: {"decoder_sparse_step": 1, "mlp_only_layers": args.dense_layers(given)},
+        respelled=("decoder_sparse_step", "mlp_only_layers"),
+    ),
+)
+GATED_MIXTURE_ARGS = (*_MIXTURE_ARGS, args.shown(shared_expert_intermediate_size="moe_shared_expert_intermediate_size"))
 
 
 def _qwen3_attention(config: Config) -> list[Block]:
@@ -66,12 +89,20 @@ def qwen3_moe_blocks(config: Config) -> list[Block]:
     return [norms(), *_qwen3_attention(config), mixed_mlps(config, sparse_layers(config), [experts(config)])]
 
 
-QWEN2 = decoder("qwen2", "Qwen2ForCausalLM", _qwen2, _DENSE, exhaustive=True, **_DEFAULTS, num_key_value_heads=32)
+QWEN2 = decoder(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    _qwen2,
+    _DENSE | {"megatron": args.dialect(_LAST)},
+    exhaustive=True,
+    **_DEFAULTS,
+    num_key_value_heads=32,
+)
 QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE,
+    _DENSE | {"megatron": args.dialect(_LAST)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -82,7 +113,10 @@ QWEN2_MOE = decoder(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
     _qwen2_moe,
-    {"vllm": Dialect(_VLLM_QWEN2_SHARED)},
+    {
+        "vllm": Dialect(_VLLM_QWEN2_SHARED),
+        "megatron": args.dialect(*GATED_MIXTURE_ARGS, _FIRST, args.shown(qkv_bias="add_qkv_bias")),
+    },
     **_DEFAULTS,
     num_key_value_heads=16,
     qkv_bias=True,
@@ -95,6 +129,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
+    {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

@@ -10,6 +10,7 @@ from fastconv.formats.megatron.format import Megatron
 from fastconv.formats.meta.format import Meta
 from fastconv.formats.mindspeed.format import MindSpeedMM
 from fastconv.formats.mindspeed.layerzero import LayerZero
+from fastconv.formats.mistral.format import Mistral
 from fastconv.formats.nanotron.format import Nanotron
 from fastconv.formats.rtp_llm import RtpLlm
 from fastconv.formats.torchtune import Torchtune
@@ -20,6 +21,7 @@ from fastconv.io.location import Location
 FORMATS: tuple[Format, ...] = (
     MindSpeedMM(),
     LayerZero(),
+    Mistral(),
     Meta(),
     Nanotron(),
     MegatronDist(),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastconv.errors import FastconvError, TargetMismatch
+from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
 from fastconv.planning.binding import Shard
@@ -95,6 +95,12 @@ class Source:
         self.notes.assumptions.append(f"{question}: {'yes' if otherwise else 'no'}. A conversion compares the weights.")
         return otherwise
 
+    def warn_of_unknown(self, origin: object, settings: list[str]) -> None:
+        if settings:
+            self.notes.warnings.append(
+                f"{origin}: {listed(settings, most=12)} may change what the model computes, and is not carried over."
+            )
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -111,6 +117,7 @@ class Checkpoint:
     config_origin: str
     options: Options = field(default_factory=dict)
     settings: Options | None = None
+    settings_origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -201,10 +208,6 @@ class Format(ABC):
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
         """What `Checkpoint.settings` say of the model, and what they would say if written for `target`."""
         return {}, {}
-
-    def revealed_options(self, shards: Sequence[Shard]) -> Options:
-        """What the tensors alone reveal, for `table`. Asked for state dicts, which have no files to tell more."""
-        return {}
 
     def model_folder(self, folder: Path) -> Path:
         """The folder that holds the model, when `folder` holds more than that."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
+from math import prod
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -18,9 +19,10 @@ from fastconv.io.torch_files import frame_torch
 from fastconv.io.weights import read_weights
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Config
-from fastconv.planning.plan import Document, Output, TensorFile
+from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 
 CONFIG = "config.json"
+_FROM_TORCH = {"format": "pt"}
 _SIDE_SUFFIX = re.compile(r"(?<=\.weight)[._].*")
 
 
@@ -101,6 +103,21 @@ def in_shards(outputs: Sequence[Output], limit: int) -> list[list[Output]]:
 
 def safetensors_file(name: str, outputs: Sequence[Output], metadata: Mapping[str, str] | None) -> TensorFile:
     return TensorFile(name, frame_safetensors([output[:3] for output in outputs], metadata), outputs)
+
+
+def safetensors_files(stem: str, outputs: Sequence[Output], limit: int | None) -> list[OutputFile]:
+    """One file, or shards of at most `limit` bytes and their index."""
+    groups = in_shards(outputs, limit) if limit else [outputs]
+    if len(groups) == 1:
+        return [safetensors_file(f"{stem}.safetensors", outputs, _FROM_TORCH)]
+    shards = [
+        safetensors_file(f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors", group, _FROM_TORCH)
+        for number, group in enumerate(groups, start=1)
+    ]
+    totals = {"total_parameters": sum(prod(o.shape) for o in outputs), "total_size": sum(o.size for o in outputs)}
+    places = {output.key: shard.name for shard in shards for output in shard.outputs}
+    index = {"metadata": totals, "weight_map": dict(sorted(places.items()))}
+    return [*shards, Document(f"{stem}.safetensors.index.json", json_bytes(index))]
 
 
 def torch_file(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from math import prod
 
 from fastconv.errors import FastconvError
 from fastconv.families.passthrough import is_base_model
@@ -11,20 +10,19 @@ from fastconv.formats.base import Checkpoint, Format, Notes, Source, Target
 from fastconv.formats.folders import (
     CONFIG,
     config_file,
-    in_shards,
     inside,
     optional_config,
     read_indexed,
     read_stored,
-    safetensors_file,
+    safetensors_files,
 )
-from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
-from fastconv.planning.plan import Document, OutputFile
+from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
 
 # The first that exists wins, as in transformers. Folders are never globbed: they hold stale shards.
@@ -79,19 +77,7 @@ class HuggingFace(Format):
         _note_dropped(target.model, self.table(target.model, target.layout, target.options), target.notes)
         if is_base_model(target.config):
             outputs = [output._replace(key=output.key.removeprefix(target.model.prefix)) for output in outputs]
-        groups = in_shards(outputs, target.max_shard_size or DEFAULT_SHARD_SIZE)
-        names = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}.safetensors" for n in range(len(groups))]
-        if len(groups) == 1:
-            names = [f"{stem}.safetensors"]
-        files: list[OutputFile] = [safetensors_file(n, g, {"format": "pt"}) for n, g in zip(names, groups, strict=True)]
-        if len(groups) > 1:
-            totals = {
-                "total_parameters": sum(prod(o.shape) for o in outputs),
-                "total_size": sum(o.size for o in outputs),
-            }
-            places = {output.key: name for name, group in zip(names, groups, strict=True) for output in group}
-            index = {"metadata": totals, "weight_map": dict(sorted(places.items()))}
-            files.append(Document(f"{stem}.safetensors.index.json", json_bytes(index)))
+        files = safetensors_files(stem, outputs, target.max_shard_size or DEFAULT_SHARD_SIZE)
         return [*files, config_file(config)]
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import rope_scaling, unusual_settings
+from fastconv.families.config import rope_scaling
+from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32

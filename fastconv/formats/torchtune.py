@@ -7,7 +7,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling, unusual_settings
+from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling
+from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES

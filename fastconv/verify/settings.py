@@ -6,7 +6,8 @@ import json
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from fastconv.families.config import rope_scaling, unusual_settings
+from fastconv.families.config import rope_scaling
+from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.reading import Opened

@@ -249,7 +249,7 @@ def test_args_that_no_config_can_follow_are_refused(name, value, tmp_path):
     folder = foreign(tmp_path, {})
     set_args(folder, **{name: value})
 
-    assert f"model_optim_rng.pt: in args, {name} is" in refusal(folder)
+    assert re.search(f"model_optim_rng.pt: in args, .*{name} is", refusal(folder))
 
 
 def test_a_config_with_other_heads_is_refused_although_the_shapes_fit(tmp_path):
@@ -292,21 +292,18 @@ def test_biases_on_attention_alone_are_refused(tmp_path):
     assert "cannot hold attention_bias" in refusal(tmp_path / "hf", "megatron")
 
 
-def test_experts_must_divide_among_ranks_and_fill_every_layer(tmp_path):
+def test_experts_must_divide_among_ranks(tmp_path):
     folder = tmp_path / "hf"
     write_with_transformers(folder, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
 
     assert "would: 1, 2, 4." in refusal(folder, "megatron", ep=3)
-    edit_json(folder / "config.json", mlp_only_layers=[0])
-    assert "mlp_only_layers" in refusal(folder, "megatron")
 
 
 def test_a_setting_that_args_cannot_hold_is_reported_and_survives_the_way_back(tmp_path):
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    write_llama(tmp_path / "hf", rope_scaling=yarn)
+    scaling = {"rope_type": "dynamic", "factor": 4.0}
+    write_llama(tmp_path / "hf", rope_scaling=scaling)
 
-    assert (
-        "cannot hold rope scaling yarn" in fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron").warnings[0]
-    )
+    (warning,) = fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron").warnings
+    assert "cannot hold rope scaling dynamic" in warning
     fastconv.convert(tmp_path / "run", tmp_path / "back", "hf")
-    assert read_json(tmp_path / "back/config.json")["rope_scaling"] == yarn
+    assert read_json(tmp_path / "back/config.json")["rope_scaling"] == scaling

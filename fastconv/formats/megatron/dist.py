@@ -12,17 +12,10 @@ from typing import Any
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Checkpoint, Options, Source, Target
 from fastconv.formats.folders import inside, torch_file
-from fastconv.formats.megatron.args import common_entries, source_config
-from fastconv.formats.megatron.format import (
-    ATTENTION_NORM,
-    LAYERS,
-    MLP_NORM,
-    NORM_NAMES,
-    VOCAB_OPTIONS,
-    MegatronCore,
-    Naming,
-    stored_vocab,
-)
+from fastconv.formats.megatron.args import common_entries, warn_of_differences
+from fastconv.formats.megatron.bridge import RUN_CONFIG
+from fastconv.formats.megatron.config import read_saved, source_config, vocabulary_warnings
+from fastconv.formats.megatron.format import NORM_NAMES, VOCAB_OPTIONS, MegatronCore, stored_vocab
 from fastconv.formats.megatron.rank_files import (
     ITERATION,
     OPTIMIZER_STATE,
@@ -34,6 +27,7 @@ from fastconv.formats.megatron.rank_files import (
     saved_args,
     tracker_file,
 )
+from fastconv.formats.megatron.rows import LAYERS, LOCAL_DIST_FUSIONS, TE_FUSIONS, Spelling, is_latent
 from fastconv.io.distcp import (
     INDEX,
     Chunk,
@@ -57,7 +51,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Copy, Document, Output, OutputFile, TensorFile
-from fastconv.planning.table import Row, Table
+from fastconv.planning.table import Row
 
 _BACKENDS_FILE, _COMMON, _COMMON_ITEM = "metadata.json", "common.pt", "common_state/shard_0_1"
 _BACKENDS = {
@@ -66,18 +60,20 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_EXPERTS = "mlp.experts.experts."
+_NUMBERED_LAYER = LAYERS + "{layer}."
+# The keys of the modules that have an extra state: all linear layers, and Transformer Engine's norms and attention.
+_STATEFUL = re.compile(r"(.*(?:\.linear_\w+|_proj|norm|core_attention))\.(?:weight(?:\.\w+)?|softmax_offset)")
 _OPTIMIZER = ("optimizer.", "chained_")
 
 
 class MegatronDist(MegatronCore):
     name = "megatron-dist"
     summary = "Megatron-Core's torch_dist format: .distcp files, which load at any layout"
-    own_files = (TRACKER, _BACKENDS_FILE, _COMMON, "*.distcp")
+    own_files = (TRACKER, _BACKENDS_FILE, _COMMON, "*.distcp", RUN_CONFIG)
     options = (
         ITERATION,
         *VOCAB_OPTIONS,
-        NORM_NAMES._replace(default=None, help="te or local; matters only with experts"),
+        NORM_NAMES._replace(default=None, help="te or local; matters only with experts or latent attention"),
     )
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
@@ -102,8 +98,8 @@ class MegatronDist(MegatronCore):
         weights = {k: t for k, t in index.tensors.items() if not k.startswith(_OPTIMIZER) and "_extra_state" not in k}
         files = _data_files(path, index)
         origin, common = _read_common(folder, index, files)
-        args = saved_args(common) or {}
-        config = source_config(source, args, origin)
+        saved = read_saved(folder, saved_args(common), origin)
+        config = source_config(source, saved)
         note_training_state({**common, **{name.split("/")[0]: True for name in index.objects}}, source.notes)
         if any(name.startswith(_OPTIMIZER) for name in index.tensors):
             source.notes.dropped["optimizer"] = OPTIMIZER_STATE
@@ -111,33 +107,38 @@ class MegatronDist(MegatronCore):
             key: Stored(str(path), t.shape, read_chunks(path, key, t, files))
             for key, t in without_wrappers(weights, path).items()
         }
-        options = {
-            "stored_vocab": stored_vocab(tensors, 1),
-            "numbered_layers": any(re.match(re.escape(LAYERS) + "[0-9]", key) for key in tensors),
-        }
-        return Checkpoint(Layout(), [Shard(Rank(), str(path), tensors)], config, f"{origin}: args", options, args)
+        shard = Shard(Rank(), str(path), tensors)
+        source.notes.warnings += vocabulary_warnings(saved.args, config, stored_vocab(shard, 1), tp=None)
+        return Checkpoint(Layout(), [shard], config, saved.origin, settings=saved.args, settings_origin=saved.origin)
 
-    def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        # Saving gives every norm its fused name, except that Transformer Engine has none before a mixture of experts.
-        writing = "stored_vocab" not in options
-        unfused = "expert" in model.counts and options.get("norm_names") == "te"
-        norms = ATTENTION_NORM[writing], MLP_NORM[writing and not unfused]
-        layer, axis = (LAYERS + "{layer}.", "") if options.get("numbered_layers") else (LAYERS, "layer")
-        return self.named_table(model, layout, options, Naming(layer, _EXPERTS, *norms, axis, "expert"), False)
+    def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
+        fusions = TE_FUSIONS
+        if _layer_spec(model, options) == "local":
+            fusions = () if is_latent(model) else LOCAL_DIST_FUSIONS
+        uniform = "mixed_layers" not in model.features and "delta_q.weight" not in model.parts
+        return Spelling(padded, LAYERS if uniform else _NUMBERED_LAYER, fusions, is_global=True)
+
+    def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
+        (shard,) = checkpoint.shards
+        numbered = any(key.startswith(f"{LAYERS}0.") for key in shard.tensors)
+        return Spelling(stored_vocab(shard, 1), _NUMBERED_LAYER if numbered else LAYERS, is_global=True)
 
     def files(self, target: Target) -> list[OutputFile]:
         model, iteration = target.model, target.options["iteration"]
-        folder = iteration_name(iteration)
-        if "expert" in model.counts and target.options["norm_names"] is None:
+        folder, spec = iteration_name(iteration), _layer_spec(model, target.options)
+        if spec == "local" and target.options["norm_names"] is None:
             target.notes.warnings.append(
                 "the norm before the experts is named for Megatron's local layer spec. "
                 "For Transformer Engine, pass --opt norm_names=te."
             )
-        files, tensors = _chunk_files(folder, target, self.table(model, target.layout, target.options))
-        # Loading insists on an extra state for each linear layer. All are empty, so they share one item.
+        warn_of_differences(target)
+        table = self.table(model, target.layout, target.options)
+        whole = RankMap(model, table, model.unsharded, Rank())
+        files, tensors = _chunk_files(folder, target, whole)
+        # Loading insists on every extra state, and ignores those that it has no use for. All share one empty item.
         empty = torch_file(f"{folder}/__0_1.distcp", [], lambda _: [None])
-        objects = dict.fromkeys(_extra_state_names(model), Item("__0_1.distcp", 0, empty.size))
-        common = common_entries(target)
+        objects = dict.fromkeys(_extra_state_names(whole), Item("__0_1.distcp", 0, empty.size))
+        common = common_entries(target, spec)
         return [
             *files,
             empty,
@@ -146,6 +147,12 @@ class MegatronDist(MegatronCore):
             Document(f"{folder}/{_BACKENDS_FILE}", json_bytes(_BACKENDS)),
             tracker_file(iteration),
         ]
+
+
+def _layer_spec(model: Model, options: Options) -> str:
+    """Unless one is named, experts after plain attention are written for the local spec."""
+    only_te_is_used = is_latent(model) or "delta_q.weight" in model.parts
+    return str(options["norm_names"] or ("local" if "expert" in model.counts and not only_te_is_used else "te"))
 
 
 def _is_distributed(folder: Location) -> bool:
@@ -171,21 +178,24 @@ def _read_common(folder: Location, index: Index, files: Mapping[str, File]) -> t
     return path, (mapping_of(read_torch(path).root) if path.exists() else None) or {}
 
 
-def _extra_state_names(model: Model) -> Iterator[str]:
-    layers, experts = model.size("layer"), model.counts.get("expert")
-    for layer in range(layers):
-        modules = ["self_attention.linear_qkv", "self_attention.linear_proj"]
-        modules += [] if experts else ["mlp.linear_fc1", "mlp.linear_fc2"]
-        yield from (f"{LAYERS}{module}._extra_state/shard_{layer}_{layers}" for module in modules)
-        for expert, module in product(range(experts or 0), ("linear_fc1", "linear_fc2")):
-            yield f"{LAYERS}{_EXPERTS}{module}._extra_state/shard_{layer}.{expert}_{layers}.{experts}"
+def _extra_state_names(whole: RankMap) -> Iterator[str]:
+    """One for each module, at each of its places along the axes that are stacked."""
+    for slot in whole.slots():
+        if match := _STATEFUL.fullmatch(slot.key):
+            spans = _stacked_spans(whole, slot.row) or [range(1)]
+            shape = ".".join(str(len(span)) for span in spans)
+            for place in product(*spans):
+                yield f"{match[1]}._extra_state/shard_{'.'.join(map(str, place))}_{shape}"
 
 
-def _chunk_files(folder: str, target: Target, table: Table) -> tuple[list[OutputFile], dict[str, Chunked]]:
+def _stacked_spans(rank_map: RankMap, row: Row) -> list[range]:
+    return [rank_map.spans[word] for word in row.pattern.split() if word in rank_map.spans]
+
+
+def _chunk_files(folder: str, target: Target, whole: RankMap) -> tuple[list[OutputFile], dict[str, Chunked]]:
     """A file for each rank, as Megatron saves them. The first rank that holds a chunk stores it."""
-    dtypes = _global_dtypes(target)
-    whole = RankMap(target.model, table, Layout().fitted(target.model.counts), Rank())
-    rows = {row.key: row for row in whole.rows}
+    dtypes, table = _global_dtypes(target), whole.table
+    rows = {slot.key: slot.row for slot in whole.slots()}
     tensors = {key: Chunked(dtype.torch, whole.shape(rows[key]), []) for key, dtype in dtypes.items()}
     files: list[OutputFile] = []
     stored: set[tuple[str, Shape]] = set()
@@ -227,7 +237,7 @@ def _chunks(rank_map: RankMap, row: Row, output: Output) -> Iterator[tuple[Shape
 
     Yields each chunk with its first index in the global tensor. No copy crosses such a cut.
     """
-    spans = [rank_map.spans[word] for word in row.pattern.split() if word in rank_map.spans]
+    spans = _stacked_spans(rank_map, row)
     shape = output.shape[len(spans) :]
     parts = [((0,) * len(shape), shape)]
     if blocks := rank_map.blocks(row):

@@ -51,6 +51,7 @@ class Ranks(NamedTuple):
     layout: Layout
     shards: list[Shard]
     args: dict[str, Any] | None  # The first rank's training arguments, as inert data.
+    args_file: Location
 
 
 class RankFile(NamedTuple):
@@ -150,7 +151,7 @@ def read_ranks(folder: Location, notes: Notes, expert_key: str | None = None) ->
     for rank in layout.ranks():
         file = files[rank_name(layout, rank)]
         shards.append(Shard(rank, str(file.path), file.chunks[rank.vpp]))
-    return Ranks(layout, shards, saved_args(leader.entries))
+    return Ranks(layout, shards, saved_args(leader.entries), leader.path)
 
 
 class _Sizes(NamedTuple):

@@ -16,6 +16,7 @@ from fastconv.formats.meta.params import (
     params_for,
     parse_version,
     read_params,
+    unknown_params,
 )
 from fastconv.io.json_files import json_bytes
 from fastconv.io.location import Location
@@ -58,12 +59,10 @@ class Meta(Format):
     )
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
-        return _shard_number(file) is not None if file else bool(_shard_files(folder))
+        return _shard_number(file) is not None if file else bool(shard_files(folder))
 
     def open(self, source: Source) -> Checkpoint:
-        paths = _shard_files(source.folder)
-        _check_complete(source.folder, paths, max(paths, default=0) + 1)
-        ranks = [without_wrappers(read_weights(path), path) for path in paths.values()]
+        paths, ranks = read_ranks(source.folder)
         query, _ = (_matrix(paths[0], ranks[0], key) for key in (_QUERY, _EMBEDDING))
         dim = query.shape[1]
         if dim % query.shape[0] == 0:  # wq is square, so its rows reveal the number of ranks.
@@ -79,11 +78,8 @@ class Meta(Format):
         elif params_file.exists():
             params = read_params(params_file)
             check_head_count(config, params["n_heads"], f"{params_file}: n_heads")
-        shards = [
-            Shard(Rank(tp), str(paths[tp]), {key: Stored.whole(paths[tp], view) for key, view in views.items()})
-            for tp, views in enumerate(ranks)
-        ]
-        return Checkpoint(Layout(tp=len(shards)), shards, config, str(params_file), settings=params)
+        source.warn_of_unknown(params_file, unknown_params(params))
+        return Checkpoint(Layout(tp=len(ranks)), as_shards(paths, ranks), config, str(params_file), settings=params)
 
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
         return model_params(stored), model_params(params_for(target))
@@ -93,17 +89,11 @@ class Meta(Format):
         check_derived_head_size(model, self.name)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        return self._table(model, layout, VERSIONS[options["llama_version"] or "3"].embedding_split)
+        split = VERSIONS[options["llama_version"] or "3"].embedding_split
+        return self.dialect(model).applied(meta_table(model, layout, split))
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
-        tensors = checkpoint.shards[0].tensors
-        widths = {tensors[key].shape[1:] for key in (_EMBEDDING, _QUERY) if key in tensors}
-        return self._table(model, layout, "dim" if len(widths) > 1 else "vocab")
-
-    def _table(self, model: Model, layout: Layout, embedding_split: str) -> Table:
-        embedding = Row(_EMBEDDING, EMBED, "[vocab] dim" if embedding_split == "vocab" else "vocab [dim]")
-        sizes = {"kv_copy": max(layout.tp // model.size("kv_head"), 1)}
-        return self.dialect(model).applied(Table((embedding, *_ROWS), _DROPS, sizes))
+        return self.dialect(model).applied(meta_table(model, layout, stored_embedding_split(checkpoint)))
 
     def files(self, target: Target) -> list[OutputFile]:
         shards = [
@@ -111,6 +101,31 @@ class Meta(Format):
             for rank, outputs in target.outputs.items()
         ]
         return [*shards, Document(PARAMS, json_bytes(params_for(target)))]
+
+
+def meta_table(model: Model, layout: Layout, embedding_split: str) -> Table:
+    embedding = Row(_EMBEDDING, EMBED, "[vocab] dim" if embedding_split == "vocab" else "vocab [dim]")
+    return Table((embedding, *_ROWS), _DROPS, {"kv_copy": max(layout.tp // model.size("kv_head"), 1)})
+
+
+def stored_embedding_split(checkpoint: Checkpoint) -> str:
+    tensors = checkpoint.shards[0].tensors
+    widths = {tensors[key].shape[1:] for key in (_EMBEDDING, _QUERY) if key in tensors}
+    return "dim" if len(widths) > 1 else "vocab"
+
+
+def read_ranks(folder: Location) -> tuple[dict[int, Location], list[dict[str, View]]]:
+    """Each rank's file and its tensors. No rank may be missing."""
+    paths = shard_files(folder)
+    _check_complete(folder, paths, max(paths, default=0) + 1)
+    return paths, [without_wrappers(read_weights(path), path) for path in paths.values()]
+
+
+def as_shards(paths: dict[int, Location], ranks: list[dict[str, View]]) -> list[Shard]:
+    return [
+        Shard(Rank(tp), str(paths[tp]), {key: Stored.whole(paths[tp], view) for key, view in views.items()})
+        for tp, views in enumerate(ranks)
+    ]
 
 
 def _shard_name(number: int) -> str:
@@ -122,7 +137,7 @@ def _shard_number(path: Location) -> int | None:
     return int(match[1]) if match else None
 
 
-def _shard_files(folder: Location) -> dict[int, Location]:
+def shard_files(folder: Location) -> dict[int, Location]:
     return dict(sorted((n, path) for path in folder.iterdir() if (n := _shard_number(path)) is not None))
 
 

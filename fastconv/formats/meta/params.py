@@ -12,8 +12,8 @@ from fastconv.families.config import (
     number_field,
     rope_scaling,
     size_field,
-    unusual_settings,
 )
+from fastconv.families.settings import Names, switched_on, unusual_settings
 from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
@@ -42,6 +42,15 @@ VERSIONS = {
     "3.2": Version("vocab", 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
     "3.3": Version("vocab", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
 }
+# Those that are read, those that the tensors' shapes confirm, and the sizes of the loader's cache.
+_KNOWN = Names("""
+    dim n_layers n_heads n_kv_heads vocab_size multiple_of ffn_dim_multiplier norm_eps rope_theta use_scaled_rope
+    hidden_dim head_dim vision_* max_batch_size max_seq_len
+""")
+
+
+def unknown_params(params: Options) -> list[str]:
+    return switched_on(params, _KNOWN)
 
 
 def parse_version(value: object) -> str:
@@ -56,6 +65,10 @@ def _mlp_width(dim: int, multiple_of: int, multiplier: float | None) -> int:
     return width + -width % multiple_of
 
 
+def _stated_width(params: Options) -> object:
+    return params.get("hidden_dim") or _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
+
+
 def _with_defaults(found: Options) -> dict[str, Any]:
     params = {name: value for name, value in found.items() if value is not None}
     defaults = {"norm_eps": 1e-5, "multiple_of": 256, "rope_theta": 10000.0, "n_kv_heads": params.get("n_heads")}
@@ -67,7 +80,7 @@ def model_params(found: Options) -> Config:
     params = _with_defaults(found)
     names = ["dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta", "use_scaled_rope"]
     names += ["vocab_size"] if params["vocab_size"] != -1 else []
-    width = _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
+    width = _stated_width(params)
     return {name: params[name] for name in names} | {"the MLP width of multiple_of and ffn_dim_multiplier": width}
 
 
@@ -102,7 +115,7 @@ def _guess_version(params: dict[str, Any], tied: bool, dtype: DType) -> str:
 
 def config_from(params: dict[str, Any], source: Source, vocab: int, ffn: int, tied: bool, dtype: DType) -> Config:
     """`vocab` and `ffn` are the sizes that the tensors have."""
-    stated = _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
+    stated = _stated_width(params)
     if stated != ffn or params["vocab_size"] not in (-1, vocab):
         raise FastconvError(
             f"{source.folder / PARAMS}: it gives an MLP width of {stated} and vocab_size {params['vocab_size']}, "

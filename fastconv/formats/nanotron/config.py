@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import describe_scaling, flag_field, rope_scaling, unusual_settings
+from fastconv.families.config import describe_scaling, flag_field, rope_scaling
+from fastconv.families.settings import Names, switched_on, unusual_settings
 from fastconv.formats.base import Notes, Options, Target
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
@@ -36,6 +37,15 @@ _SHARED = {
 }
 _UNSUPPORTED = ("sliding_window_size", "no_rope_layer", "moe_config")
 _LINEAR_FACTOR = "rope_seq_len_interpolation_factor"
+_KNOWN = Names(f"""
+    is_llama_config is_qwen2_config attention_bias rope_interleaved {_LINEAR_FACTOR} pretraining_tp z_loss_*
+    ring_attn_heads_k_stride log_attn_probs _attn_implementation _fused_rotary_emb _fused_rms_norm _use_qkv_packed
+    _use_doc_masking
+""")
+
+
+def unknown_fields(stored: Options) -> list[str]:
+    return switched_on(stored, _SHARED, _KNOWN)
 
 
 def read_model_config(path: Location) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from fastconv.formats.nanotron.config import (
     model_config_for,
     read_model_config,
     stated_config,
+    unknown_fields,
 )
 from fastconv.formats.nanotron.files import (
     TENSOR,
@@ -83,6 +84,7 @@ class Nanotron(Format):
                 f"{path}: this file is missing. Restore it, or pass --config and --src-opt rope_interleaved=true|false."
             )
         stored = read_model_config(path) if path.exists() else {}
+        source.warn_of_unknown(path, unknown_fields(stored))
         if config is None:
             config = config_from(stored, any(key.endswith("qkv_proj.bias") for key in parameters), source.notes)
         elif stored:

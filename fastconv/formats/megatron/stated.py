@@ -1,0 +1,235 @@
+"""What Megatron's arguments say of a model, in one spelling, so that two sets of them can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import isclose
+from typing import Any
+
+from fastconv.errors import FastconvError
+from fastconv.families.config import number_field, size_field
+from fastconv.families.megatron_args import Args
+from fastconv.families.settings import Names, switched_on
+from fastconv.formats.megatron.harmless import HARMLESS
+from fastconv.io.pickle_reader import kind_of
+from fastconv.limits import MAX_LAYERS
+
+# Each table gives the value of an argument that is not set. For the first four, that is a Llama's.
+_ALWAYS = {
+    "swiglu": True,
+    "normalization": "RMSNorm",
+    "position_embedding_type": "rope",
+    "rotary_percent": 1.0,
+    "rotary_base": 10000,
+    "softmax_type": "vanilla",
+    "glu_linear_offset": 0.0,
+    **dict.fromkeys(
+        Names("""
+            untie_embeddings_and_output_weights add_bias_linear add_qkv_bias qk_layernorm qk_l2_norm quick_geglu
+            squared_relu openai_gelu use_rope_scaling rotary_interleaved layernorm_zero_centered_gamma
+            apply_layernorm_1p attention_output_gate multi_latent_attention apply_residual_connection_post_layernorm
+            use_mup is_hybrid_model enable_mhc_connections
+        """),
+        False,
+    ),
+    **dict.fromkeys(
+        Names("""
+            num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size
+            max_position_embeddings layernorm_epsilon rotary_seq_len_interpolation_factor no_rope_freq window_size
+            softmax_scale attn_logit_softcapping activation_func_clamp_value experimental_attention_variant
+            num_experts mtp_num_layers
+        """)
+    ),
+}
+_WINDOW = {"window_attn_skip_freq": None}
+_LLAMA3_ROPE = {"rope_scaling_factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "old_context_len": 8192}
+_YARN = {
+    "rotary_scaling_factor": 1.0,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
+    "correction_range_round_to_int": True,
+}
+_LATENT = {"q_lora_rank": None, "kv_lora_rank": 32, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
+_DELTA_NET = {
+    "linear_attention_freq": None,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_EXPERTS = {
+    "moe_router_topk": 2,
+    "moe_router_score_function": "softmax",
+    "moe_router_pre_softmax": False,
+    "moe_router_enable_expert_bias": False,
+    "moe_shared_expert_gate": False,
+    "moe_apply_probs_on_input": False,
+    **dict.fromkeys(
+        Names("""
+            moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk_scaling_factor
+            moe_router_num_groups moe_router_group_topk moe_router_load_balancing_type moe_mlp_glu_interleave_size
+            moe_shared_expert_glu_interleave_size
+        """)
+    ),
+}
+_USUAL: dict[str, Any] = {**_ALWAYS, **_WINDOW, **_LLAMA3_ROPE, **_YARN, **_LATENT, **_DELTA_NET, **_EXPERTS}
+
+_OTHER_SPELLINGS = {"norm_epsilon", "group_query_attention", "rope_type", *(f"yarn_{name}" for name in _YARN)}
+_SIZES = Names("""
+    hidden_size ffn_hidden_size num_attention_heads kv_channels max_position_embeddings num_experts
+    moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk
+""")
+_NUMBERS = Names("""
+    layernorm_epsilon rotary_base rotary_seq_len_interpolation_factor rope_scaling_factor rotary_scaling_factor
+    softmax_scale
+""")
+_ZERO_IS_OFF = ("num_experts", "mtp_num_layers", "moe_shared_expert_intermediate_size", "rotary_scaling_factor")
+_BALANCED_BY_A_LOSS = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+
+
+def plain_args(saved: Mapping[Any, Any]) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in saved.items() if isinstance(name, str)}
+
+
+def _plain(value: object) -> object:
+    """Scalars and lists of them as they are, and for anything else the name of its type."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if value == {}:
+        return ()
+    if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
+        return tuple(value)
+    return kind_of(value)
+
+
+def unknown_args(args: Args) -> list[str]:
+    return switched_on(args, _USUAL, _OTHER_SPELLINGS, HARMLESS)
+
+
+def given_names(args: Args) -> list[str]:
+    """Those of `stated` that the arguments speak of. Converters save only a few."""
+    given = _respelled(args)
+    return [name for name in _USUAL if name in given]
+
+
+def stated(args: Args) -> dict[str, Any]:
+    """Every argument that defines a model. One that has no effect gets its usual value."""
+    args = _respelled(args)
+    found = _USUAL | {name: args[name] for name in _USUAL if args.get(name) is not None}
+    found |= {name: _USUAL[name] for name in _ZERO_IS_OFF if found[name] == 0}
+    _check(found)
+    _settle_attention(found)
+    _settle_window(found)
+    _settle_rope(found, args.get("rope_type") or "yarn")
+    _settle_experts(found)
+    return found
+
+
+def _respelled(args: Args) -> dict[str, Any]:
+    found = dict(args)
+    if found.get("layernorm_epsilon") is None and "norm_epsilon" in found:
+        found["layernorm_epsilon"] = found["norm_epsilon"]
+    if not found.get("group_query_attention", True):
+        found["num_query_groups"] = None
+    if found.get("apply_layernorm_1p") or found.get("layernorm_zero_centered_gamma"):
+        found["apply_layernorm_1p"] = found["layernorm_zero_centered_gamma"] = True
+    if not found.get("multi_latent_attention"):
+        found |= {name: found[f"yarn_{name}"] for name in _YARN if found.get(f"yarn_{name}") is not None}
+    return found
+
+
+def _check(found: Args) -> None:
+    for name, value in found.items():
+        if value is None:
+            continue
+        if name in _SIZES:
+            size_field(found, name)
+        elif name in _NUMBERS:
+            number_field(found, name)
+        elif name == "num_layers":
+            size_field(found, name, MAX_LAYERS)
+
+
+def _settle_attention(found: dict[str, Any]) -> None:
+    heads = found["num_attention_heads"]
+    found["add_qkv_bias"] = bool(found["add_qkv_bias"] or found["add_bias_linear"])
+    found["num_query_groups"] = found["num_query_groups"] or heads
+    if found["kv_channels"] is None and found["hidden_size"] and heads:
+        found["kv_channels"] = found["hidden_size"] // heads
+    if found["multi_latent_attention"]:
+        found |= {"num_query_groups": heads, "kv_channels": None}
+    else:
+        found |= _LATENT
+    scale, channels = found["softmax_scale"], found["kv_channels"]
+    if scale and channels and isclose(scale, channels**-0.5):
+        found["softmax_scale"] = None
+    if found["experimental_attention_variant"] in ("gdn", "gated_delta_net"):
+        found["experimental_attention_variant"] = "gated_delta_net"
+        found["linear_attention_freq"] = _all_but_every_nth(found, "linear_attention_freq")
+    else:
+        found |= _DELTA_NET
+
+
+def _settle_window(found: dict[str, Any]) -> None:
+    window = found["window_size"]
+    if window is not None and not (isinstance(window, tuple) and window[1:] == (0,) and type(window[0]) is int):
+        raise FastconvError(f"window_size is {window!r}, which is not a causal window. Pass a config with --config.")
+    flags = _all_but_every_nth(found, "window_attn_skip_freq") if window else None
+    if window is None or window[0] < 0 or (flags and not any(flags)):
+        found |= {"window_size": None, **_WINDOW}
+    else:
+        found["window_attn_skip_freq"] = None if flags is None or all(flags) else flags
+
+
+def _settle_rope(found: dict[str, Any], latent_kind: object) -> None:
+    """Latent attention has a rope of its own, which is YaRN unless `rope_type` says otherwise."""
+    latent, scaled = found["multi_latent_attention"], found["rotary_scaling_factor"] > 1
+    if latent and found["position_embedding_type"] in ("rope", "yarn", "none"):
+        found["position_embedding_type"] = latent_kind
+    if found["position_embedding_type"] == "yarn" and not scaled:
+        found["position_embedding_type"] = "rope"
+    scales_scores = latent and scaled and found["mscale_all_dim"]  # Whatever the kind of rope.
+    if found["position_embedding_type"] != "yarn" and not scales_scores:
+        found |= _YARN
+    if not found["use_rope_scaling"]:
+        found |= _LLAMA3_ROPE
+
+
+def _settle_experts(found: dict[str, Any]) -> None:
+    if not found["num_experts"]:
+        found |= _EXPERTS
+        return
+    found["moe_ffn_hidden_size"] = found["moe_ffn_hidden_size"] or found["ffn_hidden_size"]
+    step = 1 if found["moe_layer_freq"] is None else found["moe_layer_freq"]
+    if type(step) is int and step > 0:
+        found["moe_layer_freq"] = tuple(int(layer % step == 0) for layer in range(found["num_layers"] or 0))
+    _check_flags(found, "moe_layer_freq")
+    if found["moe_router_score_function"] == "sigmoid":
+        found["moe_router_pre_softmax"] = False
+    if found["moe_router_topk_scaling_factor"] in (0, 1):
+        found["moe_router_topk_scaling_factor"] = None
+    if found["moe_router_group_topk"] in (None, 0, found["moe_router_num_groups"]):
+        found["moe_router_group_topk"] = found["moe_router_num_groups"] = None
+    balancing = found["moe_router_load_balancing_type"]
+    if all(kind in _BALANCED_BY_A_LOSS for kind in (balancing if isinstance(balancing, tuple) else [balancing])):
+        found["moe_router_load_balancing_type"] = None
+
+
+def _all_but_every_nth(found: Args, name: str) -> Any:
+    """A flag for each layer, or None if the argument is not set."""
+    step = found[name]
+    if type(step) is int and step > 0:
+        return tuple(int((layer + 1) % step > 0) for layer in range(found["num_layers"] or 0))
+    if step is not None:
+        _check_flags(found, name)
+    return step
+
+
+def _check_flags(found: Args, name: str) -> None:
+    flags = found[name]
+    if not isinstance(flags, tuple) or not set(flags) <= {0, 1} or found["num_layers"] not in (None, len(flags)):
+        raise FastconvError(f"{name} is {flags!r}, but must be a positive whole number, or 0 or 1 for each layer.")
