@@ -32,7 +32,7 @@ def regions_of(
     for names, keys in sources.items():
         converter = routes[keys[0]].converter
         groups: dict[object, list[_Tensor]] = {pattern: [] for pattern in converter.source_patterns}
-        for key in sorted(keys, key=_numbers):
+        for key in sorted(keys, key=numbers_in):
             groups[routes[key].pattern].append(_Tensor(stored[key], [Region.whole(key, stored[key])]))
         wanted = [in_memory[name] for name in names]
         results = _replayed(converter.operations, [group for group in groups.values() if group], wanted)
@@ -41,7 +41,7 @@ def regions_of(
     return found
 
 
-def _numbers(key: str) -> list[int]:
+def numbers_in(key: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,9}", key)]
 
 

@@ -5,30 +5,28 @@ from __future__ import annotations
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from math import prod
+from operator import mul
 from typing import Any
 
 import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import CASTABLE, FP32
+from fastconv.io.view import Shape, dense_strides
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Copy, Output
 from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
 from fastconv.run.to_tensors.tensors import dtype_of
+from fastconv.structure.answer import Region
+from fastconv.structure.regions import numbers_in, regions_of
 from fastconv.structure.routes import Routes
 
-# These leave each stored tensor whole, one after another. So the engine can put them straight into place.
-_JOINS = (
-    [("MergeModulelist", 0)],
-    [("MergeModulelist", 0), ("Concatenate", 1)],
-    [("Concatenate", 0)],
-)
 _DERIVED = (".inv_freq", ".position_ids", ".token_type_ids", "_cached", ".attn.bias", ".masked_bias")
 
 
@@ -45,20 +43,6 @@ class Rearrangement:
     def outputs(self) -> list[Output]:
         return [output for outputs in self.sources.values() for output in outputs]
 
-    def joined(self, shape: tuple[int, ...]) -> Output | None:
-        """The parameter as one output, if it is just the stored tensors in a row."""
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self.converter.operations]
-        if steps not in _JOINS:
-            return None
-        columns = [self.sources[pattern] for pattern in self.converter.source_patterns if pattern in self.sources]
-        rows = zip(*columns, strict=True) if steps[0] == ("MergeModulelist", 0) else columns
-        copies: list[Copy] = []
-        start = 0
-        for output in (output for row in rows for output in row):
-            copies += [copy._replace(target=copy.target + start) for copy in output.copies]
-            start += prod(output.shape)
-        return Output(self.names[0], self.outputs[0].dtype, shape, tuple(copies))
-
     def convert(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """transformers' own result, from a tensor for each of `outputs`."""
         converter, given = deepcopy(self.converter), iter(tensors)
@@ -68,14 +52,12 @@ class Rearrangement:
         made = converter.convert(self.names[0], model=self.model, config=self.model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        keys = listed([output.key for output in self.outputs])
-        if any(output.dtype not in CASTABLE or output.quantized_from for output in self.outputs):
-            raise FastconvError(f"transformers rearranges {keys} as it loads, so they must be bf16, fp16 or fp32.")
+    def shapes(self) -> dict[str, Shape]:
         empty = [torch.empty(output.shape, device="meta") for output in self.outputs]
         try:
             return {name: tuple(tensor.shape) for name, tensor in self.convert(empty).items()}
         except (RuntimeError, ValueError) as error:
+            keys = listed([output.key for output in self.outputs])
             raise TargetMismatch(f"{keys} cannot be made into {self.names[0]}: {error}") from None
 
     def fill(self, targets: Sequence[Parameter], runner: TensorRunner) -> None:
@@ -114,18 +96,12 @@ def is_needed(target: object, stored: Matching, model: Model) -> bool:
 def in_memory(model: Any, stored: Matching) -> Matching:
     """The same, with the outputs as the transformers `model` holds them."""
     by_name = {name: parameter for parameter in stored.parameters for name in parameter.names}
-    outputs, groups = _routed(model, stored.outputs)
+    outputs, groups = _routed(model, stored.outputs, {name: parameter.shape for name, parameter in by_name.items()})
     deferred = []
     for group in groups:
-        shapes = group.shapes()
-        for name, shape in shapes.items():
-            if name not in by_name:
-                raise TargetMismatch(f"the target has no place for {name}. Check the config.")
+        for name, shape in group.shapes().items():
             parameters.check_shape(by_name[name], name, shape)
-        if joined := group.joined(shapes[group.names[0]]):
-            outputs.append(joined)
-        else:
-            deferred.append((group, [by_name[name] for name in shapes]))
+        deferred.append((group, [by_name[name] for name in group.names]))
     outputs += list(_tied_copies(model, outputs))
     given = {by_name.get(output.key) for output in outputs}
     later = {parameter for _, targets in deferred for parameter in targets}
@@ -134,33 +110,49 @@ def in_memory(model: Any, stored: Matching) -> Matching:
     return Matching(direct, outputs, spare, deferred)
 
 
-def _routed(model: Any, stored: Sequence[Output]) -> tuple[list[Output], list[Rearrangement]]:
-    """The outputs that are at most renamed, and the others in groups."""
-    routes, renamed = Routes(model), []
+def _routed(
+    model: Any, stored: Sequence[Output], shapes: Mapping[str, Shape]
+) -> tuple[list[Output], list[Rearrangement]]:
+    """The outputs that the engine can put straight into place, and the others in groups."""
+    rules, by_key = Routes(model), {output.key: output for output in stored}
+    routes = {key: rules.route(key) for key in by_key}
+    for key, route in routes.items():
+        if route.converter and (by_key[key].dtype not in CASTABLE or by_key[key].quantized_from):
+            raise FastconvError(f"transformers rearranges {key} as it loads, so it must be bf16, fp16 or fp32.")
+    regions = regions_of(routes, {key: output.shape for key, output in by_key.items()}, shapes)
+    joined = {name: _joined(name, shapes[name], boxes, by_key) for name, boxes in regions.items()}
+    outputs = [output for output in joined.values() if output is not None]
     groups: dict[tuple[str, ...], Rearrangement] = {}
-    for output in stored:
-        route = routes.route(output.key)
+    for key, route in routes.items():
         if route.pattern is None:
-            renamed.append(output._replace(key=route.names[0] if route.names else routes.renamed(output.key)))
-            continue
-        if route.names not in groups:
-            groups[route.names] = Rearrangement(model, route.converter, route.names)
-        groups[route.names].sources[route.pattern].append(output)
+            outputs.append(by_key[key]._replace(key=route.names[0] if route.names else rules.renamed(key)))
+        elif joined.get(route.names[0]) is None:
+            group = groups.setdefault(route.names, Rearrangement(model, route.converter, route.names))
+            group.sources[route.pattern].append(by_key[key])
     for group in groups.values():
-        for outputs in group.sources.values():
-            outputs.sort(key=lambda output: _natural_order(output.key))
-    return renamed, list(groups.values())
+        for sources in group.sources.values():
+            sources.sort(key=lambda output: numbers_in(output.key))
+    return outputs, list(groups.values())
+
+
+def _joined(name: str, shape: Shape, regions: Sequence[Region], by_key: Mapping[str, Output]) -> Output | None:
+    """The parameter as one output, if it is whole stored tensors one after another, as stacked experts are."""
+    strides = dense_strides(shape)
+    copies: list[Copy] = []
+    for region in regions:
+        output = by_key[region.key]
+        is_whole = prod(region.shape) == prod(output.shape)
+        if not is_whole or tuple(strides[axis] for axis in region.axes) != dense_strides(output.shape):
+            return None
+        start = sum(map(mul, region.start, strides))
+        copies += [copy._replace(target=copy.target + start) for copy in output.copies]
+    return Output(name, by_key[regions[0].key].dtype, shape, tuple(copies))
 
 
 def _may_be_absent(model: Any, parameter: Parameter) -> bool:
     """Whether the model made it from its config, and expects no checkpoint to hold it."""
     patterns = model._keys_to_ignore_on_load_missing or ()
     return not parameter.tensor.is_meta and any(re.search(pattern, parameter.names[0]) for pattern in patterns)
-
-
-def _natural_order(key: str) -> list[tuple[int, str]]:
-    """Expert 10 follows expert 9."""
-    return [(len(word) if word.isdigit() else 0, word) for word in re.split(r"(\d+)", key)]
 
 
 def _tied_copies(model: Any, outputs: Sequence[Output]) -> Iterator[Output]:

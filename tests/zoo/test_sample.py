@@ -1,0 +1,37 @@
+"""A few jobs of the sweep, on the models whose structure names alone get wrong. `make test-zoo` runs them all."""
+
+from functools import partial
+
+import pytest
+
+from tests.zoo import jobs, models
+
+
+def quantize(scheme, skip=None):
+    return partial(jobs.quantize, scheme=scheme, skip=skip)
+
+
+SAMPLE = {
+    "qwen2_5_vl": [quantize("fp8"), jobs.fill],  # The merger's layers have numbers, but lie in no block.
+    "llava": [quantize("int4", "vision_tower"), jobs.fill],  # Its modules have other names in memory.
+    "gemma3": [quantize("nf4", "vision_tower")],
+    "granitemoe": [quantize("fp8")],  # Its router is called `layer`.
+    "phimoe": [quantize("fp8"), jobs.fill],
+    "gpt_oss": [quantize("fp8-block")],
+    "llama4_text": [quantize("int8"), quantize("nf4")],  # Its experts are stacked, unless they are quantized.
+    "qwen3_moe": [quantize("nf4")],
+    "mamba": [quantize("nf4")],  # It reads the weights of its layers directly.
+    "falcon": [quantize("nf4")],  # Its linear layers have a class of their own.
+    "dots1": [jobs.cast],  # Its router stays in fp32.
+    "hrm_text": [jobs.fill],  # Its projections are split as they are loaded.
+    "gpt_neo": [partial(jobs.merge, embedding=True)],  # Tied, and without a table.
+}
+
+
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_transformers_gets_the_right_model(model_type, tmp_path):
+    specimen = models.build(model_type)
+    assert specimen.sees_images == (model_type in models.IMAGE_TEXT)
+    jobs.save(specimen, tmp_path / "source")
+    for number, job in enumerate(SAMPLE[model_type]):
+        job(specimen, tmp_path / "source", tmp_path / str(number))
