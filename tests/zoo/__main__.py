@@ -5,6 +5,8 @@
 Both are regular expressions. The exit status is 1 if any result is wrong or broken.
 """
 
+import gc
+import io
 import logging
 import multiprocessing
 import os
@@ -13,13 +15,10 @@ import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from contextlib import redirect_stderr
 from pathlib import Path
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-
-# Imported once here, rather than in every child.
-import bitsandbytes  # noqa: F401
-import compressed_tensors  # noqa: F401
 
 import fastconv
 from tests.zoo import jobs, models
@@ -37,30 +36,26 @@ def outcome(job, *arguments):
     return "right", ""
 
 
-def try_type(model_type, wanted, sender):
-    """Sends whether the model was shown an image, and each job's outcome; or None, if it cannot be built."""
-    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
-    with tempfile.TemporaryDirectory() as scratch:
+def try_type(model_type, wanted):
+    """Whether the model was shown an image, and each job's outcome; or None, if it cannot be built."""
+    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
         source = Path(scratch, "source")
         try:
             specimen = models.build(model_type)
             jobs.save(specimen, source)
         except Exception:
-            return sender.send(None)
+            return None
         chosen = jobs.jobs_for(specimen, models.TYPES.index(model_type))
-        results = {
-            name: outcome(job, specimen, source, Path(scratch, name))
-            for name, job in chosen.items()
-            if re.search(wanted, name)
-        }
-        return sender.send((specimen.sees_images, results))
+        names = [name for name in chosen if re.search(wanted, name)]
+        results = {name: outcome(chosen[name], specimen, source, Path(scratch, name)) for name in names}
+        return specimen.sees_images, results
 
 
 def in_a_child(model_type, wanted):
     """Some models change global state, or crash."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=try_type, args=(model_type, wanted, sender))
+    child = context.Process(target=lambda: sender.send(try_type(model_type, wanted)))
     child.start()
     child.join(SECONDS_PER_TYPE)
     child.kill()
@@ -70,6 +65,8 @@ def in_a_child(model_type, wanted):
 def main(types="", wanted=""):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
+    try_type("olmoe", wanted)  # Whatever is imported on first use then is imported once, not in every child.
+    gc.freeze()
     chosen = [model_type for model_type in models.TYPES if re.search(types, model_type)]
     tally, built, with_images = defaultdict(Counter), 0, 0
     for model_type in chosen:
