@@ -31,6 +31,7 @@ from fastconv.planning.replicas import within_share
 from fastconv.planning.table import Table
 from fastconv.quant.reshard import Unsplittable
 from fastconv.quant.schemes import Scheme
+from fastconv.structure.precision import sparing_fp32
 from fastconv.text import one_line
 from fastconv.units import format_size
 
@@ -161,6 +162,7 @@ def plan_tensors(
     means: Reads weights for double quantization. Without it, a placeholder stands in.
     """
     weights, notes, format = opened.weights, opened.notes, request.format
+    weights.model = sparing_fp32(weights, request.dtype)
     quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
     quantizer.check_target(format, "files" if ranks is None else "memory")
     layout, table = fit(request, weights.model)
