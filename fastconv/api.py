@@ -6,14 +6,17 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
 from fastconv.errors import translated_os_errors
-from fastconv.pipeline.hub import locate_revision
-from fastconv.pipeline.writing import Plan, plan_files
+from fastconv.formats.record import RECORD
+from fastconv.pipeline.hub import locate, locate_revision
+from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
+from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.writing import Plan, Request, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
@@ -39,7 +42,8 @@ log.addFilter(_as_one_line)
 class Report:
     """What a conversion did. `dropped` maps each source tensor or file that was left behind to the reason,
     and `unquantized` each tensor that `quant` left alone. `quantized_share` is the share of the model's bytes that it
-    did quantize, from 0 to 1, or None without `quant`.
+    did quantize, from 0 to 1, or None without `quant`. `skipped` says that `if_needed` found nothing to do, and
+    `usage` is the command that serves the result, where that needs flags.
     """
 
     destination: str
@@ -60,8 +64,12 @@ class Report:
     resumed: list[str]  # The files that an interrupted run had finished.
     ranks: int
     quantized_share: float | None = None
+    skipped: bool = False
+    usage: str | None = None
 
     def __str__(self) -> str:
+        if self.skipped:
+            return one_line(f"{self.destination}: it already is this conversion, so nothing was written")
         ranks = f", {self.ranks} ranks" if self.ranks > 1 else ""
         rate = f"{len(self.resumed)} files resumed" if self.resumed else f"{format_size(self.bytes / self.seconds)}/s"
         share = "" if self.quantized_share is None else f"; {self.quantized_share:.0%} of the bytes quantized"
@@ -83,6 +91,13 @@ def _join_group(distributed: bool) -> RankGroup:
     from fastconv.run.to_files.distributed import DistributedGroup  # Imports torch.
 
     return DistributedGroup()
+
+
+def _digest(origin: Origin, opened: Opened, request: Request) -> str:
+    """Of everything that decides the output, and of nothing that only decides how it is made."""
+    target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
+    settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
+    return digest_of(opened, settings, [locate(name) for name in (origin.lora,) if name is not None])
 
 
 def plan(
@@ -112,7 +127,9 @@ def plan(
     )
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
-        return plan_files(origin.open(request.dtype, None), request)
+        opened = origin.open(request.dtype, None)
+        planned = plan_files(opened, request)
+        return stamped(planned, provenance_of(planned, _digest(origin, opened, request)))
 
 
 def convert(
@@ -140,6 +157,7 @@ def convert(
     threads: int | None = None,
     max_memory: int | str | None = None,
     overwrite: bool = False,
+    if_needed: bool = False,
     resume: bool = False,
     verify: bool = False,
     sync: bool = True,
@@ -161,8 +179,20 @@ def convert(
         origin = Origin(locate_revision(src, revision), source, config, src_options, lora, lora_alpha)
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
-            conversion.reserve(named_inputs(origin.src, config, lora))
-            planned = plan_files(origin.open(request.dtype, runner.same), request, runner.mean_scales)
+            inputs = named_inputs(origin.src, config, lora)
+            if not if_needed:
+                conversion.reserve(inputs)
+            opened = origin.open(request.dtype, runner.same)
+            digest = _digest(origin, opened, request)
+            if if_needed:
+                if found := conversion.done_already(digest):
+                    for warning in found.warnings:
+                        log.warning("%s", warning)
+                    return replace(_report(found, dst, destination, request, machine, started), skipped=True)
+                conversion.reserve(inputs)
+            planned = plan_files(opened, request, runner.mean_scales)
+            provenance = provenance_of(planned, digest)
+            planned = stamped(planned, provenance)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
             staged = conversion.write(planned, resume, progress)
@@ -173,23 +203,39 @@ def convert(
             late_warnings = conversion.commit()
     for warning in late_warnings:
         log.warning("%s", warning)
-    return Report(
-        destination=os.fspath(dst),
-        family=planned.family,
-        source_format=planned.source_format,
-        source_layout=str(planned.source_layout),
-        format=planned.format,
-        layout=str(planned.layout),
-        files=[file.name for file in planned.files],
-        tensors=sum(len(file.outputs) for file in planned.tensor_files),
-        bytes=planned.size,
-        seconds=time.perf_counter() - started,
-        device=str(machine),
+    return replace(
+        _report(provenance, dst, destination, request, machine, started),
         dropped=planned.notes.dropped,
         unquantized=planned.notes.unquantized,
-        quantized_share=planned.notes.quantized_share,
         warnings=planned.notes.warnings + late_warnings,
         verified=verify,
         resumed=sorted(conversion.kept),
         ranks=group.size,
+    )
+
+
+def _report(
+    made: Provenance, dst: StrPath, destination: Destination, request: Request, machine: Machine, started: float
+) -> Report:
+    """What the finished folder itself tells."""
+    return Report(
+        destination=os.fspath(dst),
+        family=made.family,
+        source_format=made.source_format,
+        source_layout=made.source_layout,
+        format=request.format.name,
+        layout=made.layout,
+        files=[*made.sizes, RECORD],
+        tensors=made.tensors,
+        bytes=sum(made.sizes.values()) + (destination.path / RECORD).stat().st_size,
+        seconds=time.perf_counter() - started,
+        device=str(machine),
+        dropped={},
+        unquantized={},
+        warnings=made.warnings,
+        verified=False,
+        resumed=[],
+        ranks=1,
+        quantized_share=made.quantized_share,
+        usage=request.format.usage(os.fspath(dst), request.layout, request.options),
     )

@@ -50,7 +50,7 @@ def _fastsafetensors(files: Sequence[str], device: str) -> Tensors:
         return {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
 
 
-def _runai(files: Sequence[str], device: str) -> Tensors:
+def runai(files: Sequence[str], device: str) -> Tensors:
     with import_module("runai_model_streamer").SafetensorsStreamer() as streamer:
         streamer.stream_files(list(files), owned=True)
         return {key: tensor.to(device) for key, tensor in streamer.get_tensors()}
@@ -66,7 +66,7 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
     if "backend" in inspect.signature(load_file).parameters:
         yield "safetensors, pread", partial(_mapped, backend="pread"), None
     yield "fastsafetensors", _fastsafetensors, "fastsafetensors"
-    yield "runai-model-streamer", _runai, "runai_model_streamer"
+    yield "runai-model-streamer", runai, "runai_model_streamer"
     if device != "cpu":
         yield "instanttensor", _instanttensor, "instanttensor"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fastconv.bench import conversions, kernels, loads, system
+from fastconv.bench import conversions, kernels, loads, remote, system
 from fastconv.bench.settings import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
@@ -25,9 +25,10 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "gpu-load": loads.gpu_loads,
     "disk": conversions.cold_conversions,
     "cold-load": loads.cold_loads,
+    "s3-load": remote.s3_loads,
     "start": start_up,
 }
-_COLD = ("disk", "cold-load")  # They wait for the disk, which may take minutes.
+_COLD = ("disk", "cold-load", "s3-load")  # They wait for a disk or a server, which may take minutes.
 
 
 def why_no_gpu() -> str | None:

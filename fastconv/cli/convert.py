@@ -74,6 +74,7 @@ def convert(
     max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="The limit for one file, such as 5GB.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be written, from headers alone.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint at DST, once done.")] = False,
+    if_needed: Annotated[bool, Option("--if-needed", help="Do nothing if DST already is this conversion.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the finished files of an interrupted run.")] = False,
     verify: Annotated[bool, Option("--verify", help="Compare the output with the source before keeping it.")] = False,
     no_sync: Annotated[bool, Option("--no-sync", help="Do not wait for the output to reach the disk.")] = False,
@@ -105,7 +106,8 @@ def convert(
 
             machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
             destination.check_spares([*api.named_inputs(src, config, lora), *plan.inputs()])
-            destination.check()
+            if not if_needed:
+                destination.check()
             show_plan(plan, destination, machine, as_json)
         return
     with _silent_failure() if rank else _noting_left_overs(destination), progress_bar(not rank) as bar:
@@ -118,6 +120,7 @@ def convert(
             threads=threads,
             max_memory=max_memory,
             overwrite=overwrite,
+            if_needed=if_needed,
             resume=resume,
             verify=verify,
             sync=not no_sync,
@@ -135,6 +138,8 @@ def _show_report(report: api.Report, as_json: bool) -> None:
         say_json(asdict(report))
     else:
         say("\n".join([*exception_lines(report.dropped, report.unquantized), str(report)]))
+        if report.usage:
+            say(f"Serve it with: {report.usage}")
 
 
 @contextmanager

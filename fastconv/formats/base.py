@@ -205,6 +205,10 @@ class Format(ABC):
         if dialect.refusal:
             raise FastconvError(dialect.refusal)
 
+    def usage(self, folder: str, layout: Layout, options: Options) -> str | None:
+        """The command that serves a written folder, if the consumer must be told more than its name."""
+        return None
+
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
         """What `Checkpoint.settings` say of the model, and what they would say if written for `target`."""
         return {}, {}

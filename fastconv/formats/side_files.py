@@ -24,7 +24,7 @@ SIDE_FILES = (
 )  # fmt: skip
 
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "*processor_config.json")  # In their `auto_map`.
-_RELATIVE_IMPORT = re.compile(rb"^\s*(?:from\s+\.([\w.]*)\s+import\s+\(?([\w\s,]*)|import\s+\.([\w.]+))", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*(?:from +\.([\w.]*) +import +(\([^)]*|.*)|import +\.([\w.]+))", re.MULTILINE)
 _MODULE_FOLDER = re.compile(rb'"path"\s*:\s*"([^"]+)"')
 _MODULE_NAME = re.compile(r"\w+(\.\w+)*", re.ASCII)
 
@@ -81,8 +81,8 @@ def _imports(code: bytes) -> Iterator[str]:
     for source, names, plain in _RELATIVE_IMPORT.findall(code):
         module = (source or plain).decode()
         yield module
-        for name in re.findall(r"\w+", names.decode()):
-            yield f"{module}.{name}".removeprefix(".")
+        for name in re.findall(rb"\w+", names):
+            yield f"{module}.{name.decode()}".removeprefix(".")
 
 
 def _sentence_transformers_modules(folder: Location) -> set[str]:

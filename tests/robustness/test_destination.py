@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 import fastconv
 from fastconv.run.to_files import disk
-from tests.support.checkpoints import DATA, assert_same_tensors, contents, read_hf
+from tests.support.checkpoints import DATA, assert_same_tensors, contents, edit_json, read_hf
 from tests.support.command import run
 from tests.support.models import SIZES, save_hf, write_adapter, write_llama
 
@@ -130,3 +132,92 @@ def test_a_link_in_place_of_the_workspace_is_not_followed(source, tmp_path):
     (tmp_path / "elsewhere/run-1").mkdir(parents=True)
     (tmp_path / ".out.fastconv-partial").symlink_to("elsewhere")
     assert_refused("it is a link", tmp_path, source, tmp_path / "out")
+
+
+def in_own_mounts(script, folder):
+    """Runs a shell script in which `mount` affects nobody else."""
+    if not shutil.which("unshare"):
+        pytest.skip("needs unshare")
+    script = f'fastconv() {{ {sys.executable} -m fastconv "$@"; }}\n{script}'
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=folder, capture_output=True, text=True)
+    if done.returncode == 99 or done.stderr.startswith("unshare:"):
+        pytest.skip("mounting is not permitted here")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_mount_point_is_filled_and_overwritten_from_inside(source, tmp_path):
+    for name in ("volume/lost+found", "out"):
+        (tmp_path / name).mkdir(parents=True)
+    convert = "fastconv convert source out --to"
+    in_own_mounts(f"mount --bind volume out || exit 99\n{convert} meta && {convert} hf --overwrite", tmp_path)
+    assert sorted(os.listdir(tmp_path / "volume")) == [
+        "config.json",
+        "fastconv.json",
+        "lost+found",
+        "model.safetensors",
+    ]
+    assert_same_tensors(read_hf(tmp_path / "volume"), read_hf(source))
+
+
+def test_a_folder_of_a_containers_image_is_overwritten(source, tmp_path):
+    fastconv.convert(source, tmp_path / "image/out", "meta")
+    for name in ("changes", "work", "root"):
+        (tmp_path / name).mkdir()
+    mount = "mount -t overlay overlay -o lowerdir=image,upperdir=changes,workdir=work root || exit 99"
+    in_own_mounts(f"{mount}\nfastconv convert source root/out --to hf --overwrite && cp -r root seen", tmp_path)
+    assert os.listdir(tmp_path / "seen") == ["out"]
+    assert sorted(os.listdir(tmp_path / "seen/out")) == ["config.json", "fastconv.json", "model.safetensors"]
+    assert_same_tensors(read_hf(tmp_path / "seen/out"), read_hf(source))
+
+
+def test_the_next_run_completes_a_move_into_a_mount_point(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "is_mount_point", lambda path: True)
+    out = tmp_path / "out"
+    fastconv.convert(source, out, "hf")
+    moving = out / ".fastconv-partial/moving"
+    moving.mkdir(parents=True)
+    (out / "config.json").rename(moving / "config.json")
+
+    fastconv.convert(source, out, "hf", if_needed=True)
+
+    assert sorted(os.listdir(out)) == ["config.json", "fastconv.json", "model.safetensors"]
+
+
+def test_if_needed_skips_the_same_conversion_and_repeats_its_report(source, tmp_path):
+    edit_json(source / "config.json", hidden_act="gelu")
+    first = fastconv.convert(source, tmp_path / "out", "meta", tp=2)
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
+
+    second = fastconv.convert(source, tmp_path / "out", "meta", tp=2, threads=1, if_needed=True, overwrite=True)
+
+    assert second.skipped and not first.skipped and first.warnings
+    assert (second.files, second.bytes, second.warnings) == (first.files, first.bytes, first.warnings)
+    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()} == before
+
+
+@pytest.mark.parametrize("change", ["weights", "config", "tokenizer", "adapter", "layout", "dtype", "damage"])
+def test_if_needed_notices_any_other_conversion(change, source, tmp_path):
+    adapter = shutil.copytree(DATA / "peft-llama/adapter", tmp_path / "adapter") if change == "adapter" else None
+    source = DATA / "peft-llama/hf" if adapter else source
+    fastconv.convert(source, tmp_path / "out", "meta", lora=adapter)
+    keywords = {"layout": {"tp": 2}, "dtype": {"dtype": "fp32"}}.get(change, {})
+    if change == "weights":
+        before = (source / "model.safetensors").stat()
+        write_llama(source, seed=1)
+        os.utime(source / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    elif change == "config":
+        edit_json(source / "config.json", rms_norm_eps=0.5)
+    elif change == "tokenizer":
+        (source / "tokenizer.model").write_text("new")
+    elif change == "adapter":
+        edit_json(adapter / "adapter_config.json", lora_alpha=3)
+    elif change == "damage":
+        os.truncate(tmp_path / "out/consolidated.00.pth", 10)
+
+    assert_refused(
+        "--overwrite", tmp_path, source, tmp_path / "out", to="meta", lora=adapter, if_needed=True, **keywords
+    )
+    report = fastconv.convert(
+        source, tmp_path / "out", "meta", lora=adapter, if_needed=True, overwrite=True, **keywords
+    )
+    assert not report.skipped

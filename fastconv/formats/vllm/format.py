@@ -11,6 +11,7 @@ from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
+from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
 from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
 from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
@@ -46,6 +47,7 @@ class Vllm(Format):
     features = None
     axes = ("tp", "pp")
     shards_by_size = True
+    own_files = (INDEX,)
     quantized = ("memory",)  # On disk, each kernel wants keys of its own.
     options = (
         Option(
@@ -160,7 +162,10 @@ class Vllm(Format):
         for rank, outputs in target.outputs.items():
             parts = in_shards(outputs, target.max_shard_size) if target.max_shard_size else [outputs]
             files += [safetensors_file(_file_name(layout, rank, n), part, metadata) for n, part in enumerate(parts)]
-        return [*files, config_file(target.config)]
+        return [*files, config_file(target.config), default_loader_guard(layout, target.options)]
+
+    def usage(self, folder: str, layout: Layout, options: Options) -> str | None:
+        return None if options["version"] == SGLANG else serve_command(folder, layout, options)
 
 
 def _file_name(layout: Layout, rank: Rank, part: int | str) -> str:

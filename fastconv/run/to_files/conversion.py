@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
+from fastconv.pipeline.provenance import Provenance, done_already
 from fastconv.pipeline.writing import Plan
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
@@ -35,6 +36,16 @@ class Conversion(ExitStack):
         self.kept: set[str] = set()  # Files that an interrupted run had finished.
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
+
+    def done_already(self, digest: str) -> Provenance | None:
+        """Asked before `reserve`, so that a finished destination may be read-only."""
+        found = None
+        if self._group.rank == 0:
+            if self._destination.workspace.exists():
+                with Staging(self._destination):  # It completes a commit that was interrupted.
+                    pass
+            found = done_already(self._destination.path, digest)
+        return self._group.broadcast(found)
 
     def reserve(self, inputs: Iterable[Path]) -> None:
         """Locks the destination, or refuses it. `inputs` are the paths that the user named."""

@@ -1,0 +1,99 @@
+"""Model ids and hf:// URLs, against a hub on this machine. The hub's client reads its settings at import."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_hf
+from tests.support.command import run
+from tests.support.models import write_llama
+from tests.support.servers import Hub
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "hub").running() as running:
+        yield running
+
+
+@pytest.fixture
+def command(hub, tmp_path):
+    return lambda *words, **variables: run(*words, cwd=tmp_path, env=os.environ | hub.environment() | variables)
+
+
+def cached(tmp_path):
+    snapshots = (tmp_path / "hub/.home").glob("hub/*/snapshots/*")
+    return {str(path.relative_to(folder)) for folder in snapshots for path in folder.rglob("*") if path.is_file()}
+
+
+def test_only_what_is_used_is_downloaded_and_then_works_offline(command, tmp_path):
+    repository = tmp_path / "hub/main"
+    tensors = write_llama(repository)
+    shutil.copyfile(repository / "model.safetensors", repository / "model.fp16.safetensors")
+    (tmp_path / "owner").mkdir()
+
+    done = command("convert", "owner/name", "out", "--to", "hf", "--json")
+
+    assert list(json.loads(done.stdout)["dropped"]) == ["model.fp16.safetensors"]
+    assert cached(tmp_path) == {"config.json", "model.safetensors"}
+    assert command("convert", "owner/name", "offline", "--to", "hf", HF_HUB_OFFLINE="1").returncode == 0
+    assert_same_tensors(read_hf(tmp_path / "offline"), tensors)
+
+
+def test_only_the_transformer_of_a_pipeline_is_downloaded(command, tmp_path):
+    for name in ("transformer", "vae"):
+        shutil.copytree(DATA / "mm-wan-i2v/hf", tmp_path / "hub/main" / name)
+    assert command("convert", "owner/name", "out", "--to", "mindspeed-mm").returncode == 0
+    assert {name.split("/")[0] for name in cached(tmp_path)} == {"transformer"}
+
+
+def test_inspecting_a_model_id_fetches_only_headers(hub, command, tmp_path):
+    tensors = write_llama(tmp_path / "hub/main", vocab_size=65536)
+    assert json.loads(command("inspect", "owner/name", "--json").stdout)["family"] == "llama"
+    assert hub.bytes_of(".safetensors") < 0.05 * sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("source", ["hf://owner/name@older", "owner/name --revision older"])
+def test_a_revision_is_honoured_and_a_url_leaves_no_copy(command, source, tmp_path):
+    write_llama(tmp_path / "hub/main")
+    older = write_llama(tmp_path / "hub/older", seed=1, vocab_size=4096)
+    assert command("convert", *source.split(), "out", "--to", "hf").returncode == 0
+    assert_same_tensors(read_hf(tmp_path / "out"), older)
+    assert bool(cached(tmp_path)) == ("--revision" in source)
+
+
+def test_a_revision_of_a_folder_is_refused(command):
+    done = command("convert", DATA / "llama-meta1/hf", "out", "--to", "hf", "--revision", "v2")
+    assert done.returncode == 2 and "only a model on the hub has revisions" in done.stderr
+
+
+def test_a_gated_model_is_explained(hub, command, tmp_path):
+    write_llama(tmp_path / "hub/main")
+    hub.fault = lambda request: 401 if "/resolve/" in request.path else None
+    done = command("convert", "owner/name", "out", "--to", "hf", HF_TOKEN="hf_secret")
+    assert done.returncode == 2 and "gated" in done.stderr and "hf_secret" not in done.stderr
+
+
+def test_code_tokenizers_and_pooling_come_along_and_the_rest_is_reported(command, tmp_path):
+    repository = tmp_path / "hub/main"
+    write_llama(repository)
+    edit_json(repository / "config.json", auto_map={"AutoModel": "mine.Mine"})
+    needed = {
+        "mine.py": "import os\nfrom .rotary import turn\nfrom . import (\n    norms,\n)\n",
+        "rotary.py": "from .kernels.fast import spin\n",
+        "norms.py": "",
+        "kernels/fast.py": "",
+        "spm.model": "x",
+        "modules.json": '[{"path": ""}, {"path": "1_Pooling"}, {"path": ".."}]',
+        "1_Pooling/config.json": "{}",
+    }
+    for name, text in (needed | {"train.py": ""}).items():
+        (repository / name).parent.mkdir(exist_ok=True)
+        (repository / name).write_text(text)
+
+    done = command("convert", "owner/name", "out", "--to", "hf", "--json")
+
+    assert {name: (tmp_path / "out" / name).read_text() for name in needed} == needed
+    assert list(json.loads(done.stdout)["dropped"]) == ["train.py"]
