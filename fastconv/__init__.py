@@ -11,14 +11,15 @@ from fastconv.version import __version__
 if TYPE_CHECKING:
     from fastconv import ops
     from fastconv.api import Report, convert, plan
+    from fastconv.families import blocks
     from fastconv.loading import convert_state_dict, load, load_into, stream
     from fastconv.pipeline.writing import Plan
     from fastconv.planning.table import Drop, Row
     from fastconv.registration import register
 
 __all__ = [
-    "Drop", "FastconvError", "Plan", "Report", "Row", "SystemFailure", "__version__", "convert", "convert_state_dict",
-    "load", "load_into", "ops", "plan", "register", "stream",
+    "Drop", "FastconvError", "Plan", "Report", "Row", "SystemFailure", "__version__", "blocks", "convert",
+    "convert_state_dict", "load", "load_into", "ops", "plan", "register", "stream",
 ]  # fmt: skip
 
 # Each is imported on first use: some need torch, and the command sets up its signal handling first.
@@ -34,6 +35,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return importlib.import_module("fastconv.ops")
+    if name == "blocks":
+        return importlib.import_module("fastconv.families.blocks")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"fastconv.{module}"), name)

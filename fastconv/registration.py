@@ -5,26 +5,45 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.families import FAMILIES
+from fastconv.families.base import Family
+from fastconv.families.decoder import DEFAULTS, SAMPLE, Blocks, Decoder
 from fastconv.families.measured import measured
+from fastconv.formats import FORMATS
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
 from fastconv.planning.pattern import ZEROS, Segment, axis_names, crossed, extents
 from fastconv.planning.table import Drop, Row, Table
 
+_Tables = Mapping[str, Iterable[Row | Drop] | Dialect]
+_SAMPLE_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+
 
 def register(
     name: str,
-    tables: Mapping[str, Iterable[Row | Drop]],
+    tables: _Tables | None = None,
     *,
     model_types: Sequence[str] = (),
     settings: Mapping[str, str | Sequence[str]] | None = None,
     sizes: Mapping[str, int] | None = None,
     optional: Mapping[str, str | None] | None = None,
+    blocks: Blocks | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> None:
     """Adds a family of models, which every command and function then converts.
+
+    A language model lists its `blocks`, and reaches every format that has rows for their parts:
+
+    blocks: Given a config, returns the blocks between the embedding and the final norm; see `fastconv.blocks`.
+    model_types: The `model_type` of its configs. By default, `name`.
+    defaults: Values for fields that a config leaves out.
+    tables: For any format in which it differs, rows that replace the format's own for the same parts, or a `Dialect`.
+
+    Any other model gives whole tables, and its sizes are measured:
 
     tables: The rows of `hf`, and of `mindspeed-mm`, which also serve `layerzero`.
     model_types: The `_class_name` or `model_type` of its configs. Without a config, it is known by its keys.
@@ -35,13 +54,13 @@ def register(
         a model has them. With `None`, or without that field, they are present if any is stored.
     """
     try:
-        if HF not in tables or not set(tables) <= {HF, MINDSPEED_MM}:
-            raise FastconvError(f"expected a table for {HF}, and perhaps one for {MINDSPEED_MM}; not {list(tables)}.")
         types = (model_types,) if isinstance(model_types, str) else tuple(model_types)
-        built = {format: _table(format, list(entries)) for format, entries in tables.items()}
-        settings, sizes, optional = dict(settings or {}), dict(sizes or {}), dict(optional or {})
-        _check(built, settings, sizes, optional)
-        family = measured(name, types, built, settings, sizes, optional)
+        if blocks is None and defaults is None:
+            family = _measured(name, types, tables or {}, dict(settings or {}), dict(sizes or {}), dict(optional or {}))
+        elif blocks is None or settings or sizes or optional:
+            raise FastconvError("give either blocks and defaults, or whole tables with settings, sizes and optional.")
+        else:
+            family = _language_model(name, types or (name,), tables or {}, blocks, dict(defaults or {}))
         namesake = next((other for other in FAMILIES if other.name == name), None)
         # A package may be registered twice: by its user, and through its entry point.
         if namesake is not None and repr(namesake) != repr(family):
@@ -50,6 +69,46 @@ def register(
         raise FastconvError(f"cannot register {name}: {error}") from None
     if namesake is None:
         FAMILIES.append(family)
+
+
+def _language_model(
+    name: str, types: Sequence[str], tables: _Tables, blocks: Blocks, defaults: Mapping[str, Any]
+) -> Family:
+    known = {format.family_table or format.name for format in FORMATS if format.language_models}
+    dialects = {}
+    for format, entries in tables.items():
+        if format not in known:
+            raise FastconvError(f"{format} takes no rows for a language model. These do: {', '.join(sorted(known))}.")
+        if isinstance(entries, Dialect):
+            dialects[format] = entries
+            continue
+        table = _table(format, list(entries))
+        if table.drops:
+            raise FastconvError(f"the table of {format} may hold only rows, which replace the format's own.")
+        dialects[format] = Dialect(table.rows)
+    describe = Decoder(name, blocks, 1e4, {**DEFAULTS, **defaults}, dialects)
+    return Family(name, types, describe, dialects, sample=SAMPLE | _SAMPLE_EXPERTS | {"model_type": types[0]})
+
+
+def _measured(
+    name: str,
+    types: Sequence[str],
+    tables: _Tables,
+    settings: Mapping[str, str | Sequence[str]],
+    sizes: Mapping[str, int],
+    optional: Mapping[str, str | None],
+) -> Family:
+    if HF not in tables or not set(tables) <= {HF, MINDSPEED_MM}:
+        raise FastconvError(
+            f"expected a table for {HF}, and perhaps one for {MINDSPEED_MM}; not {list(tables)}. "
+            "For the other formats, describe a language model by its blocks."
+        )
+    built = {
+        format: _table(format, [] if isinstance(entries, Dialect) else list(entries))
+        for format, entries in tables.items()
+    }
+    _check(built, settings, sizes, optional)
+    return measured(name, types, built, settings, sizes, optional)
 
 
 def _table(format: str, entries: Sequence[Row | Drop]) -> Table:

@@ -31,8 +31,11 @@ def formats() -> None:
 
 
 def _mark(format: Format, family: Family) -> str:
-    if not holds(format, family):
-        return "-"
+    try:
+        if not holds(format, family):
+            return "-"
+    except FastconvError:  # A registered family, whose config needs fields that have no defaults.
+        return "?"
     return "yes" if format.writable else "read"
 
 

@@ -26,7 +26,7 @@ SAMPLE = {
     "num_hidden_layers": 8,
     "vocab_size": 256,
 }
-_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _ROPE_BUFFERS = ("inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_cos_cached", "_sin_cached")
 _DROPS = (
     *(Drop(f"*.rotary_emb.{name}", "follows from the rope settings") for name in _ROPE_BUFFERS),
@@ -108,7 +108,7 @@ def decoder(
     **defaults: Any,
 ) -> Family:
     """`name` is its `model_type`. See `Decoder` and `Family` for the rest."""
-    defaults = {"architectures": [architecture], **_DEFAULTS, **defaults}
+    defaults = {"architectures": [architecture], **DEFAULTS, **defaults}
     dialects = merged(dialects or {})
     describe = Decoder(name, blocks, theta, defaults, dialects, rope)
     sample = SAMPLE | (sample or {}) | {"model_type": name}

@@ -73,7 +73,6 @@ GEMMA3_TEXT = decoder(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _gemma3,
-    {"vllm": Dialect(settings={"on_every_stage": ("embed", "norm", "head")})},
     theta=1e6,
     rope=_with_two_ropes,
     **_DEFAULTS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, norms
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.mlp import MLP, expert_count
+from fastconv.families.config import number_field
 from fastconv.families.decoder import decoder
 from fastconv.families.mixtral import SPARSE_MOE
 from fastconv.io.dtypes import FP32
@@ -23,9 +24,13 @@ _VLLM_ROWS = (
 
 def _blocks(config: Config) -> list[Block]:
     config["num_local_experts"] = expert_count(config, 256)
+    heads = attention(config)
+    # vLLM insists on this, which transformers leaves out.
+    fraction = number_field({"partial_rotary_factor": 1.0, **config}, "partial_rotary_factor")
+    config.setdefault("rotary_dim", int(config["head_dim"] * fraction))
     return [
         norms(),
-        attention(config),
+        heads,
         Block([_Q_NORM, _K_NORM], features=["partial_rotary"]),
         experts(config, "intermediate_size", ("w1", "w3", "w2")),
         corrected_router("e_score_correction_bias"),

@@ -79,7 +79,7 @@ TEXT_MODELS = {
 # The language model's settings, and the tower's.
 MULTIMODAL_MODELS = {
     "llama4": (_LLAMA4, _LLAMA4_VISION),
-    "qwen3_vl_moe": ({**_ROUTED, "num_experts": 6, **_rope(4, 6, 6)}, _DEEPSTACK),
+    "qwen3_vl_moe": ({**_ROUTED, "norm_topk_prob": True, "num_experts": 6, **_rope(4, 6, 6)}, _DEEPSTACK),
     "qwen3_5_moe": ({**_SHARED, **_DELTA, **_rope(1, 1, 2)}, _QWEN3_VISION),
     "qwen2_5_vl": ({"head_dim": 16, **_rope(2, 3, 3)}, {**_QWEN_VISION, "fullatt_block_indexes": [1]}),
     "qwen3_vl": (_rope(4, 6, 6), _DEEPSTACK),

@@ -1,4 +1,4 @@
-"""Pieces of vision towers. Their axes begin with `vision_`, and their layers are no part of any pipeline.
+"""Pieces of vision towers. Their axes begin with `vision_`, and a pipeline keeps all their layers on its first stage.
 
 vLLM keeps most of a tower's names, so one pattern serves both: brackets mean nothing to an unsharded format.
 """
@@ -6,6 +6,7 @@ vLLM keeps most of a tower's names, so one pattern serves both: brackets mean no
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import Block, projection
@@ -37,6 +38,10 @@ def tower_sizes(
     }
 
 
+def _in_vllm(rows: Sequence[Row]) -> Dialect:
+    return Dialect([replace(row, stage="first") for row in rows])
+
+
 def _part(key: str) -> str:
     return key.replace(".{vision_layer}", "")
 
@@ -55,7 +60,7 @@ def separate_qkv(key: str, bias: bool) -> Block:
     """Three projections of the attention module `key`, which vLLM fuses."""
     rows = [row for name in "qkv" for row in module(f"{key}.{name}_proj", f"({HEADS})", "vision_dim", bias)]
     fused = projection(f"{key}.qkv_proj", _part(f"{key}.*_proj"), QKV, "vision_dim", bias)
-    return Block(rows, dialects={"vllm": Dialect(fused)})
+    return Block(rows, dialects={"vllm": _in_vllm(fused)})
 
 
 def gated_mlp(key: str, bias: bool) -> Block:
@@ -63,7 +68,7 @@ def gated_mlp(key: str, bias: bool) -> Block:
     rows = [row for name in ("gate", "up") for row in module(f"{key}.{name}_proj", "vision_ffn", "vision_dim", bias)]
     gate_up = "(gate: [vision_ffn] | up: [vision_ffn])"
     fused = projection(f"{key}.gate_up_proj", _part(f"{key}.*_proj"), gate_up, "vision_dim", bias)
-    return Block([*rows, *down], dialects={"vllm": Dialect([*fused, *down])})
+    return Block([*rows, *down], dialects={"vllm": _in_vllm([*fused, *down])})
 
 
 def plain_mlp(up: str, down: str) -> list[Row]:
@@ -71,4 +76,4 @@ def plain_mlp(up: str, down: str) -> list[Row]:
 
 
 def alike_in_vllm(rows: Sequence[Row], sizes: Mapping[str, int]) -> Block:
-    return Block(rows, sizes, {"vllm": Dialect(rows)})
+    return Block(rows, sizes, {"vllm": _in_vllm(rows)})

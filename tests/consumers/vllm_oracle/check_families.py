@@ -5,14 +5,17 @@ of one layout share one set of ranks, since starting those takes longer than loa
 """
 
 import multiprocessing
+import sys
 import traceback
 from functools import cache
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import pytest
 
 import fastconv
+from fastconv.integrations.vllm import register
 from tests.consumers.vllm_oracle import ranks
 from tests.support.checkpoints import assert_same_tensors, read_files, read_hf
 from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODELS, tiny_model
@@ -20,6 +23,12 @@ from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODEL
 loaders = import_module("vllm.model_executor.model_loader")
 utils = import_module("vllm.model_executor.model_loader.utils")
 dtypes = import_module("vllm.utils.torch_utils")
+
+register()
+ranks.CPUUnquantizedExperts._supports_grouped_gemm = lambda *_: (True, None)  # Its limits on sizes: no kernel is run.
+# Multimodal models import their image processors. No image is processed, and PyPI's torchvision needs a CUDA torch.
+for module in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional"):
+    sys.modules[f"torchvision{module}"] = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{module}", None))
 
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
 WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
