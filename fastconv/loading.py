@@ -27,6 +27,7 @@ from fastconv.arguments import ConfigLike, Origin, StrPath, given_config, make_r
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Notes, Source
+from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
 from fastconv.pipeline.reading import Opened, open_stored
@@ -174,6 +175,9 @@ def load_into(
         call = call._replace(request=replace(call.request, dtype=parameters.main_dtype(found)))
     with translated_os_errors(), call.runner() as runner:
         opened = call.origin.open(call.request.dtype, runner.same)
+        if to == HF and opened.weights.model.spellings and not parameters.holds_quantized(found):
+            shapes = {name: parameter.shape for parameter in found for name in parameter.names}
+            opened.weights.model = respelled(opened.weights.model, shapes)
         outputs = _with_tied_names(opened, call.outputs(opened, runner))
         generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
         matching = rearranging.Matching(found, outputs)

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -183,16 +184,27 @@ class _Track:
 
 
 def warm_conversions(settings: Settings) -> Section:
+    return _warm("convert", settings, (*_JOBS, *(_MORE_JOBS if settings.full else ())))
+
+
+def expert_conversions(settings: Settings) -> Section:
+    """On a model of its own, with many small tensors."""
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
+        own = replace(settings, scratch=Path(scratch), source=None, experts=True)
+        return _warm("experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8})])
+
+
+def _warm(name: str, settings: Settings, jobs: Sequence[Job]) -> Section:
     """On tmpfs a flush costs nothing, so tools that flush and tools that do not can be compared."""
-    model, jobs = settings.model, (*_JOBS, *(_MORE_JOBS if settings.full else ()))
+    model = settings.model
     if not _SHARED_MEMORY.is_dir() or (free_space(_SHARED_MEMORY) or 0) < 1.5 * model.size:
-        return Section("convert", "Conversions to tmpfs", notes=[f"Not run: {_SHARED_MEMORY} has no room for them."])
+        return Section(name, "Conversions to tmpfs", notes=[f"Not run: {_SHARED_MEMORY} has no room for them."])
     with tempfile.TemporaryDirectory(prefix="fastconv-", dir=_SHARED_MEMORY) as folder:
         system.preload(model.files)
         track = _Track(settings, Path(folder), cold=False)
         contenders = [track.copy(), *(entry for job in jobs for entry in track.entries(job, settings.full))]
         title = f"Conversions of {model}: whole process, warm cache, output on {system.file_system(Path(folder))}"
-        return race("convert", title, contenders, settings.effort(), track.notes)
+        return race(name, title, contenders, settings.effort(), track.notes)
 
 
 def cold_conversions(settings: Settings) -> Section:

@@ -1,4 +1,4 @@
-"""The random Llama that is measured when the user names no checkpoint."""
+"""The random models that are measured when the user names no checkpoint."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ import torch
 from safetensors.torch import save_file
 
 from fastconv.errors import FastconvError
+from fastconv.families import describe
+from fastconv.planning.layout import Rank
+from fastconv.planning.placement import RankMap
 
 _POOL = 1_000_003  # A prime, so that its repeats do not line up with rows or tensors.
 
@@ -30,6 +33,23 @@ REFERENCE: dict[str, Any] = {
 }
 SMALL = REFERENCE | {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 2, "vocab_size": 4096}
 TINY = SMALL | {"hidden_size": 64, "intermediate_size": 192, "vocab_size": 256}
+# DeepSeek-V3's blocks and proportions at 2 GB. At TP 8, each expert's columns are cut into strips of 128 bytes.
+EXPERTS: dict[str, Any] = {
+    "model_type": "deepseek_v3",
+    "hidden_size": 1792,
+    "intermediate_size": 4608,
+    "moe_intermediate_size": 512,
+    "n_routed_experts": 64,
+    "num_hidden_layers": 6,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "num_attention_heads": 32,
+    "q_lora_rank": 384,
+    "kv_lora_rank": 128,
+    "vocab_size": 32000,
+    "torch_dtype": "bfloat16",
+}
+SMALL_EXPERTS = EXPERTS | {"hidden_size": 256, "n_routed_experts": 8, "num_hidden_layers": 2, "vocab_size": 4096}
 
 
 def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
@@ -49,6 +69,10 @@ def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    if "n_routed_experts" in config:
+        model = describe(config, "the benchmark's config")
+        rank_map = RankMap(model, model.table, model.unsharded, Rank())
+        return dict(sorted((slot.key, rank_map.shape(slot.row)) for slot in rank_map.slots()))
     dim, vocab = config["hidden_size"], config["vocab_size"]
     layers = range(config["num_hidden_layers"])
     norms = [f"model.layers.{n}.{name}_layernorm" for n in layers for name in ("input", "post_attention")]

@@ -58,6 +58,7 @@ class Settings:
     threads: int
     quick: bool = False
     full: bool = False
+    experts: bool = False  # Whether the model that is made, for want of a source, has them.
 
     def effort(self, kernel: bool = False) -> Effort:
         if self.quick:
@@ -71,6 +72,8 @@ class Settings:
         if self.source:
             return Model.at(_folder_of(self.source), self.source)
         config, name = (models.SMALL, "a small Llama") if self.quick else (models.REFERENCE, "the reference Llama")
+        if self.experts:
+            config, name = models.SMALL_EXPERTS if self.quick else models.EXPERTS, "a DeepSeek-shaped model"
         self.need_space(models.size_of(config))
         models.write_model(self.scratch / "model", config)
         flush(self.scratch / "model/model.safetensors")  # Or writing it back would take a core from some contender.

@@ -41,7 +41,7 @@ _VLLM = Dialect(
         Row(f"{_ROUTED}.w2_bias",    "expert_down.bias", "expert [dim | _: other_ranks dim]"),
     ),
     renames={f"{ATTENTION}.": f"{LAYER}.attn.", "model.embed_tokens.": "model.embedding."},
-    settings={"router": "router", "on_every_stage": ("embed", "norm", "head")},
+    settings={"router": "router"},
 )  # fmt: skip
 _MEGATRON = args.dialect(
     args.experts("num_local_experts", "intermediate_size"),

@@ -1,8 +1,8 @@
-"""transformers stores one model in several ways: as it was released, or as a loaded model holds it."""
+"""One model is stored in several ways: as it was released or as a loaded model holds it, with or without extras."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from fastconv.io.view import Shape
@@ -25,6 +25,31 @@ def stored_spelling(model: Model, shapes: Mapping[str, Shape]) -> Table:
             chosen.add(row)
             taken.update(row.parts)
     return replace(released, rows=[row for row in dict.fromkeys(rows) if row in chosen])
+
+
+def as_stored(model: Model, table: Table, ranks: Sequence[Container[str]], with_copies: bool) -> Model:
+    """Without the optional groups of which no rank has a key.
+
+    with_copies: The format has rows for the copies within such a group, so one that is absent should stay so.
+    """
+    groups = list(model.optional)
+    if with_copies:
+        groups += [copy for copy in model.ties if copy.startswith(tuple(model.optional))]
+    for start in groups:
+        rows = [row for row in table.rows if row.part.startswith(start)]
+        keys = [row.global_key.format(**dict.fromkeys(row.fields, 0)) for row in rows]
+        if not any(key in rank for rank in ranks for key in keys):
+            model = model.without(start)
+    return model
+
+
+def respelled(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """The model as `hf` should give it to a target that has these tensors."""
+    table = stored_spelling(model, shapes)
+    keys = {row.part: row.key for row in table.rows if not row.fields}  # So that a tied pair is named as there.
+    own = replace(model.table, rows=[replace(row, key=keys.get(row.part, row.key)) for row in model.table.rows])
+    model = replace(model, table=own, spellings=[table, *model.spellings[1:]])
+    return as_stored(model, table, [shapes], with_copies=True)
 
 
 def _first_key(model: Model, row: Row) -> str:

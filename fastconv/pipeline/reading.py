@@ -13,6 +13,7 @@ from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, Notes, Options, Source
 from fastconv.formats.folders import renamed
 from fastconv.formats.record import RECORD, Record, read_record
+from fastconv.formats.spellings import as_stored
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Deflated, File
@@ -22,7 +23,7 @@ from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
-from fastconv.planning.table import Row, Table
+from fastconv.planning.table import Table
 from fastconv.quant.stored import QUANTIZATION, Packing, unpacked
 
 
@@ -127,15 +128,8 @@ def _bound(
     ]
     options = {**source.options, **checkpoint.options}
     table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
-    for start in model.optional:
-        if not _stores_any(shards, [row for row in table.rows if row.part.startswith(start)]):
-            model = model.without(start)
+    model = as_stored(model, table, [shard.tensors for shard in shards], with_copies=headers.table == HF)
     return layout, table, bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
-
-
-def _stores_any(shards: Sequence[Shard], rows: Sequence[Row]) -> bool:
-    keys = [row.global_key.format(**dict.fromkeys(row.fields, 0)) for row in rows]
-    return any(key in shard.tensors for shard in shards for key in keys)
 
 
 def _unpacked(checkpoint: Checkpoint, dtype: DType | None) -> tuple[Checkpoint, Packing | None]:
@@ -198,6 +192,8 @@ def _settle_dtypes(weights: Weights, widened: Collection[str], source: Source, r
     for id in weights.tensors.with_dtype(FP32):
         key = weights.model.key_of(id)
         dtype = record.dtype_of(key) if record else main if id.part in widened else None
+        if record and id.part in weights.model.full_precision and record.source_dtype(key) == FP32:
+            continue  # The cast spared it.
         if dtype in (BF16, FP16) and not is_computed(weights.tensors[id]):
             pair = logical_output(weights, id), logical_output(weights, id, dtype)
             if source.same([pair], f"{key} is {dtype} widened to fp32", otherwise=True):

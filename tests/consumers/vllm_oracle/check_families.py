@@ -29,6 +29,7 @@ ranks.CPUUnquantizedExperts._supports_grouped_gemm = lambda *_: (True, None)  # 
 # Multimodal models import their image processors. No image is processed, and PyPI's torchvision needs a CUDA torch.
 for module in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional"):
     sys.modules[f"torchvision{module}"] = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{module}", None))
+import_module("vllm.config.model").processor_has_attr = lambda *_: False
 
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
 WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
@@ -67,7 +68,7 @@ def _check(default, others, save_to):
     for config in others:
         with mock.patch("fastconv.integrations.vllm.log") as log:
             assert_same_tensors(dict(_loaded(config).named_parameters()), dict(model.named_parameters()))
-        assert default.parallel_config.enable_expert_parallel or not log.warning.called, log.warning.call_args
+        assert default.parallel_config.enable_expert_parallel or not log.warning.call_args_list
 
 
 def _rank(rank, tp, pp, jobs, folder):
