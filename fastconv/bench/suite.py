@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "kernels": kernels.cpu_kernels,
     "gpu-kernels": kernels.gpu_kernels,
     "convert": conversions.warm_conversions,
+    "experts": conversions.expert_conversions,
     "load": loads.warm_loads,
     "gpu-load": loads.gpu_loads,
     "disk": conversions.cold_conversions,

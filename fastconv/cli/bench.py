@@ -13,7 +13,7 @@ from fastconv.cli.terminal import say, say_json
 from fastconv.errors import FastconvError
 from fastconv.run.machine import thread_count
 
-_SECTIONS = "kernels, convert, load, disk, cold-load, s3-load, start, gpu-kernels or gpu-load"
+_SECTIONS = "kernels, convert, experts, load, disk, cold-load, s3-load, start, gpu-kernels or gpu-load"
 
 
 def bench(

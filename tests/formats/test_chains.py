@@ -65,7 +65,7 @@ def random_target(rng, format, layers):
 
 
 def accepted_target(rng, source, format, layers):
-    """Only planning may refuse: whatever it accepts must convert."""
+    """Only planning may refuse: whatever it accepts must convert. The unsharded layout must always be accepted."""
     for _ in range(30):
         keywords = random_target(rng, format, layers)
         try:
@@ -73,7 +73,14 @@ def accepted_target(rng, source, format, layers):
         except fastconv.FastconvError:
             continue
         return keywords
-    return None
+    return {}
+
+
+def must_hold(format, config):
+    """Some formats derive the head size, and so hold only the models that do."""
+    derived = config["head_dim"] * config["num_attention_heads"] == config["hidden_size"]
+    held = format.writable and holds(format, family_of(config, Headers("")))
+    return held and (derived or format.name not in ("meta", "nanotron"))
 
 
 @pytest.mark.parametrize("seed", range(35))
@@ -84,19 +91,18 @@ def test_a_chain_of_formats_and_layouts_returns_the_starting_bits(seed, tmp_path
     for key in {"lm_head.weight", "model.embed_tokens.weight"} & tensors.keys():
         tensors[key] = tensors[key].masked_fill(tensors[key].isnan(), 0)
     save_hf(start, config, tensors)
-    formats = [format for format in FORMATS if format.writable and holds(format, family_of(config, Headers("")))]
+    formats = [format for format in FORMATS if must_hold(format, config)]
 
-    folder, chain = start, []
-    for format in rng.sample(formats * 2, k=min(2 * len(formats), 8)):
-        if keywords := accepted_target(rng, start, format, config["num_hidden_layers"]):
-            chain.append((format.name, keywords))
-            print(chain[-1])
-            report = fastconv.convert(folder, tmp_path / str(len(chain)), format.name, sync=False, **keywords)
-            assert report.source_format == (chain[-2][0] if len(chain) > 1 else "hf")
-            folder = tmp_path / str(len(chain))
+    folder, previous = start, "hf"
+    for format in rng.sample(formats, k=len(formats)):
+        keywords = accepted_target(rng, start, format, config["num_hidden_layers"])
+        print(format.name, keywords)
+        report = fastconv.convert(folder, tmp_path / format.name, format.name, sync=False, **keywords)
+        assert report.source_format == previous
+        folder, previous = tmp_path / format.name, format.name
     fastconv.convert(folder, tmp_path / "end", "hf", sync=False)
 
-    assert len(chain) >= 2
+    assert {"hf", "vllm", "megatron", "megatron-dist"} <= {format.name for format in formats}
     assert_same_tensors(read_hf(tmp_path / "end"), tensors)
     kept = read_json(tmp_path / "end/config.json")
     assert {name: kept[name] for name in config} == config

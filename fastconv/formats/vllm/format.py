@@ -53,7 +53,7 @@ class Vllm(Format):
         Option(
             "version", None, f"the vLLM release to write for ({NEWEST}), or {SGLANG}", _parse_version, reading=False
         ),
-        Option("version", None, "the release that saved a sharded Phi-3", _parse_version, writing=False),
+        Option("version", None, "the release that saved it, where the cuts differ", _parse_version, writing=False),
         Option("enable_expert_parallel", False, "each TP rank holds whole experts", flag, reading=False),
     )
 
@@ -90,8 +90,8 @@ class Vllm(Format):
         config = folder_config(source)
         if version is None and self._cut_varies(describe(config, source.folder / CONFIG), layout):
             source.notes.warnings.append(
-                f"the files are taken to be from vLLM {NEWEST}. Earlier releases split Phi-3's MLP differently, and "
-                "would be read wrongly: for those, pass --src-opt version=..."
+                f"the files are taken to be from vLLM {NEWEST}. Earlier releases split this model's MLP differently, "
+                "and would be read wrongly: for those, pass --src-opt version=..."
             )
         return Checkpoint(layout, shards, config, str(source.folder / CONFIG), {"version": version})
 
@@ -137,12 +137,16 @@ class Vllm(Format):
         return table_for(model, layout, self.dialect(model), found)
 
     def caveats(self, target: Target) -> list[str]:
-        if target.options["version"] or not self._cut_varies(target.model, target.layout):
-            return []
-        return [
-            f"Phi-3's gate_up_proj is cut for vLLM {NEWEST}. Earlier releases and SGLang cut it differently, and would "
-            "load it without an error but compute nonsense. Name the release with --opt version=..."
-        ]
+        model, version = target.model, target.options["version"]
+        if version is None and self._cut_varies(model, target.layout):
+            return [
+                f"{model.family}'s gate_up_proj is cut for vLLM {NEWEST}. Earlier releases and SGLang cut it "
+                "differently, and would load it without an error but compute nonsense. "
+                "Name the release with --opt version=..."
+            ]
+        if version is not None and _release(version) < _release(NEWEST) and self.dialect(model).rows:
+            return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may differ."]
+        return []
 
     def files(self, target: Target) -> list[OutputFile]:
         layout, version = target.layout, target.options["version"] or NEWEST
