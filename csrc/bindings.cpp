@@ -7,8 +7,10 @@
 #include "cuda/kernels.h"
 #include "engine/workers.h"
 #include "host/memory.h"
+#include "schemes/codebooks.h"
 
 namespace py = pybind11;
+using namespace py::literals;
 
 namespace fastconv {
 namespace {
@@ -17,13 +19,10 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 using Axes = std::vector<std::array<int64_t, 3>>;
 using Region = std::pair<int64_t, int64_t>;  // Address and size.
 
-template <auto last>
-auto enum_of(int code) {
-  require(code >= 0 && code <= int(last), "unknown element, scheme or code");
-  return decltype(last)(code);
+Element element_of(int code) {
+  require(code >= 0 && code <= int(Element::f32), "unknown element");
+  return Element(code);
 }
-
-Element element_of(int code) { return enum_of<Element::f32>(code); }
 
 std::vector<Axis> axes_of(const Axes& triples) {
   std::vector<Axis> axes;
@@ -46,30 +45,32 @@ std::vector<Copy> checked(const std::vector<MemoryCopy>& specs) {
   return copies;
 }
 
-// Scheme, the columns to keep, offset.
-using QuantizationSpec = std::tuple<int, int64_t, int64_t, float>;
-
-Quantization quantization_of(const QuantizationSpec& spec) {
-  const auto [scheme, begin, end, offset] = spec;
-  return {enum_of<Scheme::nested>(scheme), begin, end, offset};
+Quantization make_quantization(const std::string& scheme, int64_t keep_begin, int64_t keep_end, float number,
+                               const std::optional<std::string>& second, int64_t second_row) {
+  Quantization made{scheme_named(scheme), keep_begin, keep_end, number, std::nullopt, second_row};
+  if (second) made.second = scheme_named(*second);
+  return made;
 }
 
-// Quantization; element, count and row length; regions of the weights, three targets, and NF4's scales
-// between.
-using MemoryQuantize = std::tuple<QuantizationSpec, int, int64_t, int64_t, std::array<Region, 5>>;
+// The steps that quantize weights which are in memory already.
+struct QuantizeSteps {
+  std::vector<Quantize> steps;
+};
 
-std::vector<Quantize> checked(const MemoryQuantize& spec) {
-  const auto& [given, code, count, row, regions] = spec;
-  const Quantization quantization = quantization_of(given);
+QuantizeSteps make_steps(const Quantization& quantization, int code, int64_t row, Region weights,
+                         std::vector<Region> results, Region between) {
   const Element element = element_of(code);
-  require(count <= regions[0].second / width_of(element), "the weights leave their buffer");
+  const int64_t count = weights.second / width_of(element);
   check_quantization(quantization, element, count, row);
   const QuantizedTile size = quantized_size(quantization, element, count, row);
-  const int64_t targets[] = {regions[1].first, regions[2].first, regions[3].first};
-  for (int part = 0; part < 3; ++part)
-    require(size.bytes[part] <= regions[1 + part].second, "a result leaves its buffer");
-  require(size.between <= regions[4].second, "a result leaves its buffer");
-  return quantize_steps(quantization, element, count, row, regions[0].first, targets, regions[4].first);
+  results.resize(std::size(size.bytes));
+  std::vector<int64_t> targets;
+  for (const auto& [address, room] : results) {
+    require(size.bytes[targets.size()] <= room, "a result leaves its buffer");
+    targets.push_back(address);
+  }
+  require(size.between <= between.second, "a result leaves its buffer");
+  return {quantize_steps(quantization, element, count, row, weights.first, targets.data(), between.first)};
 }
 
 // Buffer, offset and element of the source; offset in the tensor; axes. The tensor's side counts elements.
@@ -95,11 +96,11 @@ std::vector<Read> checked(const Job& job, const std::vector<ReadSpec>& specs, El
 }
 
 void add_tensor(Job& job, int code, int64_t count, int64_t row, const std::vector<ReadSpec>& reads,
-                const std::optional<QuantizationSpec>& quantization,
+                const std::optional<Quantization>& quantization,
                 const std::vector<std::pair<int, int64_t>>& targets) {
   const Element element = element_of(code);
-  Tensor tensor{element, count, row, checked(job, reads, element, count, 1, width_of(element)), {}, {}};
-  if (quantization) tensor.quantization = quantization_of(*quantization);
+  Tensor tensor{element,      count, row, checked(job, reads, element, count, 1, width_of(element)),
+                quantization, {}};
   for (const auto& [buffer, offset] : targets) tensor.targets.push_back({buffer, offset});
   job.add_tensor(std::move(tensor));
 }
@@ -107,29 +108,33 @@ void add_tensor(Job& job, int code, int64_t count, int64_t row, const std::vecto
 int add_gathered(Job& job, int code, int32_t rows, int32_t columns, const std::vector<ReadSpec>& specs) {
   const Element element = element_of(code);
   const auto reads = checked(job, specs, element, int64_t(rows) * columns, columns, kMatrixPitch);
-  return job.add_matrix({Matrix::gathered, element, rows, columns, reads, {}, {}, 0, 0, 0});
+  return job.add_matrix({Matrix::gathered, element, rows, columns, reads});
 }
 
-int add_dequantized(Job& job, int element, int code, std::array<int, 3> inputs, int64_t block_rows,
-                    int64_t block_columns, float offset) {
-  const Matrix& codes = job.matrix(inputs[0]);
-  const Code kind = enum_of<Code::table8>(code);
-  return job.add_matrix({Matrix::dequantized,
-                         element_of(element),
-                         codes.rows,
-                         codes.columns * codes_per_byte(kind),
-                         {},
-                         {inputs[0], inputs[1], inputs[2]},
-                         kind,
-                         block_rows,
-                         block_columns,
-                         offset});
+using Input = std::optional<int>;
+
+int add_dequantized(Job& job, int element, int64_t rows, int64_t columns, const std::string& code, int codes,
+                    Input scales, Input zeros, Input groups, Input table, int64_t block_rows,
+                    int64_t block_columns, float zero, bool divides, float factor, float offset) {
+  Matrix matrix{Matrix::dequantized, element_of(element), rows, columns};
+  matrix.inputs[Matrix::kCodes] = codes;
+  matrix.inputs[Matrix::kScales] = scales.value_or(Matrix::kNone);
+  matrix.inputs[Matrix::kZeros] = zeros.value_or(Matrix::kNone);
+  matrix.inputs[Matrix::kGroups] = groups.value_or(Matrix::kNone);
+  matrix.inputs[Matrix::kTable] = table.value_or(Matrix::kNone);
+  matrix.code = code_named(code);
+  matrix.block = {block_rows, block_columns};
+  matrix.formula = {zero, divides, factor, offset};
+  return job.add_matrix(matrix);
 }
 
 int add_merged(Job& job, int element, int base, int b, int a, float scale) {
-  const Matrix& matrix = job.matrix(base);
-  return job.add_matrix(
-      {Matrix::merged, element_of(element), matrix.rows, matrix.columns, {}, {base, b, a}, {}, 0, 0, scale});
+  Matrix matrix{Matrix::merged, element_of(element), job.matrix(base).rows, job.matrix(base).columns};
+  matrix.inputs[Matrix::kBase] = base;
+  matrix.inputs[Matrix::kB] = b;
+  matrix.inputs[Matrix::kA] = a;
+  matrix.merge_scale = scale;
+  return job.add_matrix(matrix);
 }
 
 // Runs on the calling thread now and then, which is also when Ctrl-C is noticed.
@@ -155,10 +160,37 @@ void translate(std::exception_ptr failure) {
   }
 }
 
-void bind_cpu(py::module_& module) {
+// What Python would otherwise have to repeat.
+void bind_constants(py::module_& module) {
+  const auto number = [](Element element) { return int(element); };
+  module.attr("elements") = py::dict("raw1"_a = number(Element::raw1), "raw2"_a = number(Element::raw2),
+                                     "raw4"_a = number(Element::raw4), "raw8"_a = number(Element::raw8),
+                                     "bf16"_a = number(Element::bf16), "fp16"_a = number(Element::f16),
+                                     "fp32"_a = number(Element::f32));
+  module.attr("overflowed") = uint32_t(kOverflowed);
   module.attr("nf4_values") = py::bytes(reinterpret_cast<const char*>(kNf4Values), sizeof kNf4Values);
   module.attr("nested_values") =
       py::bytes(reinterpret_cast<const char*>(kNestedValues), sizeof kNestedValues);
+}
+
+void bind_quantization(py::module_& module) {
+  py::class_<Quantization>(module, "Quantization", py::module_local())
+      .def(py::init(&make_quantization), "scheme"_a, py::kw_only(), "keep_begin"_a, "keep_end"_a, "number"_a,
+           "second"_a, "second_row"_a);
+  py::class_<QuantizeSteps>(module, "QuantizeSteps", py::module_local())
+      .def(py::init(&make_steps), "quantization"_a, py::kw_only(), "element"_a, "row"_a, "weights"_a,
+           "results"_a, "between"_a);
+  py::class_<ScaleSummary>(module, "ScaleSummary", py::module_local())
+      .def(py::init([](Region numbers) {
+        ScaleSummary summary;
+        summary.add(reinterpret_cast<const char*>(numbers.first), numbers.second / 4);
+        return summary;
+      }))
+      .def_property_readonly("mean", &ScaleSummary::mean)
+      .def_property_readonly("largest", &ScaleSummary::largest);
+}
+
+void bind_cpu(py::module_& module) {
   module.def("prefer_huge_pages", [](Region memory) { cpu::prefer_huge_pages(memory.first, memory.second); });
   module.def("levels", [] {
     std::vector<std::string> names;
@@ -173,19 +205,11 @@ void bind_cpu(py::module_& module) {
       Unlocked());
   module.def(
       "quantize_cpu",
-      [](const MemoryQuantize& spec, const std::string& level, int threads) {
+      [](const QuantizeSteps& work, const std::string& level, int threads) {
         uint32_t faults = 0;
-        for (const Quantize& step : checked(spec))
+        for (const Quantize& step : work.steps)
           faults |= cpu::run_parallel(cpu::level_named(level), step, std::max(threads, 1));
         return faults;
-      },
-      Unlocked());
-  module.def(
-      "exact_mean",
-      [](Region numbers) {
-        ExactMean mean;
-        mean.add(reinterpret_cast<const char*>(numbers.first), numbers.second / 4);
-        return mean.value();
       },
       Unlocked());
 }
@@ -206,9 +230,9 @@ void bind_cuda(py::module_& module) {
       Unlocked());
   module.def(
       "quantize_cuda",
-      [](const MemoryQuantize& spec, int device, uintptr_t stream, uintptr_t faults) {
+      [](const QuantizeSteps& work, int device, uintptr_t stream, uintptr_t faults) {
         cuda::on_device(device, [&] {
-          for (const Quantize& step : checked(spec))
+          for (const Quantize& step : work.steps)
             cuda::launch(step, reinterpret_cast<uint32_t*>(faults), reinterpret_cast<CUstream_st*>(stream));
         });
       },
@@ -236,7 +260,9 @@ void bind_jobs(py::module_& module) {
           },
           py::keep_alive<1, 2>())
       .def("add_gathered", &add_gathered)
-      .def("add_dequantized", &add_dequantized)
+      .def("add_dequantized", &add_dequantized, py::kw_only(), "element"_a, "rows"_a, "columns"_a, "code"_a,
+           "codes"_a, "scales"_a, "zeros"_a, "groups"_a, "table"_a, "block_rows"_a, "block_columns"_a,
+           "zero"_a, "divides"_a, "factor"_a, "offset"_a)
       .def("add_merged", &add_merged)
       .def("add_tensor", &add_tensor);
   py::class_<Workers>(module, "Workers", py::module_local())
@@ -249,9 +275,9 @@ void bind_jobs(py::module_& module) {
           },
           Unlocked())
       .def(
-          "mean_scales",
+          "summarize",
           [](Workers& workers, const Job& job, const py::object& progress) {
-            return workers.mean_scales(job, progress_of(progress));
+            return workers.summarize(job, progress_of(progress));
           },
           Unlocked())
       .def(
@@ -267,6 +293,8 @@ void bind_jobs(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(fastconv::translate);
+  fastconv::bind_constants(module);
+  fastconv::bind_quantization(module);
   fastconv::bind_cpu(module);
   fastconv::bind_cuda(module);
   fastconv::bind_jobs(module);

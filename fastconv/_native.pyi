@@ -1,27 +1,51 @@
 from collections.abc import Callable, Sequence
 
 _Axes = Sequence[tuple[int, int, int]]
+_Region = tuple[int, int]  # Address and size.
 _MemoryCopy = tuple[tuple[int, int], int, int, tuple[int, int], int, int, _Axes]
 
 _Read = tuple[int, int, int, int, _Axes]
-_Quantization = tuple[int, int, int, float]
-_MemoryQuantize = tuple[_Quantization, int, int, int, Sequence[tuple[int, int]]]
 _Progress = Callable[[int], None] | None
 
 cuda_architectures: str | None
+elements: dict[str, int]
+overflowed: int
 nf4_values: bytes
 nested_values: bytes
 
 class CudaError(RuntimeError): ...
 
+class Quantization:
+    def __init__(
+        self, scheme: str, *, keep_begin: int, keep_end: int, number: float, second: str | None, second_row: int
+    ) -> None: ...
+
+class QuantizeSteps:
+    def __init__(
+        self,
+        quantization: Quantization,
+        *,
+        element: int,
+        row: int,
+        weights: _Region,
+        results: Sequence[_Region],
+        between: _Region,
+    ) -> None: ...
+
+class ScaleSummary:
+    def __init__(self, numbers: _Region, /) -> None: ...
+    @property
+    def mean(self) -> float: ...
+    @property
+    def largest(self) -> float: ...
+
 def levels() -> list[str]: ...
 def cuda_devices() -> list[str]: ...
 def copy_cpu(copies: Sequence[_MemoryCopy], level: str, threads: int, /) -> bool: ...
 def copy_cuda(copies: Sequence[_MemoryCopy], device: int, stream: int, faults: int, /) -> None: ...
-def quantize_cpu(step: _MemoryQuantize, level: str, threads: int, /) -> int: ...
-def quantize_cuda(step: _MemoryQuantize, device: int, stream: int, faults: int, /) -> None: ...
+def quantize_cpu(steps: QuantizeSteps, level: str, threads: int, /) -> int: ...
+def quantize_cuda(steps: QuantizeSteps, device: int, stream: int, faults: int, /) -> None: ...
 def prefer_huge_pages(memory: tuple[int, int], /) -> None: ...
-def exact_mean(numbers: tuple[int, int], /) -> float: ...
 
 class Job:
     def add_file(self, path: bytes, size: int, /) -> int: ...
@@ -29,7 +53,23 @@ class Job:
     def add_bytes(self, data: bytes, /) -> int: ...
     def add_gathered(self, element: int, rows: int, columns: int, reads: Sequence[_Read], /) -> int: ...
     def add_dequantized(
-        self, element: int, code: int, inputs: Sequence[int], block_rows: int, block_columns: int, offset: float, /
+        self,
+        *,
+        element: int,
+        rows: int,
+        columns: int,
+        code: str,
+        codes: int,
+        scales: int | None,
+        zeros: int | None,
+        groups: int | None,
+        table: int | None,
+        block_rows: int,
+        block_columns: int,
+        zero: float,
+        divides: bool,
+        factor: float,
+        offset: float,
     ) -> int: ...
     def add_merged(self, element: int, base: int, b: int, a: int, scale: float, /) -> int: ...
     def add_tensor(
@@ -38,7 +78,7 @@ class Job:
         count: int,
         row: int,
         reads: Sequence[_Read],
-        quantization: _Quantization | None,
+        quantization: Quantization | None,
         targets: Sequence[tuple[int, int]],
         /,
     ) -> None: ...
@@ -47,5 +87,5 @@ class Workers:
     def __init__(self, level: str, device: int, threads: int, max_memory: int, /) -> None: ...
     def release(self) -> None: ...
     def write(self, job: Job, checksums: bool, write_back: bool, progress: _Progress, /) -> list[int]: ...
-    def mean_scales(self, job: Job, progress: _Progress, /) -> list[float]: ...
+    def summarize(self, job: Job, progress: _Progress, /) -> list[ScaleSummary]: ...
     def compare(self, job: Job, progress: _Progress, /) -> list[int]: ...

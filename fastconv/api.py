@@ -190,7 +190,7 @@ def convert(
                         log.warning("%s", warning)
                     return replace(_report(found, dst, destination, request, machine, started), skipped=True)
                 conversion.reserve(inputs)
-            planned = plan_files(opened, request, runner.mean_scales)
+            planned = plan_files(opened, request, runner.measure)
             provenance = provenance_of(planned, digest)
             planned = stamped(planned, provenance)
             for warning in planned.notes.warnings:

@@ -94,7 +94,7 @@ class Call(NamedTuple):
         return TensorRunner(chosen, self.keywords.get("threads"), self.keywords.get("max_memory"))
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
-        outputs = plan_tensors(opened, self.request, runner.mean_scales, [self.rank]).outputs[self.rank]
+        outputs = plan_tensors(opened, self.request, runner.measure, [self.rank]).outputs[self.rank]
         for warning in opened.notes.warnings:
             log.warning("%s", warning)
         runner.check(checks_for_rank(opened, self.request, self.rank))

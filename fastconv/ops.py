@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fastconv import _native
 from fastconv.errors import FastconvError
-from fastconv.planning.plan import Output
-from fastconv.quant.schemes import scheme_named
+from fastconv.planning.plan import Output, Statistic
+from fastconv.quant.schemes import check_fits, scheme_named
+from fastconv.run.schemes import first_pass, measured
 from fastconv.run.to_tensors.tensors import copy_views, dtype_of, quantize_into, region, torch_dtype
 
 __all__ = ["qkv_interleave", "qkv_split", "quantize", "rotary_permute", "transpose"]
@@ -165,6 +166,14 @@ def qkv_interleave(
     return result if out is None else out
 
 
+def _measure(statistic: Statistic, source: Output, weight: Tensor, threads: int | None) -> float:
+    units = len(weight) if statistic == "largest" else weight.numel() // 64
+    sizes = weight.new_empty(units, dtype=torch.float32)
+    quantize_into(first_pass(statistic, source), weight, [sizes], threads)
+    sizes = sizes.cpu()
+    return measured(statistic, _native.ScaleSummary(region(sizes)))
+
+
 def quantize(
     weight: Tensor, scheme: str, *, out: Mapping[str, Tensor] | None = None, threads: int | None = None
 ) -> dict[str, Tensor]:
@@ -176,17 +185,14 @@ def quantize(
     if weight.dim() != 2:
         raise FastconvError(f"{name}: expected a matrix, not a tensor of shape {list(weight.shape)}.")
     source = Output("weight", dtype_of(weight, name), tuple(weight.shape), ())
-    chosen.check(source, "Choose another scheme.")
+    check_fits(chosen, source, "Choose another scheme.")
     if not weight.is_contiguous() or weight.data_ptr() % 16:
         dense = weight.new_empty(weight.shape)
         copy_views(name, [(weight, dense)], threads)
         weight = dense
-    offset = 0.0
-    if chosen.needs_mean:
-        scales = quantize(weight, "nf4", threads=threads)["weight.absmax"].cpu()
-        offset = _native.exact_mean(region(scales))
+    number = _measure(chosen.statistic, source, weight, threads) if chosen.statistic else 0.0
     results, products = {}, {}
-    for output in chosen.outputs(source, offset=offset):
+    for output in chosen.outputs(source, measured=number):
         dtype = torch_dtype(output.dtype)
         if output.quantized_from is None:
             constant = output.copies[0].storage

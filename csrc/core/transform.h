@@ -1,20 +1,11 @@
 // The steps that compute rather than move: quantizing, dequantizing and merging a low-rank adapter.
 //
-// Their arithmetic is here, shared by both back ends. It is IEEE fp32 with one rounding per operation, and
-// repeats that of compressed-tensors, transformers and bitsandbytes on a CPU, quirks included.
-// Operands are dense and row-major, and are given by address.
+// Operands are dense and row-major, and are given by address. Each scheme's arithmetic is in schemes/.
 #pragma once
 
 #include <type_traits>
 
-#include "core/codebooks.h"
 #include "core/number.h"
-
-#ifdef __CUDACC__
-#define FASTCONV_UNROLL
-#else
-#define FASTCONV_UNROLL _Pragma("GCC unroll 8")
-#endif
 
 namespace fastconv {
 
@@ -36,51 +27,56 @@ FASTCONV_INLINE typename W::Bits narrowed(float value, uint32_t& faults) {
   return Cast<F32, W>::apply(as_bits(value), faults);
 }
 
-// Quantizing. A unit is a set of weights that share a scale.
+FASTCONV_INLINE int64_t divided_up(int64_t count, int64_t by) { return (count + by - 1) / by; }
 
-// `nested` is the second step of double quantization: its weights are NF4's scales, less `offset`.
-enum class Scheme : uint8_t { fp8, int8, int4, fp8_block, nf4, nested };
+struct Extent {
+  int64_t rows, columns;
+};
 
-// Under every scheme but fp8_block a unit is a row, so the caller reshapes the weights to suit.
+// The fewest weights whose codes fill whole bytes.
+struct Cell {
+  int rows, columns, bytes;
+};
+
+// As the size of a scale: it has the format of the weights.
+constexpr int kLikeWeights = -1;
+
+// What the engine knows of a way to quantize, and of a way to store values. Both are found by name.
+struct Scheme {
+  int index;    // In schemes/all.h.
+  Extent unit;  // The weights that share a scale. No columns: a whole row.
+  Cell cell;
+  int scale_bytes;
+};
+
+struct Code {
+  int index;  // In schemes/all.h.
+  Cell cell;
+  int table_size;  // Of the table that the checkpoint brings, if any.
+};
+
+// Unless units have several rows, each is a row here: the caller reshapes the weights to suit.
 struct Quantize {
   Scheme scheme;
   Element element;
   int64_t src, values, scales;
   int64_t rows, columns;
   int64_t keep_begin, keep_end;  // The columns whose values are stored. All count towards the scale.
-  float offset;
+  float number;                  // What the scheme must know of the whole tensor, such as a global scale.
 };
-
-struct UnitShape {
-  int64_t rows, columns;  // No columns: a whole row of the weight.
-  int value_bits;
-  bool wide_scale;  // fp32 instead of the weight's own format.
-};
-
-FASTCONV_INLINE constexpr UnitShape shape_of(Scheme scheme) {
-  switch (scheme) {
-    case Scheme::int4:
-      return {1, 128, 4, false};
-    case Scheme::fp8_block:
-      return {128, 128, 8, true};
-    case Scheme::nf4:
-      return {1, 64, 4, true};
-    case Scheme::nested:
-      return {1, 256, 8, true};
-    default:
-      return {1, 0, 8, false};
-  }
-}
 
 FASTCONV_INLINE int64_t value_bytes(const Quantize& step, int64_t rows) {
-  return rows * (step.keep_end - step.keep_begin) * shape_of(step.scheme).value_bits / 8;
+  return rows * (step.keep_end - step.keep_begin) / step.scheme.cell.columns * step.scheme.cell.bytes;
 }
 
 FASTCONV_INLINE int64_t scale_bytes(const Quantize& step, int64_t rows) {
-  const int64_t units = step.scheme == Scheme::fp8_block ? rows / 128 * (step.columns / 128) : rows;
-  return units * (shape_of(step.scheme).wide_scale ? 4 : width_of(step.element));
+  const Extent unit = step.scheme.unit;
+  const int64_t across = unit.columns ? divided_up(step.columns, unit.columns) : 1;
+  const int each = step.scheme.scale_bytes == kLikeWeights ? width_of(step.element) : step.scheme.scale_bytes;
+  return divided_up(rows, unit.rows) * across * each;
 }
 
+// `first` must begin a unit.
 FASTCONV_INLINE Quantize rows_of(Quantize step, int64_t first, int64_t count) {
   step.src += first * step.columns * width_of(step.element);
   step.values += value_bytes(step, first);
@@ -89,202 +85,51 @@ FASTCONV_INLINE Quantize rows_of(Quantize step, int64_t first, int64_t count) {
   return step;
 }
 
-// The E4M3 code of a magnitude, which is first limited to 448. Adding a power of two whose last place is the
-// code's last place makes the adder do the rounding, subnormals included.
-FASTCONV_INLINE uint32_t e4m3_of(int32_t size) {
-  size = at_most(size, 0x43E00000);
-  // Unsigned, because the sum wraps for a NaN, whose tile is then refused.
-  const uint32_t exponent = at_least(size & kInfinityBits, 121 << 23), shifter = exponent + (20 << 23);
-  return as_bits(as_float(size) + as_float(shifter)) - shifter + (exponent >> 20) - 121 * 8;
-}
+// How a decoded value becomes a weight. The defaults change nothing, not even the sign of a zero.
+struct Formula {
+  float zero = 0;  // Unless each block has its own.
+  bool divides = false;
+  float factor = 1, offset = -0.0f;
 
-// What is stored for a unit, and what its weights are encoded with.
-struct Scaling {
-  float scale, factor;
-};
-
-template <class W>
-FASTCONV_INLINE Scaling divided_scaling(float largest, float divisor) {
-  const float rounded = as_float(W::round(as_bits(largest / divisor)));
-  const float scale = rounded == 0 ? W::kEpsilon : rounded;
-  return {scale, scale};
-}
-
-// The quotient is rounded to the weight's format first, as torch does by computing in it.
-template <class W>
-FASTCONV_INLINE uint32_t quotient(float weight, float scale) {
-  // One 8-bit significand over another never has exactly 9 bits, so in bf16 there is no tie to break.
-  // A subnormal quotient may tie, but it is encoded as zero either way.
-  if constexpr (std::is_same_v<W, BF16>) return (as_bits(weight / scale) + 0x8000) & 0xFFFF0000;
-  return W::round(as_bits(weight / scale));
-}
-
-template <class W>
-FASTCONV_INLINE uint32_t integer_of(float weight, float scale, int32_t limit) {
-  constexpr float kShifter = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-  const int32_t nearest =
-      int32_t(as_bits(as_float(quotient<W>(weight, scale)) + kShifter) - as_bits(kShifter));
-  return uint32_t(at_most(at_least(nearest, -limit), limit - 1));
-}
-
-// Each coder turns a unit's largest magnitude into a Scaling, and a weight into a code.
-template <Scheme S, class W>
-struct Coder;
-
-template <class W>
-struct Coder<Scheme::fp8, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) { return divided_scaling<W>(largest, 448); }
-  static FASTCONV_INLINE uint32_t encode(float weight, float scale) {
-    const uint32_t size = quotient<W>(as_float(magnitude(as_bits(weight))), scale);
-    return e4m3_of(int32_t(size)) | (as_bits(weight) >> 24 & 0x80);
+  // For floats, and for vectors of them.
+  template <class T>
+  FASTCONV_INLINE T weight(T value, T block_zero, T scale) const {
+    const T centred = value - block_zero;
+    return (divides ? centred / scale : centred * scale) * factor + offset;
   }
 };
 
-template <class W>
-struct Coder<Scheme::int8, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) { return divided_scaling<W>(largest, 127.5f); }
-  static FASTCONV_INLINE uint32_t encode(float weight, float scale) {
-    return integer_of<W>(weight, scale, 128) & 0xFF;
-  }
-};
-
-template <class W>
-struct Coder<Scheme::int4, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) { return divided_scaling<W>(largest, 7.5f); }
-  static FASTCONV_INLINE uint32_t encode(float weight, float scale) {
-    return integer_of<W>(weight, scale, 8) + 8;
-  }
-};
-
-template <class W>
-struct Coder<Scheme::fp8_block, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) {
-    const float factor = 1 / largest * 448;
-    // Infinite for a block of zeros, and for one so tiny that it is zero in effect.
-    return magnitude(as_bits(factor)) >= kInfinityBits ? Scaling{1, 1} : Scaling{1 / factor, factor};
-  }
-  static FASTCONV_INLINE uint32_t encode(float weight, float factor) {
-    return e4m3_of(magnitude(as_bits(weight * factor))) | (as_bits(weight) >> 24 & 0x80);
-  }
-};
-
-template <class W>
-struct Coder<Scheme::nf4, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) { return {largest, 1 / at_least(largest, 1e-38f)}; }
-
-  // How many midpoints lie below. A tie takes the lower code.
-  template <int I = 0>
-  static FASTCONV_INLINE uint32_t encode(float weight, float factor) {
-    const uint32_t above = weight * factor > (kNf4Values[I] + kNf4Values[I + 1]) / 2;
-    if constexpr (I < 14)
-      return above + encode<I + 1>(weight, factor);
-    else
-      return above;
-  }
-};
-
-template <class W>
-struct Coder<Scheme::nested, W> {
-  static FASTCONV_INLINE Scaling scaling(float largest) { return {largest, largest == 0 ? 0 : 1 / largest}; }
-  static FASTCONV_INLINE uint32_t encode(float weight, float factor) {
-    const float unit = at_most(at_least(weight * factor, -1.0f), 1.0f);
-    const float snapped = -1 + 2 * float(int32_t((unit + 1) * 0.5f * 65535 + 0.5f)) / 65535;
-    uint32_t code = 0;
-    FASTCONV_UNROLL
-    for (uint32_t step = 128; step; step /= 2) {
-      code += select(snapped > 0.5f * (kNestedValues[code + step - 1] + kNestedValues[code + step]), step, 0);
-    }
-    return factor == 0 ? 0 : code;
-  }
-};
-
-// What the kernels need of a scheme, for weights in format W.
-template <Scheme S, class W>
-struct Quantizer : Coder<S, W> {
-  using Format = W;
-  using Bits = typename W::Bits;
-  static constexpr Scheme kScheme = S;
-  static constexpr int kValueBits = shape_of(S).value_bits;
-  static constexpr int kUnitRows = shape_of(S).rows;
-  static constexpr int kFixedColumns =
-      S == Scheme::nested ? 0 : shape_of(S).columns;  // Its last unit is ragged.
-
-  static FASTCONV_INLINE float weight(Bits bits, float offset) {
-    return S == Scheme::nested ? as_float(bits) - offset : as_float(W::widen(bits));
-  }
-
-  // Magnitudes order as their bits do, with NaN and infinity on top, so the largest is found without
-  // widening.
-  static FASTCONV_INLINE Bits size(Bits bits, float offset) {
-    return (S == Scheme::nested ? Bits(as_bits(weight(bits, offset))) : bits) & Bits(Bits(~Bits(0)) >> 1);
-  }
-
-  static FASTCONV_INLINE Scaling scaling_of(uint32_t largest, uint32_t& faults) {
-    const uint32_t wide = W::widen(largest);
-    faults |= select(magnitude(wide) >= kInfinityBits, kNotFinite, 0);
-    return Coder<S, W>::scaling(as_float(wide));
-  }
-
-  static FASTCONV_INLINE void store_scale(int64_t scales, int64_t unit, float scale) {
-    if constexpr (shape_of(S).wide_scale) {
-      store(reinterpret_cast<char*>(scales + 4 * unit), scale);
-    } else {
-      store(reinterpret_cast<char*>(scales + int64_t(sizeof(Bits)) * unit), Bits(W::narrow(as_bits(scale))));
-    }
-  }
-
-  static FASTCONV_INLINE uint32_t pair(uint32_t first, uint32_t second) {
-    return S == Scheme::nf4 ? first << 4 | second : second << 4 | first;
-  }
-};
-
-// Calls `use` with the step's Quantizer.
-template <class Use>
-inline __attribute__((always_inline)) auto with_quantizer(const Quantize& step, Use use) {
-  if (step.scheme == Scheme::nested) return use(Quantizer<Scheme::nested, F32>{});
-  return with_format(step.element, [&](auto format) {
-    using W = decltype(format);
-    if (step.scheme == Scheme::fp8) return use(Quantizer<Scheme::fp8, W>{});
-    if (step.scheme == Scheme::int8) return use(Quantizer<Scheme::int8, W>{});
-    if (step.scheme == Scheme::int4) return use(Quantizer<Scheme::int4, W>{});
-    return step.scheme == Scheme::nf4 ? use(Quantizer<Scheme::nf4, W>{})
-                                      : use(Quantizer<Scheme::fp8_block, W>{});
-  });
-}
-
-// Dequantizing: dst = round(decode(code) * scale).
-
-// int4 has the first of two codes in the low half of a byte, and table4 in the high half.
-enum class Code : uint8_t { e4m3, int8, int4, table4, table8 };
-
-FASTCONV_INLINE constexpr int codes_per_byte(Code code) {
-  return code == Code::int4 || code == Code::table4 ? 2 : 1;
-}
-
-// The scale of element (r, c) is at
-//   (first_row + r) / block_rows * scale_pitch + (first_column + r * flat_pitch + c) / block_columns.
-// With a flat_pitch, blocks run on from one row into the next.
+// dst = round(formula(decode(code))), for whole cells.
 struct Dequantize {
   Code code;
   Element to;
-  int64_t codes, scales, table, dst;  // Scales and table are fp32.
+  int64_t codes, dst;
+  int64_t scales, zeros, table;  // fp32, or 0 if there are none. Zeros are laid out like the scales.
+  int64_t groups;                // int32, or 0. For each row, its row of scales.
   int64_t rows, columns;
-  int64_t first_row, first_column, block_rows, block_columns, scale_pitch, flat_pitch;
-  float offset;  // Added under table8 alone.
+  Extent block;    // The weights that share a scale.
+  Extent before;   // How far into their block the first row and column lie.
+  Extent grid;     // The shape of the scales.
+  int64_t run_on;  // If blocks run on from one row into the next: the length of a whole row. Otherwise 0.
+  Formula formula;
 };
 
-// The weight in column `column` of a row, given the byte that holds its code.
-FASTCONV_INLINE float decoded(Code code, uint32_t byte, int64_t column, float scale, const float* table,
-                              float offset) {
-  if (code == Code::e4m3) {
-    const int32_t size = int32_t(byte & 0x7F);
-    const uint32_t finite = select(size < 8, as_bits(float(size) * 0x1p-9f), uint32_t(size + 120 * 8) << 20);
-    return as_float(select(size == 0x7F, 0x7FC00000, finite) | (byte & 0x80) << 24) * scale;
+// Where the scales of a row begin, and how far into its block the row's first weight lies.
+struct RowScales {
+  int64_t first, before;
+};
+
+FASTCONV_INLINE RowScales scales_of_row(const Dequantize& step, int64_t row) {
+  if (step.run_on) {
+    const int64_t start = step.before.columns + row * step.run_on;
+    return {start / step.block.columns, start % step.block.columns};
   }
-  if (code == Code::int8) return float(int8_t(byte)) * scale;
-  if (code == Code::int4) return float(int32_t(column & 1 ? byte >> 4 : byte & 15) - 8) * scale;
-  return code == Code::table4 ? table[column & 1 ? byte & 15 : byte >> 4] * scale
-                              : table[byte] * scale + offset;
+  int64_t grid_row = (step.before.rows + row) / step.block.rows;
+  if (step.groups) {  // They come from a file, which may have changed since they were checked.
+    const int64_t named = reinterpret_cast<const uint32_t*>(step.groups)[row];
+    grid_row = at_most(named, step.grid.rows - 1);
+  }
+  return {grid_row * step.grid.columns, step.before.columns};
 }
 
 // Merging: dst = round(base + (b @ a) * scale). The product is a chain of fused multiply-adds over the rank,

@@ -103,7 +103,7 @@ bool run_parallel(const Level& level, const std::vector<Copy>& copies, int threa
 }
 
 uint32_t run_parallel(const Level& level, const Quantize& step, int threads) {
-  const int64_t row_bytes = step.columns * width_of(step.element), unit_rows = shape_of(step.scheme).rows;
+  const int64_t row_bytes = step.columns * width_of(step.element), unit_rows = step.scheme.unit.rows;
   const int64_t rows = std::max<int64_t>(1, kTaskBytes / (row_bytes * unit_rows)) * unit_rows;
   std::atomic<int64_t> next{0};
   std::atomic<uint32_t> faults{0};

@@ -18,6 +18,7 @@ namespace {
 constexpr int kVectorBytes = FASTCONV_VECTOR_BYTES;
 constexpr int kLaneBytes = 16;  // Shuffles are cheap only within lanes of this size.
 constexpr int kLineBytes = 64;
+constexpr int kFloats = kVectorBytes / sizeof(float);
 
 template <class T>
 struct VectorOf {
@@ -79,6 +80,31 @@ FASTCONV_INLINE Vector<float> lookup(Vector<float> table, Vector<int32_t> index)
   for (size_t i = 0; i < kVectorBytes / sizeof(float); ++i) found[i] = table[index[i]];
   return found;
 #endif
+}
+
+// The same among 16 floats, by the low 4 bits of each index.
+FASTCONV_INLINE Vector<float> lookup16(const float* table, Vector<uint32_t> index) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xFFFF, __m512i(index), load<__m512>(table));
+#elif defined(__AVX2__)
+  const __m256 low = _mm256_permutevar8x32_ps(load<__m256>(table), __m256i(index));
+  const __m256 high = _mm256_permutevar8x32_ps(load<__m256>(table + 8), __m256i(index));
+  return _mm256_blendv_ps(low, high, __m256(index << 28));
+#else
+  Vector<float> found = {};
+  for (int i = 0; i < kFloats; ++i) found[i] = table[index[i] & 15];
+  return found;
+#endif
+}
+
+// It keeps -0, as adding to zeros would not.
+FASTCONV_INLINE Vector<float> broadcast(float value) { return value - Vector<float>{}; }
+
+// Each 32-bit word at `src` in eight lanes.
+template <size_t... I>
+FASTCONV_INLINE Vector<uint32_t> spread_words(const char* src, std::index_sequence<I...>) {
+  const Vector<uint32_t> word{uint32_t(I / 8)...}, first = load<uint32_t>(src) + Vector<uint32_t>{};
+  return kFloats <= 8 ? first : word == 0 ? first : load<uint32_t>(src + 4) + Vector<uint32_t>{};
 }
 
 // Copies one cache line to an aligned `dst` without first reading it into the cache.

@@ -13,39 +13,83 @@ int64_t bytes_of(const Matrix& matrix, const Box& box) {
   return aligned(box.rows * box.columns * width_of(matrix.element));
 }
 
-// Two 4-bit codes share a byte, so their boxes start and end on even columns.
-Box widened(const Matrix& matrix, Box box) {
-  if (matrix.kind != Matrix::dequantized || codes_per_byte(matrix.code) == 1) return box;
-  return {box.row, box.rows, box.column / 2 * 2, (box.column % 2 + box.columns + 1) / 2 * 2};
+// A box of a dequantized matrix is made of whole cells.
+Box widened(const Matrix& matrix, const Box& box) {
+  if (matrix.kind != Matrix::dequantized) return box;
+  const Cell cell = matrix.code.cell;
+  const int64_t top = box.row / cell.rows * cell.rows, left = box.column / cell.columns * cell.columns;
+  const int64_t bottom = divided_up(box.row + box.rows, cell.rows) * cell.rows;
+  const int64_t right = divided_up(box.column + box.columns, cell.columns) * cell.columns;
+  return {top, bottom - top, left, right - left};
 }
 
-// The boxes of its inputs that a box of a matrix needs.
-std::vector<Box> input_boxes(const Job& job, const Matrix& matrix, const Box& box) {
-  if (matrix.kind == Matrix::gathered) return {};
+// The scales that serve a box of a dequantized matrix.
+Box scales_box(const Job& job, const Matrix& matrix, const Box& box) {
+  const Extent block = matrix.block;
+  const int64_t last_row = box.row + box.rows - 1, run_on = block.rows ? 0 : matrix.columns;
+  const int64_t first = (box.row * run_on + box.column) / block.columns;
+  const int64_t columns = (last_row * run_on + box.column + box.columns - 1) / block.columns - first + 1;
+  if (run_on) return {0, 1, first, columns};
+  if (matrix.inputs[Matrix::kGroups] != Matrix::kNone)
+    return {0, job.matrix(matrix.inputs[Matrix::kScales]).rows, first, columns};
+  return {box.row / block.rows, last_row / block.rows - box.row / block.rows + 1, first, columns};
+}
+
+// The box of one of its inputs that a box of a matrix needs.
+Box input_box(const Job& job, const Matrix& matrix, int input, const Box& box) {
+  const Matrix& source = job.matrix(matrix.inputs[input]);
   if (matrix.kind == Matrix::merged) {
-    const int64_t rank = job.matrix(matrix.inputs[1]).columns;
-    return {box, {box.row, box.rows, 0, rank}, {0, rank, box.column, box.columns}};
+    if (input == Matrix::kB) return {box.row, box.rows, 0, source.columns};
+    return input == Matrix::kA ? Box{0, source.rows, box.column, box.columns} : box;
   }
-  const int64_t per_byte = codes_per_byte(matrix.code), down = matrix.block_rows,
-                across = matrix.block_columns;
-  const int64_t pitch = down ? 0 : matrix.columns, last_row = box.row + box.rows - 1;
-  const int64_t first = (box.row * pitch + box.column) / across,
-                last = (last_row * pitch + box.column + box.columns - 1) / across;
-  std::vector<Box> boxes{
-      {box.row, box.rows, box.column / per_byte, box.columns / per_byte},
-      {down ? box.row / down : 0, down ? last_row / down - box.row / down + 1 : 1, first, last - first + 1}};
-  if (matrix.code >= Code::table4) boxes.push_back({0, 1, 0, job.matrix(matrix.inputs[2]).columns});
-  return boxes;
+  if (input == Matrix::kCodes) {
+    const Cell cell = matrix.code.cell;
+    const int64_t words = cell.bytes / width_of(source.element);
+    return {box.row / cell.rows, box.rows / cell.rows, box.column / cell.columns * words,
+            box.columns / cell.columns * words};
+  }
+  if (input == Matrix::kGroups) return {box.row, box.rows, 0, 1};
+  return input == Matrix::kTable ? Box{0, 1, 0, source.columns} : scales_box(job, matrix, box);
 }
 
-int64_t input_bytes(const Job& job, const Matrix& matrix, const Box& box) {
-  int64_t bytes = 0;
-  const std::vector<Box> boxes = input_boxes(job, matrix, box);
-  for (size_t i = 0; i < boxes.size(); ++i) {
-    const Matrix& input = job.matrix(matrix.inputs[i]);
-    bytes += bytes_of(input, boxes[i]) + input_bytes(job, input, boxes[i]);
+// The scratch that a box takes, with the boxes of all its inputs.
+int64_t scratch_bytes(const Job& job, const Matrix& matrix, const Box& box) {
+  int64_t bytes = bytes_of(matrix, box);
+  for (int input = 0; input < Matrix::kInputs; ++input) {
+    if (matrix.inputs[input] == Matrix::kNone) continue;
+    bytes += scratch_bytes(job, job.matrix(matrix.inputs[input]), input_box(job, matrix, input, box));
   }
   return bytes;
+}
+
+// Whole rows read best. But some inputs, such as an adapter's `a`, are read again after every cut across
+// them.
+bool cuts_better_by_columns(const Job& job, const Matrix& matrix, const Box& box, int64_t bytes) {
+  if (box.columns <= box.rows) return false;
+  const Box upper_half = widened(matrix, {box.row, box.rows / 2 + 1, box.column, box.columns});
+  return box.rows <= kFewRows || scratch_bytes(job, matrix, upper_half) > bytes / 4 * 3;
+}
+
+Dequantize dequantize_step(const Job& job, const Matrix& matrix, const Box& box, const int64_t* inputs,
+                           int64_t address) {
+  Dequantize step{};
+  step.code = matrix.code;
+  step.to = matrix.element;
+  step.codes = inputs[Matrix::kCodes];
+  step.scales = inputs[Matrix::kScales];
+  step.zeros = inputs[Matrix::kZeros];
+  step.groups = inputs[Matrix::kGroups];
+  step.table = inputs[Matrix::kTable];
+  step.dst = address;
+  step.rows = box.rows;
+  step.columns = box.columns;
+  step.run_on = matrix.block.rows ? 0 : matrix.columns;
+  step.block = {std::max<int64_t>(matrix.block.rows, 1), matrix.block.columns};
+  step.before = {box.row % step.block.rows, (box.row * step.run_on + box.column) % step.block.columns};
+  const Box scales = scales_box(job, matrix, box);
+  step.grid = {scales.rows, scales.columns};
+  step.formula = matrix.formula;
+  return step;
 }
 
 // The axis with the largest source stride among those that move along rows (or columns), or -1.
@@ -70,12 +114,11 @@ void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_ca
   const Matrix& matrix = job_.matrix(buffer);
   const int width = width_of(matrix.element);
   const Box box = widened(matrix, box_of(copy, copy.src, &Axis::src, width));
-  const int64_t result = bytes_of(matrix, box), bytes = result + input_bytes(job_, matrix, box);
+  const int64_t result = bytes_of(matrix, box), bytes = scratch_bytes(job_, matrix, box);
   if (bytes > engine_.sizes().chunk) {
-    // Whole rows read best, but every cut across them reads an adapter's `a` again.
     const int rows = outermost(copy, true), columns = outermost(copy, false);
-    const int axis =
-        rows < 0 || (columns >= 0 && box.rows <= kFewRows && box.columns > box.rows) ? columns : rows;
+    const bool by_columns = rows < 0 || (columns >= 0 && cuts_better_by_columns(job_, matrix, box, bytes));
+    const int axis = by_columns ? columns : rows;
     if (axis >= 0) {
       const int64_t count = copy.axes[axis].count, half = count > 64 ? count / 64 * 32 : count / 2;
       fetch_computed(buffer, sliced(copy, axis, 0, half), depth, bypass_cache);
@@ -94,28 +137,22 @@ void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_ca
 
 void Fetcher::compute(const Matrix& matrix, const Box& box, int64_t address, int64_t free, size_t depth) {
   if (matrix.kind == Matrix::gathered) return gather(matrix, box, address, depth);
-  const std::vector<Box> boxes = input_boxes(job_, matrix, box);
-  int64_t inputs[3] = {};
-  for (size_t i = 0; i < boxes.size(); ++i) {
-    const Matrix& input = job_.matrix(matrix.inputs[i]);
-    inputs[i] = free;
-    free += bytes_of(input, boxes[i]);
-    compute(input, boxes[i], inputs[i], free, depth);
-    free += input_bytes(job_, input, boxes[i]);
+  int64_t inputs[Matrix::kInputs] = {};
+  for (int input = 0; input < Matrix::kInputs; ++input) {
+    if (matrix.inputs[input] == Matrix::kNone) continue;
+    const Matrix& source = job_.matrix(matrix.inputs[input]);
+    const Box part = input_box(job_, matrix, input, box);
+    inputs[input] = free;
+    compute(source, part, free, free + bytes_of(source, part), depth);
+    free += scratch_bytes(job_, source, part);
   }
-  if (matrix.kind == Matrix::merged) {
-    const Element from = job_.matrix(matrix.inputs[0]).element;
-    return engine_.run(Merge{from, matrix.element, inputs[0], inputs[1], inputs[2], address, box.rows,
-                             box.columns, boxes[1].columns, matrix.number},
-                       false);
-  }
-  const bool flat = matrix.block_rows == 0;
-  const int64_t flat_pitch = flat ? matrix.columns : 0, down = flat ? 1 : matrix.block_rows;
-  engine_.run(
-      Dequantize{matrix.code, matrix.element, inputs[0], inputs[1], inputs[2], address, box.rows, box.columns,
-                 box.row % down, (box.row * flat_pitch + box.column) % matrix.block_columns, down,
-                 matrix.block_columns, flat ? 0 : boxes[1].columns, flat_pitch, matrix.number},
-      false);
+  if (matrix.kind == Matrix::dequantized)
+    return engine_.run(dequantize_step(job_, matrix, box, inputs, address), false);
+  const Element from = job_.matrix(matrix.inputs[Matrix::kBase]).element;
+  const int64_t rank = job_.matrix(matrix.inputs[Matrix::kB]).columns;
+  engine_.run(Merge{from, matrix.element, inputs[Matrix::kBase], inputs[Matrix::kB], inputs[Matrix::kA],
+                    address, box.rows, box.columns, rank, matrix.merge_scale},
+              false);
 }
 
 void Fetcher::gather(const Matrix& matrix, const Box& box, int64_t address, size_t depth) {

@@ -5,8 +5,6 @@
 namespace fastconv {
 namespace {
 
-int64_t divided_up(int64_t count, int64_t by) { return (count + by - 1) / by; }
-
 void check_box(const Copy& copy, int64_t start, int64_t Axis::* side, Element element, const Matrix& matrix) {
   const int width = width_of(element);
   require(element == matrix.element && start % width == 0, "a copy does not fit its matrix");
@@ -19,15 +17,6 @@ void check_box(const Copy& copy, int64_t start, int64_t Axis::* side, Element el
           "a copy leaves its matrix");
 }
 
-// The first step, without its addresses.
-Quantize first_step(const Quantization& quantization, Element element, int64_t count, int64_t row) {
-  const Scheme scheme = quantization.scheme == Scheme::nested ? Scheme::nf4 : quantization.scheme;
-  const UnitShape unit = shape_of(scheme);
-  if (unit.value_bits == 4)
-    return {scheme, element, 0, 0, 0, count / unit.columns, unit.columns, 0, unit.columns, 0};
-  return {scheme, element, 0, 0, 0, count / row, row, quantization.keep_begin, quantization.keep_end, 0};
-}
-
 }  // namespace
 
 Box box_of(const Copy& copy, int64_t start, int64_t Axis::* side, int width) {
@@ -38,49 +27,6 @@ Box box_of(const Copy& copy, int64_t start, int64_t Axis::* side, int width) {
     box.columns += (copy.axes[a].count - 1) * (stride % kMatrixPitch / width);
   }
   return box;
-}
-
-QuantizedTile quantized_size(const Quantization& quantization, Element element, int64_t count, int64_t row) {
-  const Quantize step = first_step(quantization, element, count, row);
-  const int64_t values = value_bytes(step, step.rows), scales = scale_bytes(step, step.rows);
-  if (quantization.scheme != Scheme::nested) return {{values, scales, 0}, 0};
-  return {{values, step.rows, 4 * divided_up(step.rows, shape_of(Scheme::nested).columns)}, scales};
-}
-
-int64_t quantized_granule(const Quantization& quantization, int64_t row) {
-  const UnitShape unit = shape_of(quantization.scheme);
-  if (quantization.scheme == Scheme::nested) return unit.columns * shape_of(Scheme::nf4).columns;
-  return unit.value_bits == 4 ? unit.columns : unit.rows * row;
-}
-
-std::vector<Quantize> quantize_steps(const Quantization& quantization, Element element, int64_t count,
-                                     int64_t row, int64_t src, const int64_t* targets, int64_t between) {
-  const bool twice = quantization.scheme == Scheme::nested;
-  Quantize first = first_step(quantization, element, count, row);
-  first.src = src;
-  first.values = targets[0];
-  first.scales = twice ? between : targets[1];
-  std::vector<Quantize> steps{first};
-  if (!twice) return steps;
-  const int64_t unit = shape_of(Scheme::nested).columns, whole = first.rows / unit, rest = first.rows % unit;
-  const Quantize second{Scheme::nested, Element::f32, between, targets[1], targets[2],
-                        whole,          unit,         0,       unit,       quantization.offset};
-  if (whole) steps.push_back(second);
-  if (rest) {
-    steps.push_back(rows_of(second, whole, 1));
-    steps.back().columns = steps.back().keep_end = rest;
-  }
-  return steps;
-}
-
-void check_quantization(const Quantization& quantization, Element element, int64_t count, int64_t row) {
-  const UnitShape unit = shape_of(quantization.scheme == Scheme::nested ? Scheme::nf4 : quantization.scheme);
-  require(is_float(element) && count > 0 && row > 0 && count % row == 0 && count / row % unit.rows == 0,
-          "a tensor does not fit its scheme");
-  const bool whole = quantization.keep_begin == 0 && quantization.keep_end == row;
-  const bool inside = 0 <= quantization.keep_begin && quantization.keep_begin < quantization.keep_end &&
-                      quantization.keep_end <= row;
-  require(unit.columns ? whole && row % unit.columns == 0 : inside, "a tensor does not fit its scheme");
 }
 
 int Job::add_buffer(Buffer buffer) {
@@ -102,36 +48,58 @@ void Job::check_reads(const std::vector<Read>& reads, int64_t count) const {
   require(count == 0, "the copies do not cover their tensor");
 }
 
+bool Job::has_input(const Matrix& added, int input, Extent shape, Element element) const {
+  const Matrix& other = matrix(added.inputs[input]);
+  return other.rows == shape.rows && other.columns == shape.columns && other.element == element;
+}
+
+void Job::check_dequantized(const Matrix& added) const {
+  const auto has = [&](int input) { return added.inputs[input] != Matrix::kNone; };
+  const Cell cell = added.code.cell;
+  for (const int input : added.inputs)
+    require(input == Matrix::kNone || matrix(input).kind == Matrix::gathered, "an input must be gathered");
+  const Element word = matrix(added.inputs[Matrix::kCodes]).element;
+  const Extent codes{added.rows / cell.rows, added.columns / cell.columns * cell.bytes / width_of(word)};
+  require(is_float(added.element) && added.rows % cell.rows == 0 && added.columns % cell.columns == 0 &&
+              cell.bytes % width_of(word) == 0 && has_input(added, Matrix::kCodes, codes, word),
+          "codes do not fit their matrix");
+  const int entries = added.code.table_size;
+  require(entries ? has_input(added, Matrix::kTable, {1, entries}, Element::f32) : !has(Matrix::kTable),
+          "a table does not fit its code");
+
+  const Extent block = added.block;
+  require(block.rows >= 0 && block.rows < 1 << 30 && block.columns > 0 && block.columns < 1 << 30,
+          "bad blocks");
+  if (!has(Matrix::kScales))
+    return require(!has(Matrix::kZeros) && !has(Matrix::kGroups), "scales are missing");
+  Extent grid{1, divided_up(added.rows * added.columns, block.columns)};
+  if (block.rows) grid = {divided_up(added.rows, block.rows), divided_up(added.columns, block.columns)};
+  if (has(Matrix::kGroups)) {
+    require(block.rows && has_input(added, Matrix::kGroups, {added.rows, 1}, Element::raw4),
+            "groups do not fit their matrix");
+    grid.rows = matrix(added.inputs[Matrix::kScales]).rows;
+  }
+  require(has_input(added, Matrix::kScales, grid, Element::f32), "scales do not fit their matrix");
+  require(!has(Matrix::kZeros) || has_input(added, Matrix::kZeros, grid, Element::f32),
+          "zero points do not fit their scales");
+}
+
 int Job::add_matrix(Matrix added) {
   require(added.rows > 0 && added.rows <= 1 << 24 && added.columns > 0 && added.columns < 1 << 28,
           "a matrix is too large");
-  const auto is = [&](int input, int64_t rows, int64_t columns, Element element) {
-    const Matrix& other = matrix(added.inputs[input]);
-    return other.rows == rows && other.columns == columns && other.element == element;
-  };
   if (added.kind == Matrix::gathered) {
     check_reads(added.reads, added.rows * added.columns);
     for (const Read& read : added.reads) check_box(read.copy, read.copy.dst, &Axis::dst, read.copy.to, added);
   } else if (added.kind == Matrix::merged) {
-    const Element base = matrix(added.inputs[0]).element;
-    const int64_t rank = matrix(added.inputs[1]).columns;
-    require(is_float(base) && is_float(added.element) && is(0, added.rows, added.columns, base) &&
-                is(1, added.rows, rank, Element::f32) && is(2, rank, added.columns, Element::f32),
+    const Element base = matrix(added.inputs[Matrix::kBase]).element;
+    const int64_t rank = matrix(added.inputs[Matrix::kB]).columns;
+    require(is_float(base) && is_float(added.element) &&
+                has_input(added, Matrix::kBase, {added.rows, added.columns}, base) &&
+                has_input(added, Matrix::kB, {added.rows, rank}, Element::f32) &&
+                has_input(added, Matrix::kA, {rank, added.columns}, Element::f32),
             "an adapter does not fit its matrix");
   } else {
-    const int per_byte = codes_per_byte(added.code);
-    const int64_t down = added.block_rows, across = added.block_columns;
-    require(down >= 0 && down < 1 << 30 && across > 0 && across < 1 << 30 &&
-                (added.columns | across) % per_byte == 0,
-            "bad blocks");
-    const bool scales =
-        down ? is(1, divided_up(added.rows, down), divided_up(added.columns, across), Element::f32)
-             : is(1, 1, divided_up(added.rows * added.columns, across), Element::f32);
-    const bool table =
-        added.code < Code::table4 || is(2, 1, added.code == Code::table4 ? 16 : 256, Element::f32);
-    require(is_float(added.element) && is(0, added.rows, added.columns / per_byte, Element::raw1) && scales &&
-                table,
-            "codes and scales do not fit their matrix");
+    check_dequantized(added);
   }
   return add_buffer({Buffer::computed, added.rows * kMatrixPitch, 0, {}, std::make_shared<Matrix>(added)});
 }

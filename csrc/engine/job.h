@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/copy.h"
-#include "core/transform.h"
+#include "engine/quantization.h"
 
 namespace fastconv {
 
@@ -26,11 +26,18 @@ struct Matrix {
   enum Kind { gathered, dequantized, merged } kind;
   Element element;
   int64_t rows, columns;
-  std::vector<Read> reads;  // Of a gathered matrix.
-  int inputs[3];            // Other matrices: codes, scales and any table; or base, b and a.
-  Code code;
-  int64_t block_rows, block_columns;  // No block_rows: blocks run on from row to row, and scales are one row.
-  float number;                       // A dequantizer's offset, or a merge's scale.
+  std::vector<Read> reads = {};  // Of a gathered matrix.
+
+  // Other matrices, or kNone. The first holds nearly all of the bytes.
+  enum DequantizedInput { kCodes, kScales, kZeros, kGroups, kTable, kInputs };
+  enum MergedInput { kBase, kB, kA };
+  static constexpr int kNone = -1;
+  std::array<int, kInputs> inputs = {kNone, kNone, kNone, kNone, kNone};
+
+  Code code = {};
+  Extent block = {};  // No rows: blocks run on from row to row, and the scales are one row.
+  Formula formula = {};
+  float merge_scale = 0;
 };
 
 // Python keeps memory alive for as long as the job.
@@ -47,13 +54,6 @@ struct Target {
   int64_t offset;
 };
 
-// Applied to a tensor's tiles on their way out. Its rows are the tensor's.
-struct Quantization {
-  Scheme scheme;  // `nested` stands for NF4 followed by it.
-  int64_t keep_begin, keep_end;
-  float offset;
-};
-
 struct Tensor {
   Element element;
   int64_t count;
@@ -62,23 +62,6 @@ struct Tensor {
   std::optional<Quantization> quantization;
   std::vector<Target> targets;  // The tensor; or its values, scales and any second scales. None if only read.
 };
-
-// What a Quantization makes of `count` elements of a tensor.
-struct QuantizedTile {
-  int64_t bytes[3];  // Of each target.
-  int64_t between;   // NF4's scales, on their way to the second step.
-};
-QuantizedTile quantized_size(const Quantization& quantization, Element element, int64_t count, int64_t row);
-
-// A tile must be a multiple of this many elements, unless it is the tensor's last.
-int64_t quantized_granule(const Quantization& quantization, int64_t row);
-
-// The kernel steps for `count` elements at `src`.
-std::vector<Quantize> quantize_steps(const Quantization& quantization, Element element, int64_t count,
-                                     int64_t row, int64_t src, const int64_t* targets, int64_t between);
-
-// Throws unless the scheme fits a tensor of this shape.
-void check_quantization(const Quantization& quantization, Element element, int64_t count, int64_t row);
 
 // Everything is checked as it is added, so nothing that runs a job checks again.
 class Job {
@@ -93,6 +76,8 @@ class Job {
 
  private:
   void check_reads(const std::vector<Read>& reads, int64_t count) const;
+  bool has_input(const Matrix& matrix, int input, Extent shape, Element element) const;
+  void check_dequantized(const Matrix& matrix) const;
 
   std::vector<Buffer> buffers_;
   std::vector<Tensor> tensors_;

@@ -1,7 +1,6 @@
 #include "engine/workers.h"
 
 #include <algorithm>
-#include <cmath>
 #include <thread>
 
 #include "core/errors.h"
@@ -66,21 +65,6 @@ Parts make_tile(const Job& job, const Tile& tile, Engine& engine, cpu::Files& fi
 }
 
 }  // namespace
-
-void ExactMean::add(const char* numbers, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    const uint32_t bits = load<uint32_t>(numbers + 4 * i), exponent = bits >> 23 & 0xFF;
-    mantissas_[std::max(exponent, 1u)] += (bits & 0x7FFFFF) | (exponent ? 0x800000 : 0);
-  }
-  count_ += count;
-}
-
-float ExactMean::value() const {
-  double sum = 0;
-  for (int exponent = 1; exponent < 256; ++exponent)
-    sum += std::ldexp(double(mantissas_[exponent]), exponent - 150);
-  return std::isinf(float(sum)) ? float(sum / double(count_)) : float(sum) / float(count_);
-}
 
 Workers::Workers(std::string level, int device, int threads, int64_t max_memory)
     : level_(std::move(level)),
@@ -172,21 +156,19 @@ std::vector<uint32_t> Workers::write(const Job& job, bool checksums, bool write_
   return {crcs.begin(), crcs.end()};
 }
 
-std::vector<float> Workers::mean_scales(const Job& job, const Progress& progress) {
+std::vector<ScaleSummary> Workers::summarize(const Job& job, const Progress& progress) {
   for (const Tensor& tensor : job.tensors()) {
-    require(tensor.targets.empty() && tensor.quantization && tensor.quantization->scheme == Scheme::nf4,
-            "a tensor has no fp32 scales");
+    require(tensor.targets.empty() && tensor.quantization && tensor.quantization->scheme.cell.bytes == 0,
+            "a tensor has more results than its scales");
   }
-  std::vector<ExactMean> sums(job.tensors().size());
+  std::vector<ScaleSummary> summaries(job.tensors().size());
   std::mutex mutex;
-  const auto sink = [&](size_t index, size_t part, int64_t, const char* data, int64_t size, cpu::Files&) {
+  const auto sink = [&](size_t index, size_t, int64_t, const char* data, int64_t size, cpu::Files&) {
     const std::lock_guard lock(mutex);
-    if (part == 1) sums[index].add(data, size / 4);
+    summaries[index].add(data, size / 4);
   };
   make_tiles(job, sink, progress);
-  std::vector<float> means;
-  for (const ExactMean& sum : sums) means.push_back(sum.value());
-  return means;
+  return summaries;
 }
 
 }  // namespace fastconv

@@ -1,7 +1,6 @@
 // Runs jobs on threads. Engines are kept from one job to the next, because pinned buffers are slow to make.
 #pragma once
 
-#include <array>
 #include <mutex>
 
 #include "engine/tiles.h"
@@ -12,17 +11,6 @@ namespace fastconv {
 
 // Called on the thread that started the job, with the bytes done so far. It may throw to cancel.
 using Progress = std::function<void(int64_t)>;
-
-// The mean of non-negative fp32 numbers, the same in whatever order they are added.
-class ExactMean {
- public:
-  void add(const char* numbers, int64_t count);
-  float value() const;
-
- private:
-  std::array<uint64_t, 256> mantissas_{};  // Summed by exponent.
-  int64_t count_ = 0;
-};
 
 class Workers {
  public:
@@ -39,8 +27,8 @@ class Workers {
   // CRC32 of each tensor that goes to a file. With `write_back`, written bytes start for the disk at once.
   std::vector<uint32_t> write(const Job& job, bool checksums, bool write_back, const Progress& progress);
 
-  // The mean of each tensor's scales, which must be fp32.
-  std::vector<float> mean_scales(const Job& job, const Progress& progress);
+  // Sums up each tensor's scales, which must be fp32 and its only result.
+  std::vector<ScaleSummary> summarize(const Job& job, const Progress& progress);
 
   // Compares tensors 0 and 1, 2 and 3, and so on: bit for bit, after widening if their elements differ.
   // Returns the index of each pair's first difference, or -1. Always runs on the CPU.

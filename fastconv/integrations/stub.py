@@ -14,7 +14,6 @@ from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
 from fastconv.pipeline.hub import is_url, lasting_name, locate_revision
 from fastconv.planning.plan import Document
-from fastconv.quant.stored import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.destination import Destination
@@ -45,10 +44,13 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
             "source": opened.format.name,
             "src_options": dict(origin.options or {}),
         }
-        packing = {QUANTIZATION: opened.packing.config} if opened.packing else {}
+        config = model.config_as_written(opened.weights.main_dtype())
+        if opened.packing is not None:
+            config = opened.packing.found.restored_in(config)
+            beside |= {file.name: Document(file.name, file) for file in opened.packing.found.files}
         files = [
             *beside.values(),
-            config_file(model.config_as_written(opened.weights.main_dtype()) | packing),
+            config_file(config),
             Document(POINTER, json_bytes(pointer)),
         ]
         with Staging(target) as staging:

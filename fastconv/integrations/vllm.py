@@ -15,7 +15,7 @@ import fastconv
 from fastconv.errors import FastconvError, TargetMismatch
 from fastconv.integrations.stub import read_pointer
 from fastconv.pipeline.hub import locate
-from fastconv.quant.stored import QUANTIZATION
+from fastconv.quant.settings import QUANTIZATION
 
 if TYPE_CHECKING:
     import torch

@@ -22,6 +22,7 @@ FP32 = DType("fp32", 4, "F32", "float32", "FloatStorage")
 BF16 = DType("bf16", 2, "BF16", "bfloat16", "BFloat16Storage")
 FP16 = DType("fp16", 2, "F16", "float16", "HalfStorage")
 FP8 = DType("fp8", 1, "F8_E4M3", "float8_e4m3fn")
+E8M0 = DType("fp8-e8m0", 1, "F8_E8M0", "float8_e8m0fnu")
 INT64 = DType("int64", 8, "I64", "int64", "LongStorage")
 INT32 = DType("int32", 4, "I32", "int32", "IntStorage")
 INT8 = DType("int8", 1, "I8", "int8", "CharStorage")
@@ -42,7 +43,7 @@ DTYPES = (
     DType("int16", 2, "I16", "int16", "ShortStorage"),
     DType("fp8-e5m2fnuz", 1, "F8_E5M2FNUZ", "float8_e5m2fnuz"),
     DType("fp8-e4m3fnuz", 1, "F8_E4M3FNUZ", "float8_e4m3fnuz"),
-    DType("fp8-e8m0", 1, "F8_E8M0", "float8_e8m0fnu"),
+    E8M0,
     FP8,
     DType("fp8-e5m2", 1, "F8_E5M2", "float8_e5m2"),
     INT8,

@@ -17,7 +17,8 @@ from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import Model, TensorId
 from fastconv.planning.plan import Output
-from fastconv.quant.schemes import Scheme
+from fastconv.quant.scheme import Scheme
+from fastconv.quant.schemes import check_fits
 from fastconv.structure import Kind, module_of, structure_of
 from fastconv.structure.names import experts_of, in_block
 
@@ -26,10 +27,12 @@ _NO_NF4_EXPERTS = "an expert's matrix, which loaders cannot take in NF4"
 _FUSED_IN_VLLM = {
     "qkv": ("q_proj", "k_proj", "v_proj"),
     "gate_up": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
     "qkv_a": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+_GROUP_OF = {name: group for group, names in _FUSED_IN_VLLM.items() for name in names}
 # Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
 _EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
 
@@ -49,11 +52,17 @@ def spelled_for(model: Model, method: object) -> Model:
     return replace(model, spellings=[model.table, model.table])
 
 
+def _fused_group(key: str) -> str | None:
+    parent, _, name = module_of(key).rpartition(".")
+    return f"{parent} ({_GROUP_OF[name]})" if name in _GROUP_OF else None
+
+
 class Choice:
     """By Hugging Face's modules, whatever the target.
 
     tensors: The logical tensors to quantize.
     keys: The same, as stored.
+    groups: Those weights again, together with any that a server fuses them with.
     """
 
     def __init__(self, weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> None:
@@ -73,9 +82,14 @@ class Choice:
         self._keep_experts_alike(notes)
         self.entries = self._settle_entries(weights.main_dtype())
         self.tensors: set[TensorId] = set()
+        self.groups: dict[str, list[Output]] = defaultdict(list)
+        self.group_of: dict[TensorId, str] = {}
         for key in filter(self.keys.__contains__, outputs):
-            scheme.check(outputs[key], _ADVICE)
-            self.tensors.update(composer.held(rank_map, slots[key]))
+            check_fits(scheme, outputs[key], _ADVICE)
+            held, group = composer.held(rank_map, slots[key]), _fused_group(key) or key
+            self.tensors.update(held)
+            self.groups[group].append(outputs[key])
+            self.group_of |= dict.fromkeys(held, group)
 
         total = sum(output.size for output in outputs.values())
         notes.quantized_share = sum(outputs[key].size for key in self.keys) / max(total, 1)
@@ -167,10 +181,8 @@ class Choice:
         return warnings
 
     def _partly_fused(self) -> list[str]:
-        group_of = {name: group for group, names in _FUSED_IN_VLLM.items() for name in names}
         choices: dict[str, set[bool]] = defaultdict(set)
         for key in self.structure.matrices:
-            parent, _, name = module_of(key).rpartition(".")
-            if name in group_of:
-                choices[f"{parent} ({group_of[name]})"].add(key in self.keys)
+            if group := _fused_group(key):
+                choices[group].add(key in self.keys)
         return sorted(group for group, chosen in choices.items() if len(chosen) > 1)

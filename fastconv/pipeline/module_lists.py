@@ -177,7 +177,7 @@ def sentences(found: Iterable[Mismatch]) -> list[str]:
 def mismatches(opened: Opened) -> list[str]:
     """Where a checkpoint's `quantization_config` disagrees with its tensors, for the methods that fastconv writes."""
     packing, weights = opened.packing, opened.weights
-    if packing is None or packing.unsupported or packing.config.get("quant_method") not in LIST_FIELDS:
+    if packing is None or packing.opaque or packing.config.get("quant_method") not in LIST_FIELDS:
         return []
     quantized = {
         weights.model.key_of(id)

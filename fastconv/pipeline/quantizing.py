@@ -1,120 +1,177 @@
-"""Decides what happens to quantization on the way out: which weights are quantized, kept packed or dequantized."""
+"""What happens to quantization on the way out: weights are quantized, kept packed or dequantized."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from math import prod
+from typing import NamedTuple
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Format
 from fastconv.io.dtypes import DType
+from fastconv.io.location import Location
 from fastconv.pipeline.choosing import Choice, method_of, spelled_for
 from fastconv.pipeline.reading import Opened
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
-from fastconv.planning.model import TensorId
+from fastconv.planning.model import HF, Config, TensorId
 from fastconv.planning.pattern import with_whole_rows
 from fastconv.planning.placement import RankMap, Slot
-from fastconv.planning.plan import Dequantized, Output
-from fastconv.quant.reshard import Unsplittable, repacked
-from fastconv.quant.schemes import Scheme
-from fastconv.quant.stored import QUANTIZATION
+from fastconv.planning.plan import Output, Statistic
+from fastconv.quant.module import Unsplittable
+from fastconv.quant.reshard import is_packed, repacked
+from fastconv.quant.scheme import Scheme
+from fastconv.quant.settings import QUANTIZATION
+from fastconv.quant.stored import check_not_quantized
 
-MeanScales = Callable[[Sequence[Output]], list[float]]
+Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.
+
+
+class _Planned(NamedTuple):
+    """A stored tensor before it is quantized, and the logical tensors in it."""
+
+    slot: Slot
+    output: Output
+    held: list[TensorId]
 
 
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
         self.opened, self.scheme = opened, scheme
         self.kept = opened.packing if dtype is None else None
-        if opened.packing is not None:
-            if opened.packing.unsupported and dtype is not None:
-                raise FastconvError(
-                    f"fastconv cannot dequantize {opened.packing.unsupported}. Start from the unquantized model."
-                )
-            if scheme is not None and dtype is None:
-                raise FastconvError(
-                    "the source is quantized already. Leave out --quant to keep it as it is, or add --dtype bf16 "
-                    "to dequantize it and quantize again, which loses precision."
-                )
-            if scheme is not None:
-                opened.notes.warnings.append("the source was quantized, so the errors of both quantizations add up.")
+        _check_source(opened, scheme, dtype)
         method = method_of(scheme) if scheme else self.kept.config.get("quant_method") if self.kept else None
         opened.weights.model = spelled_for(opened.weights.model, method)
         self.choice = Choice(opened.weights, scheme, skip, opened.notes) if scheme else None
-        self.chosen: set[TensorId] = self.choice.tensors if self.choice else set()
+        self._largest: dict[str, float] = {}  # By fused group.
 
     def check_target(self, format: Format, place: str) -> None:
-        if place in format.quantized:
-            return
-        if self.kept is not None:
+        if self.kept is not None and (place not in format.quantized or (self.kept.opaque and format.name != HF)):
             raise FastconvError(
                 f"the source is quantized, and {format.name} cannot hold that. Dequantize it with --dtype bf16."
             )
-        if self.scheme is not None:
+        if self.scheme is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
 
-    def config(self, dtype: DType) -> dict[str, Any]:
+    def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:
-            return {QUANTIZATION: self.kept.config}
-        return {QUANTIZATION: self.choice.config(dtype)} if self.choice and self.chosen else {}
+            return self.kept.found.restored_in(plain)
+        return {**plain, QUANTIZATION: self.choice.config(dtype)} if self.choice and self.choice.tensors else plain
 
-    def outputs(self, composer: Composer, rank: Rank, means: MeanScales | None) -> list[Output]:
+    def outputs(self, composer: Composer, rank: Rank, measure: Measure | None) -> list[Output]:
+        """Without `measure`, a placeholder stands in for what a first pass would find."""
         rank_map = composer.rank_map(rank)
-        planned = [(slot, composer.output(rank_map, slot)) for slot in composer.slots(rank_map)]
+        slots = composer.slots(rank_map)
+        outputs = [composer.output(rank_map, slot) for slot in slots]
         if self.kept is not None:
-            packs = self.kept.packs
-            return [
-                stored
-                for _, output in planned
-                for stored in (
-                    repacked(output, packs)
-                    if any(isinstance(c.storage, Dequantized) for c in output.copies)
-                    else [output]
-                )
-            ]
-        if self.scheme is None:
-            return [output for _, output in planned]
-        chosen = [(slot, output) for slot, output in planned if self._wanted(composer, rank_map, slot, output)]
-        offsets = means([output for _, output in chosen]) if means and self.scheme.needs_mean else [0.0] * len(chosen)
+            return [stored for output in outputs for stored in (repacked(output) if is_packed(output) else [output])]
+        if self.choice is None:
+            return outputs
+        planned = [
+            _Planned(slot, output, composer.held(rank_map, slot)) for slot, output in zip(slots, outputs, strict=True)
+        ]
+        chosen = [tensor for tensor in planned if _is_chosen(self.choice, tensor)]
+        for tensor in chosen:
+            _check_layout(self.choice, composer, rank_map, tensor)
+        measured = self._first_pass(self.choice, chosen, measure)
         quantized = {
-            slot.key: self._quantized(self.scheme, composer, rank_map, slot, output, offset)
-            for (slot, output), offset in zip(chosen, offsets, strict=True)
+            tensor.slot.key: _quantized(self.choice.scheme, composer, rank_map, tensor, number)
+            for tensor, number in zip(chosen, measured, strict=True)
         }
-        return [stored for slot, output in planned for stored in quantized.get(slot.key, [output])]
+        return [stored for tensor in planned for stored in quantized.get(tensor.slot.key, [tensor.output])]
 
-    def _wanted(self, composer: Composer, rank_map: RankMap, slot: Slot, output: Output) -> bool:
-        """Also checks that quantizing this tensor equals quantizing whole modules and then laying them out."""
-        assert self.scheme is not None
-        held = composer.held(rank_map, slot)
-        if not self.chosen.intersection(held):
-            return False
-        if not self.chosen.issuperset(held):
-            raise FastconvError(
-                f"{slot.key} fuses modules of which --skip matches only some. Skip all of them or none."
-            )
-        if rank_map.layout.tp == 1 and slot.row in rank_map.model.table.rows:
-            return True
-        rows = [volume // output.shape[-1] for volume in composer.volumes(rank_map, slot)]
-        cut = len(held) > 1 or rank_map.layout.tp > 1
-        if (
-            not self.scheme.fits(output.shape)
-            or any(count % self.scheme.rows for count in rows)
-            or (cut and self.scheme.needs_mean)
-        ):
-            raise Unsplittable(f"{slot.key} would cut or join weights that share a scale under {self.scheme.name}.")
-        return True
+    def _first_pass(self, choice: Choice, chosen: Sequence[_Planned], measure: Measure | None) -> list[float]:
+        statistic = choice.scheme.statistic
+        if statistic is None or measure is None:
+            return [0.0] * len(chosen)
+        if statistic == "mean":
+            return measure(statistic, [tensor.output for tensor in chosen])
+        # Of whole modules, and of all that a server fuses, whichever part of them this rank holds.
+        groups = [choice.group_of[tensor.held[0]] for tensor in chosen]
+        new = [group for group in dict.fromkeys(groups) if group not in self._largest]
+        found = iter(measure(statistic, [member for group in new for member in choice.groups[group]]))
+        for group in new:
+            self._largest[group] = max([next(found) for _ in choice.groups[group]])
+        return [self._largest[group] for group in groups]
 
-    def _quantized(
-        self, scheme: Scheme, composer: Composer, rank_map: RankMap, slot: Slot, output: Output, offset: float
-    ) -> list[Output]:
-        pattern = with_whole_rows(slot.row.pattern)
-        if scheme.columns or rank_map.layout.tp == 1 or pattern == slot.row.pattern:
-            return scheme.outputs(output, offset=offset)
-        # A row's scale depends on the columns of every rank.
-        whole, columns = (
-            composer.output(rank_map, slot._replace(row=replace(slot.row, pattern=pattern))),
-            output.shape[-1],
+
+def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:
+    """The files beside the source's config that describe weights which stay as they are."""
+    if opened.packing is None:
+        return []
+    files = opened.packing.found.files
+    if dtype is None:
+        return files
+    opened.notes.dropped |= {file.name: "it describes the quantized weights" for file in files}
+    return []
+
+
+def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) -> None:
+    if opened.packing is None:
+        for shard in opened.shards if dtype or scheme else ():
+            check_not_quantized(shard.tensors)
+        return
+    if opened.packing.unsupported and dtype is not None:
+        raise FastconvError(
+            f"fastconv cannot dequantize {opened.packing.unsupported}. Start from the unquantized model."
         )
-        return scheme.outputs(whole, range(rank_map.rank.tp * columns, (rank_map.rank.tp + 1) * columns))
+    if scheme is not None and dtype is None:
+        raise FastconvError(
+            "the source is quantized already. Leave out --quant to keep it as it is, or add --dtype bf16 "
+            "to dequantize it and quantize again, which loses precision."
+        )
+    if scheme is not None:
+        opened.notes.warnings.append("the source was quantized, so the errors of both quantizations add up.")
+
+
+def _is_chosen(choice: Choice, tensor: _Planned) -> bool:
+    if choice.tensors.isdisjoint(tensor.held):
+        return False
+    if not choice.tensors.issuperset(tensor.held):
+        raise FastconvError(
+            f"{tensor.slot.key} fuses modules of which --skip matches only some. Skip all of them or none."
+        )
+    return True
+
+
+def _cuts_columns(rank_map: RankMap, slot: Slot) -> bool:
+    return rank_map.layout.tp > 1 and with_whole_rows(slot.row.pattern) != slot.row.pattern
+
+
+def _check_layout(choice: Choice, composer: Composer, rank_map: RankMap, tensor: _Planned) -> None:
+    """Quantizing this tensor must equal quantizing whole modules and then laying them out."""
+    scheme, (slot, output, held) = choice.scheme, tensor
+    if scheme.statistic == "largest":
+        _check_one_group(choice, composer, tensor)
+    if rank_map.layout.tp == 1 and slot.row in rank_map.model.table.rows:
+        return
+    columns = output.shape[-1]
+    *inner, last = volumes = composer.volumes(rank_map, slot)
+    ends_with_its_module = last == prod(rank_map.model.parts[held[-1].part].shape)
+    cuts_rows = any(volume // columns % scheme.rows for volume in (inner if ends_with_its_module else volumes))
+    cuts_columns = _cuts_columns(rank_map, slot) and columns % (scheme.columns or 1) != 0
+    is_whole = len(held) == 1 and rank_map.layout.tp == 1
+    if cuts_rows or cuts_columns or not scheme.fits(output.shape) or (scheme.statistic == "mean" and not is_whole):
+        raise Unsplittable(f"{slot.key} would cut or join weights that share a scale under {scheme.name}.")
+
+
+def _check_one_group(choice: Choice, composer: Composer, tensor: _Planned) -> None:
+    group, *others = dict.fromkeys(choice.group_of[held] for held in tensor.held)
+    if others:
+        raise Unsplittable(f"{tensor.slot.key} would join weights that each have a global scale of their own.")
+    members = choice.groups[group]
+    if composer.dtype is None and len({member.dtype for member in members}) > 1:
+        keys = listed([member.key for member in members])
+        raise FastconvError(f"{keys} share a scale under {choice.scheme.name}, but differ in dtype. Add --dtype.")
+
+
+def _quantized(scheme: Scheme, composer: Composer, rank_map: RankMap, tensor: _Planned, number: float) -> list[Output]:
+    slot = tensor.slot
+    if scheme.columns or not _cuts_columns(rank_map, slot):
+        return scheme.outputs(tensor.output, measured=number)
+    # A row's scale depends on the columns of every rank.
+    whole_rows = replace(slot.row, pattern=with_whole_rows(slot.row.pattern))
+    columns = tensor.output.shape[-1]
+    keep = range(rank_map.rank.tp * columns, (rank_map.rank.tp + 1) * columns)
+    return scheme.outputs(composer.output(rank_map, slot._replace(row=whole_rows)), keep)

@@ -16,6 +16,7 @@ from fastconv.formats.record import RECORD, Record, read_record
 from fastconv.formats.spellings import as_stored
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
+from fastconv.io.location import Location
 from fastconv.io.view import Deflated, File
 from fastconv.pipeline.edited_settings import Edit, overruled_settings
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
@@ -24,7 +25,8 @@ from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
 from fastconv.planning.table import Table
-from fastconv.quant.stored import QUANTIZATION, Packing, unpacked
+from fastconv.quant.settings import find_settings
+from fastconv.quant.stored import Packing, unpacked
 
 
 @dataclass(frozen=True)
@@ -87,19 +89,24 @@ def open_checkpoint(
 
     found = format.open(source)
     checkpoint = replace(found, config_origin=origin or found.config_origin)
-    opened = open_stored(format, checkpoint, source, record, dtype)
+    opened = open_stored(format, checkpoint, source, record, dtype, folder)
     if recalled:
         opened = replace(opened, edits=overruled_settings(format, found, folder, source.notes))
     return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards)
 
 
 def open_stored(
-    format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, dtype: DType | None
+    format: Format,
+    checkpoint: Checkpoint,
+    source: Source,
+    record: Record | None,
+    dtype: DType | None,
+    folder: Location | None = None,
 ) -> Opened:
     """Finds the model in stored tensors, wherever they lie."""
-    checkpoint, packing = _unpacked(checkpoint, dtype)
+    checkpoint, packing = _unpacked(checkpoint, folder, dtype, source.notes)
     origin, headers = checkpoint.config_origin, _headers(format, checkpoint)
-    opaque = packing is not None and packing.unsupported is not None
+    opaque = packing is not None and packing.opaque
     try:
         model = describe(checkpoint.config, origin, headers, opaque)
         layout, table, weights = _bound(format, model, checkpoint, headers, source)
@@ -132,13 +139,18 @@ def _bound(
     return layout, table, bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
 
 
-def _unpacked(checkpoint: Checkpoint, dtype: DType | None) -> tuple[Checkpoint, Packing | None]:
-    if not checkpoint.config.get(QUANTIZATION):
+def _unpacked(
+    checkpoint: Checkpoint, folder: Location | None, dtype: DType | None, notes: Notes
+) -> tuple[Checkpoint, Packing | None]:
+    stored = [shard.tensors for shard in checkpoint.shards]
+    found = find_settings(checkpoint.config, checkpoint.config_origin, folder, stored)
+    if found is None:
         return checkpoint, None
-    first, *others = checkpoint.shards
-    tensors, packing = unpacked(first.tensors, checkpoint.config, checkpoint.config_origin, dtype)
-    config = {name: value for name, value in checkpoint.config.items() if name != QUANTIZATION}
-    return replace(checkpoint, config=config, shards=[first._replace(tensors=tensors), *others]), packing
+    config = found.removed_from(checkpoint.config)
+    tensors, packing, dropped = unpacked(stored, found, config, dtype)
+    notes.dropped.update(dropped)
+    shards = [shard._replace(tensors=own) for shard, own in zip(checkpoint.shards, tensors, strict=True)]
+    return replace(checkpoint, config=config, shards=shards), packing
 
 
 def _headers(format: Format, checkpoint: Checkpoint) -> Headers:

@@ -15,7 +15,7 @@ from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files, side_files
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.pipeline.quantizing import MeanScales, Quantizer
+from fastconv.pipeline.quantizing import Measure, Quantizer, settings_files
 from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
 from fastconv.planning.binding import Weights
@@ -29,8 +29,8 @@ from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Document, EqualityCheck, OutputFile, TensorFile
 from fastconv.planning.replicas import within_share
 from fastconv.planning.table import Table
-from fastconv.quant.reshard import Unsplittable
-from fastconv.quant.schemes import Scheme
+from fastconv.quant.module import Unsplittable
+from fastconv.quant.scheme import Scheme
 from fastconv.structure.precision import sparing_fp32
 from fastconv.text import one_line
 from fastconv.units import format_size
@@ -155,11 +155,11 @@ def holds(format: Format, family: Family) -> bool:
 
 
 def plan_tensors(
-    opened: Opened, request: Request, means: MeanScales | None, ranks: Sequence[Rank] | None = None
+    opened: Opened, request: Request, measure: Measure | None, ranks: Sequence[Rank] | None = None
 ) -> Target:
     """The tensors of `ranks`, to be held in memory; by default those of all ranks, to be written.
 
-    means: Reads weights for double quantization. Without it, a placeholder stands in.
+    measure: Reads weights for a scheme's first pass. Without it, a placeholder stands in.
     """
     weights, notes, format = opened.weights, opened.notes, request.format
     weights.model = sparing_fp32(weights, request.dtype)
@@ -168,7 +168,7 @@ def plan_tensors(
     layout, table = fit(request, weights.model)
     composer = Composer(weights, table, layout, request.dtype)
     try:
-        outputs = {rank: quantizer.outputs(composer, rank, means) for rank in ranks or layout.ranks()}
+        outputs = {rank: quantizer.outputs(composer, rank, measure) for rank in ranks or layout.ranks()}
     except Unsplittable as error:
         sizes = [
             tp
@@ -185,7 +185,7 @@ def plan_tensors(
     if ranks is None:
         _note_left_out(weights.model, table, format, notes)
     dtype = composer.main_dtype
-    config = weights.model.config_as_written(dtype) | quantizer.config(dtype)
+    config = quantizer.config(weights.model.config_as_written(dtype), dtype)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
     return target
@@ -227,13 +227,14 @@ def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
             opened.notes.dropped.setdefault(name, "neither the weights that were read nor a known side file")
 
 
-def plan_files(opened: Opened, request: Request, means: MeanScales | None = None) -> Plan:
+def plan_files(opened: Opened, request: Request, measure: Measure | None = None) -> Plan:
     weights, notes, format = opened.weights, opened.notes, request.format
-    target = plan_tensors(opened, request, means)
+    target = plan_tensors(opened, request, measure)
     layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
     copied = side_files(opened.folder) if opened.folder else []
+    copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
     _note_other_files(opened, copied)
     return Plan(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from fastconv.io.location import Location
 from fastconv.io.view import Computed, Deflated, File
-from fastconv.planning.plan import Output
+from fastconv.planning.plan import Output, Quantization, fields_of
 
 
 def stored_inputs(outputs: Iterable[Output]) -> list[File | Deflated]:
@@ -14,14 +14,14 @@ def stored_inputs(outputs: Iterable[Output]) -> list[File | Deflated]:
     seen: dict[object, None] = {}
 
     def visit(output: Output) -> None:
-        for storage in (
-            (output.quantized_from[0],) if output.quantized_from else (copy.storage for copy in output.copies)
-        ):
-            if storage not in seen:
-                seen[storage] = None
-                for field in vars(storage).values() if output.quantized_from or isinstance(storage, Computed) else ():
-                    if isinstance(field, Output):
-                        visit(field)
+        sources = [output.quantized_from[0]] if output.quantized_from else [copy.storage for copy in output.copies]
+        for source in sources:
+            if source in seen:
+                continue
+            seen[source] = None
+            for field in fields_of(source) if isinstance(source, Computed | Quantization) else ():
+                if isinstance(field, Output):
+                    visit(field)
 
     for output in outputs:
         visit(output)

@@ -49,32 +49,63 @@ class Output(NamedTuple):
     def size(self) -> int:
         return prod(self.shape) * self.dtype.size
 
+    def view(self) -> View:
+        """The inverse of `of`."""
+        (copy,) = self.copies
+        return View(copy.storage, copy.source, copy.dtype, self.shape, tuple(stride for _, stride, _ in copy.axes))
 
-@dataclass(frozen=True, eq=False)
-class Dequantized(Computed):
-    """round(decode(codes) * scales + offset), where a scale serves a block of weights.
 
-    block: Its rows and columns. With no rows, blocks run on from row to row and `scales` is a single row.
+class ErrorBound(NamedTuple):
+    """How far a quantizer that rounds to the nearest code may move a weight, in units of its scale.
+
+    half_step, relative: Half the distance between codes; and its share of a code's value, if that is more.
+    largest: The magnitude of the largest code.
+    share: Under a fitting scale, no error exceeds this share of the largest value among those that share it.
     """
 
-    dtype: DType
-    shape: Shape
-    code: Literal["e4m3", "int8", "int4", "table4", "table8"]
+    half_step: float = 0.0
+    relative: float = 0.0
+    largest: float = 0.0
+    share: float | None = None
+
+
+EXACT = ErrorBound()
+
+
+class Decoding(NamedTuple):
+    """weights = (decode(codes) - zeros) * scales * factor + offset. Without scales, they are the decoded codes.
+
+    code: The name of a kernel in csrc/schemes.
+    block: The rows and columns that share a scale. With no rows, blocks run on from row to row and `scales` is a row.
+    zeros, zero: A zero point beside each scale, or else one for all.
+    groups: A column that names each row's row of scales, instead of the block's rows.
+    table: A row with the value of each code, for codes that need one.
+    divides: Whether the scales divide instead.
+    """
+
+    code: str
     codes: Output
-    scales: Output
-    block: tuple[int, int]
+    error: ErrorBound
+    scales: Output | None = None
+    block: tuple[int, int] = (1, 1)
+    zeros: Output | None = None
+    zero: float = 0.0
+    groups: Output | None = None
     table: Output | None = None
-    offset: float = 0.0
+    divides: bool = False
+    factor: float = 1.0
+    offset: float = -0.0  # Adding it changes nothing, not even the sign of a zero.
+
+
+class Dequantized(Computed):
+    """A decoding's weights, rounded to `dtype`. `scheme` is the nearest name that --quant has, or else a method's."""
+
+    def __init__(self, dtype: DType, shape: Shape, scheme: str, decoding: Decoding) -> None:
+        self.dtype, self.shape, self.scheme, self._decoding = dtype, shape, scheme, decoding
 
     @property
-    def scheme(self) -> str:
-        """The nearest name that --quant has. Other quantizers may use it with other blocks."""
-        if self.code == "table4":
-            return "nf4-double" if any(isinstance(c.storage, Dequantized) for c in self.scales.copies) else "nf4"
-        if self.code == "e4m3":
-            per_tensor = self.block == self.shape != (128, 128)
-            return "fp8" if self.block[0] == 1 or per_tensor else "fp8-block"
-        return self.code
+    def decoding(self) -> Decoding:
+        return self._decoding
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,13 +169,28 @@ def filled(shape: Shape, value: float) -> Output:
 class Quantization:
     """Quantizes whole rows of `weights`, and stores the values of the columns in `keep`.
 
-    offset: Under double quantization, the mean of the first scales.
+    kernel: The name of one in csrc/schemes.
+    number: What that must know of the whole tensor, such as a global scale.
+    second: A kernel that quantizes the scales again, in rows of `second_row`.
     """
 
-    scheme: str
+    kernel: str
     weights: Output
     keep: range
-    offset: float = 0.0
+    number: float = 0.0
+    second: str | None = None
+    second_row: int = 0
+
+
+# What a first pass finds: the largest magnitude, or the mean of the largest among every 64 weights.
+Statistic = Literal["largest", "mean"]
+
+
+def fields_of(step: Computed | Quantization) -> list[object]:
+    """All that decides its result. Its inputs are the outputs among them."""
+    if isinstance(step, Dequantized):
+        return [step.dtype, step.shape, *step.decoding]
+    return list(vars(step).values())
 
 
 class EqualityCheck(NamedTuple):

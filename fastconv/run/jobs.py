@@ -17,10 +17,20 @@ from fastconv.io.remote.path import local_file
 from fastconv.io.view import Deflated, File, Memory, Storage
 from fastconv.io.zips import inflate
 from fastconv.planning.norms import partial_sums, scaled
-from fastconv.planning.plan import Dequantized, EqualityCheck, Gathered, Merged, Normalized, Output, Quantization
+from fastconv.planning.plan import (
+    Dequantized,
+    EqualityCheck,
+    Gathered,
+    Merged,
+    Normalized,
+    Output,
+    Quantization,
+    Statistic,
+)
 from fastconv.planning.replicas import bundled
-from fastconv.run.codes import CODES, element, fault_message, quantization_code
+from fastconv.run.codes import element, fault_message
 from fastconv.run.machine import Machine, translated_cuda_errors
+from fastconv.run.schemes import add_dequantized, first_pass, measured, native_quantization
 
 Progress = Callable[[int], None]
 Place = tuple[int, int]  # A buffer of the job, and an offset in it.
@@ -92,13 +102,13 @@ class Runner(ExitStack):
                     f"  {equality.advice}"
                 )
 
-    def mean_scales(self, weights: Sequence[Output]) -> list[float]:
-        """The mean of each tensor's NF4 scales, which double quantization needs before it can lay out a file."""
+    def measure(self, statistic: Statistic, weights: Sequence[Output]) -> list[float]:
+        """The first pass of a scheme that must know this of each tensor before it can lay out a file."""
         job = Job(self)
         for output in weights:
-            job.add_tensor(output, Quantization("nf4", output, range(output.shape[-1])), [])
+            job.add_tensor(output, first_pass(statistic, output), [])
         with job.translated_errors():
-            return self.workers.mean_scales(job.native, None)
+            return [measured(statistic, summary) for summary in self.workers.summarize(job.native, None)]
 
     def norm_factors(self, matrix: Normalized) -> bytes:
         """Each magnitude over the norm of its row or column, in fp32. The first call reads the whole matrix."""
@@ -157,7 +167,7 @@ class Job:
 
     def add_tensor(self, output: Output, quantization: Quantization | None, places: Sequence[Place]) -> None:
         row = max(output.shape[-1], 1) if output.shape else 1
-        scheme = quantization_code(quantization) if quantization else None
+        scheme = native_quantization(quantization) if quantization else None
         self.native.add_tensor(element(output.dtype), prod(output.shape), row, self._reads(output), scheme, places)
         self._tensors.append(output)
 
@@ -198,11 +208,7 @@ class Job:
             b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
             return self.native.add_merged(element(storage.dtype), self._matrix(storage.base), b, a, storage.scale)
         assert isinstance(storage, Dequantized)
-        scales, table = (
-            self._matrix(part._replace(dtype=FP32)) if part else 0 for part in (storage.scales, storage.table)
-        )
-        inputs, code = [self._matrix(storage.codes), scales, table], CODES.index(storage.code)
-        return self.native.add_dequantized(element(storage.dtype), code, inputs, *storage.block, storage.offset)
+        return add_dequantized(self.native, storage, self._matrix)
 
     @contextmanager
     def translated_errors(self) -> Iterator[None]:

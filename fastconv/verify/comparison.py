@@ -194,8 +194,9 @@ class _Side(NamedTuple):
     def is_stored_like(self, other: _Side) -> bool:
         """Codes of one kind round differently if other weights share their scales."""
         a, b = self.computed, other.computed
-        other_blocks = isinstance(a, Dequantized) and isinstance(b, Dequantized) and a.block != b.block
-        return self.kind == other.kind and not other_blocks
+        if isinstance(a, Dequantized) and isinstance(b, Dequantized) and a.decoding.block != b.decoding.block:
+            return False
+        return self.kind == other.kind
 
 
 class _Tally:

@@ -86,7 +86,7 @@ def test_the_hosts_flushing_of_subnormals_changes_nothing():
 @pytest.mark.parametrize(
     ("w", "scheme", "message"),
     [
-        (torch.zeros(4, 576), "int4", "These would fit it: fp8, int8, nf4, nf4-double"),
+        (torch.zeros(4, 576), "int4", "These would fit it: fp8, fp8-block, int8, nf4"),
         (torch.zeros(4), "fp8", "matrix"),
         (torch.zeros(4, 4, dtype=torch.int8), "fp8", "int8"),
         (torch.zeros(4, 4), "fp3", "no such scheme"),

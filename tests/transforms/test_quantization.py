@@ -136,12 +136,12 @@ def test_without_dtype_values_and_scales_move_together_or_the_refusal_names_the_
 
 def test_an_unknown_method_is_copied_but_never_reinterpreted(tmp_path):
     tensors = {"model.layers.0.mlp.up_proj.qweight": torch.arange(12, dtype=torch.int32).view(3, 4)}
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}
     save_hf(tmp_path / "hf", config, tensors)
     fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf")
     assert_same_tensors(read_hf(tmp_path / "out"), tensors)
-    assert read_json(tmp_path / "out/config.json")["quantization_config"] == {"quant_method": "gptq"}
-    assert "cannot dequantize the method gptq" in refusal(tmp_path / "hf", dtype="bf16")
+    assert read_json(tmp_path / "out/config.json")["quantization_config"] == {"quant_method": "hqq"}
+    assert "cannot dequantize the method hqq" in refusal(tmp_path / "hf", dtype="bf16")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_weight_that_is_not_finite_is_named_and_leaves_no_output(scheme, tmp_p
 def test_refusals(tmp_path):
     write_llama(source := tmp_path / "hf", hidden_size=192, intermediate_size=128)
     message = refusal(source, quant="int4")
-    assert all(text in message for text in ("q_proj.weight", "[192, 192]", "--skip", "fp8, int8, nf4"))
+    assert all(text in message for text in ("q_proj.weight", "[192, 192]", "--skip", "int8, nf4"))
     assert "rtp-llm" in refusal(source, "rtp-llm", quant="fp8")
     assert "regular expression" in refusal(source, quant="fp8", skip="(")
     assert "--quant" in refusal(source, skip="mlp")

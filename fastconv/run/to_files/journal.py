@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastconv.io.remote.path import RemotePath
-from fastconv.io.view import Deflated, File
-from fastconv.planning.plan import Output, OutputFile, TensorFile
+from fastconv.io.view import Computed, Deflated, File
+from fastconv.planning.plan import Output, OutputFile, Quantization, TensorFile, fields_of
 from fastconv.version import __version__
 
 
@@ -41,7 +41,8 @@ def fingerprint(files: Sequence[OutputFile]) -> str:
             return str(item.path.resolve()), item.size, item.modified, item.path.stat().st_ctime_ns
         if isinstance(item, Deflated):
             return of(item.file), item.offset
-        return [contents(field) if isinstance(field, Output) else field for field in vars(item).values()]
+        fields = fields_of(item) if isinstance(item, Computed | Quantization) else vars(item).values()
+        return [contents(field) if isinstance(field, Output) else field for field in fields]
 
     def whole(file: OutputFile) -> str:
         if not isinstance(file, TensorFile):

@@ -12,7 +12,8 @@ import torch
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import BY_TORCH, CASTABLE, DType
 from fastconv.planning.plan import Output
-from fastconv.quant.schemes import NF4_STATE, SCHEMES
+from fastconv.quant.bitsandbytes import NF4_STATE
+from fastconv.quant.schemes import SCHEMES, check_fits
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.tensors import dtype_of
@@ -146,7 +147,7 @@ def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -
         raise FastconvError(f"{output.key} is a 4-bit layer, but only NF4 with blocks of 64 can be filled.")
     if output.key + NF4_STATE not in unused:
         check_shape(parameter, output.key, output.shape)
-        SCHEMES["nf4"].check(output, "Keep this layer unquantized.")
+        check_fits(SCHEMES["nf4"], output, "Keep this layer unquantized.")
         return [output]
     if 2 * output.size != torch.Size(parameter.shape).numel():
         raise TargetMismatch(
@@ -177,10 +178,10 @@ def fill(parameters: Sequence[Parameter], runner: TensorRunner, progress: Progre
 def _quantize_4bit(parameters: Sequence[Parameter], runner: TensorRunner) -> None:
     plain = [p for p in parameters if p.is_4bit and len(p.outputs) == 1]
     twice = [p for p in plain if getattr(p.tensor, "compress_statistics", False)]
-    means = dict(zip(twice, runner.mean_scales([p.outputs[0] for p in twice]), strict=True))
+    means = dict(zip(twice, runner.measure("mean", [p.outputs[0] for p in twice]), strict=True))
     for parameter in plain:
         scheme = SCHEMES["nf4-double" if parameter in means else "nf4"]
-        parameter.outputs = scheme.outputs(parameter.outputs[0], offset=means.get(parameter, 0.0))
+        parameter.outputs = scheme.outputs(parameter.outputs[0], measured=means.get(parameter, 0.0))
 
 
 def _install_4bit(parameter: Parameter, results: Sequence[tuple[Output, torch.Tensor]]) -> None:

@@ -10,8 +10,9 @@ from fastconv import _native
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_TORCH, CASTABLE, FP16, FP32, DType
 from fastconv.planning.plan import Quantization
-from fastconv.run.codes import element, fault_message, quantization_code
+from fastconv.run.codes import element, fault_message
 from fastconv.run.machine import gpu_names, instruction_set, thread_count, translated_cuda_errors
+from fastconv.run.schemes import native_quantization
 
 
 def dtype_of(tensor: torch.Tensor, name: str) -> DType:
@@ -88,18 +89,24 @@ def quantize_into(
     quantization: Quantization, weights: torch.Tensor, results: Sequence[torch.Tensor], threads: int | None
 ) -> None:
     """The weights and results must be contiguous, aligned and on one device."""
-    between = weights.new_empty(weights.numel() // 64 if len(results) == 3 else 0, dtype=torch.float32)
-    regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in (weights, *results)]
-    regions += [(0, 0)] * (4 - len(regions)) + [region(between)]
+    first_scales = results[1].numel() if quantization.second else 0
+    between = weights.new_empty(first_scales, dtype=torch.float32)
     dtype = quantization.weights.dtype
-    step = (quantization_code(quantization), element(dtype), weights.numel(), weights.shape[-1], regions)
+    steps = _native.QuantizeSteps(
+        native_quantization(quantization),
+        element=element(dtype),
+        row=weights.shape[-1],
+        weights=(weights.data_ptr(), weights.nbytes),
+        results=[(result.data_ptr(), result.nbytes) for result in results],
+        between=region(between),
+    )
     faults = _run(
         "quantize",
         weights.device,
         threads,
         True,
-        lambda level, count: _native.quantize_cpu(step, level, count),
-        lambda *where: _native.quantize_cuda(step, *where),
+        lambda level, count: _native.quantize_cpu(steps, level, count),
+        lambda *where: _native.quantize_cuda(steps, *where),
     )
     if faults:
         raise FastconvError(fault_message("quantize: the input", faults, dtype))

@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef __CUDA_ARCH__
-#define FASTCONV_TABLE static __device__ const
+#define FASTCONV_TABLE static __device__ constexpr
 #else
 #define FASTCONV_TABLE static constexpr
 #endif

@@ -1,0 +1,56 @@
+// From a tensor that is to be quantized to the steps that do it, and the sizes of their results.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/transform.h"
+
+namespace fastconv {
+
+// Both throw std::invalid_argument for a name that schemes/all.h does not have.
+Scheme scheme_named(const std::string& name);
+Code code_named(const std::string& name);
+
+// Applied to a tensor's tiles on their way out. Its rows are the tensor's.
+struct Quantization {
+  Scheme scheme;
+  int64_t keep_begin, keep_end;
+  float number;
+  std::optional<Scheme> second;  // Quantizes the fp32 scales of the first, in rows of `second_row`.
+  int64_t second_row;
+};
+
+// What a Quantization makes of `count` elements of a tensor.
+struct QuantizedTile {
+  int64_t bytes[3];  // Of each result that the schemes have, in order: values, scales and second scales.
+  int64_t between;   // The first scales, on their way to the second step.
+};
+QuantizedTile quantized_size(const Quantization& quantization, Element element, int64_t count, int64_t row);
+
+// A tile must be a multiple of this many elements, unless it is the tensor's last.
+int64_t quantized_granule(const Quantization& quantization, int64_t row);
+
+// The kernel steps for `count` elements at `src`.
+std::vector<Quantize> quantize_steps(const Quantization& quantization, Element element, int64_t count,
+                                     int64_t row, int64_t src, const int64_t* targets, int64_t between);
+
+// Throws unless the scheme fits a tensor of this shape.
+void check_quantization(const Quantization& quantization, Element element, int64_t count, int64_t row);
+
+// Of non-negative fp32 numbers. Both results are the same in whatever order the numbers are added.
+class ScaleSummary {
+ public:
+  void add(const char* numbers, int64_t count);
+  float mean() const;
+  float largest() const { return as_float(largest_); }
+
+ private:
+  std::array<uint64_t, 256> mantissas_{};  // Summed by exponent.
+  uint32_t largest_ = 0;
+  int64_t count_ = 0;
+};
+
+}  // namespace fastconv

@@ -1,0 +1,31 @@
+// Every scheme and code. Python finds them by name, so their order means nothing.
+#pragma once
+
+#include "schemes/absmax.h"
+#include "schemes/codes.h"
+#include "schemes/fp8.h"
+#include "schemes/integer.h"
+#include "schemes/mx.h"
+#include "schemes/nf4.h"
+#include "schemes/nvfp4.h"
+
+namespace fastconv {
+
+template <class... Members>
+struct List {};
+
+// What can be written.
+using Schemes = List<Fp8, Fp8Block, Int8, Int4, Nf4, Nf4Scales, Nvfp4, Mxfp4, Mxfp8, RowAbsmax, GroupAbsmax>;
+
+// What can be read.
+using Codes = List<Uint8, Uint4, SignedBytes, E4m3, E8m0, E2m1, E2m1OneZero, Table4, Table8, Uint4Down,
+                   Uint8Down, Uint4LessOne, Uint8LessOne, Uint4EvenFirst>;
+
+// Calls `use` with the member of a list that has the given index.
+template <class... Members, class Use>
+inline __attribute__((always_inline)) void with_member(List<Members...>, int index, Use use) {
+  int position = 0;
+  ((position++ == index ? use(Members{}) : void()), ...);
+}
+
+}  // namespace fastconv

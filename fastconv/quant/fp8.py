@@ -1,0 +1,93 @@
+"""FP8: E4M3 values, with a scale for each row or for each square. Sources may also have one for the whole matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastconv.io.dtypes import FP8, FP32, UINT8, DType
+from fastconv.io.view import Shape
+from fastconv.planning.plan import ErrorBound, Output, Quantization
+from fastconv.quant.compressed_tensors import METHOD, CompressedTensors, declared_block
+from fastconv.quant.integer import with_zero_points
+from fastconv.quant.module import Module, Reading, Settings, Values, blocks_in
+from fastconv.quant.scheme import Scheme, product
+
+E4M3_ERROR = ErrorBound(half_step=2.0**-10, relative=1 / 16, largest=448, share=0.075)
+
+
+def read_fp8(module: Module, scale_suffix: str) -> Reading:
+    module.view("", [FP8])
+    block = declared_block(module.settings, "float")
+    reading = module.scaled("fp8", E4M3_ERROR, Values("", "e4m3"), scale_suffix, block)
+    down, across = reading.decoding.block
+    per_matrix = (down, across) == module.views[""].shape[-2:] != (128, 128)
+    return reading if down == 1 or per_matrix else reading._replace(scheme="fp8-block")
+
+
+class Fp8(CompressedTensors):
+    name = "fp8"
+    error = E4M3_ERROR
+    preset, layout = "FP8_DYNAMIC", "float-quantized"
+    numbers = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    activations = {"strategy": "token", "dynamic": True}
+
+    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
+        *rows, columns = weights.shape
+        quantization = Quantization(self.name, weights, keep or range(columns))
+        return [
+            product(quantization, 0, "", FP8, *rows, len(quantization.keep)),
+            product(quantization, 1, "_scale", weights.dtype, *rows, 1),
+        ]
+
+    def is_announced(self, settings: Settings) -> bool:
+        return settings.get("quant_method") in (METHOD, "fp8")
+
+    def holds(self, module: Module) -> bool:
+        is_plain = module.views.keys() <= {"", "_scale", "_zero_point"}
+        return is_plain and module.dtype("") == FP8 and module.dtype("_scale") != UINT8
+
+    def read(self, module: Module) -> Reading:
+        return with_zero_points(module, read_fp8(module, "_scale"))
+
+
+class Fp8Block(Scheme):
+    """transformers' and DeepSeek's. Despite its name, `_scale_inv` multiplies."""
+
+    name = "fp8-block"
+    error = E4M3_ERROR
+    rows = columns = 128
+
+    suffixes = ("", "_scale_inv")
+    mark = "_scale_inv"
+    movable = True
+
+    def fits(self, shape: Shape) -> bool:
+        """The last blocks may be ragged, unless the next matrix of a stack follows."""
+        return 0 not in shape and (len(shape) == 2 or shape[-2] % self.rows == 0)
+
+    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
+        *stack, rows, columns = weights.shape
+        quantization = Quantization(self.name, weights, range(columns))
+        grid = blocks_in(rows, self.rows), blocks_in(columns, self.columns)
+        return [
+            product(quantization, 0, "", FP8, *weights.shape),
+            product(quantization, 1, "_scale_inv", FP32, *stack, *grid),
+        ]
+
+    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [self.rows, self.columns],
+            "modules_to_not_convert": [*left_alone, *([pattern] if pattern else [])],
+        }
+
+    def is_announced(self, settings: Settings) -> bool:
+        return settings.get("quant_method") == "fp8"
+
+    def holds(self, module: Module) -> bool:
+        return module.dtype("") == FP8
+
+    def read(self, module: Module) -> Reading:
+        return read_fp8(module, "_scale_inv")

@@ -1,0 +1,163 @@
+"""compressed-tensors' integers. They are written symmetric, and read with zero points and group indices too."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from fastconv.io.dtypes import FP8, FP32, INT8, INT32, INT64
+from fastconv.io.view import Shape, dense_view
+from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization
+from fastconv.quant.compressed_tensors import CompressedTensors, declared_block, declared_weights
+from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded, transposed
+from fastconv.quant.scheme import constant, product
+
+INT8_ERROR = ErrorBound(half_step=0.5, largest=128, share=0.02)
+INT4_ERROR = ErrorBound(half_step=0.5, largest=8, share=0.085)
+_ONE = Output.of("one", dense_view(struct.pack("<f", 1), 0, FP32, (1, 1)))
+
+
+class Int8(CompressedTensors):
+    name = "int8"
+    error = INT8_ERROR
+    preset, layout = "W8A8", "int-quantized"
+    numbers = {"num_bits": 8, "type": "int", "strategy": "channel"}
+    activations = {"strategy": "token", "dynamic": True}
+
+    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
+        *rows, columns = weights.shape
+        quantization = Quantization(self.name, weights, keep or range(columns))
+        return [
+            product(quantization, 0, "", INT8, *rows, len(quantization.keep)),
+            product(quantization, 1, "_scale", weights.dtype, *rows, 1),
+        ]
+
+    def holds(self, module: Module) -> bool:
+        return module.dtype("") == INT8 and module.views.keys() <= {"", "_scale", "_zero_point"}
+
+    def read(self, module: Module) -> Reading:
+        _check_zero_points_are_stored(module)
+        # Narrower integers may be stored a byte each.
+        error = INT8_ERROR if _declared_bits(module) <= {8} else INT4_ERROR
+        block = declared_block(module.settings, "int")
+        return with_zero_points(module, module.scaled(self.name, error, Values("", "int8"), "_scale", block))
+
+
+class Int4(CompressedTensors):
+    """A word holds 8 values, each plus 8. A source's may hold 4 values of 8 bits, each plus 128."""
+
+    name = "int4"
+    error = INT4_ERROR
+    columns = 128
+    preset, layout = "W4A16", "pack-quantized"
+    numbers = {"num_bits": 4, "type": "int", "strategy": "group"}
+
+    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
+        *rows, columns = weights.shape
+        quantization = Quantization(self.name, weights, range(columns))
+        return [
+            product(quantization, 0, "_packed", INT32, *rows, columns // 8),
+            product(quantization, 1, "_scale", weights.dtype, *rows, columns // self.columns),
+            _shape_record(weights.key, weights.shape),
+        ]
+
+    def holds(self, module: Module) -> bool:
+        return module.dtype("_packed") == INT32 and not module.views.keys() & {"", "_global_scale"}
+
+    def read(self, module: Module) -> Reading:
+        _check_zero_points_are_stored(module)
+        bits = _packed_bits(module)
+        values = Values("_packed", f"uint{bits}", 32 // bits)
+        error = INT4_ERROR if bits == 4 else INT8_ERROR
+        reading = module.scaled(f"int{bits}", error, values, "_scale", declared_block(module.settings, "int"))
+        decoding = reading.decoding._replace(zero=2 ** (bits - 1))
+        reading = reading._replace(decoding=decoding, typical=len(_declared_bits(module)) == 1)
+        if module.dtype("_zero_point") == INT32:
+            reading = _with_packed_zero_points(module, reading, bits)
+        else:
+            reading = with_zero_points(module, reading)
+        return _by_group_indices(module, reading, bits) if "_g_idx" in module.views else reading
+
+    def rejoined(self, key: str, shape: Shape, grids: Mapping[str, Output], sources: Sequence[Module]) -> list[Output]:
+        return [*grids.values(), *([_shape_record(key, shape)] if "_shape" in sources[0].views else [])]
+
+
+def _shape_record(key: str, shape: Shape) -> Output:
+    return constant(f"{key}_shape", INT64, struct.pack("<2q", *shape[-2:]))
+
+
+def _declared_bits(module: Module) -> set[int]:
+    widths = (weights.get("num_bits") for weights in declared_weights(module.settings, "int"))
+    return {bits for bits in widths if isinstance(bits, int)}
+
+
+def _packed_bits(module: Module) -> int:
+    """The config names the width. Where it names several, the stored shape tells them apart."""
+    candidates = _declared_bits(module)
+    if not candidates or not candidates <= {4, 8}:
+        raise Unsupported(f"packed integers of {' and '.join(map(str, sorted(candidates))) or 'unstated'} bits")
+    if len(candidates) == 1 and "_shape" not in module.views:
+        return candidates.pop()
+    words = module.matrix("_packed").shape[-1]
+    rows = module.views["_packed"].shape[-2]
+    record = module.record("_shape")
+    for bits in candidates:
+        if record == struct.pack("<2q" if module.dtype("_shape") == INT64 else "<2i", rows, words * 32 // bits):
+            return bits
+    raise module.damaged("_shape is not what the packed values imply")
+
+
+def _check_zero_points_are_stored(module: Module) -> None:
+    declared = declared_weights(module.settings, "int")
+    if declared and not any(weights.get("symmetric", True) for weights in declared):
+        module.view("_zero_point")
+
+
+def with_zero_points(module: Module, reading: Reading) -> Reading:
+    """Adds any that are stored a byte each, in the shape of the scales."""
+    if "_zero_point" not in module.views:
+        return reading
+    decoding = reading.decoding
+    assert decoding.scales is not None
+    dtype = module.view("_zero_point", [INT8, FP8], module.views["_scale"].shape).dtype
+    shape = decoding.scales.shape
+    stored = module.dense("_zero_point", dtype, *shape)
+    # They must carry the offset that the codes carry.
+    zeros = Decoding("int8" if dtype == INT8 else "e4m3", module.output(stored), EXACT, _ONE, (shape[0], shape[1]))
+    decoding = decoding._replace(zeros=module.output(decoded(shape, zeros._replace(offset=decoding.zero))))
+    grids = reading.grids and {**reading.grids, "_zero_point": Grid(stored, *decoding.block)}
+    return reading._replace(decoding=decoding, grids=grids)
+
+
+def _with_packed_zero_points(module: Module, reading: Reading, bits: int) -> Reading:
+    """A word holds those of several rows."""
+    decoding, per_word = reading.decoding, 32 // bits
+    assert decoding.scales is not None
+    rows, groups = decoding.scales.shape
+    stored = module.view("_zero_point", shape=(blocks_in(rows, per_word), groups))
+    padded = decoded((stored.shape[0] * per_word, groups), Decoding(f"uint{bits}-down", module.output(stored), EXACT))
+    down, across = decoding.block
+    grids = reading.grids and {**reading.grids, "_zero_point": Grid(stored, down * per_word, across)}
+    return reading._replace(decoding=decoding._replace(zeros=module.output(padded.narrow(0, 0, rows))), grids=grids)
+
+
+def _by_group_indices(module: Module, reading: Reading, bits: int) -> Reading:
+    """A decoding has group indices for rows alone, so it decodes the transpose."""
+    decoding = reading.decoding
+    down, size = decoding.block
+    if reading.stack or down != 1:
+        raise Unsupported("group indices for stacked experts or for blocks")
+    rows, columns = reading.shape
+    decoding = decoding._replace(
+        code=f"uint{bits}-down",
+        codes=module.output(transposed(module.views["_packed"])),
+        scales=_transposed(decoding.scales),
+        zeros=_transposed(decoding.zeros),
+        block=(size, 1),
+        groups=module.group_indices("_g_idx", columns, size),
+    )
+    return reading._replace(shape=(columns, rows), decoding=decoding, transposed=True, grids=None)
+
+
+def _transposed(matrix: Output | None) -> Output | None:
+    return matrix and Output.of(matrix.key, transposed(matrix.view()))

@@ -1,0 +1,77 @@
+"""What a quantization scheme is. Each is one object, listed in schemes.py."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastconv.io.dtypes import DType
+from fastconv.io.view import Shape, dense_view
+from fastconv.planning.plan import ErrorBound, Output, Quantization, Statistic
+from fastconv.quant.module import Module, Reading, Settings
+
+
+class Scheme:
+    """How weights are stored under it, how such a checkpoint is recognised, and how far off they may be.
+
+    A scheme that is only read, or only written, leaves the other half alone.
+    """
+
+    name: str
+    error: ErrorBound
+
+    # Writing.
+
+    rows = 1  # With `columns`, the weights that share a scale.
+    columns = 0  # None: a whole row.
+    statistic: Statistic | None = None  # What a first pass must find out about the weights.
+
+    def fits(self, shape: Shape) -> bool:
+        return 0 not in shape and shape[-2] % self.rows == 0 and shape[-1] % (self.columns or 1) == 0
+
+    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
+        """The tensors that are stored for a weight.
+
+        keep: The columns of a tensor-parallel rank, if a scale serves whole rows.
+        measured: The result of the first pass.
+        """
+        raise NotImplementedError
+
+    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
+        """The `quantization_config`. Loaders leave alone the modules that are named or that match `pattern`."""
+        raise NotImplementedError
+
+    # Reading. The keys of a weight's stored tensors are a common stem and a suffix each.
+
+    suffixes: Sequence[str] = ()  # All that may be there.
+    mark = ""  # The one by which a weight is found.
+    weight_suffix = ""  # That of the dequantized weight.
+    movable = False  # Whether a weight can go into another layout without being dequantized.
+
+    def is_announced(self, settings: Settings) -> bool:
+        """Whether a checkpoint with this `quantization_config` may hold such weights."""
+        return False
+
+    def unsupported(self, settings: Settings) -> str | None:
+        """What the settings ask for that `read` does not do."""
+        return None
+
+    def holds(self, module: Module) -> bool:
+        """Tells it from other schemes that the same settings announce, by suffixes and dtypes alone."""
+        return True
+
+    def read(self, module: Module) -> Reading:
+        raise NotImplementedError
+
+    def rejoined(self, key: str, shape: Shape, grids: Mapping[str, Output], sources: Sequence[Module]) -> list[Output]:
+        """The tensors that are stored for a weight which was cut or joined, given its grids by suffix."""
+        return list(grids.values())
+
+
+def product(quantization: Quantization, index: int, suffix: str, dtype: DType, *shape: int) -> Output:
+    """One result of a quantization."""
+    return Output(quantization.weights.key + suffix, dtype, shape, (), (quantization, index))
+
+
+def constant(key: str, dtype: DType, data: bytes) -> Output:
+    return Output.of(key, dense_view(data, 0, dtype, (len(data) // dtype.size,)))
