@@ -1,4 +1,4 @@
-"""The record beats a format's own settings. This finds those that someone has changed since it was written."""
+"""A given config, or else the record, beats a format's own settings. This finds those that it contradicts."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
+from fastconv.families.settings import HARMLESS
 from fastconv.formats.base import Checkpoint, Format, Notes, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
@@ -29,10 +30,7 @@ def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Location,
     origin = checkpoint.config_origin
     try:
         if checkpoint.settings:
-            # A format holds only some settings, so they are compared with what it would write, not with the record.
-            model, options = describe(checkpoint.config, RECORD), format.parsed_options({}, reading=False)
-            target = Target(model, model.config, BF16, checkpoint.layout, options, {}, None, Notes())
-            own, recorded = format.comparable_settings(checkpoint.settings, target)
+            own, recorded = _comparable(format, checkpoint)
         elif checkpoint.settings is None and (folder / CONFIG).exists():
             own, recorded = _own_config(folder / CONFIG, checkpoint.config), checkpoint.config
         else:
@@ -40,15 +38,44 @@ def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Location,
     except FastconvError as error:
         notes.warnings.append(f"{RECORD} is used instead of {origin}, which could not be compared with it: {error}")
         return {}
-    edits = {
+    edits = _edits(own, recorded)
+    if edits:
+        notes.warnings.append(f"{origin} disagrees with {RECORD}, which wins: {_described(edits)}. {_ADVICE}")
+    return edits
+
+
+def warn_of_overruled(format: Format, checkpoint: Checkpoint, given: str, notes: Notes) -> None:
+    """For a config that the user gave, from `given`. It may well set token ids and the like, so those do not count."""
+    if not checkpoint.settings:
+        return
+    origin = checkpoint.config_origin
+    try:
+        edits = _edits(*_comparable(format, checkpoint))
+    except FastconvError as error:
+        notes.warnings.append(f"{given} is used instead of {origin}, which could not be compared with it: {error}")
+        return
+    edits = {name: edit for name, edit in edits.items() if name not in HARMLESS}
+    if edits:
+        notes.warnings.append(f"{origin} disagrees with {given}, which wins: {_described(edits)}.")
+
+
+def _comparable(format: Format, checkpoint: Checkpoint) -> tuple[Config, Config]:
+    """A format holds only some settings, so they are compared with what it would write, not with the config."""
+    model, options = describe(checkpoint.config, "the config"), format.parsed_options({}, reading=False)
+    target = Target(model, model.config, BF16, checkpoint.layout, options, {}, None, Notes())
+    return format.comparable_settings(checkpoint.settings or {}, target)
+
+
+def _edits(own: Config, recorded: Config) -> dict[str, Edit]:
+    return {
         name: Edit(value, recorded.get(name))
         for name, value in own.items()
         if name not in _BOOKKEEPING and repr(value) != repr(recorded.get(name)) and value != recorded.get(name)
     }
-    if edits:
-        fields = "; ".join(f"{name} is {edit.own!r} instead of {edit.recorded!r}" for name, edit in edits.items())
-        notes.warnings.append(f"{origin} disagrees with {RECORD}, which wins: {fields}. {_ADVICE}")
-    return edits
+
+
+def _described(edits: dict[str, Edit]) -> str:
+    return "; ".join(f"{name} is {edit.own!r} instead of {edit.recorded!r}" for name, edit in edits.items())
 
 
 def _own_config(path: Location, recorded: Config) -> Config:

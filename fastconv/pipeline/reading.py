@@ -18,7 +18,7 @@ from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.view import Deflated, File
-from fastconv.pipeline.edited_settings import Edit, overruled_settings
+from fastconv.pipeline.edited_settings import Edit, overruled_settings, warn_of_overruled
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
@@ -47,6 +47,7 @@ class Opened:
     root: Path | None = None
     edits: Mapping[str, Edit] = field(default_factory=dict)
     shards: Sequence[Shard] = ()
+    compare: Compare | None = None
 
     @property
     def files(self) -> set[Path]:
@@ -92,7 +93,9 @@ def open_checkpoint(
     opened = open_stored(format, checkpoint, source, record, dtype, folder)
     if recalled:
         opened = replace(opened, edits=overruled_settings(format, found, folder, source.notes))
-    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards)
+    elif origin is not None:
+        warn_of_overruled(format, found, origin, source.notes)
+    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards, compare=compare)
 
 
 def open_stored(

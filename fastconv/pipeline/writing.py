@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import prod
 from typing import Any
@@ -13,7 +13,7 @@ from fastconv.formats.base import Format, Notes, Options, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files, side_files
-from fastconv.io.dtypes import DType
+from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
 from fastconv.pipeline.quantizing import Measure, Quantizer, settings_files
 from fastconv.pipeline.reading import Opened
@@ -26,8 +26,9 @@ from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap
-from fastconv.planning.plan import Document, EqualityCheck, OutputFile, TensorFile
+from fastconv.planning.plan import Document, EqualityCheck, Output, OutputFile, TensorFile
 from fastconv.planning.replicas import within_share
+from fastconv.planning.shift import may_round
 from fastconv.planning.table import Table
 from fastconv.quant.module import Unsplittable
 from fastconv.quant.scheme import Scheme
@@ -184,11 +185,25 @@ def plan_tensors(
         notes.warnings.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
     if ranks is None:
         _note_left_out(weights.model, table, format, notes)
+    if ranks is None and request.dtype is None:
+        _warn_of_rounded_shifts(opened, outputs.values())
     dtype = composer.main_dtype
     config = quantizer.config(weights.model.config_as_written(dtype), dtype)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
     return target
+
+
+def _warn_of_rounded_shifts(opened: Opened, ranks: Iterable[Sequence[Output]]) -> None:
+    if opened.compare is None:
+        return
+    narrowed = [output for outputs in ranks for output in outputs if may_round(output)]
+    rounded = [output.key for output in narrowed if not opened.compare([(output._replace(dtype=FP32), output)])]
+    if rounded:
+        opened.notes.warnings.append(
+            f"{listed(list(dict.fromkeys(rounded)))} is rounded: one format stores this norm's weight less 1, and "
+            "its dtype cannot hold every result. --dtype fp32 keeps them."
+        )
 
 
 def _note_left_out(model: Model, table: Table, format: Format, notes: Notes) -> None:

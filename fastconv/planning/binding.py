@@ -220,6 +220,7 @@ def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
 def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
     row = slot.row
     for start, view in stored.chunks:
+        dtype = view.dtype
         if row.shift:
             view = shifted(Output.of(slot.key, view), -row.shift)
         for placed in rank_map.placements(row, start, view.shape, view.strides):
@@ -231,12 +232,12 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
                 _expect_generated(weights, piece, generated(row, rank_map.part(row, placed.part)))
                 continue
             id = rank_map.tensor(slot, placed)
-            tensor = weights.tensors.setdefault(id, Tensor(view.dtype))
+            tensor = weights.tensors.setdefault(id, Tensor(dtype))
             first = tensor.pieces.setdefault(piece.box, piece)
-            if view.dtype != tensor.dtype and (first is piece or check_replicas):
+            if dtype != tensor.dtype and (first is piece or check_replicas):
                 other = next(iter(tensor.pieces.values()))
                 raise FastconvError(
-                    f"{stored.origin}: {slot.key} is {view.dtype}, but in {other.origin} it is {other.dtype}. "
+                    f"{stored.origin}: {slot.key} is {dtype}, but in {other.origin} it is {tensor.dtype}. "
                     "Check that the files belong together."
                 )
             if check_replicas and first is not piece and first.view != piece.view:

@@ -82,7 +82,9 @@ class Composer:
             if stack.placed.part == ZEROS:
                 copies += _zeros(stack, dtype)
         output = Output(slot.key, dtype, rank_map.shape(slot.row), tuple(copies))
-        return Output.of(slot.key, shifted(output, slot.row.shift)) if slot.row.shift else output
+        if slot.row.shift:
+            return Output.of(slot.key, shifted(output, slot.row.shift))._replace(dtype=dtype)
+        return output
 
     def _untied(self, part: str) -> str:
         return self.weights.model.ties.get(part, part)

@@ -62,7 +62,10 @@ def test_writes_what_megatron_saved(variant, tmp_path):
     assert_valid_zips(tmp_path)
     assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "10"
     got, want = (vars(load_torch(min(f.rglob("*.pt")))["args"]) for f in (tmp_path, variant.folder))
-    assert {name for name in got if got[name] != want.get(name)} <= {"norm_epsilon", "transformer_impl"}
+    free = {"norm_epsilon", "apply_layernorm_1p", "transformer_impl"}
+    if want.get("moe_router_score_function") == "sigmoid":
+        free.add("moe_router_pre_softmax")
+    assert {name for name in got if got[name] != want.get(name)} <= free
 
 
 @pytest.mark.parametrize("variant", variants("megatron"))

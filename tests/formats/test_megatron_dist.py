@@ -25,8 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 HF, SAVED = DATA / "megatron-mixtral/hf", DATA / "megatron-mixtral/dist-tp1pp2ep2"
 STEP = "iter_0000010"
-FINAL_NORM_STATE = "decoder.final_layernorm._extra_state/shard_0_1"  # Only Transformer Engine saves it.
 FC2 = "decoder.layers.mlp.experts.experts.linear_fc2.weight"
+TE_ONLY = {
+    "decoder.final_layernorm._extra_state/shard_0_1",
+    *(f"decoder.layers.self_attention.core_attention._extra_state/shard_{layer}_2" for layer in range(2)),
+}
 
 
 def index_of(folder):
@@ -55,7 +58,7 @@ def test_writes_the_tensors_that_megatron_saved_whatever_the_layout(layout, tmp_
 
     assert_same_tensors(global_tensors(tmp_path / "release"), global_tensors(SAVED / STEP))
     got, want = (index_of(folder).state_dict_metadata for folder in (tmp_path / "release", SAVED / STEP))
-    assert set(got) == {key for key in want if not key.startswith("rng_state")} | {FINAL_NORM_STATE}
+    assert set(got) == {key for key in want if not key.startswith("rng_state")} | TE_ONLY
     assert all(chunk.sizes[:2] == (1, 1) for chunk in got[FC2].chunks)
 
 

@@ -10,7 +10,18 @@ from tests.support.checkpoints import DATA, edit_json, load_torch, read_json
 from tests.support.golden import variants
 from tests.support.models import write_llama
 
-FORMATS = ("hf", "meta", "nanotron", "megatron", "megatron-dist", "rtp-llm", "vllm", "torchtune", "mindspeed-mm")
+FORMATS = (
+    "hf",
+    "meta",
+    "mistral",
+    "nanotron",
+    "megatron",
+    "megatron-dist",
+    "rtp-llm",
+    "vllm",
+    "torchtune",
+    "mindspeed-mm",
+)
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 UNUSUAL = [
     {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "eos_token_id": [2, 3], "note": float("nan")},
@@ -33,6 +44,7 @@ def edit(folder, name, **changes):
     [
         ("meta", "params.json", {"rope_theta": 5e5}, "rope_theta is 500000.0 instead of 10000.0"),
         ("meta", "params.json", {"use_scaled_rope": True}, "use_scaled_rope is True instead of False"),
+        ("mistral", "params.json", {"sliding_window": 7}, "sliding_window is 7 instead of None"),
         ("nanotron", "model_config.json", {"rms_norm_eps": 0.5}, "rms_norm_eps is 0.5 instead of 1e-06"),
         ("megatron", "release/mp_rank_00/model_optim_rng.pt", {"rotary_base": 500000}, "rope_theta is 500000"),
         ("megatron", "release/mp_rank_00/model_optim_rng.pt", {"window_size": (6, 0)}, "window_size is (6, 0)"),
@@ -52,7 +64,8 @@ def test_an_edit_that_the_record_overrules_is_named(to, name, changes, text, tmp
 
     assert name in warning and text in warning and "--config" in warning
     assert read_json(tmp_path / "out/config.json") == read_json(folder / "fastconv.json")["config"]
-    assert not fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
+    given = fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
+    assert [text in warning for warning in given] == ([] if name == "config.json" else [True])
 
 
 def assert_every_format_reads_back_in_silence(source, tmp_path):

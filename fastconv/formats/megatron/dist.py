@@ -61,8 +61,8 @@ _BACKENDS = {
     "common_backend_version": 1,
 }
 _NUMBERED_LAYER = LAYERS + "{layer}."
-# The keys of the modules that have an extra state: all linear layers, and Transformer Engine's norms and attention.
-_STATEFUL = re.compile(r"(.*(?:\.linear_\w+|_proj|norm|core_attention))\.(?:weight(?:\.\w+)?|softmax_offset)")
+# The weights of the modules that have an extra state: all linear layers, and Transformer Engine's norms.
+_STATEFUL = re.compile(r"(.*(?:\.linear_\w+|_proj|norm))\.weight(?:\.\w+)?")
 _OPTIMIZER = ("optimizer.", "chained_")
 
 
@@ -181,11 +181,16 @@ def _read_common(folder: Location, index: Index, files: Mapping[str, File]) -> t
 def _extra_state_names(whole: RankMap) -> Iterator[str]:
     """One for each module, at each of its places along the axes that are stacked."""
     for slot in whole.slots():
-        if match := _STATEFUL.fullmatch(slot.key):
-            spans = _stacked_spans(whole, slot.row) or [range(1)]
-            shape = ".".join(str(len(span)) for span in spans)
-            for place in product(*spans):
-                yield f"{match[1]}._extra_state/shard_{'.'.join(map(str, place))}_{shape}"
+        match = _STATEFUL.fullmatch(slot.key)
+        if match is None:
+            continue
+        modules = [match[1]]
+        if match[1].endswith(".linear_proj"):  # Transformer Engine's attention has one too, but no weight.
+            modules.append(match[1].replace(".linear_proj", ".core_attention"))
+        spans = _stacked_spans(whole, slot.row) or [range(1)]
+        shape = ".".join(str(len(span)) for span in spans)
+        for module, place in product(modules, product(*spans)):
+            yield f"{module}._extra_state/shard_{'.'.join(map(str, place))}_{shape}"
 
 
 def _stacked_spans(rank_map: RankMap, row: Row) -> list[range]:
