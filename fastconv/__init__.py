@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastconv import ops
     from fastconv.api import Report, convert, plan
     from fastconv.families import blocks
+    from fastconv.lazy_tensors.block import lazy
     from fastconv.loading import convert_state_dict, load, load_into, stream
     from fastconv.pipeline.writing import Plan
     from fastconv.planning.table import Drop, Row
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Drop", "FastconvError", "Plan", "Report", "Row", "SystemFailure", "__version__", "blocks", "convert",
-    "convert_state_dict", "load", "load_into", "ops", "plan", "register", "stream",
+    "convert_state_dict", "lazy", "load", "load_into", "ops", "plan", "register", "stream",
 ]  # fmt: skip
 
 # Each is imported on first use: some need torch, and the command sets up its signal handling first.
 _MODULES = {
     "api": ("Report", "convert", "plan"),
     "pipeline.writing": ("Plan",),
+    "lazy_tensors.block": ("lazy",),
     "loading": ("convert_state_dict", "load", "load_into", "stream"),
     "planning.table": ("Drop", "Row"),
     "registration": ("register",),

@@ -22,6 +22,7 @@ LAYERS = [
     "verify",
     "api",
     "loading ops registration",
+    "lazy_tensors",
     "__init__",
     "integrations bench",
     "cli",

@@ -41,13 +41,15 @@ def survey(table: Table, headers: Headers) -> Survey:
     # Looking keys up with their numbers blanked spares compiling an expression for each row of each family.
     candidates = defaultdict(list)
     for row in table.rows:
-        candidates[_NUMBER_OR_FIELD.sub("#", row.key)].append((row, _NUMBER_OR_FIELD.findall(row.key)))
+        # A model without a table has a row for each tensor, thousands of which may differ only in their numbers.
+        name = _NUMBER_OR_FIELD.sub("#", row.key) if "{" in row.key else row.key
+        candidates[name].append((row, _NUMBER_OR_FIELD.findall(row.key)))
     shapes: dict[Row, Counter[Shape]] = defaultdict(Counter)
     counts, known = [], 0
     for chunk in headers.chunks:
         values: dict[str, set[int]] = defaultdict(set)
         for key, shape in chunk.items():
-            for row, expected in candidates.get(_NUMBER_OR_FIELD.sub("#", key), ()):
+            for row, expected in candidates.get(key) or candidates.get(_NUMBER_OR_FIELD.sub("#", key), []):
                 if (position := _position(expected, _NUMBER_OR_FIELD.findall(key))) is not None:
                     shapes[row][shape] += 1
                     known += fits_axes(row, shape)

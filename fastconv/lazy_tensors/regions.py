@@ -1,0 +1,67 @@
+"""Which part of its storage a torch tensor shows, and a way to handle tensors without being intercepted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from math import prod
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from fastconv.planning.slicing import Window
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def unwatched(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Runs a function as if every tensor were a plain one: below modes, subclasses and autograd."""
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        internals = torch._C
+        with (
+            internals.DisableTorchFunction(),
+            internals._DisableTorchDispatch(),
+            internals._AutoDispatchBelowADInplaceOrView(),
+        ):
+            return function(*args, **keywords)
+
+    return call
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is just its storage's elements. A `DTensor` or a sparse one hides others."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+class Region(NamedTuple):
+    dtype: torch.dtype
+    window: Window
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Region:
+        return cls(tensor.dtype, Window(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.window)
+
+    def in_bytes(self) -> Window:
+        offset, shape, strides = self.window
+        size = self.dtype.itemsize
+        return Window(offset * size, (*shape, size), (*[stride * size for stride in strides], 1))
+
+    def without_repeats(self) -> Region:
+        """Undoes broadcasting."""
+        offset, shape, strides = self.window
+        counts = tuple(count if stride else min(count, 1) for count, stride in zip(shape, strides, strict=True))
+        return Region(self.dtype, Window(offset, counts, strides))
+
+    def contains(self, other: Region) -> bool:
+        """Whether this region, which must be nested, surely holds every byte of the other."""
+        mine, theirs = self.in_bytes(), other.in_bytes()
+        has_gaps = mine.end - mine.offset > prod(mine.shape)
+        return mine == theirs or (not has_gaps and mine.offset <= theirs.offset and theirs.end <= mine.end)

@@ -1,0 +1,234 @@
+"""A tensor that holds no data, and what each kind of operator does with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from fastconv.lazy_tensors.contents import Contents
+from fastconv.lazy_tensors.operators import Need, Operator, need_of, written_by
+from fastconv.lazy_tensors.reader import Reader, Recipe
+from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
+from fastconv.planning.plan import Copy, Output
+from fastconv.planning.slicing import Window
+
+Keywords = dict[str, Any]
+Run = Callable[[Operator, Sequence[Any], Keywords], Any]  # Runs an operator on tensors none of which is lazy.
+
+COPY = torch.ops.aten.copy_.default
+_ENGINES = ("cpu", "cuda")
+DEVICE = torch.ops.prim.device.default
+
+
+class LazyTensor(torch.Tensor):
+    """A meta tensor that names another device. So torch itself works out the shape and strides of every view, and
+    refuses `parameter.data = tensor` where no guard sees it, which would leave the parameter without memory.
+    """
+
+    contents: Contents
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Operator, types: object, args: Sequence[Any] = (), keywords: Keywords | None = None
+    ) -> Any:
+        """Reached only where no guard is watching, in another thread or after the block. So nothing is put off."""
+        if operator is DEVICE:
+            return args[0].device
+        keywords = keywords or {}
+        tree_map_only(cls, lambda tensor: tensor.contents.reader.before_unwatched_use(), (args, keywords))
+        if need_of(operator) is Need.PARTS:
+            return operator.decompose(*args, **keywords)
+        if operator is COPY and _copied(args[0], args[1]):
+            return args[0]
+        return operate(operator, args, keywords, lambda operator, args, keywords: operator(*args, **keywords))
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.contents.device
+
+    def shared(self) -> torch.Tensor:
+        """A plain tensor with the same memory, which is read now."""
+        return self.contents.to_share(Region.of(self))
+
+    @unwatched
+    def become(self, plain: torch.Tensor) -> None:
+        contents = Contents(self.contents.reader, self.contents.recipe, plain.device, plain.untyped_storage())
+        storage = torch.empty(plain.untyped_storage().nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
+        torch.Tensor.data.__set__(self, _wrapped(Region.of(plain).on(storage), contents))  # type: ignore[attr-defined]
+        self.contents = contents
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self.become(value.shared() if isinstance(value, LazyTensor) else value)
+        elif name == "_is_param":
+            # How `Parameter(tensor)` ends for a subclass, on an alias of its own. A model needs a real one.
+            parameter = torch.nn.Parameter(self.shared(), self.requires_grad)
+            torch.utils.swap_tensors(self, parameter)  # type: ignore[no-untyped-call]
+        else:
+            super().__setattr__(name, value)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyTensor(from {self.contents.recipe.output.key}, {list(self.shape)}, {self.dtype}, {self.device})"
+
+
+def _forward(names: str, plain: Callable[[Contents, Region], torch.Tensor]) -> None:
+    """These methods go to the memory without an operator, so they are run on a plain tensor."""
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **keywords: getattr(plain(self.contents, Region.of(self)), name)(*args, **keywords)
+
+    for name in names.split():
+        setattr(LazyTensor, name, forwarded(name))
+
+
+_forward("item tolist __bool__ __complex__ __float__ __format__ __index__ __int__", Contents.to_read)
+_forward(
+    "_typed_storage apply_ as_subclass const_data_ptr data_ptr map2_ map_ numpy share_memory_ storage untyped_storage "
+    "__array__ __deepcopy__ __dlpack__ __reduce_ex__",
+    Contents.to_share,
+)
+
+
+def lazy_tensor(reader: Reader, output: Output) -> LazyTensor:
+    contents = Contents(reader, Recipe(output), reader.device)
+    return _new(contents, Window.dense(output.shape))
+
+
+@unwatched
+def _new(contents: Contents, window: Window) -> LazyTensor:
+    return _wrapped(_meta_tensor(window, contents.recipe.dtype), contents)
+
+
+@lru_cache(maxsize=1024)
+def _meta_tensor(window: Window, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty_strided(window.shape, window.strides, dtype=dtype, device="meta")
+
+
+def _wrapped(meta: torch.Tensor, contents: Contents) -> LazyTensor:
+    tensor = torch.Tensor._make_subclass(LazyTensor, meta, dispatch_device=True)
+    vars(tensor)["contents"] = contents
+    return tensor
+
+
+def recipe_for_copy(target: torch.Tensor, source: torch.Tensor) -> Recipe | None:
+    """What `target.copy_(source)` writes. None unless the source is lazy and a reader can fill the target."""
+    if not isinstance(source, LazyTensor) or not is_plain(target) or target.is_conj() or target.is_neg():
+        return None
+    if not (target.is_contiguous() or Region.of(target).window.is_nested):
+        return None
+    spread = source if source.shape == target.shape else source.expand(target.shape)
+    recipe = source.contents.recipe_for(Region.of(spread))
+    if target.is_meta:  # Nothing is read for it, whatever the recipe.
+        return source.contents.recipe
+    return recipe.cast(target.dtype) if recipe is not None and (target.is_cpu or target.is_cuda) else None
+
+
+@unwatched
+def _copied(target: torch.Tensor, source: LazyTensor) -> bool:
+    recipe = recipe_for_copy(target, source)
+    if recipe is not None and not target.is_meta:
+        source.contents.reader.fill([(recipe, target)])
+    return recipe is not None
+
+
+def operate(operator: Operator, args: Sequence[Any], keywords: Keywords, run: Run) -> Any:
+    """Runs an operator of which some argument is lazy. The result is lazy if it can be."""
+    need = need_of(operator)
+    if need is Need.VIEW and isinstance(args[0], LazyTensor):
+        return lazy_view(operator, args, keywords)
+    if need is Need.SHAPE and isinstance(args[0], LazyTensor):
+        device = keywords.get("device") or args[0].device
+        return operator(_look_alike(args[0]), *args[1:], **{**keywords, "device": device})
+    if need is Need.CLONE and (clone := _clone(args[0], keywords)) is not None:
+        return clone
+    if need is Need.JOIN and (joined := _join(operator, *args, **keywords)) is not None:
+        return joined
+    return _on_plain_tensors(operator, args, keywords, run)
+
+
+@unwatched
+def lazy_view(function: Callable[..., Any], args: Sequence[Any], keywords: Keywords) -> Any:
+    base, result = args[0], function(*args, **keywords)
+    if result is base:  # As from `squeeze_`.
+        return base
+    if isinstance(result, torch.Tensor):
+        return _wrapped(result, base.contents)
+    return type(result)(_wrapped(view, base.contents) for view in result)
+
+
+@unwatched
+def _look_alike(tensor: torch.Tensor) -> torch.Tensor:
+    """For torch to choose a result's strides by, which it does otherwise on the meta device. It is never touched."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+
+@unwatched
+def _clone(source: LazyTensor, keywords: Keywords) -> torch.Tensor | None:
+    region, dtype = Region.of(source), keywords.get("dtype") or source.dtype
+    device = keywords.get("device") or source.device
+    places = Region.of(torch.empty_like(_look_alike(source), memory_format=keywords.get("memory_format"))).window
+    if device.type == "meta":
+        return torch.empty_strided(places.shape, places.strides, dtype=dtype, device=device)
+    if device.type not in _ENGINES or keywords.get("pin_memory") or keywords.get("layout") not in (None, torch.strided):
+        return None
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    recipe = source.contents.recipe_for(region, places)
+    return None if recipe is None else _new(Contents(source.contents.reader, recipe.cast(dtype), device), places)
+
+
+@unwatched
+def _join(operator: Operator, parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
+    """Loaders often fuse whole tensors, and only then take their share."""
+    lazy = [part for part in parts if isinstance(part, LazyTensor)]
+    if len(lazy) < len(parts) or any(part.dim() > 3 for part in lazy):  # Those may be joined channels last.
+        return None
+    views = [part.unsqueeze(dim) for part in parts] if operator is torch.ops.aten.stack.default else parts
+    if not all(-view.dim() <= dim < view.dim() for view in views):
+        return None
+    dim %= views[0].dim()
+    if len({(view.shape[:dim], view.shape[dim + 1 :], view.dim()) for view in views}) > 1:
+        return None
+    whole = Window.dense((*views[0].shape[:dim], sum(view.shape[dim] for view in views), *views[0].shape[dim + 1 :]))
+    copies: list[Copy] = []
+    kinds, offset = set(), 0
+    for part, view in zip(lazy, views, strict=True):
+        recipe = part.contents.recipe_for(Region.of(view), Window(offset, tuple(view.shape), whole.strides))
+        if recipe is None:
+            return None
+        kinds.add((part.contents.reader, part.device, recipe.output.dtype, recipe.casts))
+        copies += recipe.output.copies
+        offset += view.shape[dim] * whole.strides[dim]
+    if len(kinds) > 1:
+        return None
+    [(reader, device, dtype, casts)] = kinds
+    output = Output(lazy[0].contents.recipe.output.key, dtype, whole.shape, tuple(copies))
+    return _new(Contents(reader, Recipe(output, casts), device), whole)
+
+
+def _on_plain_tensors(operator: Operator, args: Sequence[Any], keywords: Keywords, run: Run) -> Any:
+    written = {id(tensor) for tensor in written_by(operator, args, keywords)}
+    changed: list[tuple[LazyTensor, torch.Tensor]] = []
+
+    def plain(tensor: LazyTensor) -> torch.Tensor:
+        if id(tensor) not in written:
+            needs_storage = need_of(operator) is Need.STORAGE
+            return tensor.shared() if needs_storage else tensor.contents.to_read(Region.of(tensor))
+        # An `out` argument may be resized, and so take in more of its storage.
+        in_place = need_of(operator) is Need.VALUES and len(args) > 0 and tensor is args[0]
+        changed.append((tensor, tensor.contents.to_write(Region.of(tensor)) if in_place else tensor.shared()))
+        return changed[-1][1]
+
+    result = run(operator, *tree_map_only(LazyTensor, plain, (args, keywords)))
+    for tensor, stand_in in changed:
+        if need_of(operator) is Need.STORAGE or Region.of(tensor) != Region.of(stand_in):
+            tensor.become(stand_in)
+    originals = {id(stand_in): tensor for tensor, stand_in in changed}
+    return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if changed else result
