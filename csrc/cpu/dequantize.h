@@ -12,11 +12,51 @@ namespace {
 
 constexpr int64_t kDecodedRun = 1024;
 
+// Rounds floats that are neither too large nor NaN. Returns the largest magnitude, which shows if they were.
+template <class To>
+FASTCONV_INLINE int32_t narrow_ordinary(char* __restrict dst, const float* __restrict weights,
+                                        int64_t count) {
+  using Bits = typename To::Bits;
+  int32_t largest = 0;
+  int64_t i = 0;
+#ifdef __AVX2__
+  if constexpr (sizeof(Bits) == 2) {
+    typedef int32_t Lanes __attribute__((vector_size(32)));
+    Lanes sizes = {};
+    for (; i + 16 <= count; i += 16) {
+      const Lanes a = load<Lanes>(weights + i), b = load<Lanes>(weights + i + 8);
+      sizes = at_least(at_least(a & 0x7FFFFFFF, b & 0x7FFFFFFF), sizes);
+      if constexpr (std::is_same_v<To, F16>) {
+        store(dst + 2 * i, _mm256_cvtps_ph(__m256(a), _MM_FROUND_TO_NEAREST_INT));
+        store(dst + 2 * i + 16, _mm256_cvtps_ph(__m256(b), _MM_FROUND_TO_NEAREST_INT));
+      } else {
+        // All low halves in one vector and all high halves in another, so that 16 are rounded at once.
+        const __m256i apart =
+            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+        const __m256i x = _mm256_shuffle_epi8(__m256i(a), apart), y = _mm256_shuffle_epi8(__m256i(b), apart);
+        const __m256i low = _mm256_unpacklo_epi64(x, y), high = _mm256_unpackhi_epi64(x, y);
+        // low + 0x7FFF + odd carries into the high half just if low | odd exceeds 0x8000.
+        const __m256i rest = (low | (high & _mm256_set1_epi16(1))) ^ _mm256_set1_epi16(-0x8000);
+        const __m256i rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(rest, __m256i{}));
+        store(dst + 2 * i, _mm256_permute4x64_epi64(rounded, 0xD8));
+      }
+    }
+    for (int lane = 0; lane < 8; ++lane) largest = at_least(sizes[lane], largest);
+  }
+#endif
+  for (; i < count; ++i) {
+    largest = at_least(magnitude(as_bits(weights[i])), largest);
+    store(dst + i * sizeof(Bits), Bits(To::narrow(as_bits(weights[i]))));
+  }
+  return largest;
+}
+
 // Rounds floats to an element, and returns the fault bits.
 uint32_t narrow_run(char* __restrict dst, const float* __restrict weights, int64_t count, Element to) {
   return with_format(to, [&](auto format) {
     using To = decltype(format);
     uint32_t faults = 0;
+    if (narrow_ordinary<To>(dst, weights, count) < To::kOverflow) return faults;
     for (int64_t i = 0; i < count; ++i)
       store(dst + i * sizeof(typename To::Bits), narrowed<To>(weights[i], faults));
     return faults;
@@ -35,13 +75,25 @@ void scale_run(const Dequantize& step, RowScales row, int64_t column, int64_t co
       values[i] = formula.weight(values[i], zeros ? zeros[i] : formula.zero, scales[i]);
     return;
   }
-  int64_t end = step.block.columns - start % step.block.columns;
-  for (int64_t block = 0, i = 0; i < count; ++block, end += step.block.columns) {
+  const int64_t size = step.block.columns;
+  const bool only_scales =
+      !zeros && !formula.divides && formula.factor == 1 && as_bits(formula.offset) == 1u << 31;
+  if (only_scales && (size | start | count) % 16 == 0) {  // The usual case, with the shortest loop.
+    const Vector<float> zero = broadcast(formula.zero);
+    for (int64_t i = 0, left = size - start % size; i < count; i += 16) {
+      const Vector<float> scale = broadcast(*scales);
+      for (int64_t j = i; j < i + 16; j += kFloats)
+        store(values + j, (load<Vector<float>>(values + j) - zero) * scale);
+      left -= 16;
+      scales += left == 0;
+      left = left == 0 ? size : left;
+    }
+    return;
+  }
+  for (int64_t block = 0, i = 0, end = size - start % size; i < count; ++block, end += size) {
     const float scale = scales[block], zero = zeros ? zeros[block] : formula.zero;
-    const int64_t stop = smaller(end, count);
-    for (; i + kFloats <= stop; i += kFloats)
-      store(values + i, formula.weight(load<Vector<float>>(values + i), broadcast(zero), broadcast(scale)));
-    for (; i < stop; ++i) values[i] = formula.weight(values[i], zero, scale);
+    for (const int64_t stop = smaller(end, count); i < stop; ++i)
+      values[i] = formula.weight(values[i], zero, scale);
   }
 }
 
@@ -61,6 +113,7 @@ FASTCONV_INLINE int64_t decode_nibbles(const Dequantize& step, const char* cells
     table[code] = C::value(code, reinterpret_cast<const float*>(step.table));
   constexpr auto lanes = std::make_index_sequence<kFloats>{};
   int64_t i = 0;
+#pragma GCC unroll 4
   for (; i + kFloats <= count; i += kFloats) {
     Vector<uint32_t> fields;
     if constexpr (C::kCell.rows > 1) {
@@ -73,6 +126,23 @@ FASTCONV_INLINE int64_t decode_nibbles(const Dequantize& step, const char* cells
   return i;
 }
 
+// Decodes whole vectors of E4M3 with the CPU's conversion from fp16, if it has one. Returns how many.
+FASTCONV_INLINE int64_t decode_e4m3([[maybe_unused]] const char* codes, [[maybe_unused]] int64_t count,
+                                    [[maybe_unused]] float* __restrict values) {
+  int64_t i = 0;
+#ifdef __AVX2__
+  typedef int16_t Halves __attribute__((vector_size(32)));
+  for (; i + 16 <= count; i += 16) {
+    const Halves code = Halves(_mm256_cvtepi8_epi16(load<__m128i>(codes + i)));
+    // With its exponent in the low 4 of fp16's 5 bits, a code is its value over 256.
+    const __m256i halves = __m256i((code << 7 & ~0x4000) | ((code & 0x7F) == 0x7F));
+    store(values + i, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256);
+    store(values + i + 8, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256);
+  }
+#endif
+  return i;
+}
+
 // `column` must begin a cell.
 template <class C>
 void decode_run(const Dequantize& step, int64_t row, int64_t column, int64_t count,
@@ -82,7 +152,8 @@ void decode_run(const Dequantize& step, int64_t row, int64_t column, int64_t cou
   const char* cells = reinterpret_cast<const char*>(step.codes) + first_cell * cell.bytes;
   const float* table = reinterpret_cast<const float*>(step.table);
   if constexpr (cell.bytes == 1 && C::kBits == 8) {
-    for (int64_t i = 0; i < count; ++i) values[i] = C::value(uint8_t(cells[i]), table);
+    const int64_t done = std::is_same_v<C, E4m3> ? decode_e4m3(cells, count, values) : 0;
+    for (int64_t i = done; i < count; ++i) values[i] = C::value(uint8_t(cells[i]), table);
   } else {
     int64_t i = 0;
     if constexpr (C::kBits == 4 && kFloats >= 8) i = decode_nibbles<C>(step, cells, row, count, values);
@@ -99,9 +170,11 @@ uint32_t dequantize_runs(const Dequantize& step, Decoder* decode) {
     const RowScales scales = scales_of_row(step, row);
     for (int64_t column = 0; column < step.columns; column += kDecodedRun) {
       const int64_t count = smaller(kDecodedRun, step.columns - column);
+      char* dst = reinterpret_cast<char*>(step.dst) + (row * step.columns + column) * width_of(step.to);
+      // Memory delivers the lines of the result while the arithmetic goes on.
+      for (int64_t at = 0; at < count * width_of(step.to); at += kLineBytes) __builtin_prefetch(dst + at, 1);
       decode(step, row, column, count, values);
       if (step.scales) scale_run(step, scales, column, count, values);
-      char* dst = reinterpret_cast<char*>(step.dst) + (row * step.columns + column) * width_of(step.to);
       faults |= narrow_run(dst, values, count, step.to);
     }
   }

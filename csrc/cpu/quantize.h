@@ -5,6 +5,7 @@
 // meanwhile.
 #pragma once
 
+#include "cpu/groups_avx2.h"
 #include "cpu/simd.h"
 #include "schemes/nf4.h"
 
@@ -101,18 +102,66 @@ uint32_t quantize_rows(const Quantize step) {
   return faults;
 }
 
+constexpr int64_t kBatchWeights = 2048;
+
+template <class Q>
+FASTCONV_INLINE void largest_of_groups(const char* src, int64_t count, uint32_t* largest) {
+  constexpr int64_t bytes = Q::kColumns * sizeof(typename Q::Bits);
+  int64_t u = 0;
+#ifdef __AVX2__
+  for (; sizeof(typename Q::Bits) == 2 && u + 8 <= count; u += 8)
+    largest_of_eight<Q::kColumns>(src + u * bytes, largest + u);
+#endif
+  for (; u < count; ++u) largest[u] = largest_size<Q>(src + u * bytes, Q::kColumns, 0);
+}
+
+// Encodes groups, given their stored scales and their factors.
+template <class Q>
+struct GroupEncoder {
+  explicit GroupEncoder(const Quantize&) {}
+
+  FASTCONV_INLINE void operator()(char* dst, const char* src, int64_t groups, const uint32_t*,
+                                  const float* factors) const {
+    constexpr int pairs = Q::kColumns / 2;
+    float spread[kEncodedRun / 2];
+    for (int64_t u = 0; u < groups; ++u) {
+      for (int64_t i = 0; i < pairs; ++i) spread[u * pairs + i] = factors[u];
+    }
+    encode_run<Q>(dst, src, groups * Q::kColumns, [&](int64_t pair) { return spread[pair]; }, 0);
+  }
+};
+
+#ifdef __AVX2__
+template <>
+struct GroupEncoder<Quantizer<Nvfp4, BF16>> {
+  explicit GroupEncoder(const Quantize& step) : thresholds(step.number) {}
+
+  FASTCONV_INLINE void operator()(char* dst, const char* src, int64_t groups, const uint32_t* stored,
+                                  const float* factors) const {
+    int64_t u = 0;
+    for (; u + 4 <= groups; u += 4) thresholds.encode_four(dst + 8 * u, src + 32 * u, stored + u);
+    for (; u < groups; ++u)
+      encode_run<Quantizer<Nvfp4, BF16>>(
+          dst + 8 * u, src + 32 * u, 16, [&](int64_t) { return factors[u]; }, 0);
+  }
+
+  Nvfp4Thresholds<BF16> thresholds;
+};
+#endif
+
 // A batch of groups goes through each stage together, so that their scales are worked out in vectors too.
 template <class Q>
 uint32_t quantize_groups(const Quantize step) {
   constexpr int64_t width = sizeof(typename Q::Bits), size = Q::kColumns;
-  constexpr int64_t kBatch = 2048 / size, kInRun = kEncodedRun / size;
+  constexpr int64_t kBatch = kBatchWeights / size, kInRun = kEncodedRun / size;
+  [[maybe_unused]] const GroupEncoder<Q> encode(step);
   uint32_t faults = 0;
   for (int64_t first = 0; first < step.rows; first += kBatch) {
     const int64_t count = smaller(kBatch, step.rows - first);
     const char* src = reinterpret_cast<const char*>(step.src) + first * size * width;
     uint32_t largest[kBatch], stored[kBatch];
     float factors[kBatch];
-    for (int64_t u = 0; u < count; ++u) largest[u] = largest_size<Q>(src + u * size * width, size, 0);
+    largest_of_groups<Q>(src, count, largest);
     for (int64_t u = 0; u < count; ++u) {
       const Scaling scaling = Q::scaling(largest[u], step.number, faults);
       stored[u] = scaling.stored;
@@ -121,15 +170,10 @@ uint32_t quantize_groups(const Quantize step) {
     for (int64_t u = 0; u < count; ++u) store_scale<Q>(step, first + u, {stored[u], 0});
     if constexpr (Q::kCodeBits > 0) {
       for (int64_t done = 0; done < count; done += kInRun) {
-        const int64_t groups = smaller(kInRun, count - done);
-        float spread[kEncodedRun / 2];
-        for (int64_t u = 0; u < groups; ++u) {
-          for (int64_t i = 0; i < size / 2; ++i) spread[u * size / 2 + i] = factors[done + u];
-        }
         const char* run = src + done * size * width;
         char* dst = reinterpret_cast<char*>(step.values) + (first + done) * size * Q::kCodeBits / 8;
-        prefetch(run + kBatch * size * width, kEncodedRun * width);
-        encode_run<Q>(dst, run, groups * size, [&](int64_t pair) { return spread[pair]; }, 0);
+        prefetch(run + kBatchWeights * width, kEncodedRun * width);
+        encode(dst, run, smaller(kInRun, count - done), stored + done, factors + done);
       }
     }
   }

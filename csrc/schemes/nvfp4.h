@@ -14,7 +14,10 @@ struct Nvfp4 : ScaledGroups<16, 4, 1> {
   static FASTCONV_INLINE Scaling scaling(float largest, float global_scale) {
     const uint32_t nearest = e4m3_code(global_scale * rounded<W>(largest / 6));
     const uint32_t code = select(nearest == 0, kOneEighth, nearest);
-    return {code, E4m3::value(code, nullptr) / global_scale};
+    return {code, factor(code, global_scale)};
+  }
+  static FASTCONV_INLINE float factor(uint32_t code, float global_scale) {
+    return E4m3::value(code, nullptr) / global_scale;
   }
   template <class W>
   static FASTCONV_INLINE uint32_t encode(Pair weights, float scale) {
