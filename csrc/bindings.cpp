@@ -128,12 +128,13 @@ int add_dequantized(Job& job, int element, int64_t rows, int64_t columns, const 
   return job.add_matrix(matrix);
 }
 
-int add_merged(Job& job, int element, int base, int b, int a, float scale) {
+int add_merged(Job& job, int element, int base, int b, int a, float scale, Merge::Operation operation) {
   Matrix matrix{Matrix::merged, element_of(element), job.matrix(base).rows, job.matrix(base).columns};
   matrix.inputs[Matrix::kBase] = base;
   matrix.inputs[Matrix::kB] = b;
   matrix.inputs[Matrix::kA] = a;
   matrix.merge_scale = scale;
+  matrix.merge_operation = operation;
   return job.add_matrix(matrix);
 }
 
@@ -243,6 +244,10 @@ void bind_cuda(py::module_& module) {
 }
 
 void bind_jobs(py::module_& module) {
+  py::enum_<Merge::Operation>(module, "MergeOperation", py::module_local())
+      .value("add", Merge::add)
+      .value("square", Merge::square)
+      .value("multiply", Merge::multiply);
   py::class_<Job>(module, "Job", py::module_local())
       .def(py::init<>())
       .def("add_file", [](Job& job, const py::bytes& path,

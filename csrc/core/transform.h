@@ -135,16 +135,22 @@ FASTCONV_INLINE RowScales scales_of_row(const Dequantize& step, int64_t row) {
 // Merging: dst = round(base + (b @ a) * scale). The product is a chain of fused multiply-adds over the rank,
 // in ascending order, so it does not depend on how the matrix is tiled.
 struct Merge {
+  // DoRA needs the other two: the square of that sum, and base * (b @ a) element by element.
+  enum Operation { add, square, multiply };
+
   Element from, to;
   int64_t base, b, a, dst;  // b is [rows, rank] and a is [rank, columns], both fp32.
   int64_t rows, columns, rank;
   float scale;
+  Operation operation;
 };
 
 template <class From, class To>
 FASTCONV_INLINE typename To::Bits merged(typename From::Bits base, float product, float scale,
-                                         uint32_t& faults) {
-  return narrowed<To>(as_float(From::widen(base)) + product * scale, faults);
+                                         Merge::Operation operation, uint32_t& faults) {
+  const float weight = as_float(From::widen(base)), sum = weight + product * scale;
+  const uint32_t other = select(operation == Merge::square, as_bits(sum * sum), as_bits(weight * product));
+  return narrowed<To>(as_float(select(operation == Merge::add, as_bits(sum), other)), faults);
 }
 
 }  // namespace fastconv

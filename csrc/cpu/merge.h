@@ -61,8 +61,8 @@ uint32_t merge(const Merge step) {
         const char* __restrict base = reinterpret_cast<const char*>(step.base + at * int64_t(sizeof(In)));
         char* __restrict dst = reinterpret_cast<char*>(step.dst + at * int64_t(sizeof(Out)));
         for (int64_t c = 0; c < count; ++c) {
-          store(dst + c * sizeof(Out),
-                merged<From, To>(load<In>(base + c * sizeof(In)), products[r][c], step.scale, faults));
+          store(dst + c * sizeof(Out), merged<From, To>(load<In>(base + c * sizeof(In)), products[r][c],
+                                                        step.scale, step.operation, faults));
         }
       }
     }

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ Task<M
     const int64_t at = (top + r) * step.columns + column;
     const In base = read<In>(step.base + at * int64_t(sizeof(In)));
     write(step.dst + at * int64_t(sizeof(typename To::Bits)),
-          merged<From, To>(base, products[r], step.scale, faults));
+          merged<From, To>(base, products[r], step.scale, step.operation, faults));
   }
   report(task.faults, faults);
 }

@@ -151,7 +151,7 @@ void Fetcher::compute(const Matrix& matrix, const Box& box, int64_t address, int
   const Element from = job_.matrix(matrix.inputs[Matrix::kBase]).element;
   const int64_t rank = job_.matrix(matrix.inputs[Matrix::kB]).columns;
   engine_.run(Merge{from, matrix.element, inputs[Matrix::kBase], inputs[Matrix::kB], inputs[Matrix::kA],
-                    address, box.rows, box.columns, rank, matrix.merge_scale},
+                    address, box.rows, box.columns, rank, matrix.merge_scale, matrix.merge_operation},
               false);
 }
 

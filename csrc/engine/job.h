@@ -38,6 +38,7 @@ struct Matrix {
   Extent block = {};  // No rows: blocks run on from row to row, and the scales are one row.
   Formula formula = {};
   float merge_scale = 0;
+  Merge::Operation merge_operation = Merge::add;
 };
 
 // Python keeps memory alive for as long as the job.

@@ -206,7 +206,8 @@ class Job:
             return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
         if isinstance(storage, Merged):
             b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
-            return self.native.add_merged(element(storage.dtype), self._matrix(storage.base), b, a, storage.scale)
+            base, operation = self._matrix(storage.base), getattr(_native.MergeOperation, storage.operation)
+            return self.native.add_merged(element(storage.dtype), base, b, a, storage.scale, operation)
         assert isinstance(storage, Dequantized)
         return add_dequantized(self.native, storage, self._matrix)
 
