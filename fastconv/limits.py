@@ -8,6 +8,11 @@ MAX_CODE_BYTES = 4 << 20  # Of a model's own Python file, as far as it is search
 
 MAX_YAML_BYTES = 2_000_000
 
+MAX_GGUF_HEADER_BYTES = 256 << 20
+MAX_GGUF_KEYS = 10_000
+MAX_GGUF_TEXTS = 10_000_000  # In all its lists together.
+MAX_TOKENIZER_BYTES = 64 << 20  # Of a SentencePiece model.
+
 MAX_PICKLE_BYTES = 256 << 20
 MAX_PICKLE_STEPS = 20_000_000
 MAX_PICKLE_DEPTH = 1000

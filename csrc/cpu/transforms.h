@@ -1,6 +1,7 @@
 // CPU kernels for the steps in transform.h. Part of kernels.cpp, and so compiled once per instruction set.
 #pragma once
 
+#include "cpu/blocks.h"
 #include "cpu/dequantize.h"
 #include "cpu/merge.h"
 #include "cpu/quantize.h"

@@ -3,6 +3,7 @@
 // Operands are aligned to their elements.
 #define FASTCONV_GPU
 
+#include "cuda/blocks.cuh"
 #include "cuda/kernels.h"
 #include "cuda/quantize.cuh"
 #include "schemes/all.h"

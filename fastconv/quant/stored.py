@@ -36,12 +36,14 @@ class Packing(NamedTuple):
     dtype: What its weights are rounded to if they are dequantized.
     opaque: Whether its tensors were left as they are stored. They can then only be copied.
     unsupported: Why they cannot be dequantized.
+    portable: Whether other files can hold the weights as they are quantized.
     """
 
     found: Found
     dtype: DType
     opaque: bool = False
     unsupported: str | None = None
+    portable: bool = True
 
     @property
     def config(self) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
 
     Without `dtype` the weights are to stay quantized. If that can only be done by copying, they are left as they are.
     """
-    packing = Packing(found, dtype or _declared_dtype(config))
+    packing = Packing(found, dtype or declared_dtype(config))
     method = _method_name(found.settings)
     schemes = [scheme for scheme in READABLE if scheme.is_announced(found.settings)]
 
@@ -94,7 +96,7 @@ def check_not_quantized(tensors: Tensors) -> None:
             )
 
 
-def _declared_dtype(config: Config) -> DType:
+def declared_dtype(config: Config) -> DType:
     named = BY_TORCH.get(str(config.get("dtype") or config.get("torch_dtype")))
     return named if named is not None and named in CASTABLE else BF16
 

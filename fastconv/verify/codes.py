@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastconv.io.gguf import TYPES, TensorType
+from fastconv.verify.ggml import DECODERS
+
 # Looking up is faster than casting.
 _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 _E8M0 = torch.tensor([*(2.0 ** (exponent - 127) for exponent in range(255)), torch.nan])
@@ -43,6 +46,13 @@ def _fields(bits: int, places: Sequence[int], values: Tensor | None, *, down: bo
     return Code(len(places), 1, size, decode) if down else Code(1, len(places), size, decode)
 
 
+def _blocks(kind: TensorType) -> Code:
+    def decode(stored: Tensor, _: Tensor | None) -> Tensor:
+        return DECODERS[kind.name](stored.view(-1, kind.size)).view(len(stored), -1)
+
+    return Code(1, kind.weights, kind.size, decode)
+
+
 CODES = {
     "uint8": _fields(8, [0], _INTEGERS),
     "int8": _fields(8, [0], _SIGNED),
@@ -58,4 +68,5 @@ CODES = {
     "uint4-less-one": _fields(4, range(8), _INTEGERS, added=0x11111111),
     "uint8-less-one": _fields(8, range(4), _INTEGERS, added=0x01010101),
     "uint4-even-first": _fields(4, [0, 4, 1, 5, 2, 6, 3, 7], _INTEGERS),
+    **{kind.name: _blocks(kind) for kind in TYPES if kind.dtype is None},
 }

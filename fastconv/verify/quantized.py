@@ -18,6 +18,7 @@ ReadBox = Callable[[Output, range, range], Tensor]  # Some rows and columns of a
 
 _BAND_ELEMENTS = 1 << 21
 _ROUNDINGS = 0.011  # Of the weight, the scale and their quotient, to bf16 at worst.
+_LEAST_FP16 = 2.0**-24
 _NEGLIGIBLE = 2.0**-118  # In a block of weights below this, a quantizer's reciprocal overflows.
 
 
@@ -43,8 +44,8 @@ def tolerance(matrix: Dequantized, rows: range, columns: range, read: ReadBox, r
         # A scale that is too large makes every step large, but it also leaves its block without any large code.
         fitting = error.share * _largest_in_block(matrix, rows, columns, read)
         bound = torch.minimum(bound, fitting) if error.half_step else fitting
-    if decoding.scales is None:
-        return bound + _NEGLIGIBLE
+    if decoding.scales is None:  # They lie inside the blocks, in fp16.
+        return bound + error.largest * _LEAST_FP16 + _NEGLIGIBLE
     scales = _spread(matrix, decoding.scales, rows, columns, read, read).abs()
     from_code = (bound / scales if decoding.divides else bound * scales) * decoding.factor
 
