@@ -11,6 +11,7 @@ from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Notes
 from fastconv.io.dtypes import BF16, CASTABLE, DType
 from fastconv.pipeline import module_lists
+from fastconv.pipeline.loader_limits import is_packed, limits, needs_experts_apart
 from fastconv.pipeline.module_lists import BITSANDBYTES, COMPRESSED_TENSORS, PLAIN_IN_VLLM
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
@@ -20,6 +21,7 @@ from fastconv.planning.plan import Output
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import check_fits
 from fastconv.structure import Kind, module_of, structure_of
+from fastconv.structure.answer import Region
 from fastconv.structure.names import experts_of, in_block
 
 _ADVICE = "Leave it out with --skip, or choose another scheme."
@@ -33,16 +35,10 @@ _FUSED_IN_VLLM = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _GROUP_OF = {name: group for group, names in _FUSED_IN_VLLM.items() for name in names}
-# Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
-_EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
 
 
 def method_of(scheme: Scheme) -> str:
-    return str(scheme.config(BF16, [], None)["quant_method"])
-
-
-def needs_experts_apart(model: Model, method: object) -> bool:
-    return method in _EXPERTS_APART.get(str(model.text_config.get("model_type")), ())
+    return str(scheme.config(BF16, [])["quant_method"])
 
 
 def spelled_for(model: Model, method: object) -> Model:
@@ -55,6 +51,10 @@ def spelled_for(model: Model, method: object) -> Model:
 def _fused_group(key: str) -> str | None:
     parent, _, name = module_of(key).rpartition(".")
     return f"{parent} ({_GROUP_OF[name]})" if name in _GROUP_OF else None
+
+
+def _keeps_rows(region: Region) -> bool:
+    return region.axes == (0, 1) and region.start[1] == region.offset[1] == 0
 
 
 class Choice:
@@ -70,6 +70,7 @@ class Choice:
         table = model.spellings[0] if model.spellings else model.table
         self.model, self.scheme, self.skip = model, scheme, skip
         self.method = method_of(scheme)
+        self.packed = is_packed(scheme.config(BF16, []))
         self.structure = structure_of(model, notes.warnings, table=table)
         self.shared = {*self.structure.ties, *self.structure.ties.values()}
 
@@ -97,7 +98,12 @@ class Choice:
         notes.warnings += self._warnings(outputs, total)
 
     def config(self, dtype: DType) -> dict[str, Any]:
-        return self.scheme.config(dtype, self.entries, None)
+        return self.scheme.config(dtype, self.entries)
+
+    def caveats(self) -> list[str]:
+        """Warnings for a folder, which may be meant for transformers."""
+        found = limits(self.model, self.structure, self.keys, self.config(BF16)) if self.keys else ()
+        return [f"transformers 5 cannot load this model as {self.scheme.name}: {limit}." for limit in found]
 
     def _why_left_alone(self, output: Output) -> str | None:
         key, structure = output.key, self.structure
@@ -118,7 +124,7 @@ class Choice:
         if kind is Kind.EXPERT:
             stacked_on_load = not needs_experts_apart(self.model, self.method)
             return _NO_NF4_EXPERTS if self.method == BITSANDBYTES and stacked_on_load else None
-        if key in structure.rearranged:
+        if key in structure.rearranged and not self._survives_rearranging(key):
             return "split or rearranged by transformers as it loads"
         # Under the other methods transformers swaps the whole layer for one that holds codes.
         if self.method != COMPRESSED_TENSORS:
@@ -127,6 +133,13 @@ class Choice:
             if any(name in structure.read_directly for name in in_memory):
                 return "read directly by the model's code, which would get the codes"
         return None
+
+    def _survives_rearranging(self, key: str) -> bool:
+        """transformers splits or joins a weight's scales as it does the weight, which is right only for whole rows."""
+        if self.method != COMPRESSED_TENSORS or self.packed:
+            return False
+        regions = [self.structure.regions.get(name) for name in self.structure.names_of(key)]
+        return all(boxes and all(_keeps_rows(box) for box in boxes) for boxes in regions)
 
     def _is_skipped(self, key: str) -> bool:
         return self.skip is not None and any(re.search(self.skip, name) for name in (key, module_of(key)))
@@ -154,7 +167,7 @@ class Choice:
         """transformers takes an entry for any name that ends with it, so one entry may cover two modules."""
         while True:
             entries = module_lists.entries(self.structure, self.keys, self.method)
-            config = self.scheme.config(dtype, entries, None)
+            config = self.scheme.config(dtype, entries)
             wrong = list(module_lists.compare(self.structure, self.keys, config))
             covered = [key for mismatch in wrong for key in mismatch.keys if key in self.keys]
             if not wrong:

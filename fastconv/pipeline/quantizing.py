@@ -53,6 +53,8 @@ class Quantizer:
             )
         if self.scheme is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
+        if self.choice is not None and place == "files":
+            self.opened.notes.warnings += self.choice.caveats()
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple
@@ -57,6 +58,7 @@ class Structure:
     linears: The name of every linear layer that a loader builds, whether or not the files hold its weight.
     subclassed: Those of `linears` that have a class of their own.
     read_directly: Those of `linears` whose weight other modules read, instead of calling them.
+    needed_to_load: Those of `linears` that `from_pretrained` fails on unless they have a tensor called `weight`.
     prefix: What the names in the base model begin with, in a class that adds a head to it.
 
     Only transformers gives these, by name:
@@ -80,6 +82,7 @@ class Structure:
     in_memory: Mapping[str, Shape] = field(default_factory=dict)
     regions: Mapping[str, Sequence[Region]] = field(default_factory=dict)
     marked_transposed: Collection[str] = ()
+    needed_to_load: Collection[str] = ()
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))
@@ -101,3 +104,9 @@ def matrices_among(kinds: Mapping[str, Kind], shapes: Mapping[str, Shape]) -> se
     """A key without a shape is a tied copy."""
     weights = {key for key in kinds if key.endswith(".weight") and (key not in shapes or len(shapes[key]) == 2)}
     return weights | {key for key, kind in kinds.items() if kind is Kind.STACKED_EXPERTS}
+
+
+def matching(entries: Iterable[str], names: Iterable[str]) -> set[str]:
+    """The names that a model's list of modules to keep in fp32 applies to. An entry may be found anywhere in one."""
+    pattern = "|".join(entry.replace("*", ".*") for entry in entries)
+    return set(filter(re.compile(pattern).search, names)) if pattern else set()

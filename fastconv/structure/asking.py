@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Mapping
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -13,37 +11,47 @@ import torch
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
+from fastconv.structure.answer import Kind, Structure, matching, matrices_among, module_of
 from fastconv.structure.names import experts_of, is_router
-from fastconv.structure.precision import matching
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
+from fastconv.structure.weight_uses import needed_to_load, read_directly
 
-_ROUTER_CLASS = re.compile(r"Router|Gating|MoEGate|MoeGate")
-_WEIGHT_READ = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device)\b|,\s*torch\.Tensor\b)")
+_ROUTER_CLASS = re.compile(r"Router|(Gating|Mo[Ee]Gate)$")
 _LEAST_SHARE = 0.5  # Of the stored weights. A model that uses less is not the one that these files were saved from.
 
 
 def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     """Raises `CannotBuild`."""
-    total = sum(map(prod, shapes.values()))
     with quietly():
         try:
-            for model in skeletons(config):
-                routes = Routes(model)
-                found = {key: routes.route(key) for key in shapes}
-                used = sum(prod(shapes[key]) for key, route in found.items() if route.names)
-                if used >= _LEAST_SHARE * total:
-                    return _read(model, routes, found, shapes)
+            return _read(*_best_fit(config, shapes), shapes)
         except CannotBuild:
             raise
         except Exception as error:  # Another package's code, on a stranger's config.
             raise CannotBuild(f"transformers cannot build it ({' '.join(repr(error).split())[:200]})") from error
-    raise CannotBuild("transformers has no model with these tensors")
 
 
-def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) -> Structure:
+def _best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[str, Route]]:
+    """Of the class that the config names, if it fits; else of the one that uses most of the stored weights."""
+    total = sum(map(prod, shapes.values()))
+    best, most = None, _LEAST_SHARE * total
+    for model in skeletons(config):
+        routes = Routes(model)
+        found = {key: routes.route(key) for key in shapes}
+        used = sum(prod(shapes[key]) for key, route in found.items() if route.names)
+        if used > most:
+            best, most = (routes, found), used
+            if used == total or config.get("architectures") == [type(model).__name__]:
+                break
+    if best is None:
+        raise CannotBuild("transformers has no model with these tensors")
+    return best
+
+
+def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) -> Structure:
+    model = routes.model
     modules = dict(model.named_modules(remove_duplicate=False))
     ties = _ties(model, routes, found)
     found |= {key: routes.route(key) for key in ties}
@@ -63,11 +71,12 @@ def _read(model: Any, routes: Routes, found: dict[str, Route], shapes: Mapping[s
         fp32={key for key, route in found.items() if in_fp32.intersection(route.names)},
         linears=set(linears),
         subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
-        read_directly={name for name in linears if _is_read_directly(name, modules)},
+        read_directly=read_directly(modules),
         prefix=f"{model.base_model_prefix}." if model.base_model_prefix else "",
         in_memory=in_memory,
         regions=regions_of(found, shapes, in_memory),
         marked_transposed={name for name in in_memory if getattr(modules.get(module_of(name)), "is_transposed", False)},
+        needed_to_load=needed_to_load(model),  # Last, since it takes the model apart.
     )
 
 
@@ -112,27 +121,3 @@ def _kind(key: str, shape: Shape, route: Route, modules: Mapping[str, Any], head
 
 def _holds_experts(name: str, owner: object) -> bool:
     return "expert" in f"{name} {type(owner).__name__}".lower()
-
-
-def _is_read_directly(name: str, modules: Mapping[str, Any]) -> bool:
-    return name.rpartition(".")[2] in _weights_read_by(type(modules[module_of(name)]))
-
-
-@cache
-def _weights_read_by(module_class: type) -> set[str]:
-    """The children whose `.weight` its code mentions, other than to set it up or to look at its type."""
-    methods = [
-        method
-        for base in module_class.__mro__
-        if base.__module__.startswith("transformers.models") or base is torch.nn.MultiheadAttention
-        for name, method in vars(base).items()
-        if inspect.isfunction(method) and "init" not in name
-    ]
-    return {child for method in methods for child in _WEIGHT_READ.findall(_source(method))}
-
-
-def _source(function: Any) -> str:
-    try:
-        return inspect.getsource(function)
-    except OSError:  # Installed without its sources.
-        return ""

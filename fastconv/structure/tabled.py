@@ -12,6 +12,8 @@ from fastconv.planning.table import Row
 from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
 from fastconv.structure.names import kind_by_name
 
+_NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",)}  # See `Structure`.
+
 
 def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
     loaded_rows: dict[str, list[Row]] = defaultdict(list)
@@ -31,6 +33,7 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
         if any(row.pattern != slot.row.pattern for row in rows):
             rearranged.add(slot.key)
     linear_keys = [key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)]
+    linears = {module_of(name) for key in linear_keys for name in renamed.get(key, (key,))}
     return Structure(
         "table",
         kinds,
@@ -39,8 +42,9 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
         renamed,
         rearranged,
         fp32={slot.key for slot in slots if slot.row.part in model.full_precision},
-        linears={module_of(name) for key in linear_keys for name in renamed.get(key, (key,))},
+        linears=linears,
         prefix=model.prefix,
+        needed_to_load={name for name in linears if name.startswith(_NEEDED_TO_LOAD.get(model.family, ()))},
     )
 
 

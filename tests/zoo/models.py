@@ -26,6 +26,7 @@ SETTINGS = {
     r"head_dim": HEAD,
     r"rotary_dim": HEAD // 2,
     r"image_size": 32,
+    r"mm_tokens_per_image": 4,
     r"patch_size": 8,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d_?ff|(q|kv)_lora_rank": 128,
     r"(out_|text_|projector_)?hidden_size|n_embd|d_model|dim|emb(ed)?_dim|word_embed_proj_dim|embedding_size": 128,

@@ -22,9 +22,9 @@ SAMPLE = {
     "qwen3_moe": [quantize("nf4")],
     "mamba": [quantize("nf4")],  # It reads the weights of its layers directly.
     "falcon": [quantize("nf4")],  # Its linear layers have a class of their own.
-    "dots1": [jobs.cast],  # Its router stays in fp32.
-    "hrm_text": [jobs.fill],  # Its projections are split as they are loaded.
-    "gpt_neo": [partial(jobs.merge, embedding=True)],  # Tied, and without a table.
+    "flint": [jobs.cast],  # Some tensors stay in fp32, and have other names in memory.
+    "hrm_text": [jobs.fill, quantize("fp8")],  # Its projections are split as they are loaded.
+    "cohere": [partial(jobs.merge, embedding=True)],  # Tied, and without a table.
 }
 
 

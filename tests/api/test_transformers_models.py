@@ -1,0 +1,72 @@
+"""Whatever transformers loads goes from hf to hf, and into its models."""
+
+import pytest
+import torch
+import transformers
+
+import fastconv
+from tests.support.checkpoints import assert_same_tensors, read_hf, read_json
+from tests.support.command import refusal
+from tests.support.models import save_hf, write_llama, write_with_transformers
+
+MANY_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 2}  # Expert 10 sorts before expert 2.
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head"),
+    [("LlamaForCausalLM", "v_head.summary"), ("LlamaForRewardModel", "score.0"), ("LlamaWithTower", "tower")],
+)
+def test_another_head_on_a_known_decoder_comes_along(architecture, head, tmp_path):
+    tensors = write_llama(hf := tmp_path / "hf", architectures=[architecture]) | {f"{head}.weight": torch.ones(1, 48)}
+    save_hf(hf, read_json(hf / "config.json"), tensors)
+
+    fastconv.convert(hf, tmp_path / "out", "hf", dtype="fp32")
+
+    assert_same_tensors(read_hf(tmp_path / "out"), {key: tensor.float() for key, tensor in tensors.items()})
+    assert f"{head}.weight" in refusal(hf, "meta")
+
+
+def test_buffers_that_follow_from_the_config_are_left_behind(tmp_path):
+    tensors = write_llama(hf := tmp_path / "hf")
+    names = ("rotary_emb.cos_cached", "rotary_emb.sin_cached", "masked_bias")
+    buffers = {f"model.layers.0.self_attn.{name}": torch.ones(4) for name in names}
+    save_hf(hf, read_json(hf / "config.json"), tensors | buffers)
+
+    report = fastconv.convert(hf, tmp_path / "out", "hf")
+
+    assert_same_tensors(read_hf(tmp_path / "out"), tensors)
+    assert report.dropped.keys() == buffers.keys()
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "olmoe", "hrm_text"])
+def test_load_into_makes_the_stacked_and_split_parameters_of_a_model_on_meta(family, tmp_path):
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_key_value_heads": 8, "head_dim": 6}
+    want = write_with_transformers(tmp_path, family, tie_word_embeddings=True, **MANY_EXPERTS, **sizes)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(want.config, dtype=torch.float32)
+
+    fastconv.load_into(model, tmp_path)
+
+    assert_same_tensors(model.state_dict(), {name: tensor.float() for name, tensor in want.state_dict().items()})
+
+
+def test_load_into_fills_a_base_model_from_a_checkpoint_with_a_head_in_any_format(tmp_path):
+    want = write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=4)
+    fastconv.convert(tmp_path / "hf", tmp_path / "megatron", "megatron", tp=2, ep=2)
+    base = transformers.AutoModel.from_config(want.config, dtype=torch.bfloat16)
+
+    fastconv.load_into(base, tmp_path / "megatron")
+
+    assert_same_tensors(base.state_dict(), want.model.state_dict())
+
+
+@pytest.mark.parametrize("change", [{"num_experts": 11}, {"intermediate_size": 40}, {"num_hidden_layers": 1}])
+def test_load_into_writes_nothing_into_a_model_of_other_sizes(change, tmp_path):
+    write_with_transformers(tmp_path, "olmoe", **MANY_EXPERTS)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path, **change))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    with pytest.raises(fastconv.FastconvError, match=r"model\.layers"):
+        fastconv.load_into(model, tmp_path)
+
+    assert_same_tensors(model.state_dict(), before)
