@@ -8,7 +8,7 @@ CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/em
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm lint format bench setup clean
+.PHONY: demo test test-fast test-vllm test-serve lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -21,9 +21,16 @@ test-fast: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow and not hub"
 
 # The real vLLM, in its own environment. `append` makes the tests import the fastconv that is installed there.
+# Each file patches vLLM in its own way, so each gets a process.
 test-vllm: $(VLLM_VENV)/.installed
 	PATH="$(abspath $(VLLM_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation .
-	$(VLLM_VENV)/bin/pytest -q --import-mode=append tests/consumers/vllm_oracle/check_loaders.py
+	for checks in tests/consumers/vllm_oracle/check_*.py; do \
+		$(VLLM_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
+	done
+
+# A real server: whichever `vllm` is on PATH, which needs fastconv installed beside it.
+test-serve: setup
+	$(BIN)/python -m pytest -q tests/consumers/check_serve.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,17 +11,14 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import fastconv
-from fastconv.errors import FastconvError, TargetMismatch
-from fastconv.integrations.stub import read_pointer
-from fastconv.pipeline.hub import locate
-from fastconv.quant.settings import QUANTIZATION
+from fastconv.errors import FastconvError, listed
 
 if TYPE_CHECKING:
     import torch
 
+    from fastconv.integrations.vllm_sources import Checkpoint
+
 LOAD_FORMAT = "fastconv"
-_SETTINGS = ("src", "source", "src_options", "lora", "threads", "max_memory")
 
 log = logging.getLogger("vllm.fastconv")  # Under vLLM's logger, so that the server prints it.
 
@@ -30,6 +27,8 @@ log = logging.getLogger("vllm.fastconv")  # Under vLLM's logger, so that the ser
 def register() -> None:
     loaders = import_module("vllm.model_executor.model_loader")
     loaders.register_model_loader(LOAD_FORMAT)(type("FastconvLoader", (Loader, loaders.BaseModelLoader), {}))
+    for handler in logging.getLogger("vllm").handlers:  # Or nobody would see what a conversion warns of.
+        logging.getLogger("fastconv").addHandler(handler)
 
 
 class Loader:
@@ -38,55 +37,36 @@ class Loader:
     load_config: Any
 
     def download_model(self, model_config: Any) -> None:
-        self._arguments(model_config)
+        self._checkpoint(model_config, None).reader(model_config.hf_config.to_dict()).close()
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        """Reads only this rank's share, straight into the parameters, if they are laid out as the `vllm` format."""
-        arguments, rank = self._arguments(model_config), _rank()
-        if model_config.quantization:
-            reason = f"the model is quantized with {model_config.quantization}."
-        elif rank["tp"] > 1 and arguments["config"].get("model_type") == "phi3":
-            reason = "vLLM has two ways to split Phi-3's MLP, with the same names and shapes."
-        else:
-            try:
-                fastconv.load_into(dict(model.named_parameters(remove_duplicate=False)), **arguments, **rank)
-            except TargetMismatch as error:  # Streaming would hide other faults, such as a head that is not tied.
-                reason = str(error)
-            else:
-                return
-        weights = fastconv.stream(to="hf", **arguments)
-        log.warning("Reading whole tensors for vLLM to split, which is slower, because %s", reason)
-        model.load_weights(weights)
+        """Reads only this rank's share, straight into the parameters."""
+        from fastconv.integrations.vllm_loading import load_by_table, load_lazily
+        from fastconv.integrations.vllm_sources import ALLOW_UNFILLED
+
+        checkpoint = self._checkpoint(model_config, model)
+        if (reason := load_by_table(model, model_config, checkpoint)) is None:
+            return
+        log.info("The model's own loader chooses what this rank reads, because %s", reason)
+        if unfilled := load_lazily(model, model_config, checkpoint):
+            fault = f"{checkpoint.arguments['src']} leaves {listed(unfilled)} wholly or partly unfilled."
+            if self._settings().get(ALLOW_UNFILLED) is not True:
+                raise FastconvError(
+                    f"{fault} Check that it is complete and belongs to this config. If the model does not need "
+                    f'them, add {{"{ALLOW_UNFILLED}": true}} to --model-loader-extra-config.'
+                )
+            log.warning("%s", fault)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """For reloading in place."""
-        return fastconv.stream(to="hf", **self._arguments(model_config))
+        from fastconv.integrations.vllm_loading import weights_for_reload
 
-    def _arguments(self, model_config: Any) -> dict[str, Any]:
-        """The server's config is passed on, so that the checkpoint is checked against the model that was built."""
-        given, config = dict(self.load_config.model_loader_extra_config or {}), model_config.hf_config.to_dict()
-        if unknown := [name for name in given if name not in _SETTINGS]:
-            raise FastconvError(
-                f"--model-loader-extra-config: fastconv has no setting {unknown[0]}. It has: {', '.join(_SETTINGS)}."
-            )
-        if "src" in given and config.get(QUANTIZATION):  # vLLM would take unquantized weights for codes.
-            raise FastconvError(
-                "the src setting needs a model with an unquantized config. Use `fastconv stub` instead."
-            )
-        if "src" not in given:
-            path = locate(model_config.model_weights or model_config.model, model_config.revision)
-            given = (read_pointer(path) or {"src": path}) | given
-        return given | {"config": config}
+        return weights_for_reload(model, model_config, self._checkpoint(model_config, model))
 
+    def _settings(self) -> dict[str, Any]:
+        return dict(self.load_config.model_loader_extra_config or {})
 
-def _rank() -> dict[str, Any]:
-    distributed = import_module("vllm.distributed")
-    tp, pp = distributed.get_tp_group(), distributed.get_pp_group()
-    return {
-        "to": "vllm",
-        "options": {"version": import_module("vllm").__version__},
-        "tp": tp.world_size,
-        "tp_rank": tp.rank_in_group,
-        "pp": pp.world_size,
-        "pp_rank": pp.rank_in_group,
-    }
+    def _checkpoint(self, model_config: Any, model: Any) -> Checkpoint:
+        from fastconv.integrations.vllm_sources import checkpoint_of
+
+        return checkpoint_of(self._settings(), model_config, model)

@@ -65,4 +65,4 @@ def open_reader(
     call = Call.of(src, "hf", source, config, keywords)  # type: ignore[arg-type]
     with translated_os_errors(), call.runner() as runner:
         outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
-        return Reader(outputs, runner.device, call.runner, call.progress(sum(output.size for output in outputs)))
+        return Reader(outputs, call.runner, runner.device, call.progress(sum(output.size for output in outputs)))

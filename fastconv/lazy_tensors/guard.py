@@ -76,8 +76,8 @@ class Guard(TorchDispatchMode):
             return False
         if target.numel() and not target.is_meta:
             self.pending.add(source.contents.reader, recipe, target)  # type: ignore[attr-defined]
-            if self.on_write:
-                self.on_write(target)
+        if self.on_write:
+            self.on_write(target)
         return True
 
     def _run(self, operator: Operator, args: Sequence[Any], keywords: Keywords) -> Any:

@@ -18,6 +18,7 @@ from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.tensors import torch_dtype
 
 _CASTABLE = {torch_dtype(dtype): dtype for dtype in CASTABLE}
+_CPU = torch.device("cpu")
 
 
 class Recipe(NamedTuple):
@@ -61,9 +62,9 @@ class Reader:
     def __init__(
         self,
         outputs: Sequence[Output],
-        device: torch.device,
         new_runner: Callable[[torch.device], TensorRunner],
-        progress: Callable[[int], None],
+        device: torch.device = _CPU,
+        progress: Callable[[int], None] = lambda done: None,
     ) -> None:
         self.outputs = {output.key: output for output in outputs}
         self.device = device

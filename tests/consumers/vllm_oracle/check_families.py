@@ -1,35 +1,16 @@
-"""The newer families against the real vLLM, whose default loader gives the answer. Run it with `make test-vllm`.
+"""The newer families against the real vLLM, whose default loader gives the answer. Run it with `make test-vllm`."""
 
-Models are built and loaded but not prepared for kernels, which the CPU back end lacks for most of them. All families
-of one layout share one set of ranks, since starting those takes longer than loading.
-"""
-
-import multiprocessing
-import sys
 import traceback
-from functools import cache
-from importlib import import_module
-from importlib.machinery import ModuleSpec
+from functools import cache, partial
 from unittest import mock
 
 import pytest
 
 import fastconv
-from fastconv.integrations.vllm import register
 from tests.consumers.vllm_oracle import ranks
+from tests.consumers.vllm_oracle.building import in_ranks, loaded, loaders
 from tests.support.checkpoints import assert_same_tensors, read_files, read_hf
 from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODELS, tiny_model
-
-loaders = import_module("vllm.model_executor.model_loader")
-utils = import_module("vllm.model_executor.model_loader.utils")
-dtypes = import_module("vllm.utils.torch_utils")
-
-register()
-ranks.CPUUnquantizedExperts._supports_grouped_gemm = lambda *_: (True, None)  # Its limits on sizes: no kernel is run.
-# Multimodal models import their image processors. No image is processed, and PyPI's torchvision needs a CUDA torch.
-for module in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional"):
-    sys.modules[f"torchvision{module}"] = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{module}", None))
-import_module("vllm.config.model").processor_has_attr = lambda *_: False
 
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
 WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
@@ -53,28 +34,16 @@ def released(root, family):
     return root / family
 
 
-def _loaded(config):
-    with ranks.set_current_vllm_config(config), dtypes.set_default_torch_dtype(config.model_config.dtype):
-        model = utils.initialize_model(vllm_config=config)
-        for parameter in model.parameters():
-            parameter.data.zero_()
-        loaders.get_model_loader(config.load_config).load_weights(model, config.model_config)
-    return model
-
-
 def _check(default, others, save_to):
-    model = _loaded(default)
+    model = loaded(default)
     loaders.ShardedStateLoader.save_model(model, str(save_to))
     for config in others:
         with mock.patch("fastconv.integrations.vllm.log") as log:
-            assert_same_tensors(dict(_loaded(config).named_parameters()), dict(model.named_parameters()))
-        assert default.parallel_config.enable_expert_parallel or not log.warning.call_args_list
+            assert_same_tensors(dict(loaded(config).named_parameters()), dict(model.named_parameters()))
+        assert default.parallel_config.enable_expert_parallel or not log.info.call_args_list
 
 
-def _rank(rank, tp, pp, jobs, folder):
-    with ranks.set_current_vllm_config(next(iter(jobs.values()))[0]):  # One with experts, whose groups serve all.
-        ranks.distributed.init_distributed_environment(tp * pp, rank, f"file://{folder}/store", rank, "gloo")
-        ranks.distributed.ensure_model_parallel_initialized(tp, pp)
+def _check_all(jobs, folder, rank):
     for family, (default, *others) in jobs.items():
         try:
             _check(default, others, folder / family / "theirs")
@@ -95,14 +64,7 @@ def results(root, layout):
             jobs[family] = [ranks._config(tp, pp, path, load_format=how, **options) for how, path in starts.items()]
         except Exception:
             (folder / family / "error-start").write_text(traceback.format_exc())
-    context = multiprocessing.get_context("fork")
-    processes = [context.Process(target=_rank, args=(n, tp, pp, jobs, folder), daemon=True) for n in range(tp * pp)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(timeout=500)
-        process.kill()
-    assert [process.exitcode for process in processes] == [0] * len(processes)
+    in_ranks(partial(_check_all, jobs, folder), next(iter(jobs.values()))[0], folder)
     return folder
 
 

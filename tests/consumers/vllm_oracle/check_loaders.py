@@ -37,12 +37,12 @@ def test_the_plug_in_and_sharded_state_give_the_parameters_of_the_default_loader
     theirs.mkdir()
 
     starts = [{"model": hf}, plug_in(hf), {"model": ours, "load_format": "sharded_state"}]
-    (want, _), (direct, warnings), (sharded, _) = load(starts, tp, pp, save_to=theirs)
+    (want, _), (direct, reasons), (sharded, _) = load(starts, tp, pp, save_to=theirs)
 
     assert_same_tensors(read_files(ours), read_files(theirs))
     assert_same_tensors(sharded, want)
     assert_same_tensors(direct, want)
-    assert bool(warnings) == (family == "phi3" and tp > 1), warnings
+    assert bool(reasons) == (family == "phi3" and tp > 1), reasons
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -56,18 +56,18 @@ def test_the_plug_in_starts_from_a_stub_of_any_format_and_casts(tp, tmp_path):
 
     (want, _), *others = load([start | {"dtype": "bfloat16"} for start in starts], tp)
 
-    for got, warnings in others:
+    for got, reasons in others:
         assert_same_tensors(got, want)
-        assert not warnings
+        assert not reasons
 
 
-def test_a_layout_of_vllms_own_is_left_to_vllm_with_a_warning(tmp_path):
+def test_a_layout_of_vllms_own_is_left_to_vllm(tmp_path):
     write_with_transformers(tmp_path / "hf", "mixtral", **SIZES, **EXPERTS)
     fastconv.convert(tmp_path / "hf", tmp_path / "megatron", "megatron", ep=2)
     extra = {"model_loader_extra_config": {"src": str(tmp_path / "megatron")}}
     starts = [{"model": tmp_path / "hf"}, plug_in(tmp_path / "hf", **extra)]
 
-    (want, _), (got, warnings) = load([start | {"enable_expert_parallel": True} for start in starts], tp=2)
+    (want, _), (got, reasons) = load([start | {"enable_expert_parallel": True} for start in starts], tp=2)
 
     assert_same_tensors(got, want)
-    assert "_weight" in warnings[0]
+    assert "_weight" in reasons[0]

@@ -68,12 +68,12 @@ def _rank(rank, tp, pp, configs, scratch, save_to):
         if save_to and not results:
             ShardedStateLoader.save_model(model, str(save_to))
         parameters = {name: value.data for name, value in model.named_parameters(remove_duplicate=False)}
-        results.append((parameters, [call.args[-1] for call in log.warning.call_args_list]))
+        results.append((parameters, [call.args[-1] for call in log.info.call_args_list]))
     torch.save(results, scratch / str(rank))
 
 
 def load(starts, tp, pp=1, save_to=None):
-    """For each start, a dict of engine arguments: every rank's parameters, and the plug-in's warnings.
+    """For each start, a dict of engine arguments: every rank's parameters, and why the plug-in used no table.
 
     The first start's model is also saved by vLLM into `save_to`.
     """
@@ -92,7 +92,7 @@ def load(starts, tp, pp=1, save_to=None):
     return [
         (
             {f"rank {rank}: {name}": t for rank, (tensors, _) in enumerate(results) for name, t in tensors.items()},
-            [text for _, warnings in results for text in warnings],
+            [text for _, reasons in results for text in reasons],
         )
         for results in zip(*saved, strict=True)
     ]

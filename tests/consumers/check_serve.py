@@ -1,0 +1,95 @@
+"""A real `vllm serve`, from a stub of a Megatron checkpoint and by its default loader. Run it with `make test-serve`.
+
+It uses whichever `vllm` is on PATH, which must have fastconv installed beside it.
+"""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.command import run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its 9 heads allow TP 1 and 3.
+PROMPTS = ["The capital of France is", "def fibonacci(n):"]
+# By default vLLM reports usage, finds its own address by connecting to a public one, and compiles for minutes.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+SMALL = "--enforce-eager --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128 --kv-cache-memory-bytes 64M"
+PATIENCE = 900  # Seconds.
+
+without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """The released model, and the stub."""
+    assert shutil.which("vllm"), "there is no vllm on PATH"
+    folder = tmp_path_factory.mktemp("serve")
+    for command in (("convert", MODEL, "run", "--to", "megatron", "--tp", 3, "--pp", 2), ("stub", "run", "stub")):
+        result = run(*command, cwd=folder)
+        assert result.returncode == 0, result.stderr
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder / "stub"
+
+
+@contextmanager
+def server(log, model, *flags):
+    """Yields its address, once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", port, "--served-model-name", "m", *flags]
+    with log.open("w") as output:
+        words, environment = [*map(str, command), *SMALL.split()], os.environ | ENVIRONMENT
+        process = subprocess.Popen(words, env=environment, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while "Application startup complete" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
+        process.wait()
+
+
+def completion(address, prompt):
+    body = {"model": "m", "prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 3}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
+    with without_proxy.open(request, timeout=PATIENCE) as response:
+        [choice] = json.load(response)["choices"]
+    return choice["text"], choice["logprobs"]["top_logprobs"]
+
+
+@pytest.mark.parametrize("tp", [1, 3])
+def test_the_server_gives_the_log_probabilities_of_its_default_loader(tp, folders, tmp_path):
+    answers = []
+    for model, load_format in zip(folders, ("auto", "fastconv"), strict=True):
+        flags = ("--load-format", load_format, "--tensor-parallel-size", tp)
+        with server(tmp_path / f"{load_format}.log", model, *flags) as address:
+            answers.append([completion(address, prompt) for prompt in PROMPTS])
+    want, got = answers
+    assert "Paris" in want[0][0]
+    assert got == want
