@@ -129,7 +129,7 @@ def spelled_scaling(config: Config) -> dict[str, Any] | None:
     if scaling is None or scaling["rope_type"] != "yarn":
         return scaling
     given = {name: value for name, value in scaling.items() if value is not None}
-    return {**_YARN_DEFAULTS, "original_max_position_embeddings": config["max_position_embeddings"], **given}
+    return {**_YARN_DEFAULTS, "original_max_position_embeddings": config.get("max_position_embeddings"), **given}
 
 
 def describe_scaling(scaling: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ import json
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from fastconv.families.config import rope_scaling
+from fastconv.families.config import spelled_scaling
 from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
@@ -53,7 +53,7 @@ def _settings(opened: Opened) -> Config:
     elif "rope_theta" in settings:
         active = {setting.partition("=")[0] for setting in unusual_settings(model.config)}
         settings |= {name: settings[name] if name in active else None for name in _OPTIONAL}
-        settings["rope_scaling"] = rope_scaling(model.config)
+        settings["rope_scaling"] = spelled_scaling(model.config)
         settings.pop("rope_parameters", None)
     if opened.folder is None or not any((opened.folder / name).exists() for name in (CONFIG, RECORD)):
         return {name: value for name, value in settings.items() if name not in _GUESSED}

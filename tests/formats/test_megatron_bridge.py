@@ -103,6 +103,15 @@ def test_another_computation_is_refused_or_with_a_config_warned_of(changes, name
     assert "run_config.yaml" in warning and name in warning
 
 
+def test_a_run_without_the_text_tracker_is_read_if_it_has_one_iteration(run, tmp_path):
+    folder = run()
+    (folder / "latest_checkpointed_iteration.txt").rename(folder / "latest_train_state.pt")
+
+    assert_reads_as(folder, tmp_path / "hf", tmp_path / "out")
+    (folder / "iter_0000020").mkdir()
+    assert "--src-opt iteration=N" in refusal(folder)
+
+
 def test_a_layer_spec_of_its_own_is_warned_of(run):
     assert "spec=my_layers" in fastconv.plan(run(transformer_layer_spec=named("lab.my_layers")), "hf").notes.warnings[0]
 

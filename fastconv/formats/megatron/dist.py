@@ -119,7 +119,7 @@ class MegatronDist(MegatronCore):
         return Spelling(padded, LAYERS if uniform else _NUMBERED_LAYER, fusions, is_global=True)
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
-        (shard,) = checkpoint.shards
+        shard = checkpoint.shards[0]
         numbered = any(key.startswith(f"{LAYERS}0.") for key in shard.tensors)
         return Spelling(stored_vocab(shard, 1), _NUMBERED_LAYER if numbered else LAYERS, is_global=True)
 

@@ -58,7 +58,7 @@ _BOOKKEEPING = """
     flight_recorder_* moe_routing_trace_* barrier_with_L1_time check_* rerun_* result_rejected_tracker_filename
     error_injection_* fault_injector_* *straggler* inprocess_* exit_* adlr_* ft_* enable_ft_package calc_ft_timeouts
     gpu_sniff_test_interval run_workload_inspector_server enable_msc disable_msc_deprecated yaml_cfg model_type
-    add_position_embedding use_rotary_position_embeddings
+    add_position_embedding use_rotary_position_embeddings disable_bias_linear allow_transformer_engine
 """
 # Defaults that matter only under a switch which `stated` knows, or for other kinds of model.
 _DORMANT = """

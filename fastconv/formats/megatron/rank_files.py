@@ -30,6 +30,7 @@ CHECKPOINT_VERSION = 3.0
 OPTIMIZER_STATE = "optimizer state, which is not converted"
 TRAINING_STATE = "training state, which is not converted"
 
+_BRIDGE_TRACKER = "latest_train_state.pt"  # Early releases of Megatron-Bridge save only this.
 _TRAINING_KEYS = re.compile(r"optimizer.*|opt_param_scheduler|rng_state|rerun_state_machine")
 _RANK_NAME = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 
@@ -76,6 +77,8 @@ def iteration_folder(folder: Location, iteration: int | str | None = None) -> Lo
             iteration = _parse_iteration(text)
         except ValueError as error:
             raise FastconvError(f"{folder / TRACKER}: expected {error}, found {text!r}.") from None
+    if iteration is None and (folder / _BRIDGE_TRACKER).exists():
+        return _only_iteration(folder)
     if iteration is None or (folder.name == iteration_name(iteration) and not (folder / TRACKER).exists()):
         return folder
     chosen = folder / iteration_name(iteration)
@@ -85,6 +88,14 @@ def iteration_folder(folder: Location, iteration: int | str | None = None) -> Lo
             f"{chosen}: this folder is missing. Choose another with --src-opt iteration=N. Present: {present}."
         )
     return chosen
+
+
+def _only_iteration(folder: Location) -> Location:
+    present = iteration_folders(folder)
+    if len(present) != 1:
+        names = ", ".join(path.name for path in present) or "none"
+        raise FastconvError(f"{folder}: there is no {TRACKER}. Choose with --src-opt iteration=N. Present: {names}.")
+    return present[0]
 
 
 def iteration_folders(folder: Location) -> list[Location]:

@@ -23,6 +23,8 @@ _ALWAYS = {
     "rotary_base": 10000,
     "softmax_type": "vanilla",
     "glu_linear_offset": 0.0,
+    "mup_embedding_mult": 1.0,
+    "mup_output_mult": 1.0,
     **dict.fromkeys(
         Names("""
             untie_embeddings_and_output_weights add_bias_linear add_qkv_bias qk_layernorm qk_l2_norm quick_geglu
