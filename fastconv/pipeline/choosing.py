@@ -100,9 +100,9 @@ class Choice:
     def config(self, dtype: DType) -> dict[str, Any]:
         return self.scheme.config(dtype, self.entries)
 
-    def caveats(self) -> list[str]:
+    def caveats(self, dtype: DType) -> list[str]:
         """Warnings for a folder, which may be meant for transformers."""
-        found = limits(self.model, self.structure, self.keys, self.config(BF16)) if self.keys else ()
+        found = limits(self.model, self.structure, self.keys, self.config(dtype), dtype) if self.keys else ()
         return [f"transformers 5 cannot load this model as {self.scheme.name}: {limit}." for limit in found]
 
     def _why_left_alone(self, output: Output) -> str | None:
@@ -128,6 +128,8 @@ class Choice:
             return "split or rearranged by transformers as it loads"
         # Under the other methods transformers swaps the whole layer for one that holds codes.
         if self.method != COMPRESSED_TENSORS:
+            if any(name.endswith("weight") for name in in_memory):
+                return "named like a weight, which transformers takes it for"
             if any(name in structure.subclassed for name in in_memory):
                 return "a linear layer of the model's own, which transformers does not replace"
             if any(name in structure.read_directly for name in in_memory):

@@ -7,14 +7,17 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fastconv.errors import listed
+from fastconv.io.dtypes import BF16, DType
 from fastconv.pipeline.module_lists import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
 from fastconv.planning.model import Model
 from fastconv.structure import Kind, Structure, module_of
 
 # Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
 _EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
-# The formats of compressed-tensors in which it can stack experts, and whether some may be left unquantized.
-_EXPERT_FORMATS = {"float-quantized": True, "pack-quantized": False}
+# Formats of compressed-tensors.
+_FP8 = "float-quantized"
+_STACKABLE = (_FP8, "pack-quantized", "mxfp4-pack-quantized")
+_ONLY_BF16 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
 
 
 def needs_experts_apart(model: Model, method: object) -> bool:
@@ -26,18 +29,24 @@ def is_packed(config: dict[str, Any]) -> bool:
     return "pack" in config.get("format", "")
 
 
-def limits(model: Model, structure: Structure, quantized: Collection[str], config: dict[str, Any]) -> Iterator[str]:
+def limits(
+    model: Model, structure: Structure, quantized: Collection[str], config: dict[str, Any], dtype: DType
+) -> Iterator[str]:
     """For each obstacle, what it is and a way around it."""
-    method = config["quant_method"]
+    method, layout = config["quant_method"], config.get("format")
     plain = {key: kind for key, kind in structure.kinds.items() if key not in quantized}
     if needs_experts_apart(model, method):
         if Kind.STACKED_EXPERTS in plain.values():
             yield "it expects the experts apart. --quant fp8-block works"
-    elif method == COMPRESSED_TENSORS and Kind.EXPERT in structure.kinds.values():
-        if config["format"] not in _EXPERT_FORMATS:
+    elif method == COMPRESSED_TENSORS and layout != _FP8:
+        joined = [key for key in structure.kinds if key in structure.rearranged and key.endswith(".weight")]
+        experts = [key for key in joined if key in quantized and structure.kinds[key] is Kind.EXPERT]
+        if experts and layout not in _STACKABLE:
             yield "it cannot stack experts in this format. --quant fp8 and int4 work"
-        elif Kind.EXPERT in plain.values() and not _EXPERT_FORMATS[config["format"]]:
-            yield "it expects every expert to be quantized. Skip none of them, or use --quant fp8"
+        elif lost := [key for key in joined if key in plain and len(structure.names_of(key)) == 1]:
+            yield f"it loses {listed(lost, 2)}, which it rearranges and is not quantized. --quant fp8 works"
+    if layout in _ONLY_BF16 and dtype != BF16:
+        yield f"it unpacks the weights to bf16, but the model is {dtype}. Add --dtype bf16"
     split = [key for key in plain if key.endswith(".weight") and len(structure.names_of(key)) > 1]
     if split and method != BITSANDBYTES:
         yield f"it fails to split {listed(split, 2)} unless that is fp8 or int8. --quant nf4 works"

@@ -39,6 +39,7 @@ class _Planned(NamedTuple):
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
         self.opened, self.scheme = opened, scheme
+        self.dtype = dtype or opened.weights.main_dtype()
         self.kept = opened.packing if dtype is None else None
         _check_source(opened, scheme, dtype)
         method = method_of(scheme) if scheme else self.kept.config.get("quant_method") if self.kept else None
@@ -54,7 +55,7 @@ class Quantizer:
         if self.scheme is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
         if self.choice is not None and place == "files":
-            self.opened.notes.warnings += self.choice.caveats()
+            self.opened.notes.warnings += self.choice.caveats(self.dtype)
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:

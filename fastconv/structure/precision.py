@@ -7,7 +7,7 @@ are read from its source file instead. transformers is asked only if they seem t
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +20,7 @@ from fastconv.structure import structure_of
 from fastconv.structure.answer import matching
 
 _LIST = re.compile(r"_keep_in_fp32_modules(_strict)? = \[([^\]]*)\]")
+_BUILT_IN_FP32 = (".A_log", ".mask_emb")  # Some models make these in fp32 without listing them.
 _ENTRY = re.compile(r'"([\w.*]+)"')
 
 
@@ -28,11 +29,14 @@ def sparing_fp32(weights: Weights, dtype: DType | None) -> Model:
     model = weights.model
     if not model.generic or dtype not in (BF16, FP16) or not weights.tensors.with_dtype(FP32):
         return model
-    entries, keys = _entries(model.config, dtype), list(model.parts)
-    if all(matching([entry], keys) for entry in entries) or not _is_renamed_on_load(model.config):
-        return replace(model, full_precision=matching(entries, keys))
-    keys_by_name = structure_of(model, []).keys_by_name()
-    spared = {key for name in matching(entries, keys_by_name) for key in keys_by_name[name]}
+    files = {model_type: _files(model_type) for model_type in _model_types(model.config)}
+    entries, keys = _entries({path for paths in files.values() for path in paths or ()}, dtype), list(model.parts)
+    spared = matching(entries, keys) | {key for key in keys if key.endswith(_BUILT_IN_FP32)}
+    borrows_its_code = [] in files.values()
+    uses_other_names = not all(matching([entry], keys) for entry in entries) and _is_renamed_on_load(model.config)
+    if borrows_its_code or uses_other_names:
+        structure = structure_of(model, [])
+        spared |= {key for key in structure.fp32 if borrows_its_code or matching(entries, structure.names_of(key))}
     return replace(model, full_precision=spared)
 
 
@@ -42,9 +46,8 @@ def _is_renamed_on_load(config: Config) -> bool:
     return any(f'"{model_type}"' in text for model_type in _model_types(config))
 
 
-def _entries(config: Config, dtype: DType | None) -> set[str]:
+def _entries(paths: Iterable[Path], dtype: DType | None) -> set[str]:
     """The strict lists hold for both 16-bit dtypes, the others only for fp16."""
-    paths = {path for model_type in _model_types(config) for path in _files(model_type)}
     lists = [found for path in paths for found in _LIST.findall(path.read_text(encoding="utf-8"))]
     return {entry for strict, entries in lists if strict or dtype == FP16 for entry in _ENTRY.findall(entries)}
 
@@ -57,14 +60,14 @@ def _model_types(config: Config) -> Iterator[str]:
             yield from _model_types(value)
 
 
-def _files(model_type: str) -> list[Path]:
-    """A part of a model, such as `gemma3_text`, lives with the whole."""
+def _files(model_type: str) -> list[Path] | None:
+    """None for a type that transformers lacks. A part of a model, such as `gemma3_text`, lives with the whole."""
     while model_type:
         folder = _package() / "models" / model_type
         if folder.is_dir():
             return sorted(folder.glob("modeling_*.py"))
         model_type = model_type.rpartition("_")[0]
-    return []
+    return None
 
 
 def _package() -> Path:

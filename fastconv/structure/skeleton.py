@@ -60,7 +60,7 @@ def skeletons(config: Config) -> Iterator[Any]:
             if keep_on_cpu := getattr(initialization, "meta_device_safe_creation_ops", None):
                 contexts.enter_context(keep_on_cpu())
             settings = config_class.from_dict(_plain(config), attn_implementation="eager")
-            if model_class.config_class is not config_class:  # A text model that loads from a multimodal one.
+            if isinstance(settings.get_text_config(), model_class.config_class):  # The text model of a multimodal one.
                 settings = settings.get_text_config()
             model = model_class(settings)
         yield model

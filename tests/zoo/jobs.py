@@ -14,6 +14,7 @@ from tests.support.checkpoints import read_hf
 
 WEIGHT_ERROR = 0.2  # Above that of any 4-bit scheme. A lost scale or a missing weight is off by 1 or more.
 LOGIT_ERROR = 0.3  # Some schemes also round the activations.
+ONLY_BF16 = ("nvfp4", "mxfp4", "mxfp8")
 
 
 class Wrong(AssertionError):
@@ -121,22 +122,31 @@ def indivisible(source, scheme):
     return [f"^{re.escape(key)}$" for key, shape in matrices.items() if not SCHEMES[scheme].fits(shape)]
 
 
-def quantize(specimen, source, out, scheme, skip=None):
+def check_quantized(specimen, loaded, plain):
     """Every weight must be near the original, and the logits near those of a plain model with the same weights."""
-    skip = "|".join(filter(None, [skip, *indivisible(source, scheme)])) or None
-    report = fastconv.convert(source, out, "hf", quant=scheme, skip=skip, sync=False)
-    try:
-        loaded = load(specimen, out)
-        got = specimen.logits(loaded)
-    except Exception as error:
-        if any(warning.startswith("transformers") for warning in report.warnings):
-            raise Warned(str(error)) from error
-        raise
-    plain, weights = copy.deepcopy(specimen.model), dequantized_weights(loaded)
+    got, weights = specimen.logits(loaded), dequantized_weights(loaded)
     for name, parameter in plain.named_parameters():
         check_close(name, weight := weight_like(name, weights), parameter.data, WEIGHT_ERROR)
         parameter.data.copy_(weight)
     check_close("a logit", got, specimen.logits(plain), LOGIT_ERROR)
+
+
+def quantize(specimen, source, out, scheme, skip=None):
+    skip = "|".join(filter(None, [skip, *indivisible(source, scheme)])) or None
+    dtype = torch.bfloat16 if scheme in ONLY_BF16 else torch.float32
+    report = fastconv.convert(source, out, "hf", dtype=dtype, quant=scheme, skip=skip, sync=False)
+    with making_the_reference():
+        plain = load(specimen, source, dtype)
+        specimen.logits(plain)
+    warned = any(warning.startswith("transformers") for warning in report.warnings)
+    try:
+        check_quantized(specimen, load(specimen, out, dtype), plain)
+    except Exception as error:
+        if warned:
+            raise Warned(str(error)) from error
+        raise
+    if warned:
+        raise Wrong("it loads, against the warning")
 
 
 def jobs_for(specimen, number):
