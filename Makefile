@@ -8,7 +8,7 @@ CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/em
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm test-serve lint format bench setup clean
+.PHONY: demo test test-fast test-vllm test-zoo test-serve lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -27,6 +27,10 @@ test-vllm: $(VLLM_VENV)/.installed
 	for checks in tests/consumers/vllm_oracle/check_*.py; do \
 		$(VLLM_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
 	done
+
+# Every causal and image-text model type in transformers, through every kind of job.
+test-zoo: setup
+	$(BIN)/python -m tests.zoo
 
 # A real server: whichever `vllm` is on PATH, which needs fastconv installed beside it.
 test-serve: setup
