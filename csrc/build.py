@@ -13,8 +13,15 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ninja import Writer, escape
+
 CSRC = Path(__file__).resolve().parent
+
+# Machine code serves its own and later minor versions. PTX serves all that is later: the oldest is for cards that
+# have no machine code, such as a T4, and the newest for cards still to come.
 ARCHITECTURES = (80, 89, 90, 100, 120)
+OLDEST_PTX = (70, 75)  # The first that the toolkit knows.
+OLDEST_TOOLKIT = (11, 8)  # For cudaLaunchKernelEx and the fp8 conversions.
 
 # Contraction would let the instruction set change the bits of a result.
 CXX_FLAGS = (
@@ -55,10 +62,11 @@ class Build:
 
     def add_cpu(self, *, native_levels: bool = True) -> None:
         """Without `native_levels`, each level keeps its vector width but runs on any CPU."""
-        includes = (f"-isystem{path}" for path in (pybind11_include(), sysconfig.get_path("include")))
-        self.compile(CSRC / "bindings.cpp", *includes, "-O1")
+        includes = [f"-isystem{path}" for path in (pybind11_include(), sysconfig.get_path("include"))]
+        for source in sorted(CSRC.glob("python/*.cpp")):
+            self.compile(source, *includes, "-O1")
         for source in sorted(CSRC.glob("*/*.cpp")):
-            if source.parent.name != "cuda" and source.name != "kernels.cpp":
+            if source.parent.name not in ("cuda", "python") and source != CSRC / "cpu/kernels.cpp":
                 self.compile(source)
         for level, (width, flags) in LEVELS.items():
             if level == "portable" or platform.machine().lower() in ("x86_64", "amd64"):
@@ -66,9 +74,9 @@ class Build:
                 target = flags if native_levels else ("-Wno-psabi",)
                 self.compile(CSRC / "cpu/kernels.cpp", *defines, *target, suffix=f"_{level}")
 
-    def add_cuda(self, nvcc: str, architectures: list[int], *flags: str) -> None:
-        targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures]
-        targets.append(f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}")
+    def add_cuda(self, nvcc: str, codes: list[str], *flags: str) -> None:
+        """`codes` are nvcc's names: sm_90 for machine code, and compute_90 for PTX."""
+        targets = [f"-gencode=arch={code.replace('sm_', 'compute_')},code={code}" for code in codes]
         for source in sorted(CSRC.glob("cuda/*.cu")):
             self.steps[f"cuda_{source.stem}.o"] = source, [nvcc, *NVCC_FLAGS, f"-I{CSRC}", *targets, *flags]
         includes, libraries = toolkit_paths(nvcc)
@@ -79,24 +87,19 @@ class Build:
         self.link_flags.append("-Wl,--exclude-libs,ALL")
 
     def run(self, target: Path) -> None:
-        def escaped(text: object) -> str:
-            return re.sub(r"([$ :])", r"$\1", str(text))
-
         def shell(command: list[str]) -> str:
-            return shlex.join(command).replace("$", "$$")
+            return escape(shlex.join(command))
 
-        lines = [
-            "rule compile\n  command = $run -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc",
-            "  description = compile $out",
-            "rule link\n  command = $run $in $libraries -o $out\n  description = link $out",
-        ]
-        for name, (source, command) in self.steps.items():
-            lines.append(f"build {name}: compile {escaped(source)}\n  run = {shell(command)}")
         shared = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
-        lines.append(f"build {escaped(target.resolve())}: link {' '.join(self.steps)}")
-        lines.append(f"  run = {shell([*compiler(), *shared, '-pthread'])}\n  libraries = {shell(self.link_flags)}")
+        link = {"run": shell([*compiler(), *shared, "-pthread"]), "libraries": shell(self.link_flags)}
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "build.ninja").write_text("\n".join(lines) + "\n")
+        with (self.folder / "build.ninja").open("w") as file:
+            ninja = Writer(file)
+            ninja.rule("compile", "$run -MD -MF $out.d -c $in -o $out", "compile $out", "$out.d", deps="gcc")
+            ninja.rule("link", "$run $in $libraries -o $out", "link $out")
+            for name, (source, command) in self.steps.items():
+                ninja.build(name, "compile", escape(str(source)), variables={"run": shell(command)})
+            ninja.build(escape(str(target.resolve())), "link", list(self.steps), variables=link)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         subprocess.run([find_ninja(), "-C", str(self.folder), *jobs], check=True)
 
@@ -121,20 +124,37 @@ def pybind11_include() -> str:
 def find_nvcc() -> str | None:
     """FASTCONV_CUDA=0 builds without CUDA, and FASTCONV_CUDA=1 insists on it."""
     wanted = os.environ.get("FASTCONV_CUDA")
-    if wanted == "0":
-        return None
     home = os.environ.get("CUDA_HOME")
     nvcc = (home and shutil.which("nvcc", path=f"{home}/bin")) or shutil.which("nvcc")
-    if not nvcc and wanted == "1":
-        raise SystemExit("fastconv: FASTCONV_CUDA=1, but nvcc is neither on PATH nor under CUDA_HOME.")
-    return nvcc or None
+    obstacle = "FASTCONV_CUDA is 0" if wanted == "0" else why_unusable(nvcc)
+    if obstacle is None:
+        return nvcc
+    if wanted == "1":
+        raise SystemExit(f"fastconv: FASTCONV_CUDA is 1, but {obstacle}.")
+    print(f"fastconv: building the CPU back end alone, because {obstacle}", file=sys.stderr)
+    return None
 
 
-def cuda_architectures(nvcc: str) -> list[int]:
-    if chosen := os.environ.get("FASTCONV_CUDA_ARCHS"):
-        return sorted(map(int, re.findall(r"\d+", chosen)))
+def why_unusable(nvcc: str | None) -> str | None:
+    if not nvcc:
+        return "nvcc is neither on PATH nor under CUDA_HOME"
+    about = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    release = re.search(r"release (\d+)\.(\d+)", about)
+    if release is None:
+        return f"{nvcc} does not tell its version"
+    if (int(release[1]), int(release[2])) < OLDEST_TOOLKIT:
+        return f"{nvcc} is {release[0]}, and {'.'.join(map(str, OLDEST_TOOLKIT))} or later is needed"
+    return None
+
+
+def cuda_codes(nvcc: str) -> list[str]:
+    """What to compile for. FASTCONV_CUDA_ARCHS, such as "80 90", chooses the machine code."""
+    if chosen := sorted(map(int, re.findall(r"\d+", os.environ.get("FASTCONV_CUDA_ARCHS", "")))):
+        return [*(f"sm_{n}" for n in chosen), f"compute_{chosen[-1]}"]
     known = subprocess.run([nvcc, "--list-gpu-arch"], capture_output=True, text=True, check=True).stdout.split()
-    return [n for n in ARCHITECTURES if f"compute_{n}" in known]
+    built = [n for n in ARCHITECTURES if f"compute_{n}" in known]
+    oldest = [f"compute_{n}" for n in OLDEST_PTX if f"compute_{n}" in known][:1]
+    return [*(f"sm_{n}" for n in built), *oldest, f"compute_{built[-1]}"]
 
 
 def toolkit_paths(nvcc: str) -> tuple[list[str], list[str]]:
@@ -154,13 +174,11 @@ def build_extension(folder: Path, target: Path) -> None:
     strict = os.environ.get("FASTCONV_STRICT") == "1"
     build = Build(folder, ["-Werror"] if strict else [])
     if nvcc := find_nvcc():
-        architectures = cuda_architectures(nvcc)
-        names = " ".join(f"sm_{n}" for n in architectures)
+        codes = cuda_codes(nvcc)
+        names = " ".join(codes)
         print(f"fastconv: building the CPU and CUDA ({names}) back ends", file=sys.stderr)
         build.flags.append(f'-DFASTCONV_CUDA="{names}"')
         checks = ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"]
-        build.add_cuda(nvcc, architectures, *(checks if strict else []))
-    else:
-        print("fastconv: no nvcc (or FASTCONV_CUDA=0), so building the CPU back end alone", file=sys.stderr)
+        build.add_cuda(nvcc, codes, *(checks if strict else []))
     build.add_cpu()
     build.run(target)

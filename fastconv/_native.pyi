@@ -1,24 +1,28 @@
 from collections.abc import Callable, Sequence
 
-_Axes = Sequence[tuple[int, int, int]]
-_Region = tuple[int, int]  # Address and size.
-_MemoryCopy = tuple[tuple[int, int], int, int, tuple[int, int], int, int, _Axes]
+from fastconv.run.descriptors import Lender, MemoryCopy, Place, Read, Region
 
-_Read = tuple[int, int, int, int, _Axes]
 _Progress = Callable[[int], None] | None
 
 cuda_architectures: str | None
 elements: dict[str, int]
+schemes: dict[str, tuple[int, int]]  # The rows and columns of a unit. No columns: a whole row.
+codes: dict[str, tuple[int, int, int, int]]  # The rows, columns and bytes of a cell, and the entries of a table.
 overflowed: int
 nf4_values: bytes
 nested_values: bytes
 
 class CudaError(RuntimeError): ...
+class NoThread(Exception): ...
+class ShortFile(Exception): ...  # Its argument is the path, as bytes.
+class ReplacedFile(Exception): ...  # Likewise.
+class BadValue(Exception): ...  # Its arguments are the tensor's index and the fault bits.
 
 class Quantization:
     def __init__(
         self, scheme: str, *, keep_begin: int, keep_end: int, number: float, second: str | None, second_row: int
     ) -> None: ...
+    def sizes(self, element: int, count: int, row: int, /) -> list[int]: ...  # Of its results, in bytes.
 
 class QuantizeSteps:
     def __init__(
@@ -27,13 +31,13 @@ class QuantizeSteps:
         *,
         element: int,
         row: int,
-        weights: _Region,
-        results: Sequence[_Region],
-        between: _Region,
+        weights: Region,
+        results: Sequence[Region],
+        between: Region,
     ) -> None: ...
 
 class ScaleSummary:
-    def __init__(self, numbers: _Region, /) -> None: ...
+    def __init__(self, numbers: Region, /) -> None: ...
     @property
     def mean(self) -> float: ...
     @property
@@ -41,11 +45,13 @@ class ScaleSummary:
 
 def levels() -> list[str]: ...
 def cuda_devices() -> list[str]: ...
-def copy_cpu(copies: Sequence[_MemoryCopy], level: str, threads: int, /) -> bool: ...
-def copy_cuda(copies: Sequence[_MemoryCopy], device: int, stream: int, faults: int, /) -> None: ...
+def cuda_versions() -> tuple[int, int]: ...  # Of the runtime and of the driver.
+def check_kernels(device: int, /) -> None: ...
+def copy_cpu(copies: Sequence[MemoryCopy], level: str, threads: int, /) -> bool: ...
+def copy_cuda(copies: Sequence[MemoryCopy], device: int, stream: int, faults: int, /) -> None: ...
 def quantize_cpu(steps: QuantizeSteps, level: str, threads: int, /) -> int: ...
 def quantize_cuda(steps: QuantizeSteps, device: int, stream: int, faults: int, /) -> None: ...
-def prefer_huge_pages(memory: tuple[int, int], /) -> None: ...
+def prefer_huge_pages(memory: Region, /) -> None: ...
 
 class MergeOperation:
     add: MergeOperation
@@ -53,10 +59,30 @@ class MergeOperation:
     multiply: MergeOperation
 
 class Job:
+    """Each `add_` but the last returns the number of a new buffer."""
+
+    def add_source(self, path: bytes, size: int, *, device: int, inode: int, may_bypass_cache: bool) -> int: ...
+    def add_remote(
+        self,
+        read: Callable[[list[tuple[int, memoryview]]], None],
+        size: int,
+        *,
+        gap: int,
+        request: int = 0,
+        in_flight: int = 0,
+    ) -> int:
+        """Worker threads call `read` with offsets, and views that it must fill before it returns.
+
+        gap: The most unwanted bytes that are worth reading to save a range.
+        request: About how many bytes each call should fetch, ahead of need. With 0, ranges are read as needed.
+        in_flight: How many calls should be under way at once. `max_memory` may allow fewer, and smaller ones.
+        """
+
     def add_file(self, path: bytes, size: int, /) -> int: ...
+    def add_writer(self, write: Callable[[int, memoryview], None], size: int, /) -> int: ...
     def add_memory(self, address: int, size: int, on_device: bool, /) -> int: ...
     def add_bytes(self, data: bytes, /) -> int: ...
-    def add_gathered(self, element: int, rows: int, columns: int, reads: Sequence[_Read], /) -> int: ...
+    def add_gathered(self, element: int, rows: int, columns: int, reads: Sequence[Read], /) -> int: ...
     def add_dequantized(
         self,
         *,
@@ -84,14 +110,14 @@ class Job:
         element: int,
         count: int,
         row: int,
-        reads: Sequence[_Read],
+        reads: Sequence[Read],
         quantization: Quantization | None,
-        targets: Sequence[tuple[int, int]],
+        targets: Sequence[Place],
         /,
     ) -> None: ...
 
 class Workers:
-    def __init__(self, level: str, device: int, threads: int, max_memory: int, /) -> None: ...
+    def __init__(self, *, level: str, device: int, threads: int, max_memory: int, lender: Lender | None) -> None: ...
     def release(self) -> None: ...
     def write(self, job: Job, checksums: bool, write_back: bool, progress: _Progress, /) -> list[int]: ...
     def summarize(self, job: Job, progress: _Progress, /) -> list[ScaleSummary]: ...

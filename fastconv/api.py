@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
-from fastconv.errors import translated_os_errors
+from fastconv.errors import as_callers_own, translated_os_errors
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.hub import locate, locate_revision
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
@@ -195,11 +195,11 @@ def convert(
             planned = stamped(planned, provenance)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
-            staged = conversion.write(planned, resume, progress)
+            staged = conversion.write(planned, resume, as_callers_own(progress))
             if verify and group.rank == 0:
                 from fastconv.verify.staged import check_staged  # Imports torch.
 
-                check_staged(origin, request.dtype, planned, staged, progress=verify_progress)
+                check_staged(origin, request.dtype, planned, staged, progress=as_callers_own(verify_progress))
             late_warnings = conversion.commit()
     for warning in late_warnings:
         log.warning("%s", warning)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -30,16 +30,41 @@ _CAUSED_BY_USER = {
 }  # fmt: skip
 
 
+def no_thread(cause: object) -> SystemFailure:
+    return SystemFailure(f"no further thread could be started ({cause}). Try fewer --threads, or raise the ulimit.")
+
+
+def as_callers_own(progress: Callable[[int, int], None] | None) -> Callable[[int, int], None] | None:
+    """Marks what the caller's function raises, so that it comes out unchanged."""
+    if progress is None:
+        return None
+
+    def marking(done: int, total: int) -> None:
+        try:
+            progress(done, total)
+        except (OSError, MemoryError) as error:
+            vars(error)["is_callers_own"] = True
+            raise
+
+    return marking
+
+
 @contextmanager
-def translated_os_errors() -> Iterator[None]:
+def translated_os_errors(spare_callers: bool = True) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except RuntimeError as error:
+        if error.args != ("can't start new thread",):  # Python has no class for it.
+            raise
+        raise no_thread(error) from error
+    except (OSError, MemoryError) as error:
+        if spare_callers and hasattr(error, "is_callers_own"):
+            raise
+        if isinstance(error, MemoryError):
+            raise SystemFailure("out of memory. Try a smaller --max-memory or fewer --threads.") from error
         kind = FastconvError if error.errno in _CAUSED_BY_USER else SystemFailure
         subject = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
         raise kind(f"{subject}{error.strerror or error}") from error
-    except MemoryError as error:
-        raise SystemFailure("out of memory. Try a smaller --max-memory or fewer --threads.") from error
 
 
 def listed(names: list[str], most: int = 4) -> str:

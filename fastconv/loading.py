@@ -13,8 +13,9 @@ Nothing is printed and no process-wide setting changes. Warnings go to the `fast
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -24,7 +25,7 @@ from typing_extensions import Unpack
 
 from fastconv.api import log
 from fastconv.arguments import ConfigLike, Origin, StrPath, given_config, make_request
-from fastconv.errors import FastconvError, translated_os_errors
+from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Notes, Source
 from fastconv.formats.spellings import respelled
@@ -91,7 +92,8 @@ class Call(NamedTuple):
     def runner(self, device: object = None) -> TensorRunner:
         device = self.keywords.get("device") if device is None else device
         chosen = torch_device("cpu" if device is None else device)  # 0 is the first GPU.
-        return TensorRunner(chosen, self.keywords.get("threads"), self.keywords.get("max_memory"))
+        threads, max_memory = self.keywords.get("threads"), self.keywords.get("max_memory")
+        return TensorRunner(chosen, threads, max_memory, shares_sources=self.request.layout.tp > 1)
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
         outputs = plan_tensors(opened, self.request, runner.measure, [self.rank]).outputs[self.rank]
@@ -101,7 +103,7 @@ class Call(NamedTuple):
         return outputs
 
     def progress(self, total: int, before: int = 0) -> Progress:
-        callback = self.keywords.get("progress")
+        callback = as_callers_own(self.keywords.get("progress"))
         return lambda done: callback(min(before + done, total), total) if callback else None
 
     def make_all(self, opened: Opened, runner: TensorRunner) -> dict[str, torch.Tensor]:
@@ -138,22 +140,24 @@ def stream(
     """As `load`, a few tensors at a time: at most `max_memory`, or one tensor, is made ahead. They stay valid."""
     call = Call.of(src, to, source, config, keywords)
 
-    def pairs() -> Iterator[Any]:
-        with translated_os_errors(), call.runner() as runner:
-            outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
-            yield None
-            total, done = sum(output.size for output in outputs), 0
-            for batch in in_batches(outputs, runner.machine.memory):
-                tensors = runner.make(batch, call.progress(total, done))[::-1]
-                runner.check_sources_unchanged()
-                done += sum(output.size for output in batch)
-                call.progress(total)(done)
-                for output in batch:
-                    yield output.key, tensors.pop()
+    # Planned now, so that a bad checkpoint is refused before the first tensor is asked for.
+    with translated_os_errors(), ExitStack() as on_failure:
+        runner = on_failure.enter_context(call.runner())
+        outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
+        on_failure.pop_all()
+    return _streamed(call, outputs, runner)
 
-    started = pairs()
-    next(started)  # So that a bad checkpoint is refused now, not when the first tensor is asked for.
-    return started
+
+def _streamed(call: Call, outputs: Sequence[Output], runner: TensorRunner) -> Iterator[tuple[str, torch.Tensor]]:
+    total, done = sum(output.size for output in outputs), 0
+    with translated_os_errors(), runner:
+        for batch in in_batches(outputs, runner.machine.memory):
+            tensors = deque(runner.make(batch, call.progress(total, done)))
+            runner.check_sources_unchanged()
+            done += sum(output.size for output in batch)
+            call.progress(total)(done)
+            for output in batch:
+                yield output.key, tensors.popleft()  # So that only the caller keeps it alive.
 
 
 def load_into(

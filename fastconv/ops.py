@@ -18,7 +18,8 @@ from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.schemes import check_fits, scheme_named
 from fastconv.run.schemes import first_pass, measured
-from fastconv.run.to_tensors.tensors import copy_views, dtype_of, quantize_into, region, torch_dtype
+from fastconv.run.to_tensors.kernels import copy_boxes, quantize_into
+from fastconv.run.to_tensors.tensors import Box, check_device, dtype_of, mark_changed, region, torch_dtype
 
 __all__ = ["qkv_interleave", "qkv_split", "quantize", "rotary_permute", "transpose"]
 
@@ -31,17 +32,19 @@ def _result(name: str, out: Tensor | None, shape: Sequence[int], like: Tensor, d
     if tuple(out.shape) != tuple(shape) or dtype not in (None, out.dtype):
         wanted = f"{list(shape)} of {dtype or out.dtype}"
         raise FastconvError(f"{name}: out is {list(out.shape)} of {out.dtype}, but the result is {wanted}.")
-    return out.detach()
+    mark_changed(out)
+    return out
 
 
 def _oriented(
     name: str, out: Tensor | None, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    """The result, and a view of it that has `shape` whether or not it is stored transposed."""
+) -> tuple[Tensor, Box]:
+    """The result, and a box of it that has `shape` whether or not it is stored transposed."""
     if transposed and len(shape) != 2:
         raise FastconvError(f"{name}: only a matrix can be transposed, not a tensor of shape {list(shape)}.")
     result = _result(name, out, shape[::-1] if transposed else shape, like, dtype)
-    return result, result.T if transposed else result
+    box = Box.of(result, name)
+    return result, box.swapped(0) if transposed else box
 
 
 def _head_dim(name: str, tensor: Tensor, heads: int) -> int:
@@ -61,9 +64,10 @@ def transpose(
     """Swaps the last two axes."""
     if x.dim() < 2:
         raise FastconvError(f"transpose: a tensor of shape {list(x.shape)} has no two axes to swap.")
-    result = _result("transpose", out, x.mT.shape, x, dtype)
-    copy_views("transpose", [(x.mT, result)], threads)
-    return result if out is None else out
+    source = Box.of(x, "transpose").swapped(x.dim() - 2)
+    result = _result("transpose", out, source.shape, x, dtype)
+    copy_boxes("transpose", [(source, Box.of(result, "transpose"))], threads)
+    return result
 
 
 def rotary_permute(
@@ -85,27 +89,26 @@ def rotary_permute(
     if odd:
         raise FastconvError(f"{name}: a head of {2 * half + 1} rows cannot be made of rotary pairs.")
     result, target = _oriented(name, out, x.shape, x, dtype, transposed)
-    old, new = ((half, 2), (2, half)) if inverse else ((2, half), (half, 2))
-    copy_views(
-        name,
-        [(torch.unflatten(x, 0, (heads, *old)).transpose(1, 2), torch.unflatten(target, 0, (heads, *new)))],
-        threads,
-    )
-    return result if out is None else out
+    # Both go through a head's frequencies, and for each through the members of its pair.
+    split = ((heads, 2 * half), (half, 1), (2, half))
+    interleaved = ((heads, 2 * half), (half, 2), (2, 1))
+    old, new = (interleaved, split) if inverse else (split, interleaved)
+    copy_boxes(name, [(Box.of(x, name).rows(0, *old), target.rows(0, *new))], threads)
+    return result
 
 
-def _pairs(
-    name: str, fused: Tensor, parts: Sequence[Tensor], kv_heads: int, order: FusedOrder
-) -> list[tuple[Tensor, Tensor]]:
-    """Each of q, k and v, beside the view of the fused tensor that holds it."""
-    rows = [part.shape[0] for part in parts]
-    if order == "stacked":
-        return list(zip(torch.split(fused, rows), parts, strict=True))
-    if order != "grouped":
+def _pairs(name: str, fused: Box, parts: Sequence[Box], kv_heads: int, order: FusedOrder) -> list[tuple[Box, Box]]:
+    """Each of q, k and v, after the box of the fused tensor that holds it."""
+    if order not in ("grouped", "stacked"):
         raise FastconvError(f"{name}: order must be 'grouped' or 'stacked', not {order!r}.")
-    shares = [count // kv_heads for count in rows]
-    views = torch.split(torch.unflatten(fused, 0, (kv_heads, sum(shares))), shares, dim=1)
-    return [(view, torch.unflatten(part, 0, view.shape[:2])) for view, part in zip(views, parts, strict=True)]
+    groups = kv_heads if order == "grouped" else 1
+    pairs, start = [], 0
+    for part in parts:
+        share = part.shape[0] // groups
+        within = fused.rows(start, (groups, fused.shape[0] // groups), (share, 1))
+        pairs.append((within, part.rows(0, (groups, share), (share, 1))))
+        start += share
+    return pairs
 
 
 def qkv_split(
@@ -132,8 +135,8 @@ def qkv_split(
         _oriented(name, given, (count * head_dim, *qkv.shape[1:]), qkv, dtype, transposed)
         for given, count in zip((None,) * 3 if out is None else out, (heads, kv_heads, kv_heads), strict=True)
     ]
-    copy_views(name, _pairs(name, qkv, [view for _, view in made], kv_heads, order), threads)
-    q, k, v = (result for result, _ in made) if out is None else out
+    copy_boxes(name, _pairs(name, Box.of(qkv, name), [box for _, box in made], kv_heads, order), threads)
+    q, k, v = (result for result, _ in made)
     return q, k, v
 
 
@@ -162,8 +165,9 @@ def qkv_interleave(
     if dtype is None and out is None and not q.dtype == k.dtype == v.dtype:
         raise FastconvError(f"{name}: q, k and v differ in dtype. Pass the dtype of the result.")
     result, target = _oriented(name, out, (q.shape[0] + 2 * k.shape[0], *q.shape[1:]), q, dtype, transposed)
-    copy_views(name, [(part, view) for view, part in _pairs(name, target, (q, k, v), kv_heads, order)], threads)
-    return result if out is None else out
+    pairs = _pairs(name, target, [Box.of(part, name) for part in (q, k, v)], kv_heads, order)
+    copy_boxes(name, [(part, within) for within, part in pairs], threads)
+    return result
 
 
 def _measure(statistic: Statistic, source: Output, weight: Tensor, threads: int | None) -> float:
@@ -184,11 +188,12 @@ def quantize(
     name, chosen = "quantize", scheme_named(scheme)
     if weight.dim() != 2:
         raise FastconvError(f"{name}: expected a matrix, not a tensor of shape {list(weight.shape)}.")
+    check_device(weight.device, name)
     source = Output("weight", dtype_of(weight, name), tuple(weight.shape), ())
     check_fits(chosen, source, "Choose another scheme.")
     if not weight.is_contiguous() or weight.data_ptr() % 16:
         dense = weight.new_empty(weight.shape)
-        copy_views(name, [(weight, dense)], threads)
+        copy_boxes(name, [(Box.of(weight, name), Box.of(dense, name))], threads)
         weight = dense
     number = _measure(chosen.statistic, source, weight, threads) if chosen.statistic else 0.0
     results, products = {}, {}

@@ -15,13 +15,19 @@ import torch
 from tests.support.backends import EMULATED, activate, backends
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="Without a GPU, fail instead of skipping its tests.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if EMULATED or not item.get_closest_marker("emulated")]
     for item in items:
         if "backend" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.kernels)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            if config.getoption("--require-gpu"):
+                raise pytest.UsageError("--require-gpu: torch sees no GPU.")
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

@@ -70,6 +70,20 @@ int64_t element_count(const Copy& copy) {
   return count;
 }
 
+int64_t src_span(const Copy& copy) {
+  int64_t span = width_of(copy.from);
+  for (int a = 0; a < copy.rank; ++a) span += (copy.axes[a].count - 1) * copy.axes[a].src;
+  return span;
+}
+
+int widest_source_axis(const Copy& copy) {
+  int widest = 0;
+  for (int a = 1; a < copy.rank; ++a) {
+    if (copy.axes[a].src > copy.axes[widest].src) widest = a;
+  }
+  return widest;
+}
+
 int64_t dst_span(const Copy& copy) {
   int64_t span = width_of(copy.to);
   for (int a = 0; a < copy.rank; ++a) span += (copy.axes[a].count - 1) * copy.axes[a].dst;
@@ -79,6 +93,21 @@ int64_t dst_span(const Copy& copy) {
 bool has_dense_rows(const Copy& copy) {
   const Axis& inner = copy.axes[copy.rank - 1];
   return inner.src == width_of(copy.from) && inner.dst == width_of(copy.to);
+}
+
+bool is_plain(const Copy& copy) { return copy.rank == 1 && copy.from == copy.to && has_dense_rows(copy); }
+
+bool can_overflow(const Copy& copy) {
+  return copy.from != copy.to && copy.from != Element::f16 && copy.to != Element::f32;
+}
+
+Copy reversed(Copy copy) {
+  std::swap(copy.src, copy.dst);
+  std::swap(copy.from, copy.to);
+  for (int a = 0; a < copy.rank; ++a) std::swap(copy.axes[a].src, copy.axes[a].dst);
+  std::stable_sort(copy.axes, copy.axes + copy.rank,
+                   [](const Axis& a, const Axis& b) { return a.dst > b.dst; });
+  return simplified(copy);
 }
 
 bool as_transpose(const Copy& copy, Transpose& result) {
@@ -128,6 +157,22 @@ void clip(const Copy& copy, int64_t begin, int64_t end, const CopySink& emit) {
   if (first > 0) clip(sliced(copy, 0, first - 1, 1), begin, end, emit);
   if (first < last) emit(sliced(copy, 0, first, last - first));
   if (last >= first && last < outer.count) clip(sliced(copy, 0, last, 1), begin, end, emit);
+}
+
+void clip_in_source_order(const Copy& copy, int64_t begin, int64_t end, const CopySink& emit) {
+  const int64_t total = element_count(copy);
+  if (begin >= total || end <= 0) return;
+  if (begin <= 0 && end >= total) return emit(copy);
+  const int axis = widest_source_axis(copy);
+  const int64_t step = total / copy.axes[axis].count;
+  const auto within_step = [&](int64_t index) {
+    clip_in_source_order(sliced(copy, axis, index, 1), begin - index * step, end - index * step, emit);
+  };
+  // Steps [first, last) lie wholly inside; at most the step on either side is cut.
+  const int64_t first = (std::max<int64_t>(begin, 0) + step - 1) / step, last = std::min(end, total) / step;
+  if (first > 0) within_step(first - 1);
+  if (first < last) emit(sliced(copy, axis, first, last - first));
+  if (last >= first && last < copy.axes[axis].count) within_step(last);
 }
 
 void split(const Copy& copy, int64_t limit, const CopySink& emit) {

@@ -13,6 +13,9 @@ namespace fastconv {
 
 constexpr int kMaxAxes = 8;
 
+// This many rows of 16-bit numbers, transposed, fill cache lines.
+constexpr int64_t kFewestTransposedRows = 32;
+
 struct Axis {
   int64_t count, src, dst;
 };
@@ -48,10 +51,21 @@ Copy checked_copy(int64_t src, int64_t dst, Element from, Element to, std::vecto
 Copy simplified(Copy copy);
 
 int64_t element_count(const Copy& copy);
+int64_t src_span(const Copy& copy);
 int64_t dst_span(const Copy& copy);
+int widest_source_axis(const Copy& copy);
 
 // Whether the innermost axis is contiguous on both sides.
 bool has_dense_rows(const Copy& copy);
+
+// Whether it is just a run of bytes.
+bool is_plain(const Copy& copy);
+
+// Whether a cast may meet a finite value that is too large.
+bool can_overflow(const Copy& copy);
+
+// The copy that goes the other way.
+Copy reversed(Copy copy);
 
 // Whether a tiled transpose suits the copy; if so, fills `result`.
 bool as_transpose(const Copy& copy, Transpose& result);
@@ -61,6 +75,9 @@ Copy sliced(Copy copy, int axis, int64_t start, int64_t count);
 
 // The parts of `copy` whose destinations lie in [begin, end), which must not cut an element.
 void clip(const Copy& copy, int64_t begin, int64_t end, const CopySink& emit);
+
+// Elements [begin, end) of `copy`, counted in the order in which its source stores them.
+void clip_in_source_order(const Copy& copy, int64_t begin, int64_t end, const CopySink& emit);
 
 // Cuts `copy` into pieces of at most `limit` elements.
 void split(const Copy& copy, int64_t limit, const CopySink& emit);

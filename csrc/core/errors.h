@@ -17,6 +17,16 @@ struct ShortFile : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A source's path names another file than the one whose header was read. what() is the path.
+struct ReplacedFile : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The system would not start another thread.
+struct NoThread : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A kernel reported `Fault` bits for a tensor.
 struct BadValue : std::runtime_error {
   BadValue(size_t tensor_index, unsigned fault_bits)

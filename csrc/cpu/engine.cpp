@@ -12,28 +12,27 @@ namespace {
 
 class CpuEngine final : public Engine {
  public:
-  CpuEngine(const cpu::Level& level, int64_t budget) : level_(level) {
-    sizes_.chunk = sizes_.tile = std::min<int64_t>(budget / 8, 1 << 20);
-    // A third of what is left may be taken again by a quantizer's output.
-    sizes_.large_tile = std::min<int64_t>((budget - 3 * sizes_.chunk) * 2 / 3, 64 << 20);
-  }
+  CpuEngine(const cpu::Level& level, Sizes sizes, Lender* lender)
+      : Engine(sizes), level_(level), lender_(lender) {}
 
-  Sizes sizes() const override { return sizes_; }
   Buffer::Kind memory() const override { return Buffer::host; }
 
   int64_t open(int64_t bytes) override {
     faults_ = 0;
-    data_ = tile_.reserve(std::max(bytes, sizes_.tile));
+    if (bytes > tile_bytes_) {
+      tile_bytes_ = std::max(bytes, sizes().chunk);
+      data_ = lender_ ? lender_->lend(this, tile_bytes_, true) : tile_.reserve(tile_bytes_);
+    }
     return reinterpret_cast<int64_t>(data_);
   }
 
   Staged stage(int64_t) override {
-    char* data = chunk_.reserve(sizes_.chunk);
+    char* data = chunk_.reserve(sizes().chunk);
     return {data, reinterpret_cast<int64_t>(data)};
   }
 
   int64_t scratch(size_t depth, int64_t bytes) override {
-    return reinterpret_cast<int64_t>(scratch_[depth].reserve(std::max(bytes, sizes_.chunk)));
+    return reinterpret_cast<int64_t>(scratch_[depth].reserve(std::max(bytes, sizes().chunk)));
   }
 
   void run(const Step& step, bool bypass_cache) override {
@@ -45,21 +44,21 @@ class CpuEngine final : public Engine {
   }
 
   void close(TileSink sink) override { sink(data_, faults_); }
-  void drain() override {}
 
  private:
   const cpu::Level& level_;
-  Sizes sizes_;
+  Lender* lender_;
   cpu::Scratch tile_, chunk_;
   std::map<size_t, cpu::Scratch> scratch_;
   char* data_ = nullptr;
+  int64_t tile_bytes_ = 0;
   uint32_t faults_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> cpu_engine(const std::string& level, int64_t budget) {
-  return std::make_unique<CpuEngine>(cpu::level_named(level), budget);
+std::unique_ptr<Engine> cpu_engine(const std::string& level, Sizes sizes, Lender* lender) {
+  return std::make_unique<CpuEngine>(cpu::level_named(level), sizes, lender);
 }
 
 }  // namespace fastconv

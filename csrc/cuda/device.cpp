@@ -10,6 +10,12 @@ void on_device(int device, const std::function<void()>& action) {
 
 void select_device(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
 
+Versions versions() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  return {CUDART_VERSION, driver};
+}
+
 std::vector<std::string> device_names() {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for GPUs");

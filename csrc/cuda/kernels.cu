@@ -83,7 +83,8 @@ void add_gather(const Copy& copy, Launcher<GatherTask>& launcher) {
     if (in < 8 && moves_by(copy, 8 / in)) return add(gather<Keep<uint64_t>, 1, true>, 8 / in);
     if (in < 4 && moves_by(copy, 4 / in)) return add(gather<Keep<uint32_t>, 1, true>, 4 / in);
   }
-  add(moves_by(copy, 1) ? gather<Op, 1, true> : gather<Op, 1, false>, 1);
+  constexpr bool is_byte = in == 1;  // And so is always aligned.
+  add(moves_by(copy, 1) ? gather<Op, 1, true> : gather<Op, 1, is_byte>, 1);
 }
 
 Indexer indexer_of(const Transpose::Group& group) {
@@ -119,6 +120,11 @@ void add_transpose(const Transpose& copy, Launcher<TransposeTask>& launcher) {
 }
 
 }  // namespace
+
+void check_kernels() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, gather<Keep<uint32_t>, 4, true>), "loading the kernels");
+}
 
 void launch(const std::vector<Copy>& copies, uint32_t* faults, cudaStream_t stream) {
   Launcher<GatherTask> gathers(faults, stream);

@@ -24,6 +24,15 @@ void on_device(int device, const std::function<void()>& action);
 // For threads of our own. Putting their default device back would create a context on it.
 void select_device(int device);
 
+// Throws CudaError unless this build has code that the current device can run.
+void check_kernels();
+
+// Each as 1000 * major + 10 * minor. With no driver, that one is 0.
+struct Versions {
+  int runtime, driver;
+};
+Versions versions();
+
 // Throws CudaError if there is no usable driver.
 std::vector<std::string> device_names();
 

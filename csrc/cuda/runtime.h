@@ -62,7 +62,9 @@ inline Stream make_stream() {
 
 inline Event make_event() {
   cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  // A thread that spun while it waited would take a core from one that reads.
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+        "creating an event");
   return Event(event);
 }
 
@@ -76,12 +78,6 @@ inline PinnedMemory allocate_pinned(size_t bytes) {
   void* data;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocDefault), "allocating pinned memory");
   return PinnedMemory(static_cast<char*>(data));
-}
-
-// Work queued on `later` from now on starts after what `earlier` holds now.
-inline void order(cudaStream_t earlier, const Event& event, cudaStream_t later) {
-  check(cudaEventRecord(event.get(), earlier), "recording an event");
-  check(cudaStreamWaitEvent(later, event.get(), 0), "waiting for an event");
 }
 
 }  // namespace fastconv::cuda

@@ -19,19 +19,28 @@ struct Staged {
   int64_t address;
 };
 
-// The sizes that an engine works in, which follow from its memory budget.
+// The size that an engine works in, which follows from the memory budget.
 struct Sizes {
-  int64_t chunk;       // The most that one `stage` may ask for.
-  int64_t tile;        // The preferred tile.
-  int64_t large_tile;  // The limit for tiles that gain from being large: transposes.
+  int64_t chunk;  // The most that one `stage` may ask for, and the usual size of a tile.
+};
+
+// Hands out pinned and GPU memory that belongs to the host program's allocator. Any thread may call it.
+class Lender {
+ public:
+  virtual ~Lender() = default;
+
+  // Takes back whatever was lent under the same key before.
+  virtual char* lend(const void* key, int64_t bytes, bool pinned) = 0;
+  virtual void take_back_all() = 0;
 };
 
 // One per thread. For each tile: `open`, any number of other calls, then `close`.
 class Engine {
  public:
+  explicit Engine(Sizes sizes) : sizes_(sizes) {}
   virtual ~Engine() = default;
 
-  virtual Sizes sizes() const = 0;
+  Sizes sizes() const { return sizes_; }
 
   // The kind of memory that its kernels address.
   virtual Buffer::Kind memory() const = 0;
@@ -42,25 +51,29 @@ class Engine {
   // Room for source bytes, which the next copy consumes.
   virtual Staged stage(int64_t bytes) = 0;
 
-  // Room for intermediate results, until the next call with the same depth.
+  // Room for intermediate results, until the next call with the same depth. Also a `barrier`.
   virtual int64_t scratch(size_t depth, int64_t bytes) = 0;
 
   // Steps run in order, except that copies in a row may overtake each other. `bypass_cache` says that the
   // result will have left the cache before it is read.
   virtual void run(const Step& step, bool bypass_cache) = 0;
 
+  // No later copy overtakes an earlier one.
+  virtual void barrier() {}
+
   // The sink is called during this call or a later one, at the latest during `drain`.
   virtual void close(TileSink sink) = 0;
-  virtual void drain() = 0;
-};
+  virtual void drain() {}
 
-// No engine works in less.
-constexpr int64_t kLeastBudget = 64 << 10;
+ private:
+  Sizes sizes_;
+};
 
 // Enough for any step, and for the wide accesses of a GPU.
 constexpr int64_t aligned(int64_t bytes) { return (bytes + 255) / 256 * 256; }
 
-std::unique_ptr<Engine> cpu_engine(const std::string& level, int64_t budget);
-std::unique_ptr<Engine> cuda_engine(int64_t budget);  // On the current device.
+// With a lender, the CPU engine's tiles are in pinned memory, and the CUDA engine allocates nothing itself.
+std::unique_ptr<Engine> cpu_engine(const std::string& level, Sizes sizes, Lender* lender);
+std::unique_ptr<Engine> cuda_engine(Sizes sizes, Lender* lender);  // On the current device.
 
 }  // namespace fastconv

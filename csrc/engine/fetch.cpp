@@ -1,139 +1,166 @@
-// Reading stored sources. matrix.cpp has the computed ones.
+// Reading stored sources. computed.cpp has the computed ones.
 #include "engine/fetch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/errors.h"
+#include "engine/runs.h"
 
 namespace fastconv {
 namespace {
 
-// Reading through a gap of this size costs about as much as one more system call.
-constexpr int64_t kGapBytes = 2048;
+// Copying through a gap of this size in memory costs about as much as starting another run.
+constexpr int64_t kMemoryGapBytes = 256;
 
 // And a disk passes over a gap of this size in the time that it takes to start another request.
 constexpr int64_t kDiskGapBytes = 64 << 10;
 
-// The source of a copy as equal runs of bytes, each fetched by one read.
-struct Runs {
-  int64_t bytes, pitch, count;
-  int rank;
-  int axes[kMaxAxes];  // The copy's axes that step from run to run, smallest stride first.
+// A strip of a source's columns that is this wide is read nearly as fast as whole rows.
+constexpr int64_t kStripBytes = 16 << 10;
+
+constexpr int64_t kRangesAtOnce = 1024;
+
+// An engine that does nothing, in chunks of any size.
+class Rehearsal final : public Engine {
+ public:
+  Rehearsal() : Engine({INT64_MAX}) {}
+  Buffer::Kind memory() const override { return Buffer::host; }
+  int64_t open(int64_t) override { return 0; }
+  Staged stage(int64_t) override { return {}; }
+  int64_t scratch(size_t, int64_t) override { return 0; }
+  void run(const Step&, bool) override {}
+  void close(TileSink) override {}
 };
 
-Runs runs_of(const Copy& copy) {
-  int order[kMaxAxes];
-  for (int a = 0; a < copy.rank; ++a) {
-    int place = a;
-    for (; place > 0 && copy.axes[order[place - 1]].src > copy.axes[a].src; --place)
-      order[place] = order[place - 1];
-    order[place] = a;
-  }
-  Runs runs{width_of(copy.from), 0, 1, 0, {}};
-  for (int i = 0; i < copy.rank; ++i) {
-    const Axis& axis = copy.axes[order[i]];
-    if (runs.rank == 0 && axis.src < runs.bytes + kGapBytes) {
-      runs.bytes += (axis.count - 1) * axis.src;
-    } else {
-      runs.axes[runs.rank++] = order[i];
-      runs.count *= axis.count;
+// `place` gives the address that each run is read to.
+template <class Place>
+void read_runs(Inputs& inputs, int buffer, const Runs& runs, Place place) {
+  for (int64_t first = 0; first < runs.count(); first += kRangesAtOnce) {
+    std::vector<Range> ranges(std::min(kRangesAtOnce, runs.count() - first));
+    int64_t run = first;
+    for (Range& range : ranges) {
+      const Offsets start = runs.start(run);
+      range = {start.src, runs.bytes(), place(run++, start)};
     }
+    inputs.read(buffer, std::move(ranges));
   }
-  runs.pitch = (runs.bytes + 15) / 16 * 16;
-  return runs;
 }
 
-// Reads each run to `dst` plus its steps times the strides of `layout`.
-void read_runs(const Copy& copy, const Runs& runs, const Copy& layout, int64_t Axis::* stride, int buffer,
-               char* dst, cpu::Files& files) {
-  for (int64_t run = 0; run < runs.count; ++run) {
-    int64_t from = copy.src, to = 0, rest = run;
-    for (int i = 0; i < runs.rank; ++i) {
-      const int a = runs.axes[i];
-      from += rest % copy.axes[a].count * copy.axes[a].src;
-      to += rest % copy.axes[a].count * (layout.axes[a].*stride);
-      rest /= copy.axes[a].count;
-    }
-    files.read(buffer, from, runs.bytes, dst + to);
+void add_stretches(int buffer, const Runs& runs, std::vector<Stretch>& stretches) {
+  for (int64_t run = 0; run < runs.count(); ++run) {
+    const int64_t begin = runs.start(run).src;
+    stretches.push_back({buffer, begin, begin + runs.bytes()});
   }
+}
+
+// Rows are cut apart, so that reads stay whole. But a transpose of very few rows writes partial cache lines.
+int axis_to_cut(const Copy& copy, int64_t limit) {
+  const int widest = widest_source_axis(copy);
+  const bool few_rows = copy.rank == 2 && widest == 1 && copy.axes[1].count <= kFewestTransposedRows;
+  const bool long_rows =
+      limit / kFewestTransposedRows >= kStripBytes && copy.axes[0].src == width_of(copy.from);
+  return few_rows && long_rows ? 0 : widest;
 }
 
 // Chunks are as large as allowed, and whole multiples of a kernel's block.
 void split_source(const Copy& copy, int64_t bytes, int64_t limit, const CopySink& emit) {
-  int widest = 0;
-  for (int a = 1; a < copy.rank; ++a) {
-    if (copy.axes[a].src > copy.axes[widest].src) widest = a;
-  }
-  const int64_t count = copy.axes[widest].count;
+  const int axis = axis_to_cut(copy, limit);
+  const int64_t count = copy.axes[axis].count;
   int64_t steps = std::clamp<int64_t>(limit / ((bytes + count - 1) / count), 1, count - 1);
   if (steps > 32) steps -= steps % 32;
   for (int64_t start = 0; start < count; start += steps)
-    emit(sliced(copy, widest, start, std::min(steps, count - start)));
+    emit(sliced(copy, axis, start, std::min(steps, count - start)));
 }
 
 }  // namespace
 
-void Fetcher::fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool bypass_cache) {
-  const int width = width_of(tensor.element);
-  for (const Read& read : tensor.reads) {
-    clip(read.copy, begin * width, end * width, [&](Copy part) {
-      part.dst += address - begin * width;
-      fetch(read.buffer, part, 1, bypass_cache);
-    });
-  }
+void Fetcher::fill(const Tile& tile, int64_t origin, bool bypass_cache) {
+  for_each_read(job_, tile, [&](int buffer, Copy copy) {
+    copy.dst += origin;
+    fetch(buffer, copy, 1, bypass_cache);
+  });
 }
 
-void Fetcher::announce(const Tensor& tensor, int64_t begin, int64_t end) {
-  const int width = width_of(tensor.element);
-  announce(tensor.reads, begin * width, end * width);
+void Fetcher::rehearse(const Tile& tile, const ReadSink& note) {
+  const bool is_made_from_band = tile.span->in_band && !tile.span->in_source_order;
+  if (is_made_from_band) return;
+  Rehearsal engine;
+  Fetcher fetcher(job_, engine, inputs_);
+  fetcher.rehearsal_ = &note;
+  fetcher.fill(tile, 0, false);
 }
 
-void Fetcher::announce(const std::vector<Read>& reads, int64_t begin, int64_t end) {
-  for (const Read& read : reads) {
-    clip(read.copy, begin, end, [&](const Copy& copy) {
-      if (job_.buffers()[read.buffer].kind == Buffer::computed) {
-        // Nearly all of a computed matrix's bytes come from the same rows of its first input.
-        const Matrix* matrix = &job_.matrix(read.buffer);
-        const Box box = box_of(copy, copy.src, &Axis::src, width_of(matrix->element));
-        while (matrix->kind != Matrix::gathered) matrix = &job_.matrix(matrix->inputs[0]);
-        return announce(matrix->reads, box.row * kMatrixPitch, (box.row + box.rows) * kMatrixPitch);
-      }
-      const Runs runs = runs_of(copy);
-      int64_t span = runs.bytes;
-      for (int i = 0; i < runs.rank; ++i)
-        span += (copy.axes[runs.axes[i]].count - 1) * copy.axes[runs.axes[i]].src;
-      if (span / runs.count < runs.bytes + kDiskGapBytes) files_.expect(read.buffer, copy.src, span);
-    });
+void Fetcher::announce(const std::vector<Tile>& tiles) {
+  std::vector<Stretch> stretches;
+  const ReadSink note = [&](int buffer, const Copy& copy) {
+    if (job_.buffers()[buffer].source->pace.is_slow()) return;
+    const Runs runs(copy, kDiskGapBytes);
+    if (runs.count() == 1 || runs.bytes() >= kDiskGapBytes) add_stretches(buffer, runs, stretches);
+  };
+  for (const Tile& tile : tiles) rehearse(tile, note);
+  inputs_.expect(std::move(stretches));
+}
+
+void Fetcher::with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make) {
+  if (inputs_.window_bytes() == 0) return void(std::for_each(tiles.begin(), tiles.end(), make));
+  std::vector<Stretch> stretches;
+  int64_t bytes = 0;
+  const ReadSink note = [&](int buffer, const Copy& copy) {
+    const Pace& pace = job_.buffers()[buffer].source->pace;
+    if (!pace.is_slow()) return;
+    const Runs runs(copy, pace.gap);
+    add_stretches(buffer, runs, stretches);
+    bytes += runs.count() * (runs.bytes() + 2 * (pace.alignment - 1));
+  };
+  // Takes tiles until the window would overflow. The one that does not fit starts the next group.
+  for (auto first = tiles.begin(), end = first; first != tiles.end(); first = end) {
+    for (bytes = 0; end != tiles.end(); ++end) {
+      const size_t before = stretches.size();
+      rehearse(*end, note);
+      if (bytes <= inputs_.window_bytes() || end == first) continue;
+      stretches.resize(before);
+      break;
+    }
+    inputs_.prefetch(std::exchange(stretches, {}));
+    std::for_each(first, end, make);
   }
 }
 
 void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool bypass_cache) {
   const Buffer& source = job_.buffers()[buffer];
   if (source.kind == Buffer::computed) return fetch_computed(buffer, copy, depth, bypass_cache);
-  if (source.kind == engine_.memory()) {
+  if (rehearsal_) {
+    if (source.kind == Buffer::stored) (*rehearsal_)(buffer, copy);
+  } else if (source.kind == engine_.memory()) {
     copy.src += source.address;
+    engine_.run(copy, bypass_cache);
+  } else {
+    require(source.kind == Buffer::stored || source.kind == Buffer::host,
+            "a source cannot be read from here");
+    fetch_stored(buffer, copy, bypass_cache);
+  }
+}
+
+void Fetcher::fetch_stored(int buffer, Copy copy, bool bypass_cache) {
+  const bool on_host = engine_.memory() == Buffer::host;
+  const char* held = inputs_.find({buffer, copy.src, copy.src + src_span(copy)});
+  if (held && on_host) {
+    copy.src = reinterpret_cast<int64_t>(held);
     return engine_.run(copy, bypass_cache);
   }
-  require(source.kind != Buffer::device, "the CPU cannot read GPU memory");
-  const Runs runs = runs_of(copy);
-  if (engine_.memory() == Buffer::host && copy.from == copy.to && has_dense_rows(copy) &&
-      runs.rank == copy.rank - 1) {
-    return read_runs(copy, runs, copy, &Axis::dst, buffer, reinterpret_cast<char*>(copy.dst), files_);
+  const Runs runs(copy, held ? kMemoryGapBytes : job_.buffers()[buffer].source->pace.gap);
+  if (on_host && runs.are_rows()) {
+    return read_runs(inputs_, buffer, runs,
+                     [](int64_t, Offsets start) { return reinterpret_cast<char*>(start.dst); });
   }
-  const int64_t bytes = runs.pitch * runs.count, limit = engine_.sizes().chunk;
-  if (bytes > limit)
-    return split_source(copy, bytes, limit,
-                        [&](const Copy& part) { fetch(buffer, part, depth, bypass_cache); });
-  const Staged staged = engine_.stage(bytes);
-  Copy packed = copy;
-  packed.src = staged.address;
-  int64_t stride = runs.pitch;
-  for (int i = 0; i < runs.rank; ++i) {
-    packed.axes[runs.axes[i]].src = stride;
-    stride *= copy.axes[runs.axes[i]].count;
+  if (runs.packed_bytes() > engine_.sizes().chunk) {
+    return split_source(copy, runs.packed_bytes(), engine_.sizes().chunk,
+                        [&](const Copy& part) { fetch_stored(buffer, part, bypass_cache); });
   }
-  read_runs(copy, runs, packed, &Axis::src, buffer, staged.host, files_);
-  engine_.run(simplified(packed), bypass_cache);
+  const Staged staged = engine_.stage(runs.packed_bytes());
+  read_runs(inputs_, buffer, runs, [&](int64_t run, Offsets) { return staged.host + run * runs.pitch(); });
+  engine_.run(runs.packed(staged.address), bypass_cache);
 }
 
 }  // namespace fastconv

@@ -1,27 +1,34 @@
 // Brings source elements to where an engine's kernels can address them, a chunk at a time.
 #pragma once
 
-#include "engine/engine.h"
-#include "host/files.h"
+#include "engine/inputs.h"
+#include "engine/spans.h"
 
 namespace fastconv {
 
 // Uses the engine's scratch from depth 1 on.
 class Fetcher {
  public:
-  Fetcher(const Job& job, Engine& engine, cpu::Files& files) : job_(job), engine_(engine), files_(files) {}
+  Fetcher(const Job& job, Engine& engine, Inputs& inputs) : job_(job), engine_(engine), inputs_(inputs) {}
 
-  // Assembles elements [begin, end) of a tensor at `address`.
-  void fill(const Tensor& tensor, int64_t begin, int64_t end, int64_t address, bool bypass_cache);
+  // Assembles a tile, as part of a dense tensor that would start at the address `origin`.
+  void fill(const Tile& tile, int64_t origin, bool bypass_cache);
 
-  // Has the system start reading what a later `fill` of these elements will need.
-  void announce(const Tensor& tensor, int64_t begin, int64_t end);
+  // Has the system start reading what a later `fill` of these tiles will need.
+  void announce(const std::vector<Tile>& tiles);
+
+  // Calls `make` for each tile in order, once what it needs of slow sources has been fetched.
+  void with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make);
 
  private:
-  void announce(const std::vector<Read>& reads, int64_t begin, int64_t end);
+  using ReadSink = std::function<void(int buffer, const Copy&)>;
+
+  // Goes through `fill` without reading or running anything, and reports its copies out of stored sources.
+  void rehearse(const Tile& tile, const ReadSink& note);
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
   void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);
+  void fetch_stored(int buffer, Copy copy, bool bypass_cache);
   void fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_cache);
 
   // Puts a box of a matrix, dense, at `address`. Its inputs take the bytes from `free` on.
@@ -30,7 +37,8 @@ class Fetcher {
 
   const Job& job_;
   Engine& engine_;
-  cpu::Files& files_;
+  Inputs& inputs_;
+  const ReadSink* rehearsal_ = nullptr;
 };
 
 }  // namespace fastconv

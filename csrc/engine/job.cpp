@@ -104,6 +104,19 @@ int Job::add_matrix(Matrix added) {
   return add_buffer({Buffer::computed, added.rows * kMatrixPitch, 0, {}, std::make_shared<Matrix>(added)});
 }
 
+void Job::check_target(const Target& target, int64_t bytes) const {
+  const Buffer& buffer = buffers_.at(target.buffer);
+  require(buffer.kind != Buffer::stored && buffer.kind != Buffer::computed, "a target cannot be written");
+  if (target.layout) {
+    require(buffer.kind == Buffer::host || buffer.kind == Buffer::device, "only memory can have strides");
+    require(element_count(*target.layout) * width_of(target.layout->to) == bytes &&
+                dst_span(*target.layout) == bytes,
+            "a tensor does not fit its target");
+    bytes = src_span(*target.layout);
+  }
+  require(target.offset >= 0 && target.offset <= buffer.size - bytes, "a tensor leaves its target");
+}
+
 void Job::add_tensor(Tensor tensor) {
   check_reads(tensor.reads, tensor.count);
   require(tensor.row >= 1, "a tensor has empty rows");
@@ -115,12 +128,8 @@ void Job::add_tensor(Tensor tensor) {
   const size_t parts = 1 + (size.bytes[1] > 0) + (size.bytes[2] > 0);
   require(tensor.targets.empty() || tensor.targets.size() == parts,
           "a tensor has the wrong number of targets");
-  for (size_t part = 0; part < tensor.targets.size(); ++part) {
-    const Buffer& buffer = buffers_.at(tensor.targets[part].buffer);
-    const int64_t offset = tensor.targets[part].offset;
-    require(!buffer.matrix && offset >= 0 && offset <= buffer.size - size.bytes[part],
-            "a tensor leaves its target");
-  }
+  for (size_t part = 0; part < tensor.targets.size(); ++part)
+    check_target(tensor.targets[part], size.bytes[part]);
   tensors_.push_back(std::move(tensor));
 }
 

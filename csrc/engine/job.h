@@ -10,6 +10,7 @@
 
 #include "core/copy.h"
 #include "engine/quantization.h"
+#include "host/source.h"
 
 namespace fastconv {
 
@@ -43,16 +44,29 @@ struct Matrix {
 
 // Python keeps memory alive for as long as the job.
 struct Buffer {
-  enum Kind { file, host, device, computed } kind;
+  using Write = std::function<void(int64_t offset, const char* data, int64_t size)>;
+
+  enum Kind {
+    host,      // Memory at `address`, to read or to write.
+    device,    // The same on a GPU.
+    stored,    // A `source` to read.
+    computed,  // A `matrix` to read.
+    file,      // A file at `path`, to write.
+    foreign,   // Whatever `write` writes to.
+  } kind;
   int64_t size;
   int64_t address = 0;
   std::string path = {};
   std::shared_ptr<const Matrix> matrix = nullptr;
+  std::shared_ptr<const Source> source = nullptr;
+  Write write = nullptr;
 };
 
 struct Target {
   int buffer;
   int64_t offset;
+  // For memory that is not dense: the copy that would make it so.
+  std::shared_ptr<const Copy> layout = nullptr;
 };
 
 struct Tensor {
@@ -77,6 +91,7 @@ class Job {
 
  private:
   void check_reads(const std::vector<Read>& reads, int64_t count) const;
+  void check_target(const Target& target, int64_t bytes) const;
   bool has_input(const Matrix& matrix, int input, Extent shape, Element element) const;
   void check_dequantized(const Matrix& matrix) const;
 

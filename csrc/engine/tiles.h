@@ -1,50 +1,57 @@
-// Cutting tensors into tiles and sharing them out.
+// Sharing the tiles of one pass out among threads.
 #pragma once
 
 #include <mutex>
 
-#include "engine/engine.h"
+#include "engine/spans.h"
 
 namespace fastconv {
 
-// Elements [begin, end) of a tensor.
-struct Tile {
-  size_t tensor;
-  int64_t begin, end;
-};
-
-// Hands out the tiles of all tensors, made on demand. Safe to use from several threads.
+// Hands out the tiles of some spans, made on demand. Safe to use from several threads.
 //
 // Writes to one file queue behind each other, so threads are sent to different files where possible. Among
 // those, the least advanced goes first: ranks then read the same source tensor at about the same time.
-// Tensors that go to no file are cut into a lane for each thread. Threads that took turns within one tensor
+// Spans that go to no file are cut into a lane for each thread. Threads that took turns within one tensor
 // would fault in the same huge pages, and hide from the system's read-ahead that they read in order.
 class TileQueue {
  public:
-  TileQueue(const Job& job, int threads);
-
-  // `previous` is the tile that this thread was given last, if any. `coming`, if given, is set to ranges that
-  // will soon be handed out, each of them once, so that their sources can be read ahead.
-  std::optional<Tile> next(const Sizes& sizes, const std::optional<Tile>& previous,
-                           std::vector<Tile>* coming = nullptr);
-
- private:
-  struct Lane {
-    std::vector<size_t> tensors;
-    size_t tensor = 0;
-    int64_t element = 0, done = 0, total = 0;
-    int threads = 0;
-    size_t announced_tensor = 0;
-    int64_t announced_element = 0, announced = 0;
+  // What a thread is to do next.
+  struct Turn {
+    std::vector<Tile> tiles;  // Neighbours, to be made now.
+    std::vector<Tile>
+        coming;  // Will soon be handed out, so their sources can be read ahead. Each comes once.
+    std::optional<size_t> lane;
   };
 
+  // A turn has as many tiles as fit in `turn_bytes`, and at least one.
+  TileQueue(const Job& job, const std::vector<Span>& spans, int threads, int64_t turn_bytes);
+
+  // Ends a thread's turn and starts its next. False if nothing is left.
+  bool next(Turn& turn);
+
+ private:
+  struct Cursor {
+    size_t span = 0;
+    int64_t offset = 0;  // Elements within that span.
+    int64_t done = 0;    // Elements within the lane.
+  };
+
+  struct Lane {
+    std::vector<const Span*> spans;
+    Cursor handed_out, announced;
+    int64_t total = 0;
+    int threads = 0;
+  };
+
+  Tile advance(const Lane& lane, Cursor& cursor) const;
+  void hand_out(Lane& lane, std::vector<Tile>& tiles) const;
   void look_ahead(Lane& lane, std::vector<Tile>& coming) const;
 
   const Job& job_;
+  int64_t turn_bytes_;
   std::mutex mutex_;
   std::vector<Lane> lanes_;
-  std::vector<size_t> lane_of_;  // By tensor.
-  std::vector<size_t> active_;   // Unfinished lanes, the first to start last.
+  std::vector<size_t> active_;  // Unfinished lanes, the first to start last.
 };
 
 }  // namespace fastconv

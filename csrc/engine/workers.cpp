@@ -1,13 +1,11 @@
 #include "engine/workers.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "core/errors.h"
 #include "cuda/kernels.h"
-#include "engine/fetch.h"
+#include "engine/tiles.h"
 #include "host/crc32.h"
-#include "host/memory.h"
 
 namespace fastconv {
 namespace {
@@ -15,121 +13,162 @@ namespace {
 // Tiles leave in blocks of this size, so that the write finds in cache what the checksum has just read.
 constexpr int64_t kWriteBytes = 1 << 20;
 
-// A budget is better spent on a few threads with decent tiles than on many with tiny ones.
-constexpr int64_t kThreadBytes = 2 << 20;
-
-// What a tile contributes to each of its tensor's targets.
-struct Parts {
-  size_t count = 0;
-  int64_t offsets[3], sizes[3];
-  int64_t places[3];  // Within the engine's tile, or -1 if the kernels write straight to the target.
-};
-
-QuantizedTile size_of(const Tensor& tensor, int64_t count) {
-  if (tensor.quantization) return quantized_size(*tensor.quantization, tensor.element, count, tensor.row);
-  return {{count * width_of(tensor.element), 0, 0}, 0};
-}
-
-Parts make_tile(const Job& job, const Tile& tile, Engine& engine, cpu::Files& files) {
-  const Tensor& tensor = job.tensors()[tile.tensor];
-  const int64_t count = tile.end - tile.begin;
-  const QuantizedTile before = size_of(tensor, tile.begin), size = size_of(tensor, count);
-  Parts parts;
-  int64_t addresses[3], buffered = 0;
-  for (size_t& p = parts.count; p < 3 && size.bytes[p]; ++p) {
-    const Buffer* target = tensor.targets.empty() ? nullptr : &job.buffers()[tensor.targets[p].buffer];
-    const bool direct = target && target->kind != Buffer::file;
-    require(!direct || target->kind == engine.memory(), "a target is in another device's memory");
-    parts.offsets[p] = before.bytes[p];
-    parts.sizes[p] = size.bytes[p];
-    parts.places[p] = direct ? -1 : buffered;
-    addresses[p] = direct ? target->address + tensor.targets[p].offset + before.bytes[p] : 0;
-    if (direct && target->kind == Buffer::host) cpu::populate(addresses[p], size.bytes[p]);
-    buffered += direct ? 0 : aligned(size.bytes[p]);
-  }
-  const int64_t start = engine.open(buffered);
-  for (size_t p = 0; p < parts.count; ++p) {
-    if (parts.places[p] >= 0) addresses[p] = start + parts.places[p];
-  }
-
-  const int64_t bytes = aligned(count * width_of(tensor.element));
-  const int64_t weights = tensor.quantization ? engine.scratch(0, bytes + size.between) : addresses[0];
-  Fetcher(job, engine, files).fill(tensor, tile.begin, tile.end, weights, bytes > 4 * engine.sizes().tile);
-  if (tensor.quantization) {
-    for (const Quantize& step : quantize_steps(*tensor.quantization, tensor.element, count, tensor.row,
-                                               weights, addresses, weights + bytes)) {
-      engine.run(step, false);
-    }
-  }
-  return parts;
-}
+// The first engine holds the band, as scratch at a depth that no tile reaches.
+constexpr size_t kBandDepth = SIZE_MAX;
 
 }  // namespace
 
-Workers::Workers(std::string level, int device, int threads, int64_t max_memory)
-    : level_(std::move(level)),
-      device_(device),
-      threads_(int(std::clamp<int64_t>(max_memory / kThreadBytes, 1, std::max(threads, 1)))),
-      budget_(std::max(max_memory / threads_, kLeastBudget)) {}
+// One job: a pass over the tensors that need no band, then two passes for each band.
+class Workers::Run {
+ public:
+  Run(Workers& workers, const Job& job, const PartSink& sink, const Progress& progress)
+      : workers_(workers), job_(job), sink_(sink), progress_(progress) {}
 
-void Workers::release() {
-#ifdef FASTCONV_CUDA
-  if (device_ < 0 || idle_.empty()) return idle_.clear();
-  // On a thread of its own, so that the caller's current device is neither changed nor initialised.
-  std::thread([&] {
-    try {
-      cuda::select_device(device_);
-    } catch (const CudaError&) {  // Freeing is still worth trying.
+  void make(const Route& route) {
+    Bands bands(job_, route.banded, workers_.budget_.band);
+    std::vector<Span> band = bands.next();
+    pass(route.straight, {});
+    if (band.empty()) return;
+    on_threads(1,
+               [&](const cpu::Stop&) { band_ = workers_.engine_of(0).scratch(kBandDepth, bands.bytes()); });
+    while (!band.empty()) {
+      pass(band, {});
+      for (Span& span : band) span.in_source_order = false;
+      std::vector<Span> following = bands.next();
+      pass(band, following);
+      band = std::move(following);
+      progress_(done_);  // Passes may be too short to be supervised.
     }
-    idle_.clear();
-  }).join();
-#endif
-  idle_.clear();
+  }
+
+ private:
+  // The sources of `following` are announced, so that a disk reads them meanwhile.
+  void pass(const std::vector<Span>& spans, const std::vector<Span>& following) {
+    if (spans.empty()) return;
+    const Budget& budget = workers_.budget_;
+    const int threads = threads_for(job_, spans, workers_.limits_, budget);
+    TileQueue queue(job_, spans, threads, budget.turn);
+    std::atomic<int> started{0};
+    const auto work = [&](const cpu::Stop& stop) {
+      const int thread = started++;
+      Engine& engine = workers_.engine_of(thread);
+      Inputs inputs(job_.buffers(), budget.window, most_open_files(threads));
+      OutputFiles files(0, [](cpu::OutputFile& file) { file.close(); });
+      Fetcher fetcher(job_, engine, inputs);
+      if (thread == 0) fetcher.announce(all_tiles(following));
+      for (TileQueue::Turn turn; !stop && queue.next(turn);) {
+        fetcher.announce(turn.coming);
+        fetcher.with_prefetch(turn.tiles, [&](const Tile& tile) { make(tile, engine, inputs, files); });
+      }
+      if (stop) return;
+      engine.drain();
+      files.clear();
+    };
+    // A program that reads scalars one by one should not pay for a thread each time.
+    const bool is_tiny =
+        workers_.device_ < 0 && !workers_.lender_ && budget.window == 0 && is_one_tile(job_, spans, budget);
+    is_tiny ? cpu::run_workers(1, work) : on_threads(threads, work);
+  }
+
+  void make(const Tile& tile, Engine& engine, Inputs& inputs, OutputFiles& files) {
+    engine.close([this, &files, tensor = tile.span->tensor,
+                  parts = assemble(job_, tile, band_, engine, inputs)](const char* data, uint32_t faults) {
+      if (faults) throw BadValue(tensor, faults);
+      for (size_t result = 0; result < parts.size(); ++result) {
+        const Part& part = parts[result];
+        const char* bytes = part.in_tile ? data + *part.in_tile : part.in_memory;
+        if (bytes) sink_(tensor, result, part, bytes, files);
+        done_ += part.size;
+      }
+    });
+  }
+
+  std::vector<Tile> all_tiles(const std::vector<Span>& spans) const {
+    std::vector<Tile> tiles;
+    for (const Span& span : spans) {
+      for (int64_t begin = span.begin; begin < span.end; begin = tiles.back().end)
+        tiles.push_back(tile_at(job_, span, begin));
+    }
+    return tiles;
+  }
+
+  void on_threads(int count, const std::function<void(const cpu::Stop&)>& work) {
+    cpu::run_workers(count, work, [&] { progress_(done_); });
+  }
+
+  Workers& workers_;
+  const Job& job_;
+  const PartSink& sink_;
+  const Progress& progress_;
+  int64_t band_ = 0;  // Its address.
+  std::atomic<int64_t> done_{0};
+};
+
+Workers::Workers(std::string level, int device, int threads, int64_t max_memory,
+                 std::unique_ptr<Lender> lender)
+    : level_(std::move(level)), device_(device), lender_(std::move(lender)) {
+  const bool feeds_gpu = device >= 0 || lender_;
+  limits_ = {std::max(threads, 1), max_memory, device < 0 ? Buffer::host : Buffer::device,
+             feeds_gpu ? kGpuChunk : kCpuChunk};
 }
 
-std::unique_ptr<Engine> Workers::take_engine() {
+void Workers::release() {
+  destroy_engines();
+  if (lender_) lender_->take_back_all();
+}
+
+void Workers::destroy_engines() {
+#ifdef FASTCONV_CUDA
+  if (device_ >= 0 && !engines_.empty()) {
+    // On a thread of its own, so that the caller's current device is neither changed nor initialised.
+    const auto destroy = [&](const cpu::Stop&) {
+      cuda::select_device(device_);
+      engines_.clear();
+    };
+    try {
+      cpu::run_workers(1, destroy, [] {});
+    } catch (const std::runtime_error&) {  // Freeing is still worth trying from here.
+    }
+  }
+#endif
+  engines_.clear();
+}
+
+// Buffers that were sized for another division of the memory would break the limit.
+void Workers::adopt(const Budget& budget) {
+  const bool fits = budget.sizes.chunk == budget_.sizes.chunk && budget.band == budget_.band &&
+                    budget.threads == budget_.threads;
+  if (!fits) release();
+  budget_ = budget;
+  engines_.resize(budget.threads);
+}
+
+Engine& Workers::engine_of(int thread) {
+  std::unique_ptr<Engine>& engine = engines_[thread];
 #ifdef FASTCONV_CUDA
   if (device_ >= 0) cuda::select_device(device_);
+  if (device_ >= 0 && !engine) engine = cuda_engine(budget_.sizes, lender_.get());
 #else
   require(device_ < 0, "this build has no CUDA back end");
 #endif
-  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    std::unique_ptr<Engine> engine = std::move(idle_.back());
-    idle_.pop_back();
-    return engine;
-  }
-#ifdef FASTCONV_CUDA
-  if (device_ >= 0) return cuda_engine(budget_);
-#endif
-  return cpu_engine(level_, budget_);
+  if (!engine) engine = cpu_engine(level_, budget_.sizes, lender_.get());
+  return *engine;
 }
 
 void Workers::make_tiles(const Job& job, const PartSink& sink, const Progress& progress) {
-  TileQueue queue(job, threads_);
-  std::atomic<int64_t> done{0};
-  const auto work = [&](const cpu::Stop& stop) {
-    cpu::Files files(job.buffers());
-    std::unique_ptr<Engine> engine = take_engine();
-    std::vector<Tile> coming;
-    for (std::optional<Tile> tile; !stop && (tile = queue.next(engine->sizes(), tile, &coming));) {
-      for (const auto& [tensor, begin, end] : coming)
-        Fetcher(job, *engine, files).announce(job.tensors()[tensor], begin, end);
-      const Parts parts = make_tile(job, *tile, *engine, files);
-      engine->close([&, parts, tensor = tile->tensor](const char* data, uint32_t faults) {
-        if (faults) throw BadValue(tensor, faults);
-        for (size_t p = 0; p < parts.count; ++p) {
-          if (parts.places[p] >= 0)
-            sink(tensor, p, parts.offsets[p], data + parts.places[p], parts.sizes[p], files);
-          done += parts.sizes[p];
-        }
-      });
-    }
-    if (stop) return;  // The engine may have work in flight, so it is destroyed instead of kept.
-    engine->drain();
-    const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(engine));
-  };
-  cpu::run_workers(threads_, work, [&] { progress(done); });
+  Budget budget = budget_for(job, limits_, false);
+  Route route = route_of(job, limits_.engine, budget.sizes);
+  if (!route.banded.empty()) {
+    budget = budget_for(job, limits_, true);
+    route = route_of(job, limits_.engine, budget.sizes);
+  }
+  adopt(budget);
+  try {
+    Run(*this, job, sink, progress).make(route);
+  } catch (...) {
+    release();  // The engines may have work in flight.
+    throw;
+  }
 }
 
 std::vector<uint32_t> Workers::write(const Job& job, bool checksums, bool write_back,
@@ -138,19 +177,23 @@ std::vector<uint32_t> Workers::write(const Job& job, bool checksums, bool write_
   std::vector<std::mutex> busy(job.buffers().size());
   std::vector<std::atomic<uint32_t>> crcs(job.tensors().size());
   const bool accelerated = level_ != "portable";
-  const auto sink = [&](size_t index, size_t part, int64_t offset, const char* data, int64_t size,
-                        cpu::Files& files) {
+  const auto sink = [&](size_t index, size_t result, const Part& part, const char* data, OutputFiles& files) {
     const Tensor& tensor = job.tensors()[index];
-    const auto [file, start] = tensor.targets[part];
-    for (int64_t at = 0; at < size; at += kWriteBytes) {
-      const int64_t block = std::min(kWriteBytes, size - at);
+    const Target& target = tensor.targets[result];
+    const Buffer& buffer = job.buffers()[target.buffer];
+    const int64_t start = target.offset + part.offset;
+    if (buffer.kind == Buffer::foreign) return buffer.write(start, data, part.size);
+    const auto file =
+        files.get(target.buffer, [&] { return std::make_shared<cpu::OutputFile>(buffer.path); });
+    for (int64_t at = 0; at < part.size; at += kWriteBytes) {
+      const int64_t block = std::min(kWriteBytes, part.size - at);
       if (checksums && !tensor.quantization) {
-        const int64_t following = tensor.count * width_of(tensor.element) - offset - at - block;
+        const int64_t following = tensor.count * width_of(tensor.element) - part.offset - at - block;
         crcs[index] ^= cpu::crc32_contribution(cpu::crc32(data + at, block, accelerated), following);
       }
-      files.write(file, start + offset + at, block, data + at, busy[file]);
+      file->write(start + at, block, data + at, busy[target.buffer]);
     }
-    if (write_back) files.start_write_back(file, start + offset, size);
+    if (write_back) file->start_write_back(start, part.size);
   };
   make_tiles(job, sink, progress);
   return {crcs.begin(), crcs.end()};
@@ -163,9 +206,9 @@ std::vector<ScaleSummary> Workers::summarize(const Job& job, const Progress& pro
   }
   std::vector<ScaleSummary> summaries(job.tensors().size());
   std::mutex mutex;
-  const auto sink = [&](size_t index, size_t, int64_t, const char* data, int64_t size, cpu::Files&) {
+  const auto sink = [&](size_t index, size_t, const Part& part, const char* data, OutputFiles&) {
     const std::lock_guard lock(mutex);
-    summaries[index].add(data, size / 4);
+    summaries[index].add(data, part.size / 4);
   };
   make_tiles(job, sink, progress);
   return summaries;

@@ -3,8 +3,9 @@
 
 #include <mutex>
 
-#include "engine/tiles.h"
-#include "host/files.h"
+#include "engine/assemble.h"
+#include "engine/budget.h"
+#include "host/output_file.h"
 #include "host/threads.h"
 
 namespace fastconv {
@@ -12,13 +13,15 @@ namespace fastconv {
 // Called on the thread that started the job, with the bytes done so far. It may throw to cancel.
 using Progress = std::function<void(int64_t)>;
 
+// One job at a time.
 class Workers {
  public:
   // `device` is a CUDA device, or -1 for the CPU. `max_memory` is for the buffers of all threads together.
-  Workers(std::string level, int device, int threads, int64_t max_memory);
+  // `lender` may be null.
+  Workers(std::string level, int device, int threads, int64_t max_memory, std::unique_ptr<Lender> lender);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
-  ~Workers() { release(); }
+  ~Workers() { destroy_engines(); }
 
   // Frees the engines' buffers.
   void release();
@@ -35,18 +38,25 @@ class Workers {
   std::vector<int64_t> compare(const Job& job, const Progress& progress) const;
 
  private:
-  // Receives `size` bytes of one target of a tensor, which belong at `offset` within it.
-  using PartSink = std::function<void(size_t tensor, size_t part, int64_t offset, const char* data,
-                                      int64_t size, cpu::Files& files)>;
+  using OutputFiles = cpu::OpenFiles<cpu::OutputFile>;
+
+  // Receives the bytes of a part for a target outside the engine's memory. `result` says which target.
+  using PartSink = std::function<void(size_t tensor, size_t result, const Part& part, const char* data,
+                                      OutputFiles& files)>;
+
+  class Run;
 
   void make_tiles(const Job& job, const PartSink& sink, const Progress& progress);
-  std::unique_ptr<Engine> take_engine();
+  void adopt(const Budget& budget);
+  Engine& engine_of(int thread);
+  void destroy_engines();
 
   std::string level_;
-  int device_, threads_;
-  int64_t budget_;  // Per thread.
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Engine>> idle_;
+  int device_;
+  Limits limits_;
+  std::unique_ptr<Lender> lender_;
+  Budget budget_{};                               // What the engines were made for.
+  std::vector<std::unique_ptr<Engine>> engines_;  // By thread. Null until it is needed.
 };
 
 }  // namespace fastconv

@@ -4,8 +4,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "core/errors.h"
 
 namespace fastconv::cpu {
 namespace {
@@ -52,7 +55,11 @@ void run_workers(int count, const std::function<void(const Stop&)>& work,
 
   std::vector<std::thread> threads;
   guarded([&] {
-    for (int i = supervise ? 0 : 1; i < count; ++i) threads.emplace_back(worker);
+    try {
+      for (int i = supervise ? 0 : 1; i < count; ++i) threads.emplace_back(worker);
+    } catch (const std::system_error& error) {
+      throw NoThread(error.what());
+    }
     if (!supervise) return work(stop);
     std::unique_lock lock(mutex);
     while (!ended.wait_for(lock, std::chrono::milliseconds(50), [&] { return finished == threads.size(); })) {

@@ -14,7 +14,8 @@ from fastconv.bench.settings import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
 from fastconv.errors import FastconvError
-from fastconv.run.machine import cpu_count, gpu_names, instruction_set
+from fastconv.run.cores import cpu_count
+from fastconv.run.machine import gpu_names, instruction_set
 from fastconv.version import __version__
 
 SECTIONS: dict[str, Callable[[Settings], Section]] = {

@@ -16,7 +16,7 @@ def main() -> None:
         stop_on_signals()
         from fastconv.cli.app import app  # Only now, so that Ctrl-C during the imports is handled too.
 
-        with translated_os_errors():
+        with translated_os_errors(spare_callers=False):
             app(prog_name="fastconv")
     except FastconvError as error:
         say(one_message(f"error: {error}"), sys.stderr)

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
@@ -18,11 +19,24 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class File:
-    """A file as it was when its header was read."""
+    """A file as it was when its header was read.
+
+    absolute: The path for reading it later, when the working folder may be another.
+    changed: Unlike `modified`, this time cannot be set back.
+    """
 
     path: Location
+    absolute: Location
     size: int
     modified: int
+    changed: int
+    device: int
+    inode: int
+
+    @property
+    def version(self) -> object:
+        """Differs once the path names another file, or this one has been written to."""
+        return self.size, self.modified, self.changed, self.device, self.inode
 
     @classmethod
     def at(cls, path: Location) -> File:
@@ -33,7 +47,8 @@ class File:
             raise FastconvError(f"{path}: this file {fault}. Copy or download it again.") from None
         if not stat.S_ISREG(status.st_mode):
             raise FastconvError(f"{path}: expected a file, but this is a folder or a device.")
-        return cls(path, status.st_size, status.st_mtime_ns)
+        absolute = path.absolute() if isinstance(path, Path) else path
+        return cls(path, absolute, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_dev, status.st_ino)
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,7 +141,7 @@ def _is_whole(extra: bytes) -> bool:
 
 def inflate(record: Deflated, output: BinaryIO) -> None:
     inflater, size, crc, left = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0, record.stored_size
-    with record.file.path.open("rb") as stream:
+    with record.file.absolute.open("rb") as stream:
         stream.seek(record.offset)
         while not inflater.eof and size <= record.size:
             if not (packed := inflater.unconsumed_tail):

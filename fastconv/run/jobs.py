@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
-from pathlib import Path
-from typing import BinaryIO
 
 from fastconv import _native
-from fastconv.errors import FastconvError, SystemFailure
+from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
-from fastconv.io.remote.path import local_file
 from fastconv.io.view import Deflated, File, Memory, Storage
-from fastconv.io.zips import inflate
 from fastconv.planning.norms import partial_sums, scaled
 from fastconv.planning.plan import (
     Dequantized,
@@ -29,52 +24,26 @@ from fastconv.planning.plan import (
 )
 from fastconv.planning.replicas import bundled
 from fastconv.run.codes import element, fault_message
-from fastconv.run.machine import Machine, translated_cuda_errors
+from fastconv.run.descriptors import Lender, Place, Read
+from fastconv.run.machine import Machine, translated_native_errors
 from fastconv.run.schemes import add_dequantized, first_pass, measured, native_quantization
+from fastconv.run.sources import Sources, changed
 
 Progress = Callable[[int], None]
-Place = tuple[int, int]  # A buffer of the job, and an offset in it.
 
 
 class Runner(ExitStack):
-    """Runs the jobs of one conversion. It owns their buffers, and the temporary file of compressed sources."""
+    """Runs the jobs of one conversion, and owns their buffers and sources."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, lender: Lender | None = None) -> None:
         super().__init__()
         self.machine = machine
-        self.workers = machine.workers()
+        self.sources = self.enter_context(Sources())
+        self.workers = machine.workers(lender)
         self.callback(self.workers.release)
-        self._sources: set[File] = set()
-        self._inflated: dict[Deflated, tuple[File, int]] = {}
-        self._factors: dict[Normalized, bytes] = {}
-        self._scratch: BinaryIO | None = None
 
-    def file_of(self, storage: File | Deflated) -> tuple[File, int]:
-        """The file that holds a storage's plain bytes, and where in it they begin."""
-        self._sources.add(storage if isinstance(storage, File) else storage.file)
-        if isinstance(storage, File):
-            return storage, 0
-        if storage not in self._inflated:
-            self._inflated[storage] = self._inflate(storage)
-        return self._inflated[storage]
-
-    def _inflate(self, record: Deflated) -> tuple[File, int]:
-        """All records share one file, which has no name, so that not even a kill leaves it behind."""
-        import tempfile  # Slow to import, and rarely needed.
-
-        self._scratch = self._scratch or self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        descriptor = self._scratch.fileno()
-        try:
-            with open(descriptor, "ab", closefd=False) as output:
-                start = output.tell()
-                inflate(record, output)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise SystemFailure(
-                f"{tempfile.gettempdir()}: there is no room to inflate {record.file.path}. Set TMPDIR to a larger disk."
-            ) from None
-        return File.at(Path(f"/dev/fd/{descriptor}")), start
+    def add_memory(self, job: _native.Job, memory: Memory) -> int:
+        return job.add_memory(memory.address, memory.size, memory.gpu is not None)
 
     def differences(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
         """The flat index of each pair's first difference, or -1. Floats of different widths are compared widened."""
@@ -121,7 +90,7 @@ class Runner(ExitStack):
         arrays = [np.empty(output.shape[1], np.float32) for output in outputs]
         job = Job(self)
         for output, array in zip(outputs, arrays, strict=True):
-            job.add(output, (job.buffer(Memory(array.ctypes.data, array.nbytes, None, array)), 0))
+            job.add(output, Place(job.buffer(Memory(array.ctypes.data, array.nbytes, None, array)), 0))
         job.write()
         magnitudes, *sums = arrays
         squares = np.zeros(len(magnitudes), np.float64)
@@ -133,17 +102,16 @@ class Runner(ExitStack):
         return self._factors[matrix]
 
     def check_sources_unchanged(self) -> None:
-        for file in self._sources:
-            now = File.at(file.path)
-            if (now.size, now.modified) != (file.size, file.modified):
-                raise FastconvError(f"{file.path}: it changed while it was being read. Run again once it is complete.")
+        self.sources.check_unchanged()
 
 
 class Job:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, may_bypass_cache: bool = False) -> None:
+        self._may_bypass_cache = may_bypass_cache
         self.native = _native.Job()
         self._runner = runner
         self._buffers: dict[Storage, int] = {}
+        self._starts: dict[Storage, int] = {}  # Where in its buffer each begins.
         self._tensors: list[Output] = []
         self._added: list[int | None] = []  # For each output, its tensor unless it is a product.
         self._products: dict[Quantization, dict[int, Place]] = {}
@@ -174,16 +142,17 @@ class Job:
     def buffer(self, storage: Storage) -> int:
         if storage not in self._buffers:
             self._buffers[storage] = self._new_buffer(storage)
+            self._starts[storage] = self._runner.sources.file_of(storage)[1] if isinstance(storage, Deflated) else 0
         return self._buffers[storage]
 
-    def _reads(self, output: Output) -> list[tuple[int, int, int, int, Sequence[tuple[int, int, int]]]]:
+    def _reads(self, output: Output) -> list[Read]:
+        for copy in output.copies:
+            if copy.storage not in self._buffers:  # A model may have 100,000 copies, so even a call counts.
+                self.buffer(copy.storage)
         return [
-            (self.buffer(c.storage), self._start(c.storage) + c.source, element(c.dtype), c.target, c.axes)
+            Read(self._buffers[c.storage], self._starts[c.storage] + c.source, element(c.dtype), c.target, c.axes)
             for c in output.copies
         ]
-
-    def _start(self, storage: Storage) -> int:
-        return self._runner.file_of(storage)[1] if isinstance(storage, Deflated) else 0
 
     def _matrix(self, output: Output) -> int:
         rows, columns = output.shape
@@ -191,15 +160,11 @@ class Job:
 
     def _new_buffer(self, storage: Storage) -> int:
         if isinstance(storage, File | Deflated):
-            file, _ = self._runner.file_of(storage)
-            local = local_file(file.path)
-            if local is None:
-                raise FastconvError(f"{file.path}: only its headers can be read in place. Download it first.")
-            return self.native.add_file(os.fsencode(local), file.size)
+            return self._runner.sources.add_to(self.native, storage, self._may_bypass_cache)
         if isinstance(storage, bytes):
             return self.native.add_bytes(storage)
         if isinstance(storage, Memory):
-            return self.native.add_memory(storage.address, storage.size, storage.gpu is not None)
+            return self._runner.add_memory(self.native, storage)
         if isinstance(storage, Gathered):
             return self._matrix(storage.source)
         if isinstance(storage, Normalized):
@@ -214,12 +179,13 @@ class Job:
     @contextmanager
     def translated_errors(self) -> Iterator[None]:
         try:
-            with translated_cuda_errors():
+            with translated_native_errors():
                 yield
-        except EOFError as error:
+        except _native.ShortFile as error:
             raise FastconvError(f"{os.fsdecode(error.args[0])}: it was cut short while it was being read.") from None
-        except ArithmeticError as error:
-            if type(error) is not ArithmeticError:  # Raised by the caller's progress function.
-                raise
-            output = self._tensors[error.args[0]]
-            raise FastconvError(fault_message(output.key, error.args[1], output.dtype)) from None
+        except _native.ReplacedFile as error:
+            raise changed(os.fsdecode(error.args[0])) from None
+        except _native.BadValue as error:
+            index, faults = error.args
+            output = self._tensors[index]
+            raise FastconvError(fault_message(output.key, faults, output.dtype)) from None

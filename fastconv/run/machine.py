@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fastconv import _native
-from fastconv.errors import FastconvError, SystemFailure
+from fastconv.errors import FastconvError, SystemFailure, no_thread
+from fastconv.run.cores import own_cores
+from fastconv.run.descriptors import Lender
 from fastconv.units import parse_size
 
 DEFAULT_MEMORY = 256 << 20
-_MOST_THREADS = 8  # By default. Storage is saturated long before this.
+
+# By default. Storage is saturated long before 8 threads, but the bus to a GPU takes more to fill.
+_MOST_THREADS, MOST_GPU_THREADS = 8, 16
 
 
 def instruction_set() -> str:
@@ -24,26 +29,51 @@ def instruction_set() -> str:
     return chosen
 
 
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def thread_count(threads: int | None, most: int = _MOST_THREADS) -> int:
     if threads is None:
-        return min(cpu_count(), most)
+        return min(own_cores(), most)
     if type(threads) is not int or not 1 <= threads <= 1024:
         raise FastconvError(f"--threads must be a whole number from 1 to 1024, not {threads!r}.")
     return threads
 
 
+def _release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def gpu_names() -> list[str]:
-    """Raises, with the reason, if CUDA cannot be used."""
+    """Raises, with the cause and the remedy, if CUDA cannot be used."""
     if _native.cuda_architectures is None:
-        raise FastconvError("this fastconv was built without CUDA. Install it again with nvcc on PATH.")
+        raise FastconvError(
+            "this fastconv was built without CUDA. Install it again with nvcc 11.8 or later on PATH, "
+            "and with pip's --no-cache-dir."
+        )
     try:
         return _native.cuda_devices()
     except _native.CudaError as error:
+        runtime, driver = _native.cuda_versions()
+        if 0 < driver // 1000 < runtime // 1000:
+            raise FastconvError(
+                f"this fastconv was built with CUDA {_release(runtime)}, but the driver runs only up to "
+                f"{_release(driver)}. Update the driver, or install fastconv again with nvcc {driver // 1000}."
+            ) from None
         raise FastconvError(f"no usable GPU ({error}). Check the driver with nvidia-smi.") from None
+
+
+def check_gpu(index: int) -> None:
+    """Raises, with the cause and the remedy, unless this build's kernels run on that GPU."""
+    names = gpu_names()
+    if index >= len(names):
+        raise FastconvError(f"this machine has {len(names)} GPUs, numbered from 0.")
+    try:
+        _native.check_kernels(index)
+    except _native.CudaError as error:
+        runtime, driver = map(_release, _native.cuda_versions())
+        raise FastconvError(
+            f"{names[index]} cannot run this fastconv, which was built with CUDA {runtime} for "
+            f"{_native.cuda_architectures}, under a driver for CUDA {driver} ({error}). "
+            "Install it again with FASTCONV_CUDA_ARCHS set to the card's compute capability, such as 75."
+        ) from None
 
 
 def _gpu_index(device: str) -> int | None:
@@ -52,12 +82,11 @@ def _gpu_index(device: str) -> int | None:
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
     if not match:
         raise FastconvError(f"--device {device}: choose auto, cpu, cuda or cuda:N.")
+    index = int(match[1] or 0)
     try:
-        index, count = int(match[1] or 0), len(gpu_names())
+        check_gpu(index)
     except FastconvError as error:
         raise FastconvError(f"--device {device}: {error}") from None
-    if index >= count:
-        raise FastconvError(f"--device {device}: this machine has {count} GPUs, numbered from 0.")
     return index
 
 
@@ -73,18 +102,31 @@ class Machine:
         cls, device: object = "auto", threads: int | None = None, max_memory: int | str | None = None
     ) -> Machine:
         memory = DEFAULT_MEMORY if max_memory is None else min(parse_size(max_memory, "--max-memory"), 2**60)
-        return cls(instruction_set(), _gpu_index(str(device)), thread_count(threads), memory)
+        gpu = _gpu_index(str(device))
+        return cls(
+            instruction_set(), gpu, thread_count(threads, _MOST_THREADS if gpu is None else MOST_GPU_THREADS), memory
+        )
 
     def __str__(self) -> str:
         return f"cpu ({self.level})" if self.gpu is None else f"cuda:{self.gpu}"
 
-    def workers(self) -> _native.Workers:
-        return _native.Workers(self.level, -1 if self.gpu is None else self.gpu, self.threads, self.memory)
+    def workers(self, lender: Lender | None) -> _native.Workers:
+        torch = sys.modules.get("torch")
+        if lender is None and self.gpu is not None and torch and torch.cuda.is_available():
+            from fastconv.run.lending import TorchLender
+
+            lender = TorchLender(torch.device("cuda", self.gpu))
+        device = -1 if self.gpu is None else self.gpu
+        return _native.Workers(
+            level=self.level, device=device, threads=self.threads, max_memory=self.memory, lender=lender
+        )
 
 
 @contextmanager
-def translated_cuda_errors() -> Iterator[None]:
+def translated_native_errors() -> Iterator[None]:
     try:
         yield
     except _native.CudaError as error:
         raise SystemFailure(f"CUDA failed while {error}") from None
+    except _native.NoThread as error:
+        raise no_thread(error) from None

@@ -132,7 +132,7 @@ class PlainReader:
             data[:] = b"".join(view.storage[offset : offset + size] for offset in offsets)
         else:
             assert isinstance(view.storage, File | Deflated)
-            file, start = self._runner.file_of(view.storage)
+            file, start = self._runner.sources.file_of(view.storage)
             with file.path.open("rb", buffering=0) as stream:
                 for run, offset in enumerate(offsets):
                     if os.preadv(stream.fileno(), [data[run * size : (run + 1) * size]], start + offset) != size:

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 
+#define CUDART_VERSION 13000
 #define __global__
 #define __device__
 #define __host__
@@ -46,9 +47,10 @@ void __stwb(T* address, T value) {
   *address = value;
 }
 
-enum cudaError_t { cudaSuccess, cudaErrorInjected, cudaErrorInvalidValue };
+enum cudaError_t { cudaSuccess, cudaErrorInjected, cudaErrorInvalidValue, cudaErrorNoKernelImageForDevice };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
-constexpr unsigned cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaHostAllocDefault = 0;
+constexpr unsigned cudaStreamNonBlocking = 1, cudaHostAllocDefault = 0;
+constexpr unsigned cudaEventBlockingSync = 1, cudaEventDisableTiming = 2;
 
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
@@ -56,6 +58,7 @@ using cudaEvent_t = struct CUevent_st*;
 struct cudaDeviceProp {
   char name[256];
 };
+struct cudaFuncAttributes {};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   cudaStream_t stream;
@@ -63,6 +66,7 @@ struct cudaLaunchConfig_t {
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaGetLastError();
+cudaError_t cudaDriverGetVersion(int*);
 cudaError_t cudaGetDeviceCount(int*);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
 cudaError_t cudaGetDevice(int*);
@@ -74,7 +78,6 @@ cudaError_t cudaFreeHost(void*);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
 cudaError_t cudaStreamDestroy(cudaStream_t);
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned);
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
 cudaError_t cudaEventSynchronize(cudaEvent_t);
@@ -82,11 +85,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t);
 cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t);
 cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t);
 
-cudaError_t shim_launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t shim_load_kernels();
+cudaError_t shim_launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread);
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
+  return shim_load_kernels();
+}
 
 template <class Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
                                const Argument& argument) {
   static_assert(sizeof(Argument) <= 4096);
-  return shim_launch(*config, [=] { kernel(argument); });
+  return shim_launch(*config, reinterpret_cast<const void*>(kernel), [=] { kernel(argument); });
 }

@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <ucontext.h>
 
 #include <cstdio>
@@ -7,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -46,9 +48,11 @@ constexpr size_t kStackBytes = 64 << 10;
 
 std::recursive_mutex mutex;
 thread_local int current_device = 0;
-bool reversed = false;
+bool reversed = false, has_kernels = true, runs_kernels = true;
 long calls_until_failure = -1, live_objects = 0, launches = 0, device_bytes = 0, peak_device_bytes = 0;
+long calls = 0, allocations = 0, downloads = 0;
 std::map<void*, size_t> device_allocations;
+std::set<const void*> launched;
 
 [[noreturn]] void fail(const char* reason) {
   fprintf(stderr, "CUDA shim: %s\n", reason);
@@ -58,6 +62,7 @@ std::map<void*, size_t> device_allocations;
 template <class Action>
 cudaError_t call(Action action) {
   const std::lock_guard lock(mutex);
+  ++calls;
   if (calls_until_failure >= 0 && calls_until_failure-- == 0) return cudaErrorInjected;
   action();
   return cudaSuccess;
@@ -67,6 +72,7 @@ cudaError_t call(Action action) {
 template <class Action>
 cudaError_t release(Action action) {
   const std::lock_guard lock(mutex);
+  ++calls;
   action();
   --live_objects;
   return cudaSuccess;
@@ -86,6 +92,7 @@ cudaError_t allocate(void** data, size_t bytes) {
   return call([&] {
     if (posix_memalign(data, 256, bytes)) fail("out of memory");
     memset(*data, 0xCD, bytes);
+    ++allocations;
     ++live_objects;
   });
 }
@@ -173,12 +180,17 @@ uint32_t __shfl_xor_sync(uint32_t lanes, uint32_t value, int distance) {
   return fiber.received;
 }
 
-cudaError_t shim_launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+cudaError_t shim_load_kernels() { return has_kernels ? cudaSuccess : cudaErrorNoKernelImageForDevice; }
+
+cudaError_t shim_launch(const cudaLaunchConfig_t& config, const void* function,
+                        std::function<void()> thread) {
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || blocks >> 31 || threads == 0 || threads > 1024 || threads % 32)
     return cudaErrorInvalidValue;
   return enqueue(config.stream, [=] {
     ++launches;
+    launched.insert(function);
+    if (!runs_kernels) return;
     kernel = &thread;
     start_fibers(threads);
     for (unsigned block = 0; block < blocks; ++block) {
@@ -189,9 +201,11 @@ cudaError_t shim_launch(const cudaLaunchConfig_t& config, std::function<void()> 
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorNoKernelImageForDevice) return "no kernel image is available";
   return error == cudaErrorInjected ? "injected failure" : "invalid value";
 }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) { return *count = kDevices, cudaSuccess; }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   return strcpy(properties->name, "emulator"), cudaSuccess;
@@ -229,6 +243,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const std::lock_guard lock(mutex);
+  ++calls;
   if (stream) stream->queue->run_until(stream->queue->queued);
   return cudaSuccess;
 }
@@ -237,12 +252,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return release([&] { delete stream; });
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  const std::lock_guard lock(mutex);
-  return enqueue(stream, [recorded = *event] { recorded.wait(); });
-}
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  if (!(flags & cudaEventBlockingSync)) fail("waiting for this event would spin");
   return call([&] { *event = new CUevent_st, ++live_objects; });
 }
 
@@ -264,6 +275,8 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
 // In reverse mode uploads run as early as allowed, which catches one that overwrites bytes still in use.
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+  const std::lock_guard lock(mutex);
+  downloads += kind == cudaMemcpyDeviceToHost;
   return enqueue(stream, [=] { memcpy(dst, src, bytes); }, reversed && kind == cudaMemcpyHostToDevice);
 }
 
@@ -274,6 +287,17 @@ void shim_set_reverse(int on) { reversed = on; }
 void shim_fail_after(int calls) { calls_until_failure = calls; }
 int shim_live_objects() { return int(live_objects); }
 int shim_launches() { return int(launches); }
+int shim_calls() { return int(calls); }
+int shim_allocations() { return int(allocations); }
+int shim_downloads() { return int(downloads); }
+void shim_set_has_kernels(int on) { has_kernels = on; }
+void shim_set_runs_kernels(int on) { runs_kernels = on; }  // Off to count the calls of a large load quickly.
+void shim_forget_launches() { launched.clear(); }
+int shim_was_launched(int offset) {  // Of a kernel in this library.
+  Dl_info library;
+  dladdr(&launched, &library);
+  return int(launched.count(static_cast<char*>(library.dli_fbase) + offset));
+}
 int shim_current_device() { return current_device; }
 int shim_take_peak_device_bytes() {
   const long peak = peak_device_bytes;
@@ -281,6 +305,7 @@ int shim_take_peak_device_bytes() {
   return int(peak);
 }
 void* shim_new_stream() { return new CUstream_st; }
+int shim_queued(void* stream) { return int(static_cast<cudaStream_t>(stream)->queue->work.size()); }
 void shim_finish_stream(void* stream) {
   cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
   delete static_cast<cudaStream_t>(stream);

@@ -10,10 +10,10 @@ import torch
 
 import fastconv
 from fastconv import ops
+from fastconv.run.to_tensors.tensors import GpuStream
 from tests import emulator as emulated_build
 from tests.support.backends import EMULATED, emulator
 from tests.support.checkpoints import DATA, assert_same_bits
-from tests.support.models import write_llama
 
 inside_emulator = pytest.mark.emulated
 
@@ -32,7 +32,7 @@ def test_ops_queue_on_the_callers_stream_and_leave_the_current_device_alone(monk
     shim = emulator()
     shim.shim_new_stream.restype = ctypes.c_void_p
     stream = shim.shim_new_stream()
-    monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: (1, stream))
+    monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: GpuStream(1, stream))
     x, out = torch.arange(4096.0).reshape(32, 128), torch.zeros(128, 32)
 
     ops.transpose(x, out=out)
@@ -45,7 +45,7 @@ def test_ops_queue_on_the_callers_stream_and_leave_the_current_device_alone(monk
 
 @inside_emulator
 def test_one_launch_moves_q_k_and_v(monkeypatch):
-    monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: (0, 0))
+    monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: GpuStream(0, 0))
     before = emulator().shim_launches()
     ops.qkv_split(torch.zeros(96, 64), 8, 2)
     assert emulator().shim_launches() == before + 1
@@ -70,15 +70,3 @@ def test_a_cuda_error_at_any_point_is_an_exception_and_leaks_nothing(tmp_path):
             assert shim.shim_live_objects() == 0
     assert calls > 45
     assert (tmp_path / "out/done").exists()
-
-
-@inside_emulator
-@pytest.mark.parametrize("quant", [None, "fp8"])
-def test_gpu_memory_beyond_the_results_stays_within_max_memory(quant, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: (0, 0))
-    write_llama(tmp_path / "hf", hidden_size=256, intermediate_size=1024, num_hidden_layers=1)
-    fastconv.convert(tmp_path / "hf", tmp_path / "rtp", "rtp-llm")
-    emulator().shim_take_peak_device_bytes()
-    fastconv.load(tmp_path / "rtp", quant=quant, max_memory=200_000)
-    assert 0 < emulator().shim_take_peak_device_bytes() <= 200_000
-    assert emulator().shim_live_objects() == 0

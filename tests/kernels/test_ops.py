@@ -216,7 +216,7 @@ def test_bad_arguments_are_refused(call, message):
 def test_native_code_checks_bounds_itself(src, dst, axes):
     a, b = torch.zeros(2, 8, dtype=torch.uint8)
     with pytest.raises(ValueError, match="a copy"):
-        _native.copy_cpu([((a.data_ptr(), 8), src, 0, (b.data_ptr(), 8), dst, 0, axes)], "portable", 1)
+        _native.copy_cpu([(((a.data_ptr(), 8), src, 0), ((b.data_ptr(), 8), dst, 0), axes)], "portable", 1)
 
 
 def test_an_instruction_set_that_is_not_there_is_an_error(monkeypatch):

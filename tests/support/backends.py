@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastconv import _native
+from fastconv.run.to_tensors.tensors import GpuStream
 
 EMULATED = "FASTCONV_TEST_EMULATOR" in os.environ
 
@@ -37,6 +38,6 @@ def activate(backend, monkeypatch):
     elif EMULATED:
         emulator().shim_set_reverse(backend.name.endswith("reverse"))
         # Emulated device memory is host memory, so CPU tensors stand in for CUDA ones.
-        monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: (0, 0))
+        monkeypatch.setattr("fastconv.run.to_tensors.tensors.gpu_stream", lambda device, name: GpuStream(0, 0))
     else:
         assert torch.cuda.is_available()

@@ -13,6 +13,7 @@ from pathlib import Path
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.planning.plan import Document, OutputFile, TensorFile
+from fastconv.run.descriptors import Place
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.to_files.disk import flush
 
@@ -127,7 +128,7 @@ def _write_tensors(files: Sequence[TensorFile], folder: Path, runner: Runner, sy
             stream.truncate(file.size)
         buffer = job.native.add_file(os.fsencode(folder / file.name), file.size)
         for output, offset in zip(file.outputs, file.frame.offsets, strict=True):
-            job.add(output, (buffer, offset))
+            job.add(output, Place(buffer, offset))
     checksums = iter(job.write(any(file.frame.needs_checksums for file in files), sync, progress))
     for file in files:
         with _naming(folder / file.name), (folder / file.name).open("r+b") as stream:

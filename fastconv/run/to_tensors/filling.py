@@ -8,12 +8,24 @@ import torch
 
 from fastconv import _native
 from fastconv.errors import FastconvError
-from fastconv.io.view import Memory, View
+from fastconv.io.view import Memory, View, dense_strides
 from fastconv.planning.plan import Output
+from fastconv.run.codes import element
+from fastconv.run.cores import local_ranks
+from fastconv.run.descriptors import Place, Strided
 from fastconv.run.jobs import Job, Progress, Runner
-from fastconv.run.machine import Machine
-from fastconv.run.to_tensors import tensors
-from fastconv.run.to_tensors.tensors import copy_views, dtype_of, region, torch_dtype
+from fastconv.run.lending import CallerStream, TorchLender
+from fastconv.run.machine import MOST_GPU_THREADS, Machine, thread_count
+from fastconv.run.to_tensors import tensors, transfers
+from fastconv.run.to_tensors.tensors import Box, check_fillable, mark_changed, region, torch_dtype
+
+# A download from a GPU takes about as long to start as to move this much.
+_DOWNLOAD_GAP = 128 << 10
+
+# A series of smaller jobs is better served by the system's read-ahead.
+_SMALLEST_DIRECT_JOB = 32 << 20
+
+_HUGE_PAGE = 2 << 20
 
 
 def torch_device(device: object) -> torch.device:
@@ -29,40 +41,73 @@ def torch_device(device: object) -> torch.device:
 
 
 class TensorRunner(Runner):
-    """Runs jobs whose results stay on one device. They are complete, for any stream, when a call returns."""
+    """Runs jobs whose results stay on one device. They are complete, for any stream, when a call returns.
 
-    def __init__(self, device: torch.device, threads: int | None, max_memory: int | str | None) -> None:
-        gpu = tensors.gpu_stream(device, "device")
-        super().__init__(Machine.choose("cpu" if gpu is None else f"cuda:{gpu[0]}", threads, max_memory))
+    shares_sources: Other ranks read the same parts of the same files, and so will want them in the page cache.
+    """
+
+    def __init__(
+        self, device: torch.device, threads: int | None, max_memory: int | str | None, shares_sources: bool = False
+    ) -> None:
         self.device = device
+        self._reads_alone = not shares_sources and local_ranks() == 1
+        self._stream = CallerStream(device)
+        found = tensors.gpu_stream(device, "device")
+        self._gpu = None if found is None else found.gpu
+        if self._gpu is None:
+            super().__init__(Machine.choose("cpu", threads, max_memory))
+        else:
+            kernels = f"cuda:{self._gpu}" if transfers.has_kernels(self._gpu) else "cpu"
+            machine = Machine.choose(kernels, thread_count(threads, MOST_GPU_THREADS), max_memory)
+            super().__init__(machine, TorchLender(device, self._stream))
 
     def empty(self, output: Output) -> torch.Tensor:
         tensor = torch.empty(output.shape, dtype=torch_dtype(output.dtype), device=self.device)
-        if self.device.type == "cpu":
+        if tensor.nbytes >= _HUGE_PAGE and self.device.type == "cpu":
             _native.prefer_huge_pages(region(tensor))
         return tensor
 
     def make(self, outputs: Sequence[Output], progress: Progress | None = None) -> list[torch.Tensor]:
         made = [self.empty(output) for output in outputs]
-        self.fill(list(zip(outputs, made, strict=True)), progress)
+        self._write(outputs, made, progress)
         return made
 
     def fill(self, pairs: Sequence[tuple[Output, torch.Tensor]], progress: Progress | None = None) -> None:
-        job = Job(self)
+        """One job, for tensors with any strides. Each must have its output's size and dtype."""
         for output, tensor in pairs:
-            if tensor.is_contiguous():
-                buffer = job.native.add_memory(tensor.data_ptr(), tensor.nbytes, self.machine.gpu is not None)
-                job.add(output, (buffer, 0))
+            check_fillable(tensor, output.key)
+        for _, tensor in pairs:
+            mark_changed(tensor)
+        self._write([output for output, _ in pairs], [tensor for _, tensor in pairs], progress)
+
+    def _write(self, outputs: Sequence[Output], targets: Sequence[torch.Tensor], progress: Progress | None) -> None:
+        is_large = sum([tensor.nbytes for tensor in targets]) >= _SMALLEST_DIRECT_JOB
+        job = Job(self, may_bypass_cache=self._reads_alone and is_large)
+        for output, tensor in zip(outputs, targets, strict=True):
+            job.add(output, self._place(job.native, output.key, tensor))
         self.wait_for_caller()
         job.write(progress=progress)
-        for output, tensor in pairs:
-            if not tensor.is_contiguous():  # Rare enough to go through a dense copy, one tensor at a time.
-                copy_views(output.key, [(self.make([output])[0], tensor)], self.machine.threads)
+
+    def _place(self, job: _native.Job, key: str, tensor: torch.Tensor) -> Place:
+        on_gpu = self._gpu is not None
+        if on_gpu and self.machine.gpu is None:
+            return Place(job.add_writer(transfers.uploader(tensor, self._stream), tensor.nbytes), 0)
+        if tensor.is_contiguous():
+            return Place(job.add_memory(tensor.data_ptr(), tensor.nbytes, on_gpu), 0)
+        box = Box.of(tensor, key)
+        axes = list(zip(box.shape, dense_strides(box.shape, box.dtype.size), box.strides, strict=True))
+        return Place(job.add_memory(box.region.address, box.region.size, on_gpu), 0, Strided(element(box.dtype), axes))
+
+    def add_memory(self, job: _native.Job, memory: Memory) -> int:
+        if memory.gpu is None or self.machine.gpu is not None:
+            return super().add_memory(job, memory)
+        assert isinstance(memory.owner, torch.Tensor)
+        return job.add_remote(transfers.downloader(memory.owner, self._stream), memory.size, gap=_DOWNLOAD_GAP)
 
     def wait_for_caller(self) -> None:
         """The caller's stream may still be writing a source, or using memory that torch has just handed out again."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        self._stream.follow()
+        self._stream.wait()
 
     def differences(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
         """Tensors that are on a GPU are compared there."""
@@ -80,13 +125,13 @@ class TensorRunner(Runner):
 
     def view_of(self, key: str, tensor: torch.Tensor, storages: dict[tuple[int, int], Memory]) -> View:
         """`storages` lets tensors that share memory be recognised as equal without being read."""
-        dtype = dtype_of(tensor, key)
-        gpu = tensors.gpu_stream(tensor.device, key)
-        if gpu is not None and gpu[0] != self.machine.gpu:
+        box, stream = Box.of(tensor, key), tensors.gpu_stream(tensor.device, key)
+        gpu = None if stream is None else stream.gpu
+        if gpu is not None and gpu != self._gpu:
             raise FastconvError(f"{key} is on {tensor.device}, so the result must be too, not on {self.device}.")
-        memory = storages.setdefault(region(tensor), Memory(*region(tensor), gpu[0] if gpu else None, tensor))
-        strides = tuple(stride * dtype.size for stride in tensor.stride())
-        return View(memory, int(tensor.storage_offset()) * dtype.size, dtype, tuple(tensor.shape), strides)
+        whole = region(tensor)
+        memory = storages.setdefault(whole, Memory(whole.address, whole.size, gpu, tensor))
+        return View(memory, int(tensor.storage_offset()) * box.dtype.size, box.dtype, box.shape, box.strides)
 
 
 def in_batches(outputs: Iterable[Output], size: int) -> Iterator[list[Output]]:

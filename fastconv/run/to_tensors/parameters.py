@@ -12,6 +12,7 @@ import torch
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import BY_TORCH, CASTABLE, DType
 from fastconv.planning.plan import Output
+from fastconv.planning.rounding import in_dtype
 from fastconv.quant.bitsandbytes import NF4_STATE
 from fastconv.quant.schemes import SCHEMES, check_fits
 from fastconv.run.jobs import Progress
@@ -131,13 +132,11 @@ def check_shape(parameter: Parameter, key: str, shape: tuple[int, ...]) -> None:
 def _cast(parameter: Parameter, output: Output) -> Output:
     check_shape(parameter, output.key, output.shape)
     dtype = dtype_of(parameter.tensor, output.key)
-    if output.quantized_from and not parameter.tensor.is_contiguous():
-        raise FastconvError(f"{output.key} must be contiguous to receive quantized values.")
     if dtype != output.dtype and (output.quantized_from or dtype not in CASTABLE or output.dtype not in CASTABLE):
         raise FastconvError(
             f"{output.key} is {dtype}, but the checkpoint gives {output.dtype}, which cannot be cast to that."
         )
-    return output._replace(dtype=dtype)
+    return in_dtype(output, dtype)
 
 
 def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -> list[Output]:

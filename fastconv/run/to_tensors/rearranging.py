@@ -19,6 +19,7 @@ from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.view import Shape, dense_strides
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Copy, Output
+from fastconv.planning.rounding import in_dtype
 from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
@@ -63,7 +64,7 @@ class Rearrangement:
     def fill(self, targets: Sequence[Parameter], runner: TensorRunner) -> None:
         """Holds the tensors in memory on the way."""
         dtype = dtype_of(targets[0].tensor, self.names[0])
-        sources = [output._replace(dtype=dtype if dtype in CASTABLE else FP32) for output in self.outputs]
+        sources = [in_dtype(output, dtype if dtype in CASTABLE else FP32) for output in self.outputs]
         made = self.convert(runner.make(sources))
         outputs = [Output.of(name, runner.view_of(name, tensor, {})) for name, tensor in made.items()]
         parameters.match(targets, outputs, set(), runner)

@@ -1,25 +1,39 @@
-"""Runs copies between torch tensors, on whichever device holds them."""
+"""A torch tensor as plain numbers. Rearranging those takes a fraction of the time of torch's own views."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from fastconv import _native
 from fastconv.errors import FastconvError
-from fastconv.io.dtypes import BY_TORCH, CASTABLE, FP16, FP32, DType
-from fastconv.planning.plan import Quantization
-from fastconv.run.codes import element, fault_message
-from fastconv.run.machine import gpu_names, instruction_set, thread_count, translated_cuda_errors
-from fastconv.run.schemes import native_quantization
+from fastconv.io.dtypes import BY_TORCH, DType
+from fastconv.run.descriptors import Region
+
+_DTYPES = {getattr(torch, name): dtype for name, dtype in BY_TORCH.items() if hasattr(torch, name)}
 
 
 def dtype_of(tensor: torch.Tensor, name: str) -> DType:
-    dtype = BY_TORCH.get(str(tensor.dtype).removeprefix("torch."))
+    dtype = _DTYPES.get(tensor.dtype)
     if dtype is None or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise FastconvError(f"{name}: a plain dense tensor is needed, not a {tensor.layout} one of {tensor.dtype}.")
     return dtype
+
+
+def check_device(device: torch.device, name: str) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise FastconvError(f"{name}: tensors must be on the CPU or a CUDA device, not on {device}.")
+
+
+class GpuStream(NamedTuple):
+    gpu: int
+    handle: int
+
+
+def gpu_stream(device: torch.device, name: str) -> GpuStream | None:
+    """The caller's current stream on a GPU, or None for the CPU."""
+    check_device(device, name)
+    return GpuStream(device.index, torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else None
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -27,105 +41,77 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def region(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address and length of the storage behind a tensor, which is what native code checks bounds against."""
+def region(tensor: torch.Tensor) -> Region:
+    """The whole storage behind a tensor."""
     storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.nbytes()
+    return Region(storage.data_ptr(), storage.nbytes())
 
 
-def gpu_stream(device: torch.device, name: str) -> tuple[int, int] | None:
-    """The GPU's index and the caller's current stream on it, or None for the CPU."""
-    if device.type == "cpu":
-        return None
-    if device.type != "cuda":
-        raise FastconvError(f"{name}: tensors must be on the CPU or a CUDA device, not on {device}.")
-    if _native.cuda_architectures is None:
-        gpu_names()  # Raises, with the remedy.
-    return device.index, torch.cuda.current_stream(device).cuda_stream
-
-
-def _span(tensor: torch.Tensor) -> range:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size())
-
-
-def copy_views(name: str, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], threads: int | None) -> None:
-    """Copies each (source, target) pair of equally shaped views, casting where their dtypes differ."""
-    devices = {tensor.device for pair in pairs for tensor in pair}
-    if len(devices) > 1:
-        raise FastconvError(f"{name}: the tensors are on different devices: {', '.join(sorted(map(str, devices)))}.")
-    device = devices.pop()
-    gpu_stream(device, name)  # Refuses a device whose tensors have no address.
-    pairs = [pair for pair in pairs if pair[0].numel()]
-    read, written = ([_span(pair[side]) for pair in pairs] for side in (0, 1))
-    if any(a.start < b.stop and b.start < a.stop for a in read for b in written):
-        raise FastconvError(f"{name}: the output overlaps the input. Pass a separate tensor as out.")
-    copies, narrows = [], False
-    for source, target in pairs:
-        old, new = dtype_of(source, name), dtype_of(target, name)
-        if old != new and not (old in CASTABLE and new in CASTABLE):
-            raise FastconvError(f"{name}: cannot cast {old} to {new}; casts are among bf16, fp16 and fp32.")
-        narrows |= old != new and new != FP32 and old != FP16
-        strides = zip(source.shape, source.stride(), target.stride(), strict=True)
-        axes = [(count, src * old.size, dst * new.size) for count, src, dst in strides]
-        start, at = int(source.storage_offset()) * old.size, int(target.storage_offset()) * new.size
-        copies.append((region(source), start, element(old), region(target), at, element(new), axes))
+def reach(tensor: torch.Tensor, name: str) -> Region:
+    """From a tensor's first element to its last. Raises unless all of that is really there."""
+    width, size = tensor.element_size(), tensor.numel()
+    if size == 0:
+        return Region(0, 0)
+    if not tensor.is_contiguous():
+        size = 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
     try:
-        faults = _run(
-            name,
-            device,
-            threads,
-            narrows,
-            lambda level, count: _native.copy_cpu(copies, level, count),
-            lambda *where: _native.copy_cuda(copies, *where),
+        address, stored = region(tensor)
+    except RuntimeError:  # A fake tensor, or one that only wraps others.
+        address = stored = 0
+    offset = int(tensor.storage_offset()) * width
+    if address == 0 or offset + size * width > stored:
+        raise FastconvError(
+            f"{name}: this tensor of {tensor.numel() * width:,} bytes has no memory behind all of it. "
+            "If it was freed or offloaded, give it its storage back first."
         )
-    except ValueError as error:
-        raise FastconvError(f"{name}: {error}. Pass contiguous tensors.") from None
-    if faults:
-        raise FastconvError(fault_message(f"{name}: the input", faults, dtype_of(pairs[0][1], name)))
+    return Region(address + offset, size * width)
 
 
-def quantize_into(
-    quantization: Quantization, weights: torch.Tensor, results: Sequence[torch.Tensor], threads: int | None
-) -> None:
-    """The weights and results must be contiguous, aligned and on one device."""
-    first_scales = results[1].numel() if quantization.second else 0
-    between = weights.new_empty(first_scales, dtype=torch.float32)
-    dtype = quantization.weights.dtype
-    steps = _native.QuantizeSteps(
-        native_quantization(quantization),
-        element=element(dtype),
-        row=weights.shape[-1],
-        weights=(weights.data_ptr(), weights.nbytes),
-        results=[(result.data_ptr(), result.nbytes) for result in results],
-        between=region(between),
-    )
-    faults = _run(
-        "quantize",
-        weights.device,
-        threads,
-        True,
-        lambda level, count: _native.quantize_cpu(steps, level, count),
-        lambda *where: _native.quantize_cuda(steps, *where),
-    )
-    if faults:
-        raise FastconvError(fault_message("quantize: the input", faults, dtype))
+def check_fillable(tensor: torch.Tensor, name: str) -> None:
+    """Each element must have memory, and memory of its own. In an expanded tensor, several share an address."""
+    reach(tensor, name)
+    if tensor.is_contiguous():
+        return
+    covered = 1
+    for stride, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if count > 1 and stride < covered:
+            raise FastconvError(f"{name}: its elements overlap in memory, so it cannot be filled. Pass a clone of it.")
+        covered += (count - 1) * stride
 
 
-def _run(
-    name: str,
-    device: torch.device,
-    threads: int | None,
-    can_fail: bool,
-    on_cpu: Callable[[str, int], int],
-    on_gpu: Callable[[int, int, int], None],
-) -> int:
-    """Returns the kernels' fault bits. A GPU is waited for only if there can be any."""
-    gpu = gpu_stream(device, name)
-    if gpu is None:
-        return on_cpu(instruction_set(), thread_count(torch.get_num_threads() if threads is None else threads))
-    faults = torch.zeros(1, dtype=torch.int32, device=device) if can_fail else None
-    # torch switches devices without making a context on the one that it leaves.
-    with translated_cuda_errors(), torch.cuda.device(device.index if device.type == "cuda" else -1):
-        on_gpu(*gpu, 0 if faults is None else faults.data_ptr())
-    return 0 if faults is None else int(faults.item())
+def mark_changed(tensor: torch.Tensor) -> None:
+    """As `copy_` does, so that a pending backward pass refuses to use the new values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+class Box(NamedTuple):
+    """Some elements of a tensor. The offset, from the start of `region`, and the strides are in bytes."""
+
+    device: torch.device
+    region: Region
+    dtype: DType
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, name: str) -> Box:
+        dtype, device = dtype_of(tensor, name), tensor.device
+        check_device(device, name)
+        strides = tuple([stride * dtype.size for stride in tensor.stride()])
+        return cls(device, reach(tensor, name), dtype, 0, tuple(tensor.shape), strides)
+
+    def swapped(self, axis: int) -> Box:
+        """With this axis and the next exchanged."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], shape[axis + 1] = shape[axis + 1], shape[axis]
+        strides[axis], strides[axis + 1] = strides[axis + 1], strides[axis]
+        return Box(self.device, self.region, self.dtype, self.offset, tuple(shape), tuple(strides))
+
+    def rows(self, start: int, *axes: tuple[int, int]) -> Box:
+        """With the first axis replaced by others, from row `start`. Each has a count and a stride in rows."""
+        pitch = self.strides[0]
+        shape = (*[count for count, _ in axes], *self.shape[1:])
+        strides = (*[step * pitch for _, step in axes], *self.strides[1:])
+        return Box(self.device, self.region, self.dtype, self.offset + start * pitch, shape, strides)

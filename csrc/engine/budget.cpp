@@ -1,0 +1,82 @@
+#include "engine/budget.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+namespace fastconv {
+namespace {
+
+// A budget is better spent on a few threads with decent tiles than on many with tiny ones.
+constexpr int64_t kThreadBytes = 2 << 20;
+
+constexpr int64_t kSmallestChunk = 8 << 10;
+
+// In bytes moved. Starting on a tensor costs about as much as 16 kB.
+int64_t work_of(const Job& job, const Span& span) {
+  return (span.end - span.begin) * width_of(job.tensors()[span.tensor].element) + (16 << 10);
+}
+
+// An engine that copies holds at most 4 chunks. One that computes needs scratch as well.
+int chunks_held(const Job& job) {
+  const auto quantizes = [](const Tensor& tensor) { return tensor.quantization.has_value(); };
+  const auto is_computed = [](const Buffer& buffer) { return buffer.kind == Buffer::computed; };
+  const bool computes = std::any_of(job.tensors().begin(), job.tensors().end(), quantizes) ||
+                        std::any_of(job.buffers().begin(), job.buffers().end(), is_computed);
+  return computes ? 8 : 4;
+}
+
+Pace slowest_pace(const Job& job) {
+  Pace slowest{0};
+  for (const Buffer& buffer : job.buffers()) {
+    if (!buffer.source) continue;
+    slowest.request = std::max(slowest.request, buffer.source->pace.request);
+    slowest.in_flight = std::max(slowest.in_flight, buffer.source->pace.in_flight);
+  }
+  return slowest;
+}
+
+}  // namespace
+
+Budget budget_for(const Job& job, const Limits& limits, bool with_band) {
+  const Pace pace = slowest_pace(job);
+  Budget budget{};
+  if (with_band) budget.band = pace.is_slow() ? limits.memory / 2 : limits.memory / 4 * 3;
+  const int64_t left = limits.memory - budget.band;
+  // Threads that wait for a slow source take no core, so there may be more of them than the caller allows.
+  budget.threads = int(std::clamp<int64_t>(left / kThreadBytes, 1, std::max(limits.threads, pace.in_flight)));
+  const int64_t each = left / budget.threads;
+  // The window is larger than a turn, since it also holds the gaps that are read through.
+  budget.window = std::min(pace.request / 2 * 3, each / 4 * 3);
+  budget.turn = budget.window / 3 * 2;
+  // A power of two, to which torch rounds pinned memory up anyway.
+  const int64_t most = std::min((each - budget.window) / chunks_held(job), limits.largest_chunk);
+  budget.sizes.chunk = kSmallestChunk;
+  while (2 * budget.sizes.chunk <= most) budget.sizes.chunk *= 2;
+  return budget;
+}
+
+int threads_for(const Job& job, const std::vector<Span>& spans, const Limits& limits, const Budget& budget) {
+  int64_t bytes = 0;
+  for (const Span& span : spans) {
+    const bool only_launches =
+        limits.engine == Buffer::device && needs_no_buffer(job, job.tensors()[span.tensor], limits.engine);
+    if (!only_launches) bytes += work_of(job, span);
+    if (bytes >= budget.threads * budget.sizes.chunk) return budget.threads;
+  }
+  return int(std::max<int64_t>(bytes / budget.sizes.chunk, 1));
+}
+
+bool is_one_tile(const Job& job, const std::vector<Span>& spans, const Budget& budget) {
+  int64_t bytes = 0;
+  return std::all_of(spans.begin(), spans.end(),
+                     [&](const Span& span) { return (bytes += work_of(job, span)) <= budget.sizes.chunk; });
+}
+
+size_t most_open_files(int threads) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return size_t(std::min<rlim_t>(limit.rlim_cur / 2 / threads, 512));
+}
+
+}  // namespace fastconv

@@ -1,0 +1,117 @@
+#include "engine/inputs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "host/threads.h"
+
+namespace fastconv {
+namespace {
+
+// A merge of ranks needs a little of many sources. One thread waits for this many of them at once.
+constexpr size_t kSourcesAtOnce = 8;
+
+bool starts_before(const Stretch& a, const Stretch& b) {
+  return std::pair(a.buffer, a.begin) < std::pair(b.buffer, b.begin);
+}
+
+int64_t rounded_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+struct Batch {
+  int buffer;
+  std::shared_ptr<Reader> reader;
+  std::vector<Range> ranges;
+};
+
+void read_side_by_side(const std::vector<Batch>& batches) {
+  std::atomic<size_t> next{0};
+  cpu::run_workers(int(batches.size()), [&](const cpu::Stop&) {
+    const Batch& batch = batches[next++];
+    batch.reader->read(batch.ranges);
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Reader> Inputs::reader(int buffer) {
+  return readers_.get(buffer, [&] { return buffers_[buffer].source->open(); });
+}
+
+std::vector<Stretch> Inputs::joined(std::vector<Stretch> stretches, int64_t spare) const {
+  for (Stretch& stretch : stretches) {
+    const int64_t alignment = pace(stretch.buffer).alignment;
+    stretch.begin -= stretch.begin % alignment;
+    stretch.end = std::min(rounded_up(stretch.end, alignment), buffers_[stretch.buffer].size);
+    spare -= stretch.end - stretch.begin;
+  }
+  std::sort(stretches.begin(), stretches.end(), starts_before);
+  std::vector<Stretch> result;
+  for (const Stretch& stretch : stretches) {
+    const bool same_buffer = !result.empty() && result.back().buffer == stretch.buffer;
+    const int64_t gap = same_buffer ? stretch.begin - result.back().end : INT64_MAX;
+    if (gap <= std::clamp<int64_t>(spare, 0, pace(stretch.buffer).gap)) {
+      spare -= std::max<int64_t>(gap, 0);
+      result.back().end = std::max(result.back().end, stretch.end);
+    } else {
+      result.push_back(stretch);
+    }
+  }
+  return result;
+}
+
+void Inputs::expect(std::vector<Stretch> stretches) {
+  for (const auto& [buffer, begin, end] : joined(std::move(stretches), INT64_MAX))
+    reader(buffer)->expect(begin, end - begin);
+}
+
+void Inputs::prefetch(std::vector<Stretch> stretches) {
+  held_.clear();
+  int64_t used = 0;
+  for (const Stretch& stretch : joined(std::move(stretches), window_bytes_)) {
+    const int64_t start = rounded_up(used, pace(stretch.buffer).alignment);
+    const int64_t end = start + stretch.end - stretch.begin;
+    if (end > window_bytes_) continue;
+    held_.push_back({stretch, window_.reserve(window_bytes_) + start});
+    used = end;
+  }
+  read_held();
+}
+
+void Inputs::read_held() {
+  std::vector<Batch> batches;
+  for (const auto& [stretch, data] : held_) {
+    if (batches.empty() || batches.back().buffer != stretch.buffer) {
+      if (batches.size() == kSourcesAtOnce) read_side_by_side(std::exchange(batches, {}));
+      batches.push_back({stretch.buffer, reader(stretch.buffer), {}});
+    }
+    batches.back().ranges.push_back({stretch.begin, stretch.end - stretch.begin, data});
+  }
+  if (!batches.empty()) read_side_by_side(batches);
+}
+
+const char* Inputs::find(const Stretch& wanted) const {
+  const Buffer& buffer = buffers_[wanted.buffer];
+  if (buffer.kind == Buffer::host) return reinterpret_cast<const char*>(buffer.address + wanted.begin);
+  const auto after =
+      std::upper_bound(held_.begin(), held_.end(), wanted,
+                       [](const Stretch& a, const Held& b) { return starts_before(a, b.stretch); });
+  if (after == held_.begin()) return nullptr;
+  const auto& [stretch, data] = *std::prev(after);
+  const bool inside = stretch.buffer == wanted.buffer && wanted.end <= stretch.end;
+  return inside ? data + (wanted.begin - stretch.begin) : nullptr;
+}
+
+void Inputs::read(int buffer, std::vector<Range> ranges) {
+  size_t missing = 0;
+  for (const Range& range : ranges) {
+    if (const char* data = find({buffer, range.offset, range.offset + range.size})) {
+      memcpy(range.dst, data, range.size);
+    } else {
+      ranges[missing++] = range;
+    }
+  }
+  ranges.resize(missing);
+  if (missing) reader(buffer)->read(ranges);
+}
+
+}  // namespace fastconv

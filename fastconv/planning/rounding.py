@@ -1,0 +1,42 @@
+"""Changes the dtype of an output after it has been planned."""
+
+from __future__ import annotations
+
+from copy import copy as shallow_copy
+
+from fastconv.io.dtypes import CASTABLE, DType
+from fastconv.io.view import Computed
+from fastconv.planning.plan import Copy, Gathered, Merged, Output
+
+
+def in_dtype(output: Output, dtype: DType) -> Output:
+    """As if it had been planned in `dtype`: a dequantized or merged weight is rounded to that, and to no other."""
+    return output._replace(dtype=dtype, copies=tuple(_computed_in(copy, dtype) for copy in output.copies))
+
+
+def _is_computed(output: Output) -> bool:
+    return any(isinstance(copy.storage, Computed) for copy in output.copies)
+
+
+def _matrix_in(matrix: Computed, dtype: DType) -> Computed:
+    changes: dict[str, object] = {"dtype": dtype}
+    if isinstance(matrix, Merged) and _is_computed(matrix.base):
+        changes["base"] = in_dtype(matrix.base, dtype)
+    if isinstance(matrix, Gathered):
+        changes["source"] = in_dtype(matrix.source, dtype)
+    changed = shallow_copy(matrix)
+    vars(changed).update(changes)
+    return changed
+
+
+def _computed_in(copy: Copy, dtype: DType) -> Copy:
+    is_cast = copy.dtype != dtype and copy.dtype in CASTABLE and dtype in CASTABLE
+    if not is_cast or not isinstance(copy.storage, Computed):
+        return copy
+
+    def rescaled(offset: int) -> int:
+        row, within = divmod(offset, Computed.PITCH)
+        return row * Computed.PITCH + within // copy.dtype.size * dtype.size
+
+    axes = tuple((count, rescaled(source), target) for count, source, target in copy.axes)
+    return Copy(_matrix_in(copy.storage, dtype), rescaled(copy.source), dtype, copy.target, axes)

@@ -1,0 +1,71 @@
+"""The files that one conversion reads: handing them to jobs, and making sure that they stay as they were."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from fastconv import _native
+from fastconv.errors import FastconvError, SystemFailure
+from fastconv.io.remote.path import local_file
+from fastconv.io.view import Deflated, File
+from fastconv.io.zips import inflate
+
+
+class Sources(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: set[File] = set()
+        self._inflated: dict[Deflated, tuple[File, int]] = {}
+        self._scratch: BinaryIO | None = None
+
+    def add_to(self, job: _native.Job, storage: File | Deflated, may_bypass_cache: bool) -> int:
+        """Returns the job's new buffer. With `may_bypass_cache`, a cold file is read straight from the disk."""
+        file, _ = self.file_of(storage)
+        local = local_file(file.absolute)
+        if local is None:
+            raise FastconvError(f"{file.path}: only its headers can be read in place. Download it first.")
+        if local is not file.absolute:
+            file = File.at(local)
+        return job.add_source(
+            os.fsencode(local), file.size, device=file.device, inode=file.inode, may_bypass_cache=may_bypass_cache
+        )
+
+    def file_of(self, storage: File | Deflated) -> tuple[File, int]:
+        """The file that holds a storage's plain bytes, and where in it they begin."""
+        self._files.add(storage if isinstance(storage, File) else storage.file)
+        if isinstance(storage, File):
+            return storage, 0
+        if storage not in self._inflated:
+            self._inflated[storage] = self._inflate(storage)
+        return self._inflated[storage]
+
+    def _inflate(self, record: Deflated) -> tuple[File, int]:
+        """All records share one file, which has no name, so that not even a kill leaves it behind."""
+        import tempfile  # Slow to import, and rarely needed.
+
+        self._scratch = self._scratch or self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        descriptor = self._scratch.fileno()
+        try:
+            with open(descriptor, "ab", closefd=False) as output:
+                start = output.tell()
+                inflate(record, output)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise SystemFailure(
+                f"{tempfile.gettempdir()}: there is no room to inflate {record.file.path}. Set TMPDIR to a larger disk."
+            ) from None
+        return File.at(Path(f"/dev/fd/{descriptor}")), start
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            if File.at(file.absolute).version != file.version:
+                raise changed(file.path)
+
+
+def changed(path: object) -> FastconvError:
+    return FastconvError(f"{path}: it changed while it was being read. Run again once it is complete.")

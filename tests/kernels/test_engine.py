@@ -1,0 +1,145 @@
+"""The engine's routes, each against plain torch: strided targets, transposes through bands, and slow sources."""
+
+import random
+import threading
+
+import pytest
+import torch
+
+from fastconv import FastconvError
+from fastconv.io.dtypes import BF16
+from fastconv.io.view import File, View
+from fastconv.planning.plan import Output
+from fastconv.run.jobs import Runner
+from fastconv.run.machine import Machine
+from fastconv.run.to_tensors.filling import TensorRunner
+from fastconv.run.to_tensors.tensors import dtype_of
+from tests.support.checkpoints import assert_same_bits
+from tests.support.tensors import FLOATS, awkward, cast, random_values
+
+
+def stored_views(rng, path, count):
+    """Random permuted and narrowed views of one file, each as an output and as torch sees it."""
+    values = random_values(rng, (400_000,), torch.bfloat16).clamp(-999, 999)
+    path.write_bytes(b"odd" + values.view(torch.uint8).numpy().tobytes())
+    file, found = File.at(path), []
+    for number in range(count):
+        shape = rng.choice([(96, 130), (5, 40, 64), (3, 2, 33, 70), (7, 3000), (2000, 9), (20_000,), (1,)])
+        start, size = rng.randrange(300_000), torch.Size(shape).numel()
+        view = values[start : start + size].view(shape)
+        if rng.random() < 0.5:
+            view = view[..., : shape[-1] // 3 + 1]
+        view = view.permute(rng.sample(range(len(shape)), len(shape)))
+        strides = tuple(2 * stride for stride in view.stride())
+        found.append((Output.of(f"t{number}", View(file, 3 + 2 * start, BF16, tuple(view.shape), strides)), view))
+    return found
+
+
+def fill_and_check(rng, runner, views):
+    pairs, expected = [], []
+    for output, view in views:
+        values = cast(view, rng.choice(FLOATS))
+        target, storage = awkward(rng, values, runner.device)
+        expected.append((storage, storage.clone()))
+        target.fill_(7)
+        pairs.append((output._replace(dtype=dtype_of(target, "target")), target))
+    runner.fill(pairs)
+    for got, wanted in expected:  # The whole storage, so also what lies between the target's elements.
+        assert_same_bits(got.cpu(), wanted.cpu())
+
+
+@pytest.mark.parametrize("max_memory", ["20K", "64K", "8M"])
+def test_one_job_fills_targets_of_any_strides_from_sources_of_any_strides(max_memory, backend, tmp_path):
+    rng = random.Random(max_memory)
+    with TensorRunner(torch.device(backend.tensors), 3, max_memory) as runner:
+        fill_and_check(rng, runner, stored_views(rng, tmp_path / "source", 12))
+
+
+class Remote:
+    """Serves a file through a callback, and notes each batch of ranges."""
+
+    def __init__(self, runner, path, on_batch=lambda: None, **pace):
+        self.data, self.batches, self._on_batch = path.read_bytes(), [], on_batch
+        runner.sources.add_to = lambda job, file, may_bypass_cache: job.add_remote(self.read, file.size, **pace)
+
+    def read(self, ranges):
+        self.batches.append([len(room) for _, room in ranges])
+        self._on_batch()
+        self.last = ranges[0][1]
+        for offset, room in ranges:
+            room[:] = self.data[offset : offset + len(room)]
+
+
+@pytest.mark.parametrize("pace", [{"gap": 0}, {"gap": 100, "request": 9000}, {"gap": 1 << 20, "request": 1 << 18}])
+def test_a_callback_serves_as_a_source_at_any_pace(pace, backend, tmp_path):
+    rng = random.Random(pace["gap"])
+    views = stored_views(rng, tmp_path / "source", 8)
+    with TensorRunner(torch.device(backend.tensors), 2, "6M" if pace["gap"] > 100 else "64K") as runner:
+        remote = Remote(runner, tmp_path / "source", in_flight=3, **pace)
+        fill_and_check(rng, runner, views)
+    assert remote.batches
+
+
+def rows_of_a_file(path, rows, columns, kept):
+    """Each row of a matrix is a tensor: its first `kept` columns."""
+    values = torch.arange(rows * columns, dtype=torch.int32).short().view(torch.bfloat16).view(rows, columns)
+    path.write_bytes(values.view(torch.uint8).numpy().tobytes())
+    file = File.at(path)
+    return [Output.of(str(n), View(file, 2 * n * columns, BF16, (kept,), (2,))) for n in range(rows)], values[:, :kept]
+
+
+def test_small_tensors_of_a_slow_source_share_large_requests_and_many_wait_at_once(tmp_path):
+    outputs, values = rows_of_a_file(tmp_path / "source", 4096, 2048, 2048)
+    together, waited = threading.Barrier(8, timeout=60), set()
+
+    def wait_once():
+        if threading.get_ident() not in waited:
+            waited.add(threading.get_ident())
+            together.wait()
+
+    with TensorRunner(torch.device("cpu"), 1, None) as runner:
+        remote = Remote(runner, tmp_path / "source", wait_once, gap=1 << 16, request=1 << 20, in_flight=8)
+        assert_same_bits(torch.stack(runner.make(outputs)), values)
+    assert sum(map(sum, remote.batches)) == 16 << 20
+    assert sum(map(len, remote.batches)) <= 24
+
+
+@pytest.mark.parametrize(("gap", "most_requests", "most_bytes"), [(100, 1024, 1 << 20), (4096, 8, 4 << 20)])
+def test_the_source_decides_which_gaps_are_read_through(gap, most_requests, most_bytes, tmp_path):
+    _, values = rows_of_a_file(tmp_path / "source", 1024, 2048, 512)
+    output = Output.of("columns", View(File.at(tmp_path / "source"), 0, BF16, (1024, 512), (4096, 2)))
+    with TensorRunner(torch.device("cpu"), 1, None) as runner:
+        remote = Remote(runner, tmp_path / "source", gap=gap, request=4 << 20, in_flight=2)
+        assert_same_bits(runner.make([output])[0], values)
+    assert sum(map(len, remote.batches)) <= most_requests
+    assert sum(map(sum, remote.batches)) <= most_bytes
+
+
+def test_comparing_a_slow_source_takes_large_requests_too(tmp_path):
+    outputs, _ = rows_of_a_file(tmp_path / "source", 3, 1 << 20, 1 << 20)
+    with (tmp_path / "source").open("r+b") as file:
+        file.seek(2 * (2 << 20) + 2 * 777_777)
+        file.write(b"\1\1")
+    with Runner(Machine.choose(threads=1)) as runner:
+        remote = Remote(runner, tmp_path / "source", gap=0, request=2 << 20, in_flight=2)
+        assert runner.differences([(outputs[0], outputs[1]), (outputs[1], outputs[2])]) == [-1, 777_777]
+    assert len(remote.batches) <= 5
+
+
+@pytest.mark.parametrize("error", [TimeoutError("slow"), EOFError(), ArithmeticError(), FastconvError("denied")])
+def test_what_a_source_raises_comes_out_unchanged_and_its_views_die(error, tmp_path):
+    outputs, values = rows_of_a_file(tmp_path / "source", 4, 64, 64)
+    failures = [error]
+
+    def fail_once():
+        if failures:
+            raise failures.pop()
+
+    with TensorRunner(torch.device("cpu"), 2, None) as runner:
+        remote = Remote(runner, tmp_path / "source", fail_once, gap=0, request=1 << 20)
+        with pytest.raises(type(error)) as raised:
+            runner.make(outputs)
+        assert raised.value is error
+        assert_same_bits(torch.stack(runner.make(outputs)), values)
+    with pytest.raises(ValueError, match="released"):
+        remote.last[0]
