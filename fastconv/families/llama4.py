@@ -23,10 +23,7 @@ def _interleaved_attention(config: Config) -> Block:
         replace(row, pattern=row.pattern.replace("channel", "freq pair")) if row.part in rotary else row
         for row in block.rows
     ]
-    # Its vLLM loader reorders only the weights.
-    refusal = (
-        "vLLM's Llama 4 does not reorder the biases of attention_bias=true as it does the weights." if bias else ""
-    )
+    refusal = "vLLM's Llama 4 drops the biases of attention_bias=true, so it computes another model." if bias else ""
     return replace(block, rows=rows, dialects={"vllm": Dialect(refusal=refusal)})
 
 

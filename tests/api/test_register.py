@@ -1,4 +1,4 @@
-"""`fastconv.register`, through the example in the manual."""
+"""`fastconv.register`, through the examples in the manual."""
 
 import os
 import re
@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import save_file
 
 import fastconv
-from fastconv import Row
+from fastconv import Row, blocks
 from fastconv.families import FAMILIES
-from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf
+from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_files, read_hf, read_json
 from tests.support.command import refusal, run
+from tests.support.models import save_hf, write_llama
 from tests.support.video import load_rank
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs/adding-a-format.md").read_text()
-EXAMPLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+LANGUAGE_MODEL, EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,39 @@ def test_the_example_converts_both_ways(release, tmp_path):
     assert_last_rank_is_right(tmp_path / "mm", release)
     kept = {key: tensor for key, tensor in read_hf(release).items() if key != "rope.inv_freq"}
     assert_same_tensors(read_hf(tmp_path / "back"), kept)
+
+
+def test_a_language_model_with_mixed_layers_goes_to_vllm_and_back(tmp_path):
+    case = DATA / "families/deepseek-v3"  # The same tensors, and so the same files from vLLM.
+    tensors = {key.replace("model.norm.", "model.ln_f."): tensor for key, tensor in read_hf(case / "hf").items()}
+    save_hf(tmp_path / "hf", read_json(case / "hf/config.json") | {"model_type": "my_moe"}, tensors)
+    assert "no table for my_moe" in refusal(tmp_path / "hf", "vllm")
+    assert len(LANGUAGE_MODEL.splitlines()) < 40
+    exec(f"{LANGUAGE_MODEL}\nregister()\nregister()", {})
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "vllm", "vllm", tp=2)
+
+    assert_same_tensors(read_files(tmp_path / "vllm"), read_files(case / "vllm-tp2"))
+    assert_same_tensors(fastconv.load(tmp_path / "vllm"), tensors)
+
+
+@pytest.mark.parametrize("to", ["meta", "mistral", "nanotron", "rtp-llm", "torchtune", "vllm", "megatron"])
+def test_a_registered_language_model_brings_rows_to_any_format(to, tmp_path):
+    tensors = write_llama(tmp_path / "hf", model_type="mine")
+    write_llama(tmp_path / "llama")
+    own = blocks.Dialect([Row("my_norm", "final_norm.weight", "dim")])
+    fastconv.register(
+        "mine",
+        {to: own},
+        blocks=lambda config: [blocks.norms(), blocks.attention(config), blocks.mlp(config)],
+        defaults={"max_position_embeddings": 64},
+    )
+
+    got, usual = fastconv.load(tmp_path / "hf", to), fastconv.load(tmp_path / "llama", to)
+
+    assert torch.equal(got.pop("my_norm"), tensors["model.norm.weight"])
+    assert len(got) == len(usual) - 1
+    assert_same_tensors(got, {key: usual[key] for key in got})
 
 
 def test_sizes_that_nothing_settles_are_not_guessed(release):
@@ -120,6 +154,8 @@ W = Row("w", "w", "a b")
         ({"hf": [W]}, {"settings": {"width": "c"}}, "no row uses"),
         ({"hf": [W]}, {"sizes": {"a": 0}}, "positive"),
         ({"hf": [W]}, {"optional": {"x.*": None}}, "matches no part"),
+        ({"mindspeed-mm": [W]}, {"blocks": list}, "takes no rows for a language model"),
+        ({}, {"blocks": list, "sizes": {"a": 1}}, "either blocks"),
         ({"hf": [W]}, {"name": "wan"}, "that name already"),
     ],
 )
