@@ -65,14 +65,14 @@ TEXT_MODELS = {
     },
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2},
     "llama4_text": _LLAMA4,
-    "qwen2_moe": {**_SHARED, "mlp_only_layers": [1]},
-    "qwen3_moe": {**_ROUTED, "num_experts": 6, "decoder_sparse_step": 2},
+    "qwen2_moe": {**_SHARED, "decoder_sparse_step": 2},
+    "qwen3_moe": {**_ROUTED, "num_experts": 6, "mlp_only_layers": [1]},
     "qwen3_next": {**_SHARED, **_DELTA},
     "qwen3_5_moe_text": {**_SHARED, **_DELTA},
     "qwen3_5_text": {**_DELTA, "tie_word_embeddings": True},
     "gemma2": {},
     "gemma3_text": {"sliding_window_pattern": 3},
-    "granite": {"head_dim": 16, "embedding_multiplier": 3.0},
+    "granite": {"head_dim": 16, "embedding_multiplier": 3.0, "tie_word_embeddings": True},
     "smollm3": {},
     "ministral3": {},
 }
@@ -87,6 +87,11 @@ MULTIMODAL_MODELS = {
     "gemma3": ({"sliding_window_pattern": 3}, {**_CLIP_LIKE, "vision_use_head": False}),
     "mistral3": ({"model_type": "mistral"}, {**_CLIP_LIKE, "model_type": "pixtral"}),
 }
+_OUTER = {
+    "gemma3": {"mm_tokens_per_image": 4},
+    "qwen2_5_vl": {"tie_word_embeddings": True},
+    "qwen3_vl": {"tie_word_embeddings": True},
+}
 NEWER_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
 
 
@@ -99,7 +104,7 @@ def tiny_model(family, dtype=torch.bfloat16, **settings):
         builder = transformers.AutoModelForCausalLM
     else:
         text, vision = MULTIMODAL_MODELS[family]
-        extra = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+        extra = _OUTER.get(family, {})
         config = transformers.AutoConfig.for_model(
             family, text_config=_TEXT | text, vision_config=dict(vision), **extra | settings
         )

@@ -18,6 +18,7 @@ LAYOUTS = {
     "tp2": (2, 1, {}, NEWER_FAMILIES),
     "pp2": (1, 2, {}, NEWER_FAMILIES),
     "ep2": (2, 1, {"enable_expert_parallel": True}, WITH_EXPERTS),
+    "tp4": (4, 1, {}, ["minimax_m2", "llama4_text"]),  # More ranks than KV heads.
 }
 
 
