@@ -71,7 +71,7 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
         yield "instanttensor", _instanttensor, "instanttensor"
 
 
-class _Track:
+class Track:
     def __init__(self, settings: Settings, device: str, cold: bool) -> None:
         self._settings, self._model, self._device, self._cold = settings, settings.model, device, cold
         self.notes: list[str] = []
@@ -135,7 +135,7 @@ def _are_outputs(outputs: Sequence[Output], tensors: Tensors) -> bool:
         )
 
 
-def _race(name: str, title: str, track: _Track, settings: Settings, first: Sequence[Contender] = ()) -> Section:
+def _race(name: str, title: str, track: Track, settings: Settings, first: Sequence[Contender] = ()) -> Section:
     contenders = [*first, *track.ours(_WHOLE, 1), *track.peers(), *track.ours("one rank of TP 4", 4)]
     title = f"Loading {settings.model} {title}; fastconv and safetensors + torch also convert to vllm"
     if not contenders:
@@ -145,18 +145,18 @@ def _race(name: str, title: str, track: _Track, settings: Settings, first: Seque
 
 def warm_loads(settings: Settings) -> Section:
     system.preload(settings.model.files)
-    return _race("load", "from a warm cache", _Track(settings, "cpu", cold=False), settings)
+    return _race("load", "from a warm cache", Track(settings, "cpu", cold=False), settings)
 
 
 def cold_loads(settings: Settings) -> Section:
     if not system.can_evict(settings.model.path):
         return Section("cold-load", "Loading from a cold cache", notes=["Not run: the model's folder is in memory."])
-    return _race("cold-load", "from a cold cache", _Track(settings, "cpu", cold=True), settings)
+    return _race("cold-load", "from a cold cache", Track(settings, "cpu", cold=True), settings)
 
 
 def gpu_loads(settings: Settings) -> Section:
     system.preload(settings.model.files)
-    track = _Track(settings, f"cuda:{torch.cuda.current_device()}", cold=False)
+    track = Track(settings, f"cuda:{torch.cuda.current_device()}", cold=False)
     pinned, size = torch.ones(min(settings.model.size, 256 << 20), dtype=torch.uint8).pin_memory(), settings.model.size
 
     def upload() -> Tensors:

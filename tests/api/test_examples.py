@@ -8,7 +8,7 @@ import torch
 
 import fastconv
 from tests.support.command import run
-from tests.support.models import write_with_transformers
+from tests.support.models import write_llama, write_with_transformers
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 BENCHMARKS = EXAMPLES.parent / "benchmarks"
@@ -45,6 +45,14 @@ def test_a_model_filled_from_meta_shards_generates_what_the_original_does(tmp_pa
     want = original.generate(torch.tensor([[5, 9, 70]]), max_new_tokens=20, do_sample=False)[0].tolist()
     assert len(set(want)) > 4, "a model that repeats itself would hide wrong weights"
     assert capsys.readouterr().out.split() == [f"w{n}" for n in want]
+
+
+def test_a_loader_that_knows_nothing_of_fastconv_fills_its_rank_lazily(tmp_path, monkeypatch, capsys):
+    write_llama(tmp_path / "hf")
+    fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron", tp=2, pp=2)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run"), "--tp", "5", "--rank", "3"])
+    runpy.run_path(str(EXAMPLES / "lazy_loader.py"), run_name="__main__")
+    assert "rank 3 of 5: 2 layers, equal" in capsys.readouterr().out
 
 
 def test_the_demo_ends_with_the_model_that_it_began_with():
