@@ -50,7 +50,7 @@ def test_load_into_makes_the_stacked_and_split_parameters_of_a_model_on_meta(fam
     assert_same_tensors(model.state_dict(), {name: tensor.float() for name, tensor in want.state_dict().items()})
 
 
-def test_load_into_fills_a_base_model_from_a_checkpoint_with_a_head_in_any_format(tmp_path):
+def test_load_into_fills_a_base_model_from_a_checkpoint_with_a_head_in_any_format(tmp_path, caplog):
     want = write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=4)
     fastconv.convert(tmp_path / "hf", tmp_path / "megatron", "megatron", tp=2, ep=2)
     base = transformers.AutoModel.from_config(want.config, dtype=torch.bfloat16)
@@ -58,6 +58,7 @@ def test_load_into_fills_a_base_model_from_a_checkpoint_with_a_head_in_any_forma
     fastconv.load_into(base, tmp_path / "megatron")
 
     assert_same_tensors(base.state_dict(), want.model.state_dict())
+    assert "no place for lm_head.weight" in caplog.text
 
 
 @pytest.mark.parametrize("change", [{"num_experts": 11}, {"intermediate_size": 40}, {"num_hidden_layers": 1}])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 from collections import defaultdict
@@ -24,9 +25,12 @@ from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
 from fastconv.run.to_tensors.tensors import dtype_of
-from fastconv.structure.answer import Region
+from fastconv.structure.answer import Region, module_of
+from fastconv.structure.names import in_block
 from fastconv.structure.regions import numbers_in, regions_of
 from fastconv.structure.routes import Routes
+
+log = logging.getLogger("fastconv")
 
 _DERIVED = (".inv_freq", ".position_ids", ".token_type_ids", "_cached", ".attn.bias", ".masked_bias")
 
@@ -107,7 +111,11 @@ def in_memory(model: Any, stored: Matching) -> Matching:
     given = {by_name.get(output.key) for output in outputs}
     later = {parameter for _, targets in deferred for parameter in targets}
     direct = [p for p in stored.parameters if p in given or not (p in later or _may_be_absent(model, p))]
-    spare = {output.key for output in outputs if output.key not in by_name and _is_spare(model, output.key)}
+    homeless = [output.key for output in outputs if output.key not in by_name]
+    spare = {name for name in homeless if _is_spare(model, name)}
+    if unused := [name for name in homeless if name not in spare and _is_of_another_part(model, name)]:
+        log.warning("%s has no place for %s, which is left behind.", type(model).__name__, listed(unused))
+        spare.update(unused)
     return Matching(direct, outputs, spare, deferred)
 
 
@@ -165,13 +173,28 @@ def _tied_copies(model: Any, outputs: Sequence[Output]) -> Iterator[Output]:
 
 
 def _is_spare(model: Any, name: str) -> bool:
-    """Buffers that follow from the config, layers for speculation, and the head of a model that is loaded without."""
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
-    if name.endswith(_DERIVED) or any(re.search(pattern, name) for pattern in ignored):
-        return True
+    """Buffers that follow from the config, layers for speculation, and whatever else the model says it ignores."""
     config = model.config.get_text_config()
-    for extra in range(getattr(config, "num_nextn_predict_layers", None) or 0):
-        if f"layers.{config.num_hidden_layers + extra}." in name:
-            return True
-    first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
-    return model.base_model is model and not hasattr(model, first)
+    extra_layers = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+    return (
+        name.endswith(_DERIVED)
+        or any(f"layers.{config.num_hidden_layers + extra}." in name for extra in extra_layers)
+        or any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+    )
+
+
+def _is_of_another_part(model: Any, name: str) -> bool:
+    """Whether the model's class lacks that whole head or tower. One that lacks a layer or a bias is the wrong model."""
+    part = re.split(r"\.[0-9]+\.", name)[0] if in_block(name) else module_of(name)
+    prefix = f"{model.base_model_prefix}."
+    return not any(
+        _has_module(root, path) for root in (model, model.base_model) for path in (part, part.removeprefix(prefix))
+    )
+
+
+def _has_module(root: Any, path: str) -> bool:
+    try:
+        root.get_submodule(path)
+    except AttributeError:
+        return False
+    return True
