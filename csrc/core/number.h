@@ -9,6 +9,7 @@
 #include <cstring>
 
 #ifdef __CUDACC__
+#include <cuda_fp16.h>
 #define FASTCONV_INLINE __host__ __device__ __forceinline__
 #else
 #define FASTCONV_INLINE inline __attribute__((always_inline))
@@ -107,9 +108,7 @@ struct F16 {
 
   static FASTCONV_INLINE uint32_t widen(uint32_t bits) {
 #ifdef __CUDA_ARCH__
-    float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(uint16_t(bits)));
-    return bit_cast<uint32_t>(wide);
+    return bit_cast<uint32_t>(__half2float(__ushort_as_half(uint16_t(bits))));
 #else
     const int32_t size = int32_t(bits & 0x7FFF);
     const uint32_t normal = (uint32_t(size) << 13) + select(size >= 0x7C00, 224u << 23, 112u << 23);
@@ -121,8 +120,7 @@ struct F16 {
   static FASTCONV_INLINE uint32_t narrow(uint32_t bits) {
     const int32_t size = magnitude(bits);
 #ifdef __CUDA_ARCH__
-    uint16_t rounded;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(bit_cast<float>(bits)));
+    const uint16_t rounded = __half_as_ushort(__float2half_rn(bit_cast<float>(bits)));
 #else
     const uint32_t normal = (uint32_t(size) - (112u << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13;
     // Adding 0.5 leaves the value, rounded to a multiple of 2^-24, in the low bits.

@@ -31,7 +31,9 @@ FASTCONV_INLINE uint32_t largest_size(const char* src, int64_t count, float numb
 template <class Q>
 FASTCONV_INLINE void store_scale(const Quantize& step, int64_t unit, Scaling scaling) {
   using Scale = typename Q::Scale;
-  store(reinterpret_cast<char*>(step.scales) + unit * sizeof(Scale), Scale(scaling.stored));
+  char* scales = reinterpret_cast<char*>(step.scales);
+  if (Q::widens_scales(step)) return store(scales + 4 * unit, Q::Format::widen(scaling.stored));
+  store(scales + unit * sizeof(Scale), Scale(scaling.stored));
 }
 
 // The midpoints that a binary search for an NF4 code meets at one depth.

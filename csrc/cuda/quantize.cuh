@@ -1,7 +1,7 @@
 // CUDA quantizers, one for each kind of unit. Part of transforms.cu.
 //
-// A group is reduced within a warp and read once. A row or a square has a block to itself and is read twice,
-// the second time from cache.
+// A group is reduced within a warp and read once. A row or a square has a warp or a block to itself and is
+// read twice, the second time from cache.
 #pragma once
 
 #include "cuda/access.cuh"
@@ -49,6 +49,7 @@ __device__ __forceinline__ uint32_t largest_among(uint32_t value, int lanes) {
 template <class Q>
 __device__ __forceinline__ void write_scale(const Quantize& step, int64_t unit, Scaling scaling) {
   using Scale = typename Q::Scale;
+  if (Q::widens_scales(step)) return write(step.scales + 4 * unit, Q::Format::widen(scaling.stored));
   write(step.scales + unit * int64_t(sizeof(Scale)), Scale(scaling.stored));
 }
 
@@ -86,22 +87,31 @@ __global__ void __launch_bounds__(kThreads) quantize_groups(const __grid_constan
   report(task.faults, faults);
 }
 
-// The scaling of a unit that a whole block shares, given the largest size that each thread has seen.
-template <class Q>
-__device__ __forceinline__ Scaling scale_unit(const Task<Quantize>& task, uint32_t largest) {
+// The largest value in a block.
+__device__ __forceinline__ uint32_t largest_in_block(uint32_t value) {
   __shared__ uint32_t partial[kThreads / kWarp];
-  largest = largest_among(largest, kWarp);
-  if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = largest;
+  value = largest_among(value, kWarp);
+  if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = value;
   __syncthreads();
-  for (const uint32_t value : partial) largest = at_least(value, largest);
+  for (const uint32_t other : partial) value = at_least(other, value);
+  return value;
+}
+
+// Every thread of a unit works out its scaling, and the first stores it.
+template <class Q>
+__device__ __forceinline__ Scaling scale_unit(const Task<Quantize>& task, int64_t unit, uint32_t largest,
+                                              bool is_first) {
   uint32_t faults = 0;
   const Scaling scaling = Q::scaling(largest, task.step.number, faults);
-  if (threadIdx.x == 0) {
-    write_scale<Q>(task.step, blockIdx.x, scaling);
+  if (is_first) {
+    write_scale<Q>(task.step, unit, scaling);
     report(task.faults, faults);
   }
   return scaling;
 }
+
+// A short row would leave most of a block idle, so it gets a warp.
+FASTCONV_INLINE bool has_short_rows(const Quantize& step) { return step.columns <= kThreads * kRun; }
 
 // A row is shorter than 2^31.
 template <class Q, int N>
@@ -109,18 +119,23 @@ __global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant_
   using Bits = typename Q::Bits;
   constexpr int64_t width = sizeof(Bits);
   const Quantize& step = task.step;
-  const uint32_t columns = uint32_t(step.columns);
-  const int64_t src = step.src + int64_t(blockIdx.x) * columns * width;
+  const bool by_warps = has_short_rows(step);
+  const int64_t row = by_warps ? int64_t(blockIdx.x) * (kThreads / kWarp) + threadIdx.x / kWarp : blockIdx.x;
+  const uint32_t threads = by_warps ? kWarp : kThreads, begin = (threadIdx.x & (threads - 1)) * N;
+  const uint32_t columns = row < step.rows ? uint32_t(step.columns) : 0;
+  const int64_t src = step.src + row * columns * width;
   uint32_t largest = 0;
 #pragma unroll 2
-  for (uint32_t i = threadIdx.x * N; i < columns; i += kThreads * N)
+  for (uint32_t i = begin; i < columns; i += threads * N)
     largest = largest_of<Q>(read_run<Bits, N>(src + i * width), step.number, largest);
-  [[maybe_unused]] const Scaling scaling = scale_unit<Q>(task, largest);
+  largest = by_warps ? largest_among(largest, kWarp) : largest_in_block(largest);
+  if (row >= step.rows) return;
+  [[maybe_unused]] const Scaling scaling = scale_unit<Q>(task, row, largest, begin == 0);
   if constexpr (Q::kCodeBits > 0) {
     const uint32_t kept = uint32_t(step.keep_end - step.keep_begin);
-    const int64_t first = src + step.keep_begin * width, dst = step.values + int64_t(blockIdx.x) * kept;
+    const int64_t first = src + step.keep_begin * width, dst = step.values + row * kept;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x * N; i < kept; i += kThreads * N)
+    for (uint32_t i = begin; i < kept; i += threads * N)
       write_codes<Q>(dst + i, read_run<Bits, N>(first + i * width), scaling.factor, step.number);
   }
 }
@@ -140,7 +155,7 @@ __global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_consta
   uint32_t largest = 0;
   for (int64_t at = begin; at < end; at += kRowsApart * step.columns)
     largest = largest_of<Q>(run_at(at), 0, largest);
-  const Scaling scaling = scale_unit<Q>(task, largest);
+  const Scaling scaling = scale_unit<Q>(task, blockIdx.x, largest_in_block(largest), threadIdx.x == 0);
 #pragma unroll 1
   for (int64_t at = begin; at < end; at += kRowsApart * step.columns)
     write_codes<Q>(step.values + at, run_at(at), scaling.factor, 0);
@@ -152,10 +167,10 @@ bool moves_in_runs(const Quantize& step) {
 
 template <class S>
 void launch_quantize(InRows, const Quantize& step, uint32_t* faults, cudaStream_t stream) {
+  const int64_t blocks = blocks_for(step.rows, has_short_rows(step) ? kThreads / kWarp : 1);
   with_quantizer<S>(step.element, [&](auto quantizer) {
     using Q = decltype(quantizer);
-    start(moves_in_runs(step) ? quantize_rows<Q, kRun> : quantize_rows<Q, 1>, {step, faults}, step.rows,
-          stream);
+    start(moves_in_runs(step) ? quantize_rows<Q, kRun> : quantize_rows<Q, 1>, {step, faults}, blocks, stream);
   });
 }
 

@@ -47,9 +47,14 @@ Quantize second_step(const Quantization& quantization, int64_t scales) {
 }  // namespace
 
 Scheme scheme_named(const std::string& name) {
-  Scheme scheme{index_of(Schemes{}, name), {}, {}, 0};
+  const std::string plain = name.substr(0, name.rfind("/fp32"));
+  Scheme scheme{index_of(Schemes{}, plain), {}, {}, 0};
   with_member(Schemes{}, scheme.index,
               [&](auto found) { scheme = {scheme.index, found.kUnit, found.kCell, found.kScaleBytes}; });
+  if (plain != name && scheme.scale_bytes != 4) {
+    require(scheme.scale_bytes == kLikeWeights && scheme.unit.columns == 0, "these scales cannot be fp32");
+    scheme.scale_bytes = 4;
+  }
   return scheme;
 }
 

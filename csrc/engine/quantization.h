@@ -10,7 +10,8 @@
 
 namespace fastconv {
 
-// Both throw std::invalid_argument for a name that schemes/all.h does not have.
+// Both throw std::invalid_argument for a name that schemes/all.h does not have. "/fp32" after the name of
+// a scheme whose units are rows asks for scales in fp32.
 Scheme scheme_named(const std::string& name);
 Code code_named(const std::string& name);
 

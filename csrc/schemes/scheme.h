@@ -87,6 +87,11 @@ struct Quantizer {
     return S::template scaling<W>(as_float(wide), number);
   }
 
+  // Whether a step wants scales in fp32 that would otherwise have the format of the weights.
+  static FASTCONV_INLINE bool widens_scales(const Quantize& step) {
+    return S::kScaleBytes == kLikeWeights && S::kUnit.columns == 0 && step.scheme.scale_bytes == 4;
+  }
+
   static FASTCONV_INLINE uint32_t encode(Bits first, Bits second, float factor, float number) {
     return S::template encode<W>({weight(first, number), weight(second, number)}, factor);
   }

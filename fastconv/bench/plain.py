@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fastconv import _native
 Tensors = dict[str, Tensor]
 
 NF4, NESTED = (torch.frombuffer(bytearray(b), dtype=torch.float32) for b in (_native.nf4_values, _native.nested_values))
+E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -56,9 +57,47 @@ def _nf4(w: Tensor, double: bool) -> Tensors:
     return stored | {"weight.quant_state.bitsandbytes__nf4": torch.tensor(list(json.dumps(state).encode())).byte()}
 
 
-def quantize(w: Tensor, scheme: str) -> Tensors:
-    """Each scheme as its own library computes it on a CPU."""
+def _e2m1(values: Tensor) -> Tensor:
+    """Packed two to a byte. A tie takes the even code."""
+    size = values.float().abs()
+    up, down = (torch.tensor(ties, device=size.device) for ties in ([0.75, 1.75, 3.5], [0.25, 1.25, 2.5, 5]))
+    codes = torch.bucketize(size, up, right=True) + torch.bucketize(size, down) + 8 * (values < 0)
+    pairs = codes.view(len(values), -1, 2)
+    return (pairs[..., 0] | pairs[..., 1] << 4).byte()
+
+
+def _nvfp4(w: Tensor, largest: Tensor) -> Tensors:
+    whole = ((1 / largest) * (448 * 6)).float().nan_to_num(posinf=1)
+    groups = w.reshape(len(w), -1, 16)
+    scales = (whole * (groups.abs().amax(2) / 6).float()).clamp(max=448).to(torch.float8_e4m3fn).float()
+    scales = scales.masked_fill(scales == 0, 0.125)
+    packed = _e2m1(groups.float() / (scales / whole)[..., None])
+    return {"weight_packed": packed, "weight_scale": scales.to(torch.float8_e4m3fn), "weight_global_scale": whole[None]}
+
+
+def _microscaled(w: Tensor, bits: int) -> Tensors:
+    groups = w.reshape(len(w), -1, 32)
+    largest = groups.abs().amax(2).float().view(torch.int32)
+    exponents = ((largest + 0x200000 >> 23) - (2 if bits == 4 else 8)).clamp(min=0)
+    values = (groups.double() / 2.0 ** (exponents[..., None].double() - 127)).to(w.dtype)
+    if bits == 4:
+        return {"weight_packed": _e2m1(values), "weight_scale": exponents.byte()}
+    return {"weight": values.clamp(-448, 448).to(torch.float8_e4m3fn).view(w.shape), "weight_scale": exponents.byte()}
+
+
+def _fp8_block(w: Tensor) -> Tensors:
     rows, columns = w.shape
+    padded = torch.nn.functional.pad(w.float(), (0, -columns % 128, 0, -rows % 128))
+    blocks = padded.view(len(padded) // 128, 128, -1, 128)
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    factor = torch.where(largest == 0, 1, 1 / largest * 448)
+    values = (blocks * factor).clamp(-448, 448).view(padded.shape)[:rows, :columns].contiguous()
+    return {"weight": values.to(torch.float8_e4m3fn), "weight_scale_inv": 1 / factor[:, 0, :, 0]}
+
+
+def quantize(w: Tensor, scheme: str, fused_with: Sequence[Tensor] = ()) -> Tensors:
+    """Each scheme as its own library computes it on a CPU."""
+    rows = len(w)
     if scheme == "fp8":
         values, scale = _scaled(w, 448, -448, 448)
         return {"weight": values.to(torch.float8_e4m3fn), "weight_scale": scale}
@@ -70,12 +109,44 @@ def quantize(w: Tensor, scheme: str) -> Tensors:
         words = ((values.round().int() + 8).view(rows, -1, 8) << 4 * torch.arange(8, dtype=torch.int32)).sum(-1)
         return {"weight_packed": words.int(), "weight_scale": scale[..., 0], "weight_shape": torch.tensor(w.shape)}
     if scheme == "fp8-block":
-        blocks = w.float().reshape(rows // 128, 128, columns // 128, 128)
-        largest = blocks.abs().amax((1, 3), keepdim=True)
-        factor = torch.where(largest == 0, 1, 1 / largest * 448)
-        values = (blocks * factor).clamp(-448, 448).to(torch.float8_e4m3fn).view(rows, columns)
-        return {"weight": values, "weight_scale_inv": 1 / factor[:, 0, :, 0]}
+        return _fp8_block(w)
+    if scheme == "nvfp4":
+        return _nvfp4(w, torch.stack([weight.abs().max() for weight in (w, *fused_with)]).max())
+    if scheme in ("mxfp4", "mxfp8"):
+        return _microscaled(w, int(scheme[-1]))
     return _nf4(w, scheme == "nf4-double")
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    """The low half of each byte first."""
+    packed = packed.view(torch.uint8).int()
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+
+
+def dequantize(stored: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """`stored` is as `quantize` returns it."""
+    if "weight.absmax" in stored:
+        state = json.loads(bytes(stored["weight.quant_state.bitsandbytes__nf4"].tolist()))
+        absmax, packed = stored["weight.absmax"], stored["weight"].long()
+        if "nested_offset" in state:
+            spread = stored["weight.nested_absmax"].repeat_interleave(256)[: len(absmax)]
+            absmax = NESTED[absmax.long()] * spread + state["nested_offset"]
+        values = NF4[torch.cat([packed >> 4, packed & 15], 1)].flatten()
+        return (values * absmax.repeat_interleave(state["blocksize"])[: len(values)]).view(state["shape"]).to(dtype)
+    if "weight_packed" not in stored:
+        values = stored["weight"].float()
+    elif stored["weight_packed"].dtype == torch.int32:
+        values = _nibbles(stored["weight_packed"]).float() - 8
+    else:
+        values = E2M1[_nibbles(stored["weight_packed"])]
+    if "weight_scale_inv" in stored:
+        scales = stored["weight_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (values * scales[: values.shape[0], : values.shape[1]]).to(dtype)
+    scales = stored["weight_scale"]
+    scales = (2.0 ** (scales.double() - 127)).float() if scales.dtype == torch.uint8 else scales.float()
+    if "weight_global_scale" in stored:
+        scales = scales / stored["weight_global_scale"]
+    return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2).to(dtype)
 
 
 def llama_layers(tensors: Mapping[str, Tensor]) -> Iterator[tuple[int, Callable[[str], Tensor]]]:

@@ -46,7 +46,7 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
         }
         config = model.config_as_written(opened.weights.main_dtype())
         if opened.packing is not None:
-            config = opened.packing.found.restored_in(config)
+            config = opened.packing.config_for_copy(model.config, config)
             beside |= {file.name: Document(file.name, file) for file in opened.packing.found.files}
         files = [
             *beside.values(),

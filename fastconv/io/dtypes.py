@@ -13,6 +13,7 @@ class DType(NamedTuple):
     safetensors: str
     torch: str
     storage: str | None = None  # torch's typed storage class; newer dtypes have none.
+    bits: int | None = None  # Of an element that is narrower than a byte. Its tensors are handled as their bytes.
 
     def __str__(self) -> str:
         return self.name
@@ -48,13 +49,16 @@ DTYPES = (
     DType("fp8-e5m2", 1, "F8_E5M2", "float8_e5m2"),
     INT8,
     UINT8,
+    DType("fp6-e3m2", 1, "F6_E3M2", "uint8", bits=6),
+    DType("fp6-e2m3", 1, "F6_E2M3", "uint8", bits=6),
+    DType("fp4", 1, "F4", "float4_e2m1fn_x2", bits=4),
     DType("bool", 1, "BOOL", "bool", "BoolStorage"),
 )
 CASTABLE = (BF16, FP16, FP32)
 
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in DTYPES}
-BY_TORCH = {dtype.torch: dtype for dtype in DTYPES}
+BY_TORCH = {dtype.torch: dtype for dtype in DTYPES if dtype.bits != 6}  # torch has no type for those.
 BY_STORAGE = {dtype.storage: dtype for dtype in DTYPES if dtype.storage}
 
 

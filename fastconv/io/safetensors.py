@@ -79,7 +79,15 @@ def _form(name: str, *shape: int) -> tuple[DType, Shape, Shape, int]:
     dtype = BY_SAFETENSORS[name]
     if not is_shape(shape):
         raise ValueError(shape)
+    if dtype.bits:
+        if not _has_whole_rows(dtype.bits, shape):
+            raise ValueError(shape)
+        shape = (*shape[:-1], shape[-1] * dtype.bits // 8)
     return dtype, shape, dense_strides(shape, dtype.size), prod(shape) * dtype.size
+
+
+def _has_whole_rows(bits: int, shape: Sequence[int]) -> bool:
+    return len(shape) > 0 and shape[-1] * bits % 8 == 0
 
 
 def _fault(key: str, entry: Any) -> str:
@@ -90,10 +98,10 @@ def _fault(key: str, entry: Any) -> str:
     dtype = BY_SAFETENSORS.get(name)
     if dtype is None:
         return f"{key} has dtype {name}, which fastconv does not support."
-    return (
-        f"{key} is given {span[1] - span[0]:,} bytes, but {dtype} {shape} takes {prod(shape) * dtype.size:,}. "
-        "The file is damaged."
-    )
+    if dtype.bits and not _has_whole_rows(dtype.bits, shape):
+        return f"{key} is {dtype} {shape}, whose rows end within a byte, which fastconv does not support."
+    size = prod(shape) * (dtype.bits or 8 * dtype.size) // 8
+    return f"{key} is given {span[1] - span[0]:,} bytes, but {dtype} {shape} takes {size:,}. The file is damaged."
 
 
 def _check_tiling(file: File, position: int, views: Mapping[str, View]) -> None:
@@ -117,6 +125,8 @@ def frame_safetensors(entries: Sequence[tuple[str, DType, Shape]], metadata: Map
     for index in sorted(range(len(entries)), key=lambda i: (_ORDER[entries[i][1]], entries[i][0])):
         key, dtype, shape = entries[index]
         offsets[index], position = position, position + prod(shape) * dtype.size
+        if dtype.bits:
+            shape = (*shape[:-1], shape[-1] * 8 // dtype.bits)
         header[key] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (offsets[index], position)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)

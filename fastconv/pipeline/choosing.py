@@ -184,6 +184,8 @@ class Choice:
         warnings = []
         if self.skip is not None and not any(map(self._is_skipped, self.structure.kinds)):
             warnings.append(f"--skip {self.skip} matches nothing. Names are those in the files, as {min(self.keys)}.")
+        caveats = ((key, self.scheme.caveat(output.shape)) for key, output in outputs.items() if key in self.keys)
+        warnings += [f"{key} {caveat}." for key, caveat in caveats if caveat][:1]
         if mixed := self._partly_fused():
             warnings.append(f"{listed(mixed, 2)} is left partly quantized. vLLM fuses those, and cannot load this.")
         experts = [key for key, why in self.reasons.items() if why in (Kind.STACKED_EXPERTS.value, _NO_NF4_EXPERTS)]

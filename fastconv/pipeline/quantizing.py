@@ -59,7 +59,7 @@ class Quantizer:
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:
-            return self.kept.found.restored_in(plain)
+            return self.kept.config_for_copy(self.opened.weights.model.config, plain)
         return {**plain, QUANTIZATION: self.choice.config(dtype)} if self.choice and self.choice.tensors else plain
 
     def outputs(self, composer: Composer, rank: Rank, measure: Measure | None) -> list[Output]:
@@ -113,7 +113,7 @@ def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:
 def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) -> None:
     if opened.packing is None:
         for shard in opened.shards if dtype or scheme else ():
-            check_not_quantized(shard.tensors)
+            check_not_quantized(shard.tensors, opened.notes.warnings)
         return
     if opened.packing.unsupported and dtype is not None:
         raise FastconvError(

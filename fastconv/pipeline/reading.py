@@ -25,6 +25,7 @@ from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
 from fastconv.planning.table import Table
+from fastconv.quant.packed import idle_biases
 from fastconv.quant.settings import find_settings
 from fastconv.quant.stored import Packing, unpacked
 
@@ -112,13 +113,13 @@ def open_stored(
     opaque = packing is not None and packing.opaque
     try:
         model = describe(checkpoint.config, origin, headers, opaque)
-        layout, table, weights = _bound(format, model, checkpoint, headers, source)
+        layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
     except FastconvError as error:
         if headers.table != HF or not may_not_fit(checkpoint.config):
             raise
         misfit = str(error).splitlines()[0].removesuffix(".")
         model = passthrough.describe(checkpoint.config, headers, f"like this one ({misfit})")
-        layout, table, weights = _bound(format, model, checkpoint, headers, source)
+        layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
         source.notes.warnings.append(f"{misfit}. So its tensors are carried over as they are, unchecked.")
     _note_unknown_class(model, origin, source.notes)
     widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
@@ -129,7 +130,7 @@ def open_stored(
 
 
 def _bound(
-    format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source
+    format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source, packing: Packing | None
 ) -> tuple[Layout, Table, Weights]:
     format.check(model)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
@@ -138,8 +139,16 @@ def _bound(
     ]
     options = {**source.options, **checkpoint.options}
     table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
+    if packing is not None and packing.config.get("quant_method") in ("gptq", "awq"):
+        shards = [_without_idle_biases(shard, table, source.notes) for shard in shards]
     model = as_stored(model, table, [shard.tensors for shard in shards], with_copies=headers.table == HF)
     return layout, table, bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
+
+
+def _without_idle_biases(shard: Shard, table: Table, notes: Notes) -> Shard:
+    idle = dict.fromkeys(idle_biases(shard.tensors, table), "zeros that the quantizer saved for a layer without a bias")
+    notes.dropped.update(idle)
+    return shard._replace(tensors={key: stored for key, stored in shard.tensors.items() if key not in idle})
 
 
 def _unpacked(
@@ -150,8 +159,8 @@ def _unpacked(
     if found is None:
         return checkpoint, None
     config = found.removed_from(checkpoint.config)
-    tensors, packing, dropped = unpacked(stored, found, config, dtype)
-    notes.dropped.update(dropped)
+    tensors, packing = unpacked(stored, found, config, dtype)
+    notes.dropped |= dict.fromkeys(packing.activation_scales, "a scale of activations, which plain weights do not use")
     shards = [shard._replace(tensors=own) for shard, own in zip(checkpoint.shards, tensors, strict=True)]
     return replace(checkpoint, config=config, shards=shards), packing
 

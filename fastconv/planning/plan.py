@@ -61,12 +61,14 @@ class ErrorBound(NamedTuple):
     half_step, relative: Half the distance between codes; and its share of a code's value, if that is more.
     largest: The magnitude of the largest code.
     share: Under a fitting scale, no error exceeds this share of the largest value among those that share it.
+    underflow: A further error, whatever the scale.
     """
 
     half_step: float = 0.0
     relative: float = 0.0
     largest: float = 0.0
     share: float | None = None
+    underflow: float = 0.0
 
 
 EXACT = ErrorBound()

@@ -177,7 +177,7 @@ class Fp4(_FourBit):
 
 class RowwiseInt8(Scheme):
     name = "bnb-int8"
-    error = INT8_ERROR
+    error = INT8_ERROR._replace(underflow=2.0**-24)  # It casts the weights to fp16 first.
     suffixes = (".weight", ".SCB", ".weight_format")
     mark = ".SCB"
     weight_suffix = ".weight"

@@ -53,19 +53,19 @@ class CompressedTensors(Scheme):
         if settings.get("transform_config"):
             return "transforms"
         sparsity = settings.get("sparsity_config")
-        parts = [settings, *_groups(settings), *([sparsity] if isinstance(sparsity, dict) else [])]
+        parts = [settings, *config_groups(settings), *([sparsity] if isinstance(sparsity, dict) else [])]
         unknown = [part["format"] for part in parts if part.get("format") not in _FORMATS]
         return f"the format {unknown[0]}" if unknown else None
 
 
-def _groups(settings: Settings) -> list[Settings]:
+def config_groups(settings: Settings) -> list[Settings]:
     groups = settings.get("config_groups")
     return [group for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
 
 
 def declared_weights(settings: Settings, kind: str) -> list[Settings]:
     """What the config says of each group of `int` or `float` weights."""
-    declared = (group.get("weights") for group in _groups(settings))
+    declared = (group.get("weights") for group in config_groups(settings))
     return [weights for weights in declared if isinstance(weights, dict) and weights.get("type", "int") == kind]
 
 

@@ -66,6 +66,14 @@ class Fp8Block(Scheme):
         """The last blocks may be ragged, unless the next matrix of a stack follows."""
         return 0 not in shape and (len(shape) == 2 or shape[-2] % self.rows == 0)
 
+    def caveat(self, shape: Shape) -> str | None:
+        if all(size <= self.rows or size % self.rows == 0 for size in shape[-2:]):
+            return None
+        return (
+            "has ragged last blocks. vLLM reads those, but where transformers dequantizes, as on a CPU, it guesses "
+            "the blocks from the shapes and fails or misreads them"
+        )
+
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
         *stack, rows, columns = weights.shape
         quantization = Quantization(self.name, weights, range(columns))

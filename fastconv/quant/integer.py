@@ -125,7 +125,8 @@ def with_zero_points(module: Module, reading: Reading) -> Reading:
     # They must carry the offset that the codes carry.
     zeros = Decoding("int8" if dtype == INT8 else "e4m3", module.output(stored), EXACT, _ONE, (shape[0], shape[1]))
     decoding = decoding._replace(zeros=module.output(decoded(shape, zeros._replace(offset=decoding.zero))))
-    grids = reading.grids and {**reading.grids, "_zero_point": Grid(stored, *decoding.block)}
+    decoding = decoding._replace(error=_widened(decoding.error))
+    grids = reading.grids and {**reading.grids, "_zero_point": reading.grids["_scale"]._replace(view=stored)}
     return reading._replace(decoding=decoding, grids=grids)
 
 
@@ -136,9 +137,17 @@ def _with_packed_zero_points(module: Module, reading: Reading, bits: int) -> Rea
     rows, groups = decoding.scales.shape
     stored = module.view("_zero_point", shape=(blocks_in(rows, per_word), groups))
     padded = decoded((stored.shape[0] * per_word, groups), Decoding(f"uint{bits}-down", module.output(stored), EXACT))
-    down, across = decoding.block
-    grids = reading.grids and {**reading.grids, "_zero_point": Grid(stored, down * per_word, across)}
-    return reading._replace(decoding=decoding._replace(zeros=module.output(padded.narrow(0, 0, rows))), grids=grids)
+    grids = reading.grids
+    if grids:
+        scales = grids["_scale"]
+        grids = {**grids, "_zero_point": Grid(stored, scales.rows * per_word, scales.columns)}
+    decoding = decoding._replace(zeros=module.output(padded.narrow(0, 0, rows)), error=_widened(decoding.error))
+    return reading._replace(decoding=decoding, grids=grids)
+
+
+def _widened(error: ErrorBound) -> ErrorBound:
+    """The zero point is added to the quotient in the dtype of the weights, which is one more rounding."""
+    return error._replace(half_step=error.half_step + error.largest / 128, share=error.share and error.share + 0.02)
 
 
 def _by_group_indices(module: Module, reading: Reading, bits: int) -> Reading:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, E8M0, FP32, INT32, UINT8, DType
-from fastconv.io.view import Deflated, File, Shape, View, dense_strides, dense_view
+from fastconv.io.view import Deflated, File, Shape, Storage, View, dense_strides, dense_view
 from fastconv.io.zips import Record, read_record
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, computed_view
 
@@ -17,6 +17,7 @@ Settings = Mapping[str, Any]  # A quantization_config.
 Block = tuple[int, int]  # The rows and columns of the weights that share a scale.
 
 LARGEST_BLOCK = 2**30 - 1
+_USUAL_BLOCK = (128, 128)
 _LARGEST_RECORD = 1 << 22
 
 
@@ -33,11 +34,17 @@ class Unsplittable(FastconvError):
 
 
 class Grid(NamedTuple):
-    """A stored tensor as a matrix, each element of which stands for this many rows and columns of weights."""
+    """A stored tensor as a matrix, each element of which stands for this many rows and columns of weights.
+
+    With no columns it stands for a whole row, of any length.
+    """
 
     view: View
     rows: int
     columns: int
+
+    def shape_for(self, rows: int, columns: int) -> Shape:
+        return blocks_in(rows, self.rows), blocks_in(columns, self.columns or columns)
 
 
 class Reading(NamedTuple):
@@ -65,6 +72,14 @@ def blocks_in(count: int, size: int) -> int:
 
 def transposed(view: View) -> View:
     return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+
+
+def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
+    if isinstance(storage, Deflated):
+        return read_record(Record(storage, 0, storage.size))[offset : offset + size]
+    if not isinstance(storage, File):
+        raise FastconvError("quantized weights can be joined only from files. Pass the checkpoint's folder.")
+    return read_record(Record(storage, offset, size))
 
 
 def decoded(shape: Shape, decoding: Decoding) -> View:
@@ -123,11 +138,9 @@ class Module(NamedTuple):
         stored = self.view(suffix)
         size = prod(stored.shape) * stored.dtype.size
         view = self.dense(suffix, UINT8, min(size, _LARGEST_RECORD))
-        if isinstance(view.storage, File):
-            return read_record(Record(view.storage, view.offset, size))
-        if isinstance(view.storage, Deflated):
-            return read_record(Record(view.storage, 0, view.storage.size))[view.offset : view.offset + size]
-        raise FastconvError(f"{self.name} is packed, and can be read only from a file. Pass the checkpoint's folder.")
+        if not isinstance(view.storage, File | Deflated):
+            raise FastconvError(f"{self.name} is packed, and can be read only from a file. Pass its folder.")
+        return stored_bytes(view.storage, view.offset, size)
 
     def floats(self, suffix: str, view: View) -> Output:
         """Scales, which are stored as floats or as exponents."""
@@ -161,8 +174,10 @@ class Module(NamedTuple):
         scales, grid = self._grid(scale_suffix, stack)
         down, across = self._block(scale_suffix, grid, rows, columns, block)
         grids = None
-        if len(self.views[scale_suffix].shape) == len(stored.shape):
-            grids = {values.suffix: Grid(codes, 1, values.per_element), scale_suffix: Grid(scales, down, across)}
+        is_declared = (down, across) == (block or _USUAL_BLOCK)
+        if len(self.views[scale_suffix].shape) == len(stored.shape) and (is_declared or down == 1):
+            scale_grid = Grid(scales, down, across if is_declared or across < columns else 0)
+            grids = {values.suffix: Grid(codes, 1, values.per_element), scale_suffix: scale_grid}
         if codes.dtype.size > 1:
             codes = self.dense(values.suffix, UINT8, codes.shape[0], codes.shape[1] * codes.dtype.size)
         decoding = Decoding(values.code, self.output(codes), error, self.floats(scale_suffix, scales), (down, across))
@@ -186,7 +201,7 @@ class Module(NamedTuple):
     def _block(self, suffix: str, grid: Shape, rows: int, columns: int, declared: Block | None) -> Block:
         """The weights that one scale serves: a block, a row, the whole matrix or a group within a row."""
         group = (1, max(columns // grid[1], 1))
-        for down, across in (declared or (128, 128), (1, columns), (rows, columns), declared or group):
+        for down, across in (declared or _USUAL_BLOCK, (1, columns), (rows, columns), declared or group):
             if grid == (blocks_in(rows, down), blocks_in(columns, across)) and max(down, across) <= LARGEST_BLOCK:
                 return down, across
         raise self.misfit(suffix)

@@ -6,6 +6,7 @@ decoding is spelled out only if it is dequantized.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,9 +15,13 @@ from math import prod
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
 from fastconv.io.view import Computed, Shape, View, dense_strides
+from fastconv.planning.binding import Stored
 from fastconv.planning.plan import Decoding, Dequantized
+from fastconv.planning.table import Table
 from fastconv.quant.module import Module, Reading, Settings, Unsupported
 from fastconv.quant.scheme import Scheme
+
+_NUMBER = re.compile(r"\{[^}]*\}|(?<=\.)[0-9]+(?=\.)")  # In a key: a layer's or an expert's, or a field for it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +39,11 @@ class Form:
     strides: Shape
 
     @classmethod
-    def of(cls, scheme: Scheme, module: Module, dtype: DType) -> Form:
+    def of(cls, scheme: Scheme, module: Module, dtype: DType, is_conv1d: bool) -> Form:
+        """is_conv1d: The plain weight is [in, out], but quantizers made a linear layer of it."""
         reading = scheme.read(module)
+        if is_conv1d:
+            reading = reading._replace(transposed=not reading.transposed)
         rows, columns = reading.shape
         shape = [*reading.stack, rows // prod(reading.stack), columns]
         strides = [*dense_strides(shape[:-1], Computed.PITCH), dtype.size]
@@ -66,3 +74,16 @@ class Packed(Dequantized):
 
     def view(self) -> View:
         return View(self, 0, self.dtype, self.form.shape, self.form.strides)
+
+
+def idle_biases(tensors: Mapping[str, Stored], table: Table) -> list[str]:
+    """The biases of zeros that GPTQ's tools save for every layer, where the model has none."""
+    expected = {_NUMBER.sub("#", row.key) for row in table.rows}
+    idle = []
+    for key, bias in tensors.items():
+        if key.endswith(".bias") and _NUMBER.sub("#", key) not in expected:
+            weight, view = tensors.get(key.removesuffix("bias") + "weight"), bias.chunks[0][1]
+            is_quantized = weight is not None and isinstance(weight.chunks[0][1].storage, Packed)
+            if is_quantized and not any(Module(f"{bias.origin}: {key}", {"": view}, {}).record("")):
+                idle.append(key)
+    return idle

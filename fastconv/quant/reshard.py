@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from fastconv.io.view import Computed, Shape
 from fastconv.planning.plan import Axes, Copy, Output
-from fastconv.quant.module import Grid, Unsplittable, blocks_in
+from fastconv.quant.module import Grid, Unsplittable, blocks_in, stored_bytes
 from fastconv.quant.packed import Form, Packed
 
 
 class _Cells(NamedTuple):
-    """The part of a grid that goes with a box of weights, as a copy from the start of its stored tensor."""
+    """The part of a grid that goes with a box of weights, as a copy from the start of its stored tensor.
+
+    repeats: They are scales of whole rows, which the rows' first columns bring too.
+    """
 
     source: int
     target: int
     axes: Axes
+    repeats: bool
 
 
 class _Span(NamedTuple):
@@ -28,6 +33,11 @@ class _Span(NamedTuple):
     target: int
     source_size: int
     target_size: int
+
+    def keeps_whole(self, cell: int) -> bool:
+        """Whether it moves whole cells of this size. The last may be ragged, if it stays the last."""
+        at_both_ends = self.source + self.size == self.source_size and self.target + self.size == self.target_size
+        return self.source % cell == self.target % cell == 0 and (self.size % cell == 0 or at_both_ends)
 
 
 class _Refusal(Exception):
@@ -56,26 +66,41 @@ def _repacked(output: Output) -> list[Output]:
     if _is_whole(output, first):
         return [Output.of(output.key + suffix, view) for suffix, view in first.views.items()]
     grids = first.form.first.grids
-    forms = {source.form for source in sources}
-    if not grids or len({_kind(form, output.shape[-1]) for form in forms}) > 1 or len(output.shape) < 2:
+    if not grids or len({_kind(form) for form in {source.form for source in sources}}) > 1 or len(output.shape) < 2:
         raise _Refusal("cut or join weights whose scales allow neither")
 
     *stack, rows, columns = output.shape
-    shapes = [(blocks_in(rows, grid.rows), blocks_in(columns, grid.columns)) for grid in grids.values()]
-    copies: list[list[Copy]] = [[] for _ in grids]
-    parts = list(zip(grids, [grid.view.dtype for grid in grids.values()], map(prod, shapes), copies, strict=True))
-    for copy, source in zip(output.copies, sources, strict=True):
-        matrix, target = divmod(copy.target, rows * columns)
-        moved = _moved(source.form, copy.source, copy.axes, target, (rows, columns))
-        for (suffix, dtype, size, made), cells in zip(parts, moved, strict=True):
-            view = source.views[suffix]
-            made.append(Copy(view.storage, view.offset + cells.source, dtype, matrix * size + cells.target, cells.axes))
-    outputs = {
-        suffix: Output(output.key + suffix, dtype, (*stack, *shape), tuple(made))
-        for (suffix, dtype, _, made), shape in zip(parts, shapes, strict=True)
-    }
-    modules = [source.module for source in sources] if len(first.views) > len(grids) else []
-    return first.form.scheme.rejoined(output.key, output.shape, outputs, modules) if modules else [*outputs.values()]
+    places = [divmod(copy.target, rows * columns) for copy in output.copies]
+    moves = [
+        _moved(source.form, copy.source, copy.axes, target, (rows, columns))
+        for source, copy, (_, target) in zip(sources, output.copies, places, strict=True)
+    ]
+    outputs = {}
+    for suffix, grid in grids.items():
+        shape, dtype = grid.shape_for(rows, columns), grid.view.dtype
+        size, copies, repeated = prod(shape), [], []
+        for source, (matrix, _), moved in zip(sources, places, moves, strict=True):
+            view, cells = source.views[suffix], moved[suffix]
+            copy = Copy(view.storage, view.offset + cells.source, dtype, matrix * size + cells.target, cells.axes)
+            (repeated if cells.repeats else copies).append(copy)
+        outputs[suffix] = Output(output.key + suffix, dtype, (*stack, *shape), tuple(copies))
+        if repeated:
+            _check_repeats(copies, repeated)
+    if first.views.keys() == grids.keys():
+        return list(outputs.values())
+    return first.form.scheme.rejoined(output.key, output.shape, outputs, [source.module for source in sources])
+
+
+def _check_repeats(copies: Sequence[Copy], repeated: Sequence[Copy]) -> None:
+    """Tensor-parallel ranks each hold the scales of whole rows, which are small."""
+
+    def contents(copy: Copy) -> bytes:
+        count, stride, _ = copy.axes[0]
+        return stored_bytes(copy.storage, copy.source, (count - 1) * stride + copy.dtype.size)
+
+    kept = {copy.target: contents(copy) for copy in copies}
+    if any(kept.get(copy.target) != contents(copy) for copy in repeated):
+        raise _Refusal("join parts of rows that have different scales")
 
 
 def _is_whole(output: Output, source: Packed) -> bool:
@@ -96,15 +121,14 @@ def _steps(axes: Axes) -> list[tuple[int, int, int]]:
     return merged
 
 
-def _kind(form: Form, columns: int) -> object:
-    """Weights can be joined if this is the same. A scale that serves a whole row does so at any length."""
+def _kind(form: Form) -> object:
+    """Weights can be joined if this is the same."""
     grids = (form.first.grids or {}).items()
-    cells = tuple((suffix, grid.view.dtype, grid.rows, min(grid.columns, columns)) for suffix, grid in grids)
-    return form.scheme, cells
+    return form.scheme, tuple((suffix, grid.view.dtype, grid.rows, grid.columns) for suffix, grid in grids)
 
 
 @lru_cache(maxsize=4096)  # Every layer and expert moves the same way.
-def _moved(form: Form, source: int, axes: Axes, target: int, shape: Shape) -> list[_Cells]:
+def _moved(form: Form, source: int, axes: Axes, target: int, shape: Shape) -> dict[str, _Cells]:
     """What a copy of weights, into a matrix of `shape`, means for each grid."""
     width = form.dtype.size
     rows = columns = 1
@@ -120,23 +144,19 @@ def _moved(form: Form, source: int, axes: Axes, target: int, shape: Shape) -> li
     column_span = _Span(columns, left // width, target % shape[1], form.shape[-1], shape[1])
     if rows * columns != prod(axis[0] for axis in axes) or top + rows > form.shape[-2]:
         raise _Refusal("reorder quantized weights")
-    runs_on = form.first.decoding.block[0] == 0
-    return [_cells(grid, matrix, row_span, column_span, runs_on) for grid in (form.first.grids or {}).values()]
+    return {suffix: _cells(grid, matrix, row_span, column_span) for suffix, grid in (form.first.grids or {}).items()}
 
 
-def _cells(grid: Grid, matrix: int, rows: _Span, columns: _Span, runs_on: bool) -> _Cells:
-    """runs_on: Blocks run on from row to row, so part of a row cannot keep the row's scale."""
-    for span, cell in ((rows, grid.rows), (columns, grid.columns)):
-        shares_one = cell == span.source_size and span.size == span.target_size and not runs_on
-        at_both_ends = span.source + span.size == span.source_size and span.target + span.size == span.target_size
-        in_step = span.source % cell == span.target % cell == 0 and (span.size % cell == 0 or at_both_ends)
-        if not (shares_one or in_step):
-            raise _Refusal(f"cut through {grid.rows} x {grid.columns} weights that share a scale")
+def _cells(grid: Grid, matrix: int, rows: _Span, columns: _Span) -> _Cells:
+    if not (rows.keeps_whole(grid.rows) and columns.keeps_whole(grid.columns or 1)):
+        raise _Refusal(f"cut through {grid.rows} x {grid.columns or 'all'} weights that share a scale")
     down, across = grid.view.strides
+    pitch = grid.shape_for(rows.target_size, columns.target_size)[1]
     top = matrix * blocks_in(rows.source_size, grid.rows) + rows.source // grid.rows
-    pitch = blocks_in(columns.target_size, grid.columns)
-    return _Cells(
-        top * down + columns.source // grid.columns * across,
-        rows.target // grid.rows * pitch + columns.target // grid.columns,
-        ((blocks_in(rows.size, grid.rows), down, pitch), (blocks_in(columns.size, grid.columns), across, 1)),
-    )
+    source, target = top * down, rows.target // grid.rows * pitch
+    if grid.columns:
+        source += columns.source // grid.columns * across
+        target += columns.target // grid.columns
+    height, width = grid.shape_for(rows.size, columns.size)
+    repeats = not grid.columns and columns.target > 0
+    return _Cells(source, target, ((height, down, pitch), (width, across, 1)), repeats)

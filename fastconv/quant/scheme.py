@@ -29,6 +29,10 @@ class Scheme:
     def fits(self, shape: Shape) -> bool:
         return 0 not in shape and shape[-2] % self.rows == 0 and shape[-1] % (self.columns or 1) == 0
 
+    def caveat(self, shape: Shape) -> str | None:
+        """What a loader may get wrong about a weight that fits."""
+        return None
+
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
         """The tensors that are stored for a weight.
 

@@ -71,13 +71,19 @@ def find_settings(
     files = [folder / name for name in SETTINGS_FILES if (folder / name).is_file()] if folder else []
     if not in_config and not files:
         return None
-    # The outermost settings count, as in transformers. A file fills in what they leave out.
-    settings = in_config[min(in_config, key=len)] if in_config else {}
+    # A file fills in what the config leaves out.
+    settings = declared_in(config) or {}
     for file in files:
         beside = SETTINGS_FILES[file.name](read_json(file))
         if str(settings.get("quant_method", beside["quant_method"])).startswith(str(beside["quant_method"])):
             settings = {**beside, **settings}
     return Found(settings, in_config, files)
+
+
+def declared_in(config: Config) -> Settings | None:
+    """The outermost settings count, as in transformers."""
+    found = dict(_in_config(config, ()))
+    return found[min(found, key=len)] if found else None
 
 
 def is_all_floats(tensors: Mapping[str, Stored]) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from math import prod
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, BY_TORCH, CASTABLE, FP8, INT8, UINT8, DType
 from fastconv.io.view import View
 from fastconv.planning.binding import Stored
@@ -17,12 +18,13 @@ from fastconv.quant.packed import Form, Packed
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import READABLE
 from fastconv.quant.settings import Found, is_all_floats
+from fastconv.structure.names import conv1d_weights
 
 Tensors = Mapping[str, Stored]
 
 # Settings that tell a method's variants apart, for naming one that is unknown.
 _VARIANTS = ("quant_algo", "bnb_4bit_quant_type")
-_ACTIVATIONS = re.compile(r"[._](input|output|activation|q|k|v|kv|prob)_(global_scale|scale|zero_point)$")
+_ACTIVATIONS = re.compile(r"(?<!\.)[._](input|output|activation|q|k|v|kv|prob)_(global_scale|scale|zero_point)$")
 _CACHE = ("q", "k", "v", "kv", "prob")
 _OF_A_QUANTIZER = re.compile(
     r"weight_(scale|packed|zero_point|g_idx|global_scale)\w*$|_scale_inv$|_proj_(blocks|scales)$"
@@ -36,6 +38,7 @@ class Packing(NamedTuple):
     dtype: What its weights are rounded to if they are dequantized.
     opaque: Whether its tensors were left as they are stored. They can then only be copied.
     unsupported: Why they cannot be dequantized.
+    activation_scales: Those that were set aside, by key. Dequantized weights have no use for them.
     portable: Whether other files can hold the weights as they are quantized.
     """
 
@@ -43,17 +46,21 @@ class Packing(NamedTuple):
     dtype: DType
     opaque: bool = False
     unsupported: str | None = None
+    activation_scales: Tensors = MappingProxyType({})
     portable: bool = True
 
     @property
     def config(self) -> dict[str, Any]:
         return dict(self.found.settings)
 
+    def config_for_copy(self, as_read: Config, as_written: Config) -> Config:
+        """Among tensors that were left as they are stored, scales would outvote the weights on the model's dtype."""
+        return self.found.restored_in(as_read if self.opaque else as_written)
+
 
 class Unpacked(NamedTuple):
     shards: Sequence[Tensors]
     packing: Packing
-    dropped: Mapping[str, str]  # Key, and why.
 
 
 def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DType | None) -> Unpacked:
@@ -66,11 +73,11 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
     schemes = [scheme for scheme in READABLE if scheme.is_announced(found.settings)]
 
     def left_alone(unsupported: str | None) -> Unpacked:
-        return Unpacked(shards, packing._replace(opaque=True, unsupported=unsupported), {})
+        return Unpacked(shards, packing._replace(opaque=True, unsupported=unsupported))
 
     if not schemes:
         return left_alone(f"the method {method}")
-    reader = _Reader(schemes, found.settings, packing.dtype)
+    reader = _Reader(schemes, found.settings, packing.dtype, conv1d_weights(config))
     try:
         read = [reader.read(tensors) for tensors in shards]
     except Unsupported as error:
@@ -79,15 +86,17 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
         if dtype is not None or any(scheme.movable for scheme in schemes):
             raise
         return left_alone(f"{method} as it is stored here: {str(error).rstrip('.')}")
-    if dtype is None and (reader.dropped or not reader.movable):
+    if dtype is None and (reader.activation_scales or not reader.movable):
         return left_alone(None)
-    return Unpacked(read, packing, reader.dropped)
+    return Unpacked(read, packing._replace(activation_scales=reader.activation_scales))
 
 
-def check_not_quantized(tensors: Tensors) -> None:
+def check_not_quantized(tensors: Tensors, warnings: list[str]) -> None:
     """For a cast of a checkpoint without any settings, which would otherwise pass codes on as weights."""
     if is_all_floats(tensors):
         return
+    if narrow := [key for key, stored in tensors.items() if _is_narrow_float(stored)]:
+        warnings.append(f"{listed(narrow, 2)} is narrower than 16 bits and has no scales, so it is copied, not cast.")
     for key, stored in tensors.items():
         if _OF_A_QUANTIZER.search(key):
             raise FastconvError(
@@ -107,12 +116,13 @@ def _method_name(settings: Settings) -> str:
 
 
 class _Reader:
-    """dropped: The scales of activations, which mean nothing to dequantized weights."""
+    """Finds the weights among the tensors of each shard, and notes what allows only copying them."""
 
-    def __init__(self, schemes: Sequence[Scheme], settings: Settings, dtype: DType) -> None:
+    def __init__(self, schemes: Sequence[Scheme], settings: Settings, dtype: DType, conv1d: tuple[str, ...]) -> None:
         self._schemes, self._settings, self._dtype = schemes, settings, dtype
+        self._conv1d = conv1d
         self._forms: dict[object, Form] = {}
-        self.dropped: dict[str, str] = {}
+        self.activation_scales: dict[str, Stored] = {}
         self.movable = any(scheme.movable for scheme in schemes)
 
     def read(self, stored: Tensors) -> Tensors:
@@ -129,8 +139,7 @@ class _Reader:
                     weights[stem + scheme.weight_suffix] = weight
         for key in list(others):
             if self._scales_activations(key, others[key], weights):
-                self.dropped[key] = "a scale of activations or of the KV cache, which unquantized weights do not use"
-                del others[key]
+                self.activation_scales[key] = others.pop(key)
             else:
                 _check_plain(key, others[key], weights)
         return others | weights
@@ -138,7 +147,8 @@ class _Reader:
     def _weight(self, finder: Scheme, stem: str, others: dict[str, Stored]) -> Stored | None:
         """Takes a weight's tensors out of `others`, if they are one."""
         views: dict[str, View] = {}
-        kinds: list[object] = []
+        is_conv1d = (stem + finder.weight_suffix).endswith(self._conv1d)
+        kinds: list[object] = [is_conv1d]
         for suffix in finder.suffixes:
             if stored := others.get(stem + suffix):
                 view = views[suffix] = stored.chunks[0][1]
@@ -146,7 +156,9 @@ class _Reader:
         origin = others[stem + finder.mark].origin
         form = self._forms.get(signature := tuple(kinds))
         if form is None:
-            form = self._new_form(finder.mark, Module(f"{origin}: {stem}", views, self._settings), stem, others)
+            form = self._new_form(
+                finder.mark, Module(f"{origin}: {stem}", views, self._settings), stem, others, is_conv1d
+            )
             if form is None:
                 return None
             if form.first.typical:
@@ -155,7 +167,7 @@ class _Reader:
             del others[stem + suffix]
         return Stored.whole(origin, Packed(form, origin, stem, views).view())
 
-    def _new_form(self, mark: str, module: Module, stem: str, others: Tensors) -> Form | None:
+    def _new_form(self, mark: str, module: Module, stem: str, others: Tensors, is_conv1d: bool) -> Form | None:
         if all(view.dtype in CASTABLE for view in module.views.values()):
             return None  # It only has a name like that of a scale.
         if any(others[stem + suffix].shape != view.shape for suffix, view in module.views.items()):
@@ -164,7 +176,7 @@ class _Reader:
         if scheme is None:
             stored = ", ".join(f"{stem.rpartition('.')[2]}{s} in {view.dtype}" for s, view in module.views.items())
             raise Unsupported(stored)
-        form = Form.of(scheme, module, self._dtype)
+        form = Form.of(scheme, module, self._dtype, is_conv1d)
         # A stack of experts under transformers' names is cut into its experts by the tables.
         self.movable &= form.movable and (not form.first.stack or stem.endswith("weight"))
         return form
@@ -179,6 +191,10 @@ class _Reader:
         return match[1] in _CACHE and (prod(stored.shape) == 1 or bool(self._settings.get("kv_cache_scheme")))
 
 
+def _is_narrow_float(stored: Stored) -> bool:
+    return any(view.dtype.size == 1 and view.dtype.name.startswith("fp") for _, view in stored.chunks)
+
+
 def _check_plain(key: str, stored: Stored, weights: Tensors) -> None:
     """Whatever no scheme has claimed must be an ordinary tensor."""
     module, _, name = key.rpartition(".")
@@ -187,5 +203,5 @@ def _check_plain(key: str, stored: Stored, weights: Tensors) -> None:
         raise Unsupported(name)
     if name == "weight" and dtype in (FP8, INT8, UINT8):
         raise Damaged(f"{stored.origin}: {key} is quantized, but its scales are missing. The checkpoint is incomplete.")
-    if dtype.name.startswith(("fp8", "fp6", "fp4")):
+    if _is_narrow_float(stored):
         raise Unsupported(f"{key} in {dtype}")

@@ -51,10 +51,14 @@ def kind_by_name(key: str, shape: Shape) -> Kind:
     return Kind.EXPERT if _ONE_EXPERT.search(key) else Kind.LINEAR
 
 
+def conv1d_weights(config: Config) -> tuple[str, ...]:
+    """How the keys of the model's Conv1D weights end."""
+    return tuple(f".{name}.weight" for name in _CONV1D) if config.get("model_type") in _CONV1D_MODELS else ()
+
+
 def guess(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     kinds = {key: kind_by_name(key, shape) for key, shape in shapes.items()}
-    if config.get("model_type") in _CONV1D_MODELS:
-        kinds |= {key: Kind.CONV1D for key in kinds if key.endswith(tuple(f".{name}.weight" for name in _CONV1D))}
+    kinds |= {key: Kind.CONV1D for key in kinds if key.endswith(conv1d_weights(config))}
     ties = {}
     embeddings = [key for key, kind in kinds.items() if kind is Kind.EMBEDDING]
     if embeddings and Kind.HEAD not in kinds.values() and config.get("tie_word_embeddings", True):

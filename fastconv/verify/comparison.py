@@ -104,6 +104,7 @@ def compare(
     for opened in (a, b):
         check_offsets(opened.weights, PlainReader(runner))
         result.differences += _unequal_replicas(opened.weights, runner)
+    result.differences += _unequal_activation_scales(a, b, runner)
     unmatched = _unmatched(a.weights, b.weights, result)
     model = a.weights.model
     rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
@@ -133,6 +134,18 @@ def _unequal_replicas(weights: Weights, runner: PlainRunner) -> Iterator[Differe
     for (first, second), index in zip(pairs, runner.differences(pairs), strict=True):
         if index >= 0:
             yield Difference(second.key, f"differs from {first.key} at element {index}")
+
+
+def _unequal_activation_scales(a: Opened, b: Opened, runner: PlainRunner) -> Iterator[Difference]:
+    """They change what a server computes. A model whose weights were dequantized has lost them for good reason."""
+    first, second = (opened.packing.activation_scales if opened.packing else {} for opened in (a, b))
+    for key in {**first, **second} if first and second else ():
+        if key not in first or key not in second:
+            yield Difference(key, f"only in {'A' if key in first else 'B'}")
+            continue
+        x, y = (Output.of(key, scales[key].chunks[0][1]) for scales in (first, second))
+        if x.shape != y.shape or not runner.same([(x, y)]):
+            yield Difference(key, "the scales of activations differ")
 
 
 def _shared_slots(rank_map: RankMap, other: Weights, unmatched: set[TensorId]) -> Iterator[Slot]:

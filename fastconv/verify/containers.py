@@ -40,10 +40,12 @@ def _compare_with_library(file: File, reader: PlainReader) -> None:
     views, _ = read_safetensors(file)
     with safe_open(file.path, "pt") as library:
         for key, view in views.items():
-            theirs = library.get_tensor(key).flatten()[:64]
+            if view.dtype.bits == 6:  # torch has no such type.
+                continue
+            theirs = bits(library.get_tensor(key)).flatten()[:64]
             if theirs.numel():
                 ours = reader.read(view._replace(shape=(theirs.numel(),), strides=(view.dtype.size,)))
-                if not torch.equal(bits(theirs), bits(ours)):
+                if not torch.equal(theirs, bits(ours)):
                     raise FastconvError(f"{file.path}: the safetensors library reads {key} differently.")
 
 

@@ -50,7 +50,7 @@ def tolerance(matrix: Dequantized, rows: range, columns: range, read: ReadBox, r
     from_code = (bound / scales if decoding.divides else bound * scales) * decoding.factor
 
     scale_type = torch.finfo(torch_dtype(decoding.scales.dtype))
-    from_underflow = error.largest * scale_type.tiny * scale_type.eps + _NEGLIGIBLE
+    from_underflow = error.largest * scale_type.tiny * scale_type.eps + error.underflow + _NEGLIGIBLE
     from_quantized_scale = 1.2 * error.largest * _spread(matrix, decoding.scales, rows, columns, read, read_tolerance)
     return from_code + from_quantized_scale + from_underflow
 

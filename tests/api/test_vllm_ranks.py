@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import fastconv
-from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, read_hf, read_json
+from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, read_files, read_hf, read_json
+from tests.support.command import refusal
 from tests.support.models import save_hf, write_llama, write_with_transformers
-from tests.support.quantizers import dequantize, quantize
+from tests.support.quantizers import dequantize, quantize, quantize_model
 
-SPLITTABLE = ("fp8", "int8", "int4", "fp8-block", "nf4")
+SPLITTABLE = ("fp8", "int8", "int4", "fp8-block", "nf4", "mxfp4", "mxfp8")
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 128}
 LAYER = "model.layers.0."
 # Each of vLLM's modules: the modules that it fuses, and the axis that ranks divide.
@@ -69,6 +70,50 @@ def test_a_rank_holds_its_share_of_the_whole_quantized_weight(scheme, kv_heads, 
             assert "weight_shape" not in stored or stored["weight_shape"].tolist() == list(want.shape)
 
 
+def test_every_rank_has_the_global_scale_of_the_whole_fused_group(quantized, tmp_path):
+    tensors = write_llama(tmp_path / "hf", **WIDE, num_attention_heads=4, num_key_value_heads=2)
+    stored = quantize_model(tensors, "nvfp4")
+    whole = {key: dequantize(stored_for(stored, key), torch.float32) for key in tensors if "_proj.w" in key}
+    for rank in range(2):
+        got = quantized("nvfp4", tp=2, tp_rank=rank)
+        for module in FUSED:
+            mine = stored_for(got, f"{LAYER}{module}.weight")
+            assert_same_bits(dequantize(mine, torch.float32), share(whole, module, rank, 2), module)
+
+
+def test_weights_with_different_global_scales_are_not_fused(tmp_path):
+    write_llama(tmp_path / "hf", **WIDE)
+    fastconv.convert(tmp_path / "hf", source := tmp_path / "nvfp4", "hf", quant="nvfp4")
+    tensors = read_hf(source) | {f"{LAYER}self_attn.k_proj.weight_global_scale": torch.ones(1)}
+    save_hf(tmp_path / "uneven", read_json(source / "config.json"), tensors)
+    with pytest.raises(fastconv.FastconvError, match="global scales differ"):
+        fastconv.load(tmp_path / "uneven", "vllm")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "fp8-block", "int4", "nvfp4", "mxfp4", "mxfp8"])
+def test_rank_files_are_the_same_from_any_source_and_go_back_to_hf(scheme, tmp_path):
+    write_llama(tmp_path / "hf", **WIDE, num_attention_heads=4, num_key_value_heads=1)
+    fastconv.convert(tmp_path / "hf", tmp_path / "quantized", "hf", quant=scheme, sync=False)
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "direct", "vllm", tp=2, quant=scheme, sync=False, verify=True)
+    fastconv.convert(tmp_path / "quantized", tmp_path / "moved", "vllm", tp=2, sync=False)
+    fastconv.convert(tmp_path / "direct", tmp_path / "back", "hf", sync=False)
+
+    assert_same_tensors(read_files(tmp_path / "moved"), read_files(tmp_path / "direct"))
+    want = read_hf(tmp_path / "quantized")
+    if scheme in ("fp8", "int8"):  # vLLM's scales are fp32.
+        want |= {key: t.float() for key, t in want.items() if key.endswith("_scale")}
+    assert_same_tensors(read_hf(tmp_path / "back"), want)
+
+
+def test_rank_files_that_vllm_could_not_load_are_refused(tmp_path):
+    write_llama(tmp_path / "hf", **WIDE)
+    write_with_transformers(tmp_path / "moe", "mixtral", num_local_experts=2, **WIDE)
+    assert "--to hf" in refusal(tmp_path / "hf", "vllm", quant="nf4")
+    assert "0.32" in refusal(tmp_path / "hf", "vllm", quant="fp8", options={"version": "sglang"})
+    assert "experts" in refusal(tmp_path / "moe", "vllm", quant="int4")
+
+
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])
 def test_a_rank_with_some_columns_keeps_the_scale_of_the_whole_row(scheme, quantized, tmp_path):
     tensors, key = write_llama(tmp_path / "hf"), f"{LAYER}mlp.down_proj.weight"
@@ -80,7 +125,7 @@ def test_a_rank_with_some_columns_keeps_the_scale_of_the_whole_row(scheme, quant
         assert_same_tensors(stored_for(quantized(scheme, tp=2, tp_rank=rank), key), want)
 
 
-@pytest.mark.parametrize("scheme", SPLITTABLE)
+@pytest.mark.parametrize("scheme", [scheme for scheme in SPLITTABLE if scheme != "nf4"])  # It leaves experts alone.
 def test_stacked_experts_keep_their_own_scales(scheme, quantized, tmp_path):
     experts = {"num_experts": 3, "num_experts_per_tok": 1, "moe_intermediate_size": 512}
     write_with_transformers(tmp_path / "hf", "qwen3_moe", **WIDE, **experts)

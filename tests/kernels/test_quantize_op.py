@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastconv import FastconvError, ops
+from fastconv.quant.schemes import SCHEMES
 from tests.support import quantizers
 from tests.support.checkpoints import assert_same_tensors
 from tests.support.tensors import FLOATS, awkward, every_16_bit_value, random_values
@@ -21,8 +22,9 @@ def test_the_codebooks_are_bitsandbytes_own():
 def test_matches_the_reference_arithmetic(backend, scheme, dtype):
     rng = random.Random(f"{scheme}{dtype}")
     for _ in range(3):
-        rows = 128 if scheme == "fp8-block" else rng.choice([1, 7, 50])
-        columns = rng.choice([1, 13, 264, 2100]) if scheme in ("fp8", "int8") else 128 * rng.choice([1, 3, 9])
+        rows = rng.choice([128, 130, 7]) if scheme == "fp8-block" else rng.choice([1, 7, 50])
+        unit = SCHEMES[scheme].columns if scheme != "fp8-block" else 0
+        columns = unit * rng.choice([1, 3, 9, 21]) or rng.choice([1, 13, 256, 264, 2100])
         w = random_values(rng, (rows, columns), dtype)
         w[rng.randrange(rows)] *= 0
         w[rng.randrange(rows)] *= 2.0**-12
@@ -44,6 +46,20 @@ def test_every_finite_bf16_value(backend, scheme):
     as_scales = (values[::step, None].float() * torch.tensor([1, 0.7, -0.31, 0.013, 1e-3, -1e-4, 2e-6, 0])).bfloat16()
     for w in (as_quotients, values.view(-1, 256), as_scales):
         assert_same_tensors(ops.quantize(w.to(backend.tensors), scheme), quantizers.quantize(w, scheme))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "mxfp8"])
+def test_every_16_bit_value_in_a_block_of_its_neighbours_and_of_strangers(backend, scheme, dtype):
+    values = every_16_bit_value(dtype)
+    values = values[values.isfinite()]
+    shuffled = values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
+    # NVFP4's scales span only a few powers of two below the largest weight.
+    parts = [values, shuffled, *(shuffled[shuffled.abs() < limit] for limit in (1e-37, 3e-5, 0.07, 5))]
+    for part in parts:
+        w = torch.nn.functional.pad(part, (0, -len(part) % 32))[None]
+        if w.numel():
+            assert_same_tensors(ops.quantize(w.to(backend.tensors), scheme), quantizers.quantize(w, scheme))
 
 
 @pytest.mark.parametrize("scheme", quantizers.SCHEMES)
@@ -97,7 +113,7 @@ def test_bad_arguments_are_refused(w, scheme, message):
         ops.quantize(w, scheme)
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4", "nf4"])
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4", "nf4", "nvfp4", "mxfp4", "mxfp8"])
 def test_every_bf16_significand_over_every_other(backend, scheme):
     significands = 1 + torch.arange(128) / 128
     weights = torch.cat([significands * -(2.0**-exponent) for exponent in (1, 2, 4, 7, 15, 17)]).view(-1, 32)

@@ -1,15 +1,15 @@
-import hashlib
 import json
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import fastconv
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import refusal, run
 from tests.support.models import save_hf, write_llama, write_with_transformers
-from tests.support.quantizers import SCHEMES, dequantize, quantize_model
+from tests.support.quantizers import SCHEMES, dequantize, digest, quantize_model
 
 QWEN = DATA / "quant-qwen2-tied"
 WIDE = {
@@ -30,13 +30,15 @@ def modules(tensors):
     }
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_bytes_are_those_of_the_upstream_quantizer(scheme, tmp_path, backend):
-    fastconv.convert(QWEN / "hf", tmp_path, "hf", quant=scheme, device=backend.device)
-    digest = hashlib.sha256()
-    for key, t in sorted(read_hf(tmp_path).items()):
-        digest.update(f"{key} {t.dtype} {list(t.shape)}".encode() + bytes(t.flatten().view(torch.uint8).tolist()))
-    assert digest.hexdigest() == read_json(QWEN / "digests.json")[scheme]["sha256"]
+UPSTREAM = {f"quant-qwen2-tied/{scheme}": entry for scheme, entry in read_json(QWEN / "digests.json").items()}
+UPSTREAM |= {f"low-bit/{name}": entry for name, entry in read_json(DATA / "low-bit/digests.json")["written"].items()}
+
+
+@pytest.mark.parametrize("name", UPSTREAM)
+def test_the_bytes_are_those_of_the_upstream_quantizer(name, tmp_path, backend):
+    case, scheme = name.rsplit("/", 1)
+    fastconv.convert(DATA / case / "hf", tmp_path, "hf", quant=scheme, device=backend.device, sync=False)
+    assert digest(read_hf(tmp_path)) == UPSTREAM[name]["sha256"]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -186,6 +188,37 @@ def test_refusals(tmp_path):
     )
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
+def test_an_adapter_is_merged_before_the_scales_are_found(scheme, tmp_path):
+    tensors = write_llama(tmp_path / "hf", **WIDE)
+    key, a, b = "model.layers.0.self_attn.k_proj", torch.ones(1, 128), torch.linspace(0, 64, 128)[:, None]
+    (adapter := tmp_path / "adapter").mkdir()
+    settings = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["k_proj"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    factors = {f"base_model.model.{key}.lora_{name}.weight": t for name, t in (("A", a), ("B", b))}
+    save_file(factors, adapter / "adapter_model.safetensors")
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant=scheme, lora=adapter, verify=True)
+
+    tensors[f"{key}.weight"] = (tensors[f"{key}.weight"].float() + b @ a).bfloat16()
+    assert_same_tensors(read_hf(tmp_path / "out"), quantize_model(tensors, scheme))
+
+
+def test_each_of_mixtrals_experts_has_a_global_scale_for_w1_and_w3(tmp_path):
+    write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=2, **WIDE)
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="nvfp4")
+    want = quantize_model(read_hf(tmp_path / "hf"), "nvfp4", lambda key: "_proj" in key or ".experts." in key)
+    assert_same_tensors(read_hf(tmp_path / "out"), want)
+
+
+def test_block_fp8_is_written_with_ragged_edges(tmp_path, backend):
+    tensors = write_llama(tmp_path / "hf", hidden_size=144, intermediate_size=300, num_hidden_layers=1)
+    keywords = {"quant": "fp8-block", "device": backend.device, "max_memory": "64K"}
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", **keywords)
+    assert_same_tensors(read_hf(tmp_path / "out"), quantize_model(tensors, "fp8-block"))
+    assert "ragged" in report.warnings[0]
+
+
 def test_experts_are_quantized_and_routers_are_not(tmp_path):
     write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=3)
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="int8")
@@ -248,7 +281,7 @@ def test_a_classifier_on_a_known_decoder_goes_from_hf_to_hf_whole(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "nvfp4"])
 def test_a_real_model_still_answers(scheme, tmp_path):
     fastconv.convert(SMOL, tmp_path, "hf", quant=scheme, sync=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)

@@ -11,6 +11,7 @@ from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
+from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
 from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
 from fastconv.io.location import Location
@@ -20,6 +21,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, Model
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
+from fastconv.quant.settings import declared_in
 
 NEWEST, SGLANG = "0.35.0", "sglang"
 _STAGES_SINCE = (0, 32)  # Earlier, pipeline stages overwrite each other's files.
@@ -48,7 +50,7 @@ class Vllm(Format):
     axes = ("tp", "pp")
     shards_by_size = True
     own_files = (INDEX,)
-    quantized = ("memory",)  # On disk, each kernel wants keys of its own.
+    quantized = ("files", "memory")
     options = (
         Option(
             "version", None, f"the vLLM release to write for ({NEWEST}), or {SGLANG}", _parse_version, reading=False
@@ -70,8 +72,15 @@ class Vllm(Format):
             raise FastconvError(f"{source.folder}: model-rank-* and model-pp-* files are of two saves. Keep one set.")
         ranks: dict[Rank, dict[str, Stored]] = defaultdict(dict)
         tp, pp, version = 1, 1 + any(staged), source.options["version"]
+        config = folder_config(source)
+        quantized = declared_in(config) is not None
         for path, rank in files.items():
             views, metadata = read_with_metadata(path)
+            if quantized and "version" not in metadata:
+                raise FastconvError(
+                    f"{path}: vLLM saves quantized weights as its kernels have repacked them, which cannot be undone. "
+                    "Start from the checkpoint that it loaded."
+                )
             tp, pp = max(tp, rank.tp + 1, _stated(metadata, "tp")), max(pp, rank.pp + 1, _stated(metadata, "pp"))
             if version is None and _VERSION.fullmatch(str(metadata.get("version"))):
                 version = metadata["version"]
@@ -82,12 +91,13 @@ class Vllm(Format):
         if missing := [rank for rank in layout.ranks() if rank not in ranks]:
             path = source.folder / _file_name(layout, missing[0], 0)
             raise FastconvError(f"{path}: this file is missing. Copy or save it again.")
+        if quantized:
+            ranks = {rank: from_parameters(tensors) for rank, tensors in ranks.items()}
         shards = [
             Shard(rank, str(source.folder / _file_name(layout, rank, "*")), ranks[rank]) for rank in layout.ranks()
         ]
         if pp > 1:
             layout = replace(layout, layers=tuple(_layer_count(ranks[Rank(pp=stage)]) for stage in range(pp)))
-        config = folder_config(source)
         if version is None and self._cut_varies(describe(config, source.folder / CONFIG), layout):
             source.notes.warnings.append(
                 f"the files are taken to be from vLLM {NEWEST}. Earlier releases split this model's MLP differently, "
@@ -163,7 +173,11 @@ class Vllm(Format):
         # vLLM records no layout, and loads the files of more ranks into fewer with only a warning.
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []
+        settings = declared_in(target.config)
+        whole_gate_up = Settings(**self.dialect(target.model).settings).has_whole_gate_up(_release(version))
         for rank, outputs in target.outputs.items():
+            if settings is not None:
+                outputs = as_parameters(outputs, settings, target.dtype, _release(version), whole_gate_up)
             parts = in_shards(outputs, target.max_shard_size) if target.max_shard_size else [outputs]
             files += [safetensors_file(_file_name(layout, rank, n), part, metadata) for n, part in enumerate(parts)]
         return [*files, config_file(target.config), default_loader_guard(layout, target.options)]

@@ -49,6 +49,9 @@ class Settings(NamedTuple):
     kernel: str = "attn"  # The module, within the attention, that keeps the scales of the KV cache.
     whole_gate_up_since: Release | None = None  # It cuts gate_up_proj as one matrix, which no name or shape reveals.
 
+    def has_whole_gate_up(self, release: Release) -> bool:
+        return self.whole_gate_up_since is not None and release >= self.whole_gate_up_since
+
 
 class Variant(NamedTuple):
     """Which of vLLM's layouts: chosen by options when writing, and found in the tensors when reading."""
@@ -61,7 +64,7 @@ class Variant(NamedTuple):
 
 def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) -> Table:
     settings = Settings(**dialect.settings)
-    whole = settings.whole_gate_up_since is not None and variant.release >= settings.whole_gate_up_since
+    whole = settings.has_whole_gate_up(variant.release)
     gate_up = "[gate: ffn | up: ffn]" if whole else "(gate: [ffn] | up: [ffn])"
     router = settings.router if variant.names >= _ROUTED_SINCE else "gate"
     embedding, *last = _outer_rows(model, layout, settings)
