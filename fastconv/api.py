@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class Report:
     quantized_share: float | None = None
     skipped: bool = False
     usage: str | None = None
+    replaced: dict[str, str] = field(default_factory=dict)  # Side files that come from an adapter or `tokenizer`.
 
     def __str__(self) -> str:
         if self.skipped:
@@ -96,8 +97,10 @@ def _join_group(distributed: bool) -> RankGroup:
 def _digest(origin: Origin, opened: Opened, request: Request) -> str:
     """Of everything that decides the output, and of nothing that only decides how it is made."""
     target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
+    tokenizer = target.pop("tokenizer")  # Its files count, not its path.
     settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
-    return digest_of(opened, settings, [locate(name) for name in (origin.lora,) if name is not None])
+    named = [place for place in (origin.lora and locate(origin.lora), tokenizer) if place]
+    return digest_of(opened, settings, [*opened.adapters, *named])
 
 
 def plan(
@@ -117,13 +120,14 @@ def plan(
     skip: str | None = None,
     lora: StrPath | None = None,
     lora_alpha: float | None = None,
+    tokenizer: StrPath | None = None,
     options: Mapping[str, Any] | None = None,
     src_options: Mapping[str, Any] | None = None,
     max_shard_size: int | str | None = None,
 ) -> Plan:
     """Works out from headers alone what `convert` would write, or raises what it would refuse."""
     request = make_request(
-        to, Layout.requested(tp, pp, vpp, ep, pp_layers), options, dtype, quant, skip, max_shard_size
+        to, Layout.requested(tp, pp, vpp, ep, pp_layers), options, dtype, quant, skip, max_shard_size, tokenizer
     )
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
@@ -150,6 +154,7 @@ def convert(
     skip: str | None = None,
     lora: StrPath | None = None,
     lora_alpha: float | None = None,
+    tokenizer: StrPath | None = None,
     options: Mapping[str, Any] | None = None,
     src_options: Mapping[str, Any] | None = None,
     max_shard_size: int | str | None = None,
@@ -173,13 +178,13 @@ def convert(
     """
     with translated_os_errors(), _join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size)
+        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer)
         machine = Machine.choose(device, threads, max_memory)
         destination = Destination.at(dst, overwrite)
         origin = Origin(locate_revision(src, revision), source, config, src_options, lora, lora_alpha)
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
-            inputs = named_inputs(origin.src, config, lora)
+            inputs = named_inputs(origin.src, config, lora, tokenizer)
             if not if_needed:
                 conversion.reserve(inputs)
             opened = origin.open(request.dtype, runner.same)
@@ -206,6 +211,7 @@ def convert(
     return replace(
         _report(provenance, dst, destination, request, machine, started),
         dropped=planned.notes.dropped,
+        replaced=planned.notes.replaced,
         unquantized=planned.notes.unquantized,
         warnings=planned.notes.warnings + late_warnings,
         verified=verify,

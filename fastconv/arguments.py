@@ -12,8 +12,11 @@ from fastconv.errors import FastconvError
 from fastconv.formats import format_named
 from fastconv.formats.base import Compare
 from fastconv.io.dtypes import DType, castable
-from fastconv.pipeline.hub import SourceName, locate_revision
+from fastconv.io.location import Location
+from fastconv.lora.folders import base_of, holds_adapter, is_adapter
+from fastconv.pipeline.hub import SourceName, locate, locate_revision
 from fastconv.pipeline.reading import Opened, open_checkpoint
+from fastconv.pipeline.tokenizers import tokenizer_folder
 from fastconv.pipeline.writing import Request
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config
@@ -42,17 +45,34 @@ class Origin(NamedTuple):
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
         """`dtype` is what computed weights, dequantized or merged, are rounded to."""
         path = locate_revision(self.src, self.revision, download=compare is not None)
-        opened = open_checkpoint(path, self.format, given_config(self.config), self.options or {}, compare, dtype)
-        return self.adapted(opened, dtype)
-
-    def adapted(self, opened: Opened, dtype: DType | None) -> Opened:
-        if self.lora is not None:
-            from fastconv.lora.merge import merge_adapter
-
-            merge_adapter(opened, Path(self.lora).expanduser(), self.lora_alpha, dtype)
-        elif self.lora_alpha is not None:
-            raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
+        adapter = path if is_adapter(path) else None
+        base = path if adapter is None else base_of(adapter, download=compare is not None)
+        opened = open_checkpoint(base, self.format, given_config(self.config), self.options or {}, compare, dtype)
+        opened = self.adapted(opened, dtype, compare, adapter)
+        if opened.root is not None and opened.root not in opened.adapters and holds_adapter(opened.root):
+            opened.notes.warnings.append(
+                f"{opened.root} also holds an adapter, which transformers would apply. It is not merged. Unless the "
+                "weights already include it, pass that folder as --lora too."
+            )
         return opened
+
+    def adapted(
+        self, opened: Opened, dtype: DType | None, compare: Compare | None, source: Location | None = None
+    ) -> Opened:
+        """Merges `source`, if that is an adapter, and then `lora`. The alpha is that of the last."""
+        adapters = [] if source is None else [source]
+        if self.lora is not None:
+            adapters.append(locate(self.lora, download=compare is not None))
+        if not adapters:
+            if self.lora_alpha is not None:
+                raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
+            return opened
+        from fastconv.lora.sources import with_adapter
+
+        *earlier, last = dict.fromkeys(adapters)
+        for adapter in earlier:
+            opened = with_adapter(opened, adapter, None, dtype, compare)
+        return with_adapter(opened, last, self.lora_alpha, dtype, compare)
 
 
 def make_request(
@@ -63,6 +83,7 @@ def make_request(
     quant: str | None,
     skip: str | None,
     max_shard_size: int | str | None = None,
+    tokenizer: StrPath | None = None,
 ) -> Request:
     format = format_named(to, "--to")
     if skip is not None and quant is None:
@@ -78,4 +99,5 @@ def make_request(
         None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
         None if quant is None else scheme_named(quant),
         skip,
+        tokenizer=None if tokenizer is None else tokenizer_folder(tokenizer),
     )

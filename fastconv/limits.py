@@ -28,3 +28,7 @@ MAX_EXPERTS = 10_000
 MAX_HIDDEN_SIZE = 2**20
 MAX_SIZE = 2**31  # Any other size in a config.
 MAX_RANKS = 65536
+
+# For an adapter's regular expressions.
+MAX_PATTERN_SECONDS = 1.0
+MAX_PATTERN_REPEATS = 10_000

@@ -43,6 +43,7 @@ from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_devi
 
 
 class SourceKeywords(TypedDict, total=False):
+    revision: str | None
     dtype: object
     device: object
     quant: str | None
@@ -57,7 +58,6 @@ class SourceKeywords(TypedDict, total=False):
 
 
 class Keywords(SourceKeywords, total=False):
-    revision: str | None
     tp: int
     tp_rank: int
     pp: int
@@ -253,4 +253,4 @@ def convert_state_dict(
         opened = open_stored(
             format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype
         )
-        return call.make_all(call.origin.adapted(opened, call.request.dtype), runner)
+        return call.make_all(call.origin.adapted(opened, call.request.dtype, runner.same), runner)

@@ -64,8 +64,9 @@ def convert(
         str | None, Option(metavar="SCHEME", help="fp8, fp8-block, int8, int4, nf4 or nf4-double.")
     ] = None,
     skip: Annotated[str | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
-    lora: Annotated[str | None, Option(metavar="PATH", help="A LoRA adapter to merge.")] = None,
+    lora: Annotated[str | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,
     lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,
+    tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="A tokenizer to put in DST instead.")] = None,
     opt: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target format.")] = None,
     src_opt: SrcOpt = None,
     device: Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the kernels run.")] = "auto",
@@ -95,6 +96,7 @@ def convert(
         "skip": skip,
         "lora": lora,
         "lora_alpha": lora_alpha,
+        "tokenizer": tokenizer,
         "options": parse_options(opt, "--opt"),
         "src_options": parse_options(src_opt, "--src-opt"),
         "max_shard_size": max_shard_size,
@@ -105,7 +107,7 @@ def convert(
             from fastconv.cli.dry_run import show_plan
 
             machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
-            destination.check_spares([*api.named_inputs(src, config, lora), *plan.inputs()])
+            destination.check_spares([*api.named_inputs(src, config, lora, tokenizer), *plan.inputs()])
             if not if_needed:
                 destination.check()
             show_plan(plan, destination, machine, as_json)
@@ -137,7 +139,7 @@ def _show_report(report: api.Report, as_json: bool) -> None:
     if as_json:
         say_json(asdict(report))
     else:
-        say("\n".join([*exception_lines(report.dropped, report.unquantized), str(report)]))
+        say("\n".join([*exception_lines(report.dropped, report.replaced, report.unquantized), str(report)]))
         if report.usage:
             say(f"Serve it with: {report.usage}")
 

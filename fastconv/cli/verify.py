@@ -14,6 +14,7 @@ from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
 from fastconv.formats.base import REPLICAS, Compare, Options
 from fastconv.io.dtypes import FP32
+from fastconv.lora.folders import base_of, is_adapter
 from fastconv.pipeline.hub import locate
 from fastconv.pipeline.reading import Opened
 from fastconv.run.machine import Machine
@@ -61,7 +62,8 @@ def verify(
 
 def _open(source: str, config: str | None, options: Options, compare: Compare) -> Opened:
     path = locate(source)
-    folder, file = (path, None) if path.is_dir() else (path.parent, path)
+    weights = base_of(path) if is_adapter(path) else path
+    folder, file = (weights, None) if weights.is_dir() else (weights.parent, weights)
     format = detect(folder, file)
     known = {option.name for option in (*format.options, REPLICAS) if option.reading}
     has_own = any((format.model_folder(folder) / name).exists() for name in ("config.json", "fastconv.json"))

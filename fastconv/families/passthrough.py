@@ -12,10 +12,6 @@ from fastconv.planning.table import Row, Table
 _CAUSAL = re.compile(r"For(CausalLM|ConditionalGeneration)$")
 _HEAD_NAME = re.compile(r"head|score|classifier|qa_outputs|pool|proj|linear|dense|reward|value")
 
-# In these models the attention and MLP layers are Conv1D, whose weights are stored [in, out].
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
-
 
 def has_other_head(config: Config) -> bool:
     """A family's table is that of its causal language model, not of a classifier on the same decoder."""
@@ -52,10 +48,6 @@ def why_no_table(model: Model, headers: Headers) -> str:
 
 def _top(key: str) -> str:
     return key.partition(".")[0]
-
-
-def is_conv1d(config: Config, module: str) -> bool:
-    return config.get("model_type") in _CONV1D_MODELS and module.rpartition(".")[2] in _CONV1D_LAYERS
 
 
 def describe(config: Config, headers: Headers, unsupported_reason: str = "") -> Model:

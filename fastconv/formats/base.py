@@ -65,7 +65,8 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)  # Made because only headers were read.
     dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
-    unquantized: dict[str, str] = field(default_factory=dict)  # Likewise, under --quant.
+    replaced: dict[str, str] = field(default_factory=dict)  # Side files, and where they come from instead.
+    unquantized: dict[str, str] = field(default_factory=dict)  # Keys that --quant leaves alone, and why.
     quantized_share: float | None = None  # Of the bytes that the model would take without --quant.
 
 

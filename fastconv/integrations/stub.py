@@ -13,6 +13,7 @@ from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
 from fastconv.pipeline.hub import is_url, lasting_name, locate_revision
+from fastconv.pipeline.tokenizers import files_to_copy
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
@@ -34,7 +35,7 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
         model = opened.weights.model
         if model.is_diffusers:
             raise FastconvError(f"{path}: a stub is for a language model, and this is {model.family}.")
-        beside = {file.name: file for file in side_files(tokenizer or opened.folder or path)}
+        beside = {file.name: file for file in (side_files(tokenizer) if tokenizer else files_to_copy(opened, None))}
         if not any(name.startswith(("tokenizer.", "vocab.", "tekken.")) for name in beside):
             if tokenizer:
                 raise FastconvError(f"--tokenizer {tokenizer}: there is no tokenizer.json or the like in this folder.")

@@ -1,150 +1,220 @@
-"""Merging an adapter: each adapted weight becomes a computed matrix, which is then read like the original."""
+"""Merges an adapter into a model: each weight that it changes is read from then on as the changed one."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from fastconv.errors import FastconvError
-from fastconv.families.passthrough import is_conv1d
-from fastconv.formats.megatron.rank_files import first_rank_file
-from fastconv.io.dtypes import CASTABLE, DType
-from fastconv.io.location import Location
+from fastconv.formats.base import Compare
+from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import View
-from fastconv.lora.mindspeed import open_adapter
-from fastconv.lora.peft import ADAPTER_CONFIG, Factors, PeftAdapter, read_peft
+from fastconv.lora.adapter import Adapter, Tokens
+from fastconv.lora.parameters import Parameter, Parameters
+from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
+from fastconv.lora.updates import Update, find_updates, idle_warnings, updated, updated_bias
 from fastconv.pipeline.reading import Opened
-from fastconv.planning.binding import Stored, Tensor, rebind
-from fastconv.planning.compose import Composer
-from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import MINDSPEED_MM, Model, TensorId
-from fastconv.planning.placement import RankMap, Slot
-from fastconv.planning.plan import Merged, Output, computed_view
+from fastconv.planning.model import HEAD
+from fastconv.planning.plan import Output
+from fastconv.structure import Kind, module_of
 
 
-class _Update(NamedTuple):
-    """Adds `(b @ a) * scale` to one rank's stored tensor."""
+@dataclass
+class _Changes:
+    """What the adapter does to one parameter, in the order in which it applies."""
 
-    rank_map: RankMap
-    slot: Slot
-    b: View
-    a: View
-    scale: float
-    origin: object
+    trained: View | None = None
+    copied: View | None = None
+    tokens: Tokens | None = None
+    updates: list[Update] = field(default_factory=list)
+
+    @property
+    def whole(self) -> View | None:
+        return self.copied or self.trained
 
 
-def merge_adapter(opened: Opened, path: Location, alpha: float | None, dtype: DType | None) -> None:
-    """Sums are rounded once, to `dtype` or else to each weight's own."""
-    folder, file = (path.parent, path) if path.is_file() else (path, None)
+def check_mergeable(opened: Opened, dtype: DType | None) -> None:
     if opened.packing is not None and (dtype is None or opened.packing.unsupported):
         raise FastconvError("an adapter cannot be merged into quantized weights. Dequantize them with --dtype bf16.")
-    if alpha is not None and not abs(alpha) < 1e30:
-        raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")
-    if (folder / ADAPTER_CONFIG).exists():
-        _merge_peft(opened, read_peft(folder, file, alpha, opened.notes), dtype)
-    elif folder.is_dir() and first_rank_file(folder) is not None:
-        _merge_mindspeed(opened, folder, alpha, dtype)
+
+
+def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compare | None) -> None:
+    """Changes `opened.weights`. Sums are rounded once, to `dtype` or else to each weight's own.
+
+    Without `compare`, no weights are read.
+    """
+    check_mergeable(opened, dtype)
+    weights, notes = opened.weights, opened.notes
+    original = weights.model
+    become_classifier(weights, adapter, notes)
+    parameters = Parameters(weights, notes.warnings)
+    ties = _true_ties(parameters, compare)
+    if sizes := _vocabulary_sizes(adapter, parameters):
+        resize_vocabulary(weights, parameters.stored_shapes(), *sizes, notes)
+        parameters = Parameters(weights, notes.warnings)
+
+    changes = _find_changes(adapter, parameters, opened)
+    if _settle_ties(changes, ties, parameters, adapter, compare):
+        untie(weights, parameters.stored_shapes(), ties, notes)
+        parameters = Parameters(weights, notes.warnings)
     else:
-        raise FastconvError(f"{path}: no adapter is here. Pass a folder with {ADAPTER_CONFIG}, or a MindSpeed-MM one.")
+        for copy in ties:
+            if not parameters.is_stored(copy):
+                changes.pop(parameters.stored_as(copy).name, None)
+
+    targets = [(parameters.require(name, adapter.origin), change) for name, change in changes.items()]
+    for parameter, change in targets:
+        _replace(parameter, change, adapter.origin)
+    if weights.model is not original:
+        check_filled(weights, adapter.origin)
+    written = [parameter for parameter, _ in targets]
+    for parameter, change in targets:
+        for update in change.updates:
+            written += _add(parameters, parameter, update, _result_dtype(opened, parameter, dtype), adapter.origin)
+    # Only now, so that no weight is rounded before its update is added.
+    for parameter, result in [(parameter, _result_dtype(opened, parameter, dtype)) for parameter in written]:
+        for id in parameter.ids:
+            weights.tensors[id].dtype = result
+
+    factors = [(u.factors.b, u.factors.a, u.scale) for _, change in targets for u in change.updates]
+    notes.warnings += idle_warnings(adapter.origin, factors, compare)
 
 
-def _apply(composer: Composer, updates: Sequence[_Update], dtype: DType | None) -> None:
-    """`updates` are all ranks' shares of one module."""
-    merged = []
-    for rank_map, slot, b, a, scale, origin in updates:
-        base = composer.output(rank_map, slot)
-        if (b.shape[0], a.shape[1]) != base.shape or not {base.dtype, a.dtype, b.dtype} <= set(CASTABLE):
-            raise FastconvError(
-                f"{origin}: its update for {slot.key} is {b.dtype} {[b.shape[0], a.shape[1]]}, but that weight is "
-                f"{base.dtype} {list(base.shape)}. Check that the adapter belongs to this model."
-            )
-        matrix = Merged(dtype or base.dtype, base.shape, base, Output.of(slot.key, b), Output.of(slot.key, a), scale)
-        merged.append((rank_map, slot, Stored.whole(origin, computed_view(matrix))))
-    _replace(composer, merged)
+def _result_dtype(opened: Opened, parameter: Parameter, dtype: DType | None) -> DType:
+    own = parameter.dtype
+    spared = own == FP32 and any(id.part in opened.weights.model.full_precision for id in parameter.ids)
+    return own if dtype is None or spared or own not in CASTABLE else dtype
 
 
-def _replace(composer: Composer, shares: Sequence[tuple[RankMap, Slot, Stored]]) -> None:
-    for tensor in {tensor for rank_map, slot, _ in shares for tensor in composer.held(rank_map, slot)}:
-        del composer.weights.tensors[tensor]
-    for share in shares:
-        rebind(composer.weights, *share)
+def _vocabulary_sizes(adapter: Adapter, parameters: Parameters) -> tuple[int, int] | None:
+    """The rows of the embedding and of the adapter's, if training added or removed tokens."""
+    saved = [(name, view.shape[0]) for name, view in (*adapter.trained.items(), *adapter.copied.items()) if view.shape]
+    for name, rows in saved:
+        parameter = parameters.require(name, adapter.origin)
+        if parameter.kind in (Kind.EMBEDDING, Kind.HEAD) and rows != parameter.shape[0] and rows > 1:
+            return parameter.shape[0], rows
+    for name, tokens in adapter.tokens.items():
+        rows = parameters.require(name, adapter.origin).shape[0]
+        if max(tokens.indices) >= rows:
+            return rows, max(tokens.indices) + 1
+    return None
 
 
-def _merge_mindspeed(opened: Opened, folder: Location, alpha: float | None, dtype: DType | None) -> None:
-    model = opened.weights.model
-    adapter = open_adapter(folder, model, opened.notes, opened.layout)
-    alpha = adapter.alpha if alpha is None else alpha
-    if alpha is None:
-        raise FastconvError(f"{folder}: the adapter does not record its alpha. Pass it with --lora-alpha.")
-    composer = Composer(opened.weights, model.tables[MINDSPEED_MM], adapter.layout, None)
-    maps = {rank: composer.rank_map(rank) for rank in adapter.layout.ranks()}
-    for shares in adapter.modules.values():
-        _apply(
-            composer, [_Update(maps[f.rank], f.slot, f.b, f.a, alpha / f.a.shape[0], f.origin) for f in shares], dtype
+def _find_changes(adapter: Adapter, parameters: Parameters, opened: Opened) -> dict[str, _Changes]:
+    changes: dict[str, _Changes] = defaultdict(_Changes)
+    for name, view in adapter.trained.items():
+        changes[parameters.require(name, adapter.origin).name].trained = view
+    for name, view in adapter.copied.items():
+        changes[parameters.require(name, adapter.origin).name].copied = view
+    for name, tokens in adapter.tokens.items():
+        changes[parameters.require(name, adapter.origin).name].tokens = tokens
+    for parameter, update in find_updates(adapter, parameters, opened.weights.model, opened.notes.warnings):
+        changes[parameter.name].updates.append(update)
+    return changes
+
+
+def _true_ties(parameters: Parameters, compare: Compare | None) -> dict[str, str]:
+    """transformers does not tie a copy that is stored with other values."""
+
+    def holds(copy: str, original: str) -> bool:
+        if parameters.structure.basis == "table":  # Any others are copies in layers that transformers does not load.
+            return parameters.stored_as(copy).ids[0].part == HEAD
+        if not parameters.is_stored(copy):
+            return True
+        return _same([parameters.stored_as(copy).read()], [parameters.stored_as(original).read()], compare)
+
+    return {copy: original for copy, original in parameters.structure.ties.items() if holds(copy, original)}
+
+
+def _settle_ties(
+    changes: dict[str, _Changes],
+    ties: Mapping[str, str],
+    parameters: Parameters,
+    adapter: Adapter,
+    compare: Compare | None,
+) -> bool:
+    """Adds the changes that reach a parameter through a tie. Returns whether tied parameters then differ."""
+    differ = False
+    for original in dict.fromkeys(ties.values()):
+        keys = [original, *(copy for copy in ties if ties[copy] == original)]
+        tied = [parameters.stored_as(key) for key in keys]
+        if any(parameter.name in changes for parameter in tied):
+            tied.sort(key=lambda parameter: parameter.kind is not Kind.EMBEDDING)
+            embedding, *others = [changes[parameter.name] for parameter in tied]
+            for other in others:
+                _share(embedding, other, adapter.settings.keeps_ties)
+            differ |= not all(_has_same_effect(embedding, other, compare) for other in others)
+    return differ
+
+
+def _share(embedding: _Changes, other: _Changes, keeps_ties: bool) -> None:
+    """A low-rank update or a copied module reaches no further than its own module, unless the adapter says so."""
+    embedding.trained = embedding.trained or other.trained
+    other.trained = other.trained or embedding.trained
+    other.tokens = other.tokens or embedding.tokens
+    if keeps_ties and embedding.copied:
+        other.copied = other.copied or embedding.copied
+    elif keeps_ties:
+        other.updates = other.updates or embedding.updates
+
+
+def _has_same_effect(a: _Changes, b: _Changes, compare: Compare | None) -> bool:
+    def numbers(change: _Changes) -> object:
+        updates = [(update.scale, update.factors.magnitudes, update.factors.bias) for update in change.updates]
+        return change.whole is None, change.tokens and list(change.tokens.indices), updates
+
+    def tensors(change: _Changes) -> list[Output]:
+        views = [view for view in (change.whole, change.tokens and change.tokens.rows) if view]
+        return [*(Output.of("", view) for view in views), *(side for u in change.updates for side in u.sides())]
+
+    return numbers(a) == numbers(b) and _same(tensors(a), tensors(b), compare)
+
+
+def _same(first: Sequence[Output], second: Sequence[Output], compare: Compare | None) -> bool:
+    """Without `compare`, tensors of one shape are taken to be equal."""
+    if [output.shape for output in first] != [output.shape for output in second]:
+        return False
+    return compare is None or compare(list(zip(first, second, strict=True)))
+
+
+def _replace(parameter: Parameter, change: _Changes, origin: object) -> None:
+    """peft loads these into the model's own parameter, so they take its dtype."""
+    if change.whole:
+        _check_fits(parameter, change.whole, parameter.shape, origin)
+        parameter.write(change.whole, origin)
+    if change.tokens:
+        indices, rows = change.tokens
+        _check_fits(parameter, rows, (len(indices), *parameter.shape[1:]), origin)
+        if max(indices) >= parameter.shape[0]:
+            raise FastconvError(f"{origin}: it trains token {max(indices)}, which {parameter.name} does not have.")
+        for row, count in _runs(indices):
+            parameter.write(rows.narrow(0, row, count), origin, (indices[row], 0))
+
+
+def _runs(indices: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Where each run of consecutive numbers starts in the list, and its length."""
+    for _, run in groupby(range(len(indices)), key=lambda at: indices[at] - at):
+        places = list(run)
+        yield places[0], len(places)
+
+
+def _check_fits(parameter: Parameter, view: View, shape: Collection[int], origin: object) -> None:
+    castable = view.dtype == parameter.dtype or (view.dtype in CASTABLE and parameter.dtype in CASTABLE)
+    if view.shape != shape or not castable:
+        raise FastconvError(
+            f"{origin}: its {parameter.name} is {view.dtype} {list(view.shape)}, but should be {parameter.dtype} "
+            f"{list(shape)}. Check that the adapter belongs to this model."
         )
 
 
-def _merge_peft(opened: Opened, adapter: PeftAdapter, dtype: DType | None) -> None:
-    weights = opened.weights
-    composer = Composer(weights, weights.model.table, Layout().fitted(weights.model.counts), None)
-    rank_map = composer.rank_map(Rank())
-    slots = {slot.key: slot for slot in rank_map.slots()}
-    found = _find_slots(adapter, slots)
-    _settle_ties(opened, adapter, {slot.row.part for slot in found.values()})
-    for key, view in adapter.replacements.items():
-        slot = found[key]
-        if view.shape != rank_map.shape(slot.row):
-            raise FastconvError(
-                f"{adapter.origin}: {key} has shape {list(view.shape)}, but the model's is "
-                f"{list(rank_map.shape(slot.row))}.\n  If training added tokens, resize the embeddings first."
-            )
-        own = {tensor: weights.tensors[tensor].dtype for tensor in composer.held(rank_map, slot)}
-        _replace(composer, [(rank_map, slot, Stored.whole(adapter.origin, view))])
-        for tensor, base_dtype in own.items():  # peft loads it into the base model's parameter.
-            weights.tensors[tensor].dtype = base_dtype
-    for key, factors in adapter.factors.items():
-        b, a = factors.b, factors.a
-        if _is_transposed(weights.model, adapter, key, factors, rank_map.shape(found[key].row)):
-            b, a = (view._replace(shape=view.shape[::-1], strides=view.strides[::-1]) for view in (a, b))
-        _apply(composer, [_Update(rank_map, found[key], b, a, factors.scale, adapter.origin)], dtype)
-
-
-def _find_slots(adapter: PeftAdapter, slots: dict[str, Slot]) -> dict[str, Slot]:
-    """The adapter, or the checkpoint, may come from a base model, whose keys lack the leading component."""
-    shortened = defaultdict(list)
-    for key, slot in slots.items():
-        shortened[key.partition(".")[2]].append(slot)
-    found = {}
-    for key in (*adapter.replacements, *adapter.factors):
-        exact = slots.get(key) or slots.get(key.partition(".")[2])
-        if exact is None and len(shortened[key]) != 1:
-            raise FastconvError(
-                f"{adapter.origin}: it adapts {key}, which this model does not have, so that part would be lost. "
-                "Check that the adapter belongs to this model."
-            )
-        found[key] = exact or shortened[key][0]
-    return found
-
-
-def _is_transposed(model: Model, adapter: PeftAdapter, key: str, factors: Factors, shape: tuple[int, ...]) -> bool:
-    """peft corrects `fan_in_fan_out` from the layer's type, so the flag decides only when nothing else does."""
-    update = (factors.b.shape[0], factors.a.shape[1])
-    if factors.embedding or not model.generic:
-        return factors.embedding
-    if update[0] != update[1]:
-        return shape != update
-    return is_conv1d(model.config, key.removesuffix(".weight")) or adapter.fan_in_fan_out
-
-
-def _settle_ties(opened: Opened, adapter: PeftAdapter, parts: Collection[str]) -> None:
-    """An adapter on the embedding does not act on a head that shares its weight, nor the reverse."""
-    weights = opened.weights
-    for copy, original in weights.model.ties.items():
-        if copy in parts or (original in parts and not adapter.keeps_ties):
-            shared = weights.tensors[TensorId(original, ())]
-            weights.tensors[TensorId(copy, ())] = Tensor(shared.dtype, dict(shared.pieces))
-            weights.model = weights.model.untied()
-            opened.notes.warnings.append(
-                "the adapter changes the embedding or the head, so the two are no longer tied."
-            )
+def _add(parameters: Parameters, parameter: Parameter, update: Update, dtype: DType, origin: object) -> list[Parameter]:
+    """Returns any other parameter that it changes."""
+    for start, view in list(updated(parameter, update, dtype)):
+        parameter.write(view, origin, start)
+    if update.factors.bias is None:
+        return []
+    bias = parameters.require(f"{module_of(parameter.name)}.bias", origin)
+    bias.write(updated_bias(bias, update.factors.bias, update.scale, dtype), origin)
+    return [bias]

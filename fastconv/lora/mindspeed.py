@@ -7,20 +7,26 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Notes
+from fastconv.formats.base import Compare, Notes
 from fastconv.formats.megatron.rank_files import Ranks, iteration_folder, read_ranks
 from fastconv.formats.mindspeed.format import ADAPTER_KEY, MindSpeedMM
+from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.view import View
-from fastconv.planning.binding import Shard
+from fastconv.lora.merge import check_mergeable
+from fastconv.lora.updates import idle_warnings, merged
+from fastconv.pipeline.reading import Opened
+from fastconv.planning.binding import Shard, Stored, rebind
+from fastconv.planning.compose import Composer
 from fastconv.planning.infer_sizes import Headers, layer_counts
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import MINDSPEED_MM, Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap, Slot
+from fastconv.planning.plan import Output, computed_view
 
 
-class Factors(NamedTuple):
+class Share(NamedTuple):
     """One rank's share of a module's update: `b @ a` has the shape of that rank's `slot`, and is added to it."""
 
     rank: Rank
@@ -30,15 +36,38 @@ class Factors(NamedTuple):
     origin: str
 
 
-class Adapter(NamedTuple):
+class ShardedAdapter(NamedTuple):
     """`modules` are named as in an unsplit checkpoint. A factor that its layer does not split is on every rank."""
 
     layout: Layout
-    modules: dict[str, list[Factors]]
+    modules: dict[str, list[Share]]
     alpha: float | None  # From the training arguments, if they were saved.
 
 
-def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | None = None) -> Adapter:
+def merge_mindspeed(
+    opened: Opened, folder: Location, alpha: float | None, dtype: DType | None, compare: Compare | None
+) -> None:
+    check_mergeable(opened, dtype)
+    weights = opened.weights
+    adapter = open_adapter(folder, weights.model, opened.notes, opened.layout)
+    alpha = adapter.alpha if alpha is None else alpha
+    if alpha is None:
+        raise FastconvError(f"{folder}: the adapter does not record its alpha. Pass it with --lora-alpha.")
+    composer = Composer(weights, weights.model.tables[MINDSPEED_MM], adapter.layout, None)
+    maps = {rank: composer.rank_map(rank) for rank in adapter.layout.ranks()}
+    for shares in adapter.modules.values():
+        bases = [composer.output(maps[share.rank], share.slot) for share in shares]
+        for tensor in {tensor for share in shares for tensor in composer.held(maps[share.rank], share.slot)}:
+            del weights.tensors[tensor]
+        for share, base in zip(shares, bases, strict=True):
+            b, a = Output.of(base.key, share.b), Output.of(base.key, share.a)
+            matrix = merged(base, b, a, alpha / a.shape[0], dtype or base.dtype)
+            rebind(weights, maps[share.rank], share.slot, Stored.whole(share.origin, computed_view(matrix)))
+    factors = [(share.b, share.a, alpha) for shares in adapter.modules.values() for share in shares]
+    opened.notes.warnings += idle_warnings(folder, factors, compare)
+
+
+def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | None = None) -> ShardedAdapter:
     """Every tensor is half of a pair that fits a weight of the model, or this raises.
 
     base: The base checkpoint's layout. It places an adapter that leaves out the last blocks of a pipeline chunk.
@@ -48,7 +77,7 @@ def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | No
     ranks = read_ranks(iteration_folder(folder), notes)
     layout = format.arrange(model, _with_layers(folder, ranks, model, base))
     table = format.table(model, layout, {})
-    modules: dict[str, list[Factors]] = defaultdict(list)
+    modules: dict[str, list[Share]] = defaultdict(list)
     for shard in ranks.shards:
         rank_map = RankMap(model, table, layout, shard.rank)
         slots = {slot.key: slot for slot in rank_map.slots()}
@@ -58,7 +87,7 @@ def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | No
                     f"{shard.origin}: it adapts {key}, which this {model.family} model does not have there. "
                     "Check that the adapter belongs to this model."
                 )
-            factors = Factors(shard.rank, slots[key], *pair, shard.origin)
+            factors = Share(shard.rank, slots[key], *pair, shard.origin)
             _check_shapes(rank_map, factors)
             name = factors.slot.row.global_key.format(**factors.slot.position)
             modules[name.removesuffix(".weight")].append(factors)
@@ -70,7 +99,7 @@ def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | No
                 f"{shares[0].origin}: {name} is not adapted alike on all {layout.tp} tensor-parallel ranks. "
                 "Check that the files belong together."
             )
-    return Adapter(layout, dict(modules), _alpha(folder, ranks))
+    return ShardedAdapter(layout, dict(modules), _alpha(folder, ranks))
 
 
 def _pairs(shard: Shard) -> dict[str, tuple[View, View]]:
@@ -104,7 +133,7 @@ def _with_layers(folder: Location, ranks: Ranks, model: Model, base: Layout | No
     )
 
 
-def _check_shapes(rank_map: RankMap, factors: Factors) -> None:
+def _check_shapes(rank_map: RankMap, factors: Share) -> None:
     key, a, b = factors.slot.key, factors.a.shape, factors.b.shape
     try:
         weight = rank_map.shape(factors.slot.row)

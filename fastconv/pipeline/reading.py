@@ -37,6 +37,7 @@ class Opened:
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     shards: The tensors as they are stored.
     edits: Settings in the format's own files that the record overrules.
+    adapters: The folders of the PEFT adapters that are merged into `weights`.
     """
 
     folder: Path | None
@@ -47,6 +48,7 @@ class Opened:
     packing: Packing | None
     root: Path | None = None
     edits: Mapping[str, Edit] = field(default_factory=dict)
+    adapters: Sequence[Location] = ()
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
 

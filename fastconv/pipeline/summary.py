@@ -50,14 +50,16 @@ def tensors_table(files: Sequence[TensorFile]) -> str:
     return table([["tensor", "dtype", "shape", "count"], *rows], right=(3,))
 
 
-def exception_lines(dropped: dict[str, str], unquantized: dict[str, str]) -> list[str]:
+def exception_lines(dropped: dict[str, str], replaced: dict[str, str], unquantized: dict[str, str]) -> list[str]:
     return [
         one_line(f"{label}: {listed([key for key, reason in reasons.items() if reason == why], 2)} ({why})")
-        for label, reasons in (("left behind", dropped), ("not quantized", unquantized))
+        for label, reasons in (("left behind", dropped), ("replaced", replaced), ("not quantized", unquantized))
         for why in dict.fromkeys(reasons.values())
     ]
 
 
 def notes_text(notes: Notes) -> str:
-    lines = exception_lines(notes.dropped, notes.unquantized) + [f"assumed: {text}" for text in notes.assumptions]
+    lines = exception_lines(notes.dropped, notes.replaced, notes.unquantized) + [
+        f"assumed: {text}" for text in notes.assumptions
+    ]
     return "\n".join(map(one_line, lines + [f"warning: {text}" for text in notes.warnings]))

@@ -12,12 +12,13 @@ from fastconv.families.base import Family
 from fastconv.formats.base import Format, Notes, Options, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
-from fastconv.formats.side_files import other_files, side_files
+from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
 from fastconv.pipeline.quantizing import Measure, Quantizer, settings_files
 from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
+from fastconv.pipeline.tokenizers import files_to_copy
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer, check_table
 from fastconv.planning.infer_sizes import Headers
@@ -50,6 +51,7 @@ class Request:
     max_shard_size: int | None
     quant: Scheme | None = None
     skip: str | None = None
+    tokenizer: Location | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -238,7 +240,7 @@ def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: La
 def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
     if opened.root is not None:
         used = {*opened.files, *(file.content for file in copied if not isinstance(file.content, bytes))}
-        for name in other_files(opened.root, used, (CONFIG, RECORD, *opened.format.own_files)):
+        for name in other_files(opened.root, used, (CONFIG, RECORD, *opened.format.own_files, *opened.notes.replaced)):
             opened.notes.dropped.setdefault(name, "neither the weights that were read nor a known side file")
 
 
@@ -248,7 +250,7 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
-    copied = side_files(opened.folder) if opened.folder else []
+    copied = files_to_copy(opened, request.tokenizer)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
     _note_other_files(opened, copied)

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import Computed, Shape, dense_strides
+from fastconv.pipeline.module_lists import mismatches
 from fastconv.pipeline.reading import Opened
 from fastconv.planning.binding import Weights
-from fastconv.planning.compose import copies_into
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
 from fastconv.planning.plan import Copy, Dequantized, Output
+from fastconv.planning.tensors import copies_into
+from fastconv.quant.settings import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.settings import SettingDifference, differing_settings
@@ -105,6 +107,10 @@ def compare(
         check_offsets(opened.weights, PlainReader(runner))
         result.differences += _unequal_replicas(opened.weights, runner)
     result.differences += _unequal_activation_scales(a, b, runner)
+    loaded = {"B": b} if a_is_truth else {"A": a, "B": b}
+    for label, opened in loaded.items():
+        if not opened.adapters:  # No consumer reads a base's config beside merged weights.
+            result.differences += [Difference(QUANTIZATION, f"in {label}, {text}") for text in mismatches(opened)]
     unmatched = _unmatched(a.weights, b.weights, result)
     model = a.weights.model
     rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())
@@ -255,6 +261,9 @@ class _Tally:
         a, b = sides
         if inexact := self._inexact(a, b):
             bound = sum(self._tolerances.assemble(side.copies, tuple(x.shape), FP32) for side in inexact)
+            for side, other, values in ((a, b, x), (b, a, y)):
+                if not side.computed and side.dtype in CASTABLE and side.dtype != other.dtype:
+                    bound = bound + _half_spacing(values)
             within = (x.float() - y.float()).abs() <= bound
             return ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
         if x.dtype == y.dtype:
@@ -271,6 +280,12 @@ class _Tally:
             return []
         a_is_the_goal = self._a_is_truth and isinstance(a.computed, Dequantized)
         return [side for side in ([b] if a_is_the_goal else [a, b]) if side.computed]
+
+
+def _half_spacing(values: Tensor) -> Tensor:
+    """How far rounding to their dtype may have moved them."""
+    number = torch.finfo(values.dtype)
+    return (values.float().abs() + number.tiny) * (number.eps / 2)
 
 
 def _misrounded(original: Tensor, copy: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from fastconv.arguments import Origin
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, DType
 from fastconv.pipeline.writing import Plan
+from fastconv.quant.settings import QUANTIZATION
 from fastconv.run.machine import Machine
 from fastconv.verify.comparison import DAMAGED, PlainRunner, Progress, compare
 from fastconv.verify.torch_executor import Boxes, tiles
@@ -34,6 +35,8 @@ def check_staged(
     for difference in result.differences:
         if difference.reason == DAMAGED and not difference.tensor.startswith(str(folder)):
             raise Mismatch(f"{difference}. The output was not kept. Copy or download the file again.")
+        if difference.tensor == QUANTIZATION and difference.reason.startswith("in A"):
+            raise Mismatch(f"the source is faulty, so its copy was not kept. {difference}")
     faults = [f"config {s.field}: {s.a!r} and {s.b!r}" for s in result.settings]
     faults += [str(difference) for difference in result.differences if difference.tensor not in plan.notes.dropped]
     if faults:

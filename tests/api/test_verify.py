@@ -241,6 +241,19 @@ def test_a_field_that_one_config_leaves_out_has_its_default(tmp_path):
     assert fields == {"scale_attn_weights", "tie_word_embeddings"}
 
 
+@pytest.mark.parametrize(("scheme", "field"), [("int8", "ignore"), ("nf4", "llm_int8_skip_modules")])
+def test_a_quantization_config_must_select_what_is_quantized(scheme, field, tmp_path):
+    fastconv.convert(QWEN, copy := tmp_path / "copy", "hf", quant=scheme)
+    settings = read_json(copy / "config.json")["quantization_config"]
+    settings[field].append(DOWN.removesuffix(".weight"))
+    edit_json(copy / "config.json", quantization_config=settings)
+    differences = verify(QWEN, copy)["differences"]
+    assert {difference["tensor"] for difference in differences} == {"quantization_config"}
+    assert "down_proj" in differences[0]["reason"]
+    with pytest.raises(fastconv.FastconvError, match="the source is faulty"):
+        fastconv.convert(copy, tmp_path / "again", "hf", verify=True)
+
+
 def test_codes_that_cannot_be_dequantized_need_equal_settings(tmp_path):
     for bits in (4, 8):
         config = {"model_type": "opt", "quantization_config": {"quant_method": "gptq", "bits": bits}}

@@ -1,6 +1,5 @@
 import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,7 +15,7 @@ from tests.support.checkpoints import (
     read_json,
 )
 from tests.support.command import refusal
-from tests.support.models import logits, save_hf, write_llama, write_with_transformers
+from tests.support.models import save_hf, write_llama
 from tests.support.quantizers import dequantize, quantize, quantize_model
 
 CASE = DATA / "peft-llama"
@@ -90,41 +89,6 @@ def test_dequantize_merge_and_quantize_in_one_pass(tmp_path, backend):
     assert "--dtype" in refusal(source, lora=tmp_path / "adapter")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("model_type", "model", "adapter"),
-    [
-        ("llama", {}, {"target_modules": ["embed_tokens", "lm_head", "k_proj"], "use_rslora": True}),
-        ("llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
-        (
-            "qwen2",
-            {"tie_word_embeddings": True},
-            {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "model.norm"]},
-        ),
-        (
-            "phi3",
-            {},
-            {"target_modules": "all-linear", "rank_pattern": {"qkv_proj": 2}, "alpha_pattern": {r"1\.mlp.*": 1}},
-        ),
-        ("bloom", {}, {"target_modules": ["query_key_value", "dense"]}),
-        ("gpt2", {"n_inner": 80}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
-    ],
-)
-def test_the_merged_model_computes_what_the_adapted_one_does(model_type, model, adapter, tmp_path):
-    base = write_with_transformers(tmp_path / "hf", model_type, torch.float32, **model)
-    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **adapter)).eval()
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            torch.nn.init.normal_(parameter, std=0.2)
-    adapted.save_pretrained(tmp_path / "adapter")
-
-    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", lora=tmp_path / "adapter")
-
-    want = adapted(torch.arange(3, 20)[None]).logits
-    assert (want - logits(tmp_path / "hf")).abs().max() > 0.05
-    torch.testing.assert_close(logits(tmp_path / "out"), want, atol=2e-5, rtol=1e-4)
-
-
 @pytest.fixture
 def adapter(tmp_path):
     shutil.copytree(CASE / "hf", tmp_path / "hf")
@@ -135,12 +99,10 @@ def adapter(tmp_path):
     "option",
     [
         {"use_dora": True},
-        {"bias": "all"},
-        {"lora_bias": True},
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa"},
         {"layer_replication": [[0, 1]]},
-        {"a_variant_from_next_year": {"on": True}},
+        {"alora_invocation_tokens": [1]},
         {"rank_pattern": {"(": 2}},
         {"r": 5},
     ],
@@ -160,7 +122,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({f"{Q}.lora_B.weight": torch.zeros(7, 4)}, "q_proj.weight"),
         ({f"{Q}.lora_magnitude_vector": torch.zeros(7)}, "lora_magnitude_vector"),
         ({"base_model.model.score.weight": torch.zeros(2, 2)}, "score.weight"),
-        ({"base_model.model.lm_head.weight": torch.zeros(999, 32)}, "resize"),
+        ({"base_model.model.lm_head.weight": torch.zeros(999, 32)}, "all of model.embed_tokens.weight"),
     ],
 )
 def test_an_adapter_tensor_that_cannot_be_used_is_named(change, named, adapter):

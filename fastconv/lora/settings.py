@@ -1,0 +1,148 @@
+"""The fields of `adapter_config.json`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import Any
+
+import regex
+
+from fastconv.errors import FastconvError, listed
+from fastconv.families.config import flag_field, size_field
+from fastconv.limits import MAX_PATTERN_REPEATS, MAX_PATTERN_SECONDS
+
+_READ = {
+    "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "modules_to_save",
+    "ensure_weight_tying", "target_parameters", "trainable_token_indices", "token_indices", "task_type", "auto_mapping",
+    "base_model_name_or_path", "revision", "peft_version",
+}  # fmt: skip
+# They steer training, or the tensors say the same.
+_IRRELEVANT = {
+    "bias", "lora_bias", "inference_mode", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config", "init_weights",
+    "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "modules_to_tie",
+    "target_modules_to_tie", "merge_weights",
+}  # fmt: skip
+_OTHER_TOOLS = ("unsloth_", "loraplus_", "lorap_", "lora_dtype", "_")
+# Variants of LoRA that compute something else.
+_UNSUPPORTED = {
+    "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
+    "monteclora_config", "velora_config", "enable_lora",
+}  # fmt: skip
+# Other initialisations alter the base model too, so the adapter does not fit the original.
+_CHOICES = {
+    "peft_type": ("LORA", "TRAINABLE_TOKENS"),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_QUICK_MATCH = 1e-3  # Seconds. A sound pattern takes a thousandth of that.
+
+
+class Settings:
+    """`origin` is where `config` came from. `alpha` replaces that of every module."""
+
+    def __init__(self, config: Mapping[str, Any], origin: object, alpha: float | None, warnings: list[str]) -> None:
+        self.origin, self._config = origin, dict(config)
+        with self._naming_origin():
+            self._check_fields(warnings)
+            self.dora = flag_field(self._config, "use_dora")
+            self.fan_in_fan_out = flag_field(self._config, "fan_in_fan_out")
+            self.keeps_ties = flag_field(self._config, "ensure_weight_tying")
+            self.modules_to_save = self._names("modules_to_save")
+            self.target_parameters = self._names("target_parameters")
+            self._ranks = _Patterns("rank_pattern", config.get("rank_pattern"), config.get("r", 8))
+            self._alphas = _Patterns("alpha_pattern", config.get("alpha_pattern"), config.get("lora_alpha", 8))
+        self.task = str(config.get("task_type"))
+        mapping = config.get("auto_mapping")
+        self.model_class = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+        self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))))
+        if alpha is not None:
+            self._alphas = _Patterns("alpha_pattern", None, alpha)
+            if config.get("alpha_pattern"):
+                warnings.append(
+                    f"--lora-alpha also replaces the alpha_pattern of {origin}, so every module gets {alpha:g}. "
+                    "To keep different alphas, edit that file instead."
+                )
+
+    def rank_and_scale(self, name: str) -> tuple[int, float]:
+        """`name` is a module's, or that of one of `target_parameters`."""
+        with self._naming_origin():
+            rank = size_field({"r": self._ranks.value_for(name)}, "r")
+            alpha = self._alphas.value_for(name)
+            if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
+                raise FastconvError(f"the alpha of {name} is {alpha!r}, but must be a number.")
+            return rank, alpha / (rank**0.5 if flag_field(self._config, "use_rslora") else rank)
+
+    def token_indices(self, module: str) -> Sequence[int] | None:
+        """None if they are given module by module, and not for this one."""
+        indices = self._config.get("trainable_token_indices") or self._config.get("token_indices")
+        if isinstance(indices, dict):
+            indices = next((own for name, own in indices.items() if module.endswith(name)), None)
+        if indices is None:
+            return None
+        if not isinstance(indices, list) or not all(type(index) is int and index >= 0 for index in indices):
+            raise FastconvError(f"{self.origin}: trainable_token_indices must list token ids.")
+        return indices
+
+    @contextmanager
+    def _naming_origin(self) -> Iterator[None]:
+        try:
+            yield
+        except FastconvError as error:
+            raise FastconvError(f"{self.origin}: {error}") from None
+
+    def _check_fields(self, warnings: list[str]) -> None:
+        chosen = {name: value for name, value in self._config.items() if value}
+        for name, value in chosen.items():
+            if name in _UNSUPPORTED or (name in _CHOICES and value not in _CHOICES[name]):
+                raise FastconvError(
+                    f"{name}={value!r} is not supported. Merge this adapter with peft, and convert the result."
+                )
+        known = {*_READ, *_IRRELEVANT, *_CHOICES}
+        if unknown := [name for name in chosen if name not in known and not name.startswith(_OTHER_TOOLS)]:
+            warnings.append(
+                f"{self.origin} sets {listed(unknown)}, which fastconv does not know and ignores. If that selects a "
+                "variant of LoRA, merge the adapter with the tool that trained it."
+            )
+
+    def _names(self, field: str) -> list[str]:
+        names = self._config.get(field) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise FastconvError(f"{field} must be a list of names.")
+        return names
+
+
+class _Patterns:
+    """Values by regular expression. The first that matches a whole name, or its whole tail after a dot, wins."""
+
+    def __init__(self, field: str, values: Any, default: Any) -> None:
+        self._field, self._default, self._seconds_left = field, default, MAX_PATTERN_SECONDS
+        try:
+            self._entries = [(self._compiled(pattern), value) for pattern, value in (values or {}).items()]
+        except (AttributeError, ValueError, RecursionError, regex.error):
+            raise FastconvError(f"{field} must map regular expressions to numbers.") from None
+
+    def _compiled(self, pattern: str) -> regex.Pattern[str]:
+        repeats = prod(max(int(count), 1) for count in re.findall(r"\{\s*(\d+)", pattern))  # They are unrolled.
+        if repeats > MAX_PATTERN_REPEATS:
+            raise FastconvError(f"{self._field} has a pattern beyond the limit of {MAX_PATTERN_REPEATS:,} repeats.")
+        return regex.compile(rf"(.*\.)?({pattern})")
+
+    def value_for(self, name: str) -> Any:
+        return next((value for pattern, value in self._entries if self._matches(pattern, name)), self._default)
+
+    def _matches(self, pattern: regex.Pattern[str], name: str) -> bool:
+        """Unlike `re`, `regex` can give up on a pattern that backtracks without end."""
+        started = time.thread_time()
+        try:
+            match = pattern.fullmatch(name, timeout=max(self._seconds_left, _QUICK_MATCH))
+        except TimeoutError:
+            raise FastconvError(
+                f"the patterns of {self._field} take more than the limit of {MAX_PATTERN_SECONDS:g} s to match. "
+                "Name the modules plainly."
+            ) from None
+        self._seconds_left -= max(time.thread_time() - started - _QUICK_MATCH, 0)
+        return match is not None
