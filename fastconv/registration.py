@@ -16,7 +16,7 @@ from fastconv.formats import FORMATS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
-from fastconv.planning.pattern import ZEROS, Segment, axis_names, crossed, extents
+from fastconv.planning.pattern import ZEROS, axis_names, whole_segments
 from fastconv.planning.table import Drop, Row, Table
 
 _Tables = Mapping[str, Iterable[Row | Drop] | Dialect]
@@ -134,9 +134,7 @@ def _table(format: str, entries: Sequence[Row | Drop]) -> Table:
 
 def _part_axes(row: Row) -> list[tuple[str, list[str]]]:
     """Each part that a row holds, with its axes and the key's fields."""
-    segments = [Segment(None, 0, ())]
-    for extent in extents(row.pattern, {name: 2 for names in axis_names(row.pattern) for name in names}):
-        segments = crossed(segments, extent.segments(0, extent.size))
+    segments = whole_segments(row.pattern, {name: 2 for names in axis_names(row.pattern) for name in names})
     if any(segment.part == ZEROS for segment in segments):
         raise FastconvError(f"{row.key} has padding, whose length cannot be measured.")
     return [

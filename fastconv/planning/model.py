@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fastconv.io.dtypes import DType
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
-from fastconv.planning.pattern import Segment, crossed, extents
+from fastconv.planning.pattern import Segment, extents, whole_segments
 from fastconv.planning.table import Row, Table
 
 Config = dict[str, Any]
@@ -106,11 +106,11 @@ class Model:
     @cached_property
     def parts(self) -> dict[str, Part]:
         parts = {}
+        known: dict[str, list[Segment]] = {}
         for row in self.table.rows:
-            segments = [Segment(None, 0, ())]
-            for extent in extents(row.pattern, self.sizes):
-                segments = crossed(segments, extent.segments(0, extent.size))
-            for label, _, runs in segments:
+            if row.pattern not in known:
+                known[row.pattern] = whole_segments(row.pattern, self.sizes)
+            for label, _, runs in known[row.pattern]:
                 kept = [run for run in runs if run.length > 1]
                 parts[row.part_for(label)] = Part(tuple(r.axis for r in kept), tuple(r.length for r in kept), row)
         return parts

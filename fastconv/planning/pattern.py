@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple, Protocol
 
 from fastconv.errors import FastconvError
@@ -74,7 +75,7 @@ def flat_boxes(shape: tuple[int, ...], begin: int, end: int) -> list[tuple[tuple
     """Positions [begin, end) of a row-major array, as boxes of (begin, end) per axis, in order."""
     if begin >= end or not shape:
         return [()] if begin < end else []
-    inner = reduce(int.__mul__, shape[1:], 1)
+    inner = prod(shape[1:])
     first, last = -(-begin // inner), end // inner
 
     def within(step: int, low: int, high: int) -> list[tuple[tuple[int, int], ...]]:
@@ -197,6 +198,14 @@ def extents(pattern: str, sizes: Mapping[str, int | str], tp: int = 1, tp_rank: 
         return _Block(whole, whole.size // tp * tp_rank, whole.size // tp)
 
     return tuple(map(extent, _parse(pattern)))
+
+
+def whole_segments(pattern: str, sizes: Mapping[str, int | str]) -> list[Segment]:
+    """One for each part of an unsharded tensor."""
+    segments = [Segment(None, 0, ())]
+    for extent in extents(pattern, sizes):
+        segments = crossed(segments, extent.segments(0, extent.size))
+    return segments
 
 
 class Block(NamedTuple):

@@ -54,7 +54,8 @@ class RankMap:
         self.spans = layout.spans(rank, model.counts)
         self.sizes = {**model.sizes, **table.sizes, **{axis: len(span) for axis, span in self.spans.items()}}
         self.rows = [row for row in table.rows if self._holds(row)]
-        self._extents: dict[Row, tuple[tuple[Extent, ...], Shape]] = {}
+        self._extents: dict[str, tuple[tuple[Extent, ...], Shape]] = {}
+        self._segments: dict[tuple[str, Shape, Shape, Shape], list[Segment]] = {}
         self._stacks: dict[Row, list[Stack]] = {}
         self._stackings: dict[Row, dict[int, str]] = {}
         self._placements: dict[tuple[Row, Shape, Shape, Shape], list[Placement]] = {}
@@ -125,15 +126,15 @@ class RankMap:
         return list(zip(*columns, strict=True)) if fields else [()] * count
 
     def shape(self, row: Row) -> Shape:
-        if row not in self._extents:
+        if row.pattern not in self._extents:
             axes = extents(row.pattern, self.sizes, self.layout.tp, self.rank.tp)
-            self._extents[row] = axes, tuple(axis.size for axis in axes)
-        return self._extents[row][1]
+            self._extents[row.pattern] = axes, tuple(axis.size for axis in axes)
+        return self._extents[row.pattern][1]
 
     def blocks(self, row: Row) -> list[Block]:
         """Where the rank's tensor lies in the unsharded one, for formats that record this."""
         self.shape(row)
-        return shard_blocks(self._extents[row][0], self.layout.tp, self.rank.tp)
+        return shard_blocks(self._extents[row.pattern][0], self.layout.tp, self.rank.tp)
 
     def describe_sizes(self, row: Row) -> str:
         axes = dict.fromkeys(word for word in re.findall(r"[\w.]+:?", row.pattern) if word in self.sizes)
@@ -142,21 +143,30 @@ class RankMap:
     def placements(self, row: Row, start: Shape, shape: Shape, strides: Shape) -> list[Placement]:
         """What lies in the box of the row's tensor that has this start and shape, and is stored with these strides."""
         # A stacked tensor may come in a chunk for each layer and expert. These differ only in their indices.
-        indices = {axis: start[index] for index, axis in self._stacking(row).items() if start[index]}
+        stacking = self._stacking(row) if any(start) else {}
+        indices = {axis: start[index] for index, axis in stacking.items() if start[index]}
         if indices:
-            first = tuple(0 if index in self._stacking(row) else at for index, at in enumerate(start))
+            first = tuple(0 if index in stacking else at for index, at in enumerate(start))
             return [
                 Placement(part, {axis: at + indices.get(axis, 0) for axis, at in stacked.items()}, box, offset, steps)
                 for part, stacked, box, offset, steps in self.placements(row, first, shape, strides)
             ]
         key = (row, start, shape, strides)
         if key not in self._placements:
-            self.shape(row)
-            segments = [Segment(None, 0, ())]
-            for axis, begin, size, stride in zip(self._extents[row][0], start, shape, strides, strict=True):
-                segments = crossed(segments, scaled(axis.segments(begin, begin + size), stride, -begin * stride))
+            segments = self._segments_of(row, start, shape, strides)
             self._placements[key] = [placed for segment in segments for placed in self._place(row, segment)]
         return self._placements[key]
+
+    def _segments_of(self, row: Row, start: Shape, shape: Shape, strides: Shape) -> list[Segment]:
+        """Kept by pattern, since a model without a family has a row for each of its tensors."""
+        key = (row.pattern, start, shape, strides)
+        if key not in self._segments:
+            self.shape(row)
+            segments = [Segment(None, 0, ())]
+            for axis, begin, size, stride in zip(self._extents[row.pattern][0], start, shape, strides, strict=True):
+                segments = crossed(segments, scaled(axis.segments(begin, begin + size), stride, -begin * stride))
+            self._segments[key] = segments
+        return self._segments[key]
 
     def _stacking(self, row: Row) -> dict[int, str]:
         """The stored axes that are index axes of all the row's parts."""
