@@ -1,11 +1,24 @@
 """What the newer families need of Megatron's formats, beyond the reference checkpoints and the logits."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import fastconv
-from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, load_torch, read_hf, read_json
+from fastconv import families
+from fastconv.families.blocks import Block, attention, experts, mlp, norms
+from fastconv.families.decoder import decoder
+from tests.support.checkpoints import (
+    DATA,
+    assert_same_bits,
+    assert_same_tensors,
+    edit_json,
+    load_torch,
+    read_hf,
+    read_json,
+)
 from tests.support.command import refusal
 from tests.support.golden import assert_reads_as, copied
 from tests.support.models import write_llama, write_with_transformers
@@ -122,6 +135,27 @@ def test_a_variation_that_no_family_has_is_refused(name, value, tmp_path):
     edited(folder / RANK_FILE, lambda saved: vars(saved["args"]).update({name: value}))
 
     assert f"{name} is" in refusal(folder)
+
+
+def test_a_family_from_outside_needs_no_settings_but_its_layers_must_be_megatrons(tmp_path, monkeypatch):
+    def blocks(config):
+        plain, normed = attention(config), attention(config, qk_norm=True)
+        mlps = [mlp(config).on([0]), experts(config).on([1])]
+        return [norms(), plain, Block(normed.rows[len(plain.rows) :]).on(config["normed"]), *mlps]
+
+    monkeypatch.setattr(families, "FAMILIES", [*families.FAMILIES, decoder("own", "OwnForCausalLM", blocks)])
+    sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}
+    write_with_transformers(hf := tmp_path / "hf", "qwen3_moe", **sizes)
+    edit_json(hf / "config.json", model_type="own", normed=[0, 1])
+
+    args = load_torch(written(hf, tmp_path / "run", "megatron-dist") / "release/common.pt")["args"]
+    assert (args.moe_layer_freq, args.moe_router_topk, args.moe_router_pre_softmax) == ([0, 1], 2, True)
+
+    edit_json(hf / "config.json", normed=[1])
+    save_file(
+        {k: t for k, t in read_hf(hf).items() if not re.search(r"0.self_attn.._norm", k)}, hf / "model.safetensors"
+    )
+    assert "q_norm.weight, k_norm.weight in only some layers" in refusal(hf, "megatron")
 
 
 def test_what_megatron_cannot_build_is_refused(tmp_path):

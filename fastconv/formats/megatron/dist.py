@@ -27,7 +27,15 @@ from fastconv.formats.megatron.rank_files import (
     saved_args,
     tracker_file,
 )
-from fastconv.formats.megatron.rows import LAYERS, LOCAL_DIST_FUSIONS, TE_FUSIONS, Spelling, is_latent
+from fastconv.formats.megatron.rows import (
+    LAYERS,
+    LOCAL_DIST_FUSIONS,
+    TE_FUSIONS,
+    Fusion,
+    Spelling,
+    is_latent,
+    layers_with,
+)
 from fastconv.io.distcp import (
     INDEX,
     Chunk,
@@ -112,10 +120,11 @@ class MegatronDist(MegatronCore):
         return Checkpoint(Layout(), [shard], config, saved.origin, settings=saved.args, settings_origin=saved.origin)
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        fusions = TE_FUSIONS
+        fusions: tuple[Fusion, ...] = TE_FUSIONS
         if _layer_spec(model, options) == "local":
             fusions = () if is_latent(model) else LOCAL_DIST_FUSIONS
-        uniform = "mixed_layers" not in model.features and "delta_q.weight" not in model.parts
+        mixed = layers_with(model, "router.weight") and layers_with(model, "up.weight")
+        uniform = not mixed and "delta_q.weight" not in model.parts
         return Spelling(padded, LAYERS if uniform else _NUMBERED_LAYER, fusions, is_global=True)
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.families.megatron_args import MEGATRON
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
@@ -37,7 +37,9 @@ from fastconv.formats.megatron.rows import (
     Spelling,
     canonical_key,
     gpt_table,
+    irregular_parts,
     is_latent,
+    predicts_like_last_layer,
 )
 from fastconv.io.location import Location
 from fastconv.planning.binding import Shard
@@ -75,6 +77,10 @@ class MegatronCore(Format):
 
     def check(self, model: Model) -> None:
         super().check(model)
+        if irregular := irregular_parts(model):
+            raise FastconvError(
+                f"{self.name} cannot hold {listed(irregular)} in only some layers. Choose another format."
+            )
         biased = {f"{name}.bias" in model.parts for name in _ONE_BIAS_SWITCH if f"{name}.weight" in model.parts}
         if len(biased) > 1:
             raise FastconvError(
@@ -95,6 +101,8 @@ class MegatronCore(Format):
             raise Indivisible(f"the kv_head axis, whose length is {groups}")
         if options.get("norm_names") == "local" and "delta_q.weight" in model.parts:
             raise FastconvError("--opt norm_names=local: Megatron has a gated delta net only with Transformer Engine.")
+        if not predicts_like_last_layer(model):
+            raise FastconvError("Megatron builds its prediction layers like the last layer, but this model's differ.")
         padded = padded_vocab(model.size("vocab"), options["make_vocab_size_divisible_by"], layout.tp)
         return self.dialect(model).applied(gpt_table(model, self.spelling(model, layout, options, padded)))
 

@@ -51,9 +51,11 @@ _SPEED = """
     use_transformer_engine_full_layer_spec *grouped_gemm* moe_use_grouped_tensor moe_single_grouped_* moe_paged_stash*
     moe_permute_* cache_mla_latents inference_* use_inference_optimized_layers use_legacy_static_engine
     *chunked_prefill max_tokens_to_oom num_speculative_tokens onnx_safe enable_experimental *use_mcore_models
+    offset_sampling_seed_by_dp_rank
 """
 _BOOKKEEPING = """
     save save_* load load_* no_load_* no_save_* *ckpt* *checkpoint* replication* verify_integrity log_* *logg* timers
+    non_persistent_*
     timing_* tensorboard_* wandb_* otel_* app_tag_* *profile* record_* nvtx_ranges memory_snapshot_path dump_*
     flight_recorder_* moe_routing_trace_* barrier_with_L1_time check_* rerun_* result_rejected_tracker_filename
     error_injection_* fault_injector_* *straggler* inprocess_* exit_* adlr_* ft_* enable_ft_package calc_ft_timeouts

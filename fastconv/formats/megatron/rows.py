@@ -113,9 +113,36 @@ def layers_with(model: Model, part: str) -> frozenset[int]:
     return frozenset(row.within("layer", range(model.size("layer"))) if "layer" in row.fields else [0])
 
 
+def irregular_parts(model: Model) -> list[str]:
+    """Megatron's layers differ only in having experts or an MLP, and a delta net or attention. These differ more."""
+    every = frozenset(range(model.size("layer")))
+    sparse, linear = layers_with(model, "router.weight"), layers_with(model, "delta_q.weight")
+
+    def expected(part: str) -> frozenset[int]:
+        if part.startswith(("router", "expert_", "shared_")):
+            return sparse
+        if part.startswith(("gate.", "up.", "down.")):
+            return every - sparse
+        if part.startswith(("delta_", "conv_")):
+            return linear
+        return every if part in (_ATTENTION_NORM.part, _MLP_NORM.part) else every - linear
+
+    layered = [name for name, part in model.parts.items() if "layer" in part.row.fields]
+    return [name for name in layered if layers_with(model, name) != expected(name)]
+
+
 def prediction_layers(model: Model) -> list[str]:
     """What the parts of each begin with."""
     return list(takewhile(lambda start: f"{start}join.weight" in model.parts, (f"mtp.{n}." for n in count())))
+
+
+def predicts_like_last_layer(model: Model) -> bool:
+    last = model.size("layer") - 1
+    return all(
+        (last in layers_with(model, part)) == (start + part in model.parts)
+        for start in prediction_layers(model)
+        for part in ("router.weight", "delta_q.weight")
+    )
 
 
 def gpt_table(model: Model, spelling: Spelling) -> Table:
