@@ -9,10 +9,12 @@ import torch
 
 from fastconv.bench.timing import Sample
 
+_BALLAST = 256 << 20
+
 
 class GpuTimer:
-    def __init__(self) -> None:
-        self._ballast = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    def __init__(self, device: str) -> None:
+        self._ballast = torch.empty(_BALLAST, dtype=torch.uint8, device=device)
 
     def __call__(self, work: Callable[[], object]) -> Sample:
         event: Any = torch.cuda.Event

@@ -19,6 +19,10 @@ from fastconv.bench.events import GpuTimer
 from fastconv.bench.models import random_weights
 from fastconv.bench.settings import Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
+from fastconv.io.dtypes import BF16
+from fastconv.planning.plan import Output
+from fastconv.quant.schemes import scheme_named
+from fastconv.run.to_tensors.kernels import quantize_into
 
 Work = Callable[[], Any]
 Agree = Callable[[Any, Any], bool]
@@ -132,41 +136,64 @@ def _quantizer(x: Tensor, scheme: str) -> Kernel:
     return Kernel(scheme, partial(ops.quantize, x, scheme), lambda: plain.quantize(x, scheme), into)
 
 
-def _contenders(x: Tensor, timer: Timer, settings: Settings) -> Iterator[Contender]:
-    for kernel in _layout_kernels(x):
-        entries = _Entries(kernel, kernel.torch(), timer, x.nbytes)
-        yield entries.entry(OURS, partial(kernel.ours, threads=settings.threads), True, _same)
-        yield from entries.peers(settings.full, _same)
-    for scheme in ("fp8", "int8", "fp8-block", "int4", "nf4"):
-        kernel = _quantizer(x, scheme)
-        entries = _Entries(kernel, plain.quantize(x.cpu(), scheme), timer, x.nbytes)
-        yield entries.entry(OURS, partial(kernel.ours, threads=settings.threads), True, _same)
-        if scheme in ("fp8", "int8"):
-            yield from entries.peers(settings.full, _nearly_same)
+def _launch_alone(x: Tensor, scheme: str, out: dict[str, Tensor]) -> None:
+    """Without `ops.quantize`'s wait for the fault bits, and its uploads of constants."""
+    outputs = scheme_named(scheme).outputs(Output("weight", BF16, tuple(x.shape), ()), measured=0.0)
+    products = {output.quantized_from: out[output.key] for output in outputs if output.quantized_from}
+    in_order = sorted(products, key=lambda product: product[1])
+    quantize_into(in_order[0][0], x, [products[product] for product in in_order], None, checked=False)
 
 
-def _race(
-    name: str, x: Tensor, tool: str, copy: Callable[[Tensor], object], timer: Timer, settings: Settings
-) -> Section:
-    out = torch.zeros_like(x)
+class _Race(NamedTuple):
+    """by_gpu_clock: Sizes then count both directions, since a quantizer moves fewer bytes than a copy does."""
 
-    def check() -> bool:
-        copy(out)
-        return plain.same_bits(out, x)
+    name: str
+    title: str
+    timer: Timer
+    settings: Settings
+    by_gpu_clock: bool = False
 
-    baseline = Contender("copy", tool, partial(timer, partial(copy, out)), check, x.nbytes)
-    where = torch.cuda.get_device_name(x.device) if x.is_cuda else f"{settings.threads} CPU threads"
-    title = f"Kernels on {where}: a {x.shape[0]} x {x.shape[1]} bf16 matrix"
-    return race(name, title, [baseline, *_contenders(x, timer, settings)], settings.effort(kernel=True))
+    def _entries(self, x: Tensor, kernel: Kernel, answer: Any) -> _Entries:
+        written = sum(tensor.nbytes for tensor in _listed(answer)) if self.by_gpu_clock else 0
+        return _Entries(kernel, answer, self.timer, x.nbytes + written)
+
+    def _contenders(self, x: Tensor) -> Iterator[Contender]:
+        threads, full = self.settings.threads, self.settings.full
+        for kernel in _layout_kernels(x):
+            entries = self._entries(x, kernel, kernel.torch())
+            yield entries.entry(OURS, partial(kernel.ours, threads=threads), True, _same)
+            yield from entries.peers(full, _same)
+        for scheme in ("fp8", "int8", "fp8-block", "int4", "nf4"):
+            kernel = _quantizer(x, scheme)
+            entries = self._entries(x, kernel, plain.quantize(x.cpu(), scheme))
+            yield entries.entry(OURS, partial(kernel.ours, threads=threads), True, _same)
+            if self.by_gpu_clock:
+                yield entries.entry(f"{OURS}, kernel alone", partial(_launch_alone, x, scheme), True, _same)
+            if scheme in ("fp8", "int8"):
+                yield from entries.peers(full, _nearly_same)
+
+    def run(self, x: Tensor, tool: str, copy: Callable[[Tensor], object]) -> Section:
+        """`copy`, which `tool` names, is the baseline."""
+        out = torch.zeros_like(x)
+
+        def check() -> bool:
+            copy(out)
+            return plain.same_bits(out, x)
+
+        size = 2 * x.nbytes if self.by_gpu_clock else x.nbytes
+        baseline = Contender("copy", tool, partial(self.timer, partial(copy, out)), check, size)
+        title = f"{self.title}: a {x.shape[0]} x {x.shape[1]} bf16 matrix"
+        contenders, effort = [baseline, *self._contenders(x)], self.settings.effort(kernel=True)
+        return race(self.name, title, contenders, effort, keep_going=self.name.startswith("gpu"))
 
 
-def _matrix(settings: Settings) -> Tensor:
-    rows, columns = (896, 512) if settings.quick else (14336, 4096)
+def _matrix(small: bool) -> Tensor:
+    rows, columns = (896, 512) if small else (14336, 4096)
     return random_weights(rows * columns).view(rows, columns).clone()
 
 
 def cpu_kernels(settings: Settings) -> Section:
-    x, threads = _matrix(settings), settings.threads
+    x, threads = _matrix(settings.quick), settings.threads
     edges = [x.nbytes * n // threads // 64 * 64 for n in range(threads + 1)]
 
     def memcpy(out: Tensor) -> None:
@@ -180,9 +207,27 @@ def cpu_kernels(settings: Settings) -> Section:
         return timed(work)
 
     with ThreadPoolExecutor(threads) as pool:
-        return _race("kernels", x, "memcpy", memcpy, timer, settings)
+        return _Race("kernels", f"Kernels on {threads} CPU threads", timer, settings).run(x, "memcpy", memcpy)
 
 
 def gpu_kernels(settings: Settings) -> Section:
-    x = _matrix(settings).cuda()
-    return _race("gpu-kernels", x, "device to device", lambda out: out.copy_(x), GpuTimer(), settings)
+    x = _matrix(settings.quick).to(settings.gpu)
+    title = f"Kernels on {torch.cuda.get_device_name()}, with GB/s of bytes read and written"
+    contest = _Race("gpu-kernels", title, GpuTimer(settings.gpu), settings, by_gpu_clock=True)
+    return contest.run(x, "device to device", lambda out: out.copy_(x))
+
+
+def gpu_calls(settings: Settings) -> Section:
+    """On a small tensor the time is Python's and the driver's, which the GPU's clock does not see."""
+    x, calls = _matrix(small=True).to(settings.gpu), 2 if settings.quick else 50
+
+    def repeatedly(work: Work) -> None:
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+
+    def timer(work: Work) -> Sample:
+        return Sample(timed(partial(repeatedly, work)).seconds / calls)
+
+    title = f"Time per call on {torch.cuda.get_device_name()}"
+    return _Race("gpu-calls", title, timer, settings).run(x, "device to device", lambda out: out.copy_(x))

@@ -21,6 +21,7 @@ from fastconv.version import __version__
 SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "kernels": kernels.cpu_kernels,
     "gpu-kernels": kernels.gpu_kernels,
+    "gpu-calls": kernels.gpu_calls,
     "convert": conversions.warm_conversions,
     "experts": conversions.expert_conversions,
     "load": loads.warm_loads,

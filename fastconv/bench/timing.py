@@ -28,7 +28,7 @@ class Contender(NamedTuple):
     tool: str
     run: Callable[[], Sample]
     check: Callable[[], bool]
-    size: int | None = None  # The bytes that go in.
+    size: int | None = None  # The bytes that go in; for a GPU's kernels, also those that come out.
     needs: str | None = None
 
 
@@ -61,6 +61,7 @@ class Section:
     title: str
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # Of fastconv itself, where they did not end the section.
 
 
 def timed(work: Callable[[], object]) -> Sample:
@@ -71,8 +72,18 @@ def timed(work: Callable[[], object]) -> Sample:
     return Sample(seconds)
 
 
-def race(name: str, title: str, contenders: Sequence[Contender], effort: Effort, notes: Sequence[str] = ()) -> Section:
-    """The first contender is the baseline. A peer that is absent, fails or is wrong gets a note instead of a row."""
+def race(
+    name: str,
+    title: str,
+    contenders: Sequence[Contender],
+    effort: Effort,
+    notes: Sequence[str] = (),
+    keep_going: bool = False,
+) -> Section:
+    """The first contender is the baseline. A peer that is absent, fails or is wrong gets a note instead of a row.
+
+    keep_going: So does fastconv, and the failure is recorded. Time on a GPU is too dear to lose the other rows.
+    """
     section = Section(name, title, notes=list(notes))
     if absent := {c.needs: None for c in contenders if c.needs and not find_spec(c.needs)}:
         section.notes.append(f"Not installed: {', '.join(absent)}.")
@@ -84,11 +95,14 @@ def race(name: str, title: str, contenders: Sequence[Contender], effort: Effort,
         try:
             yield
         except Exception as error:
-            if contender.tool == OURS or contender is baseline:
+            is_ours = contender.tool.startswith(OURS)
+            if contender is baseline or (is_ours and not keep_going):
                 raise
             samples.pop(contender, None)
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             section.notes.append(f"Left out {contender.tool} for {contender.work}: {reason}")
+            if is_ours:
+                section.failures.append(f"{contender.work}: {reason}")
 
     for contender in (c for c in contenders if c.needs not in absent):
         with excusing(contender):

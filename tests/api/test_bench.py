@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -85,6 +86,39 @@ def test_a_wrong_load_is_not_timed(settings, monkeypatch):
     monkeypatch.setattr("fastconv.loading.load", lambda *a, **k: real(*a, **k) | {"lm_head.weight": torch.ones(1)})
     with pytest.raises(fastconv.SystemFailure, match="wrong result for whole model"):
         loads.warm_loads(settings)
+
+
+@pytest.fixture
+def stand_in_gpu(settings, monkeypatch):
+    """The CPU, with just enough of torch.cuda around it."""
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.record = self.synchronize = lambda: None
+            self.elapsed_time = lambda end: 1.0
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a stand-in")
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr("fastconv.bench.events._BALLAST", 16)
+    return replace(settings, gpu="cpu")
+
+
+def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu):
+    sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, loads.gpu_loads)]
+    assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [15, 10, 2]
+    assert not any(section.failures for section in sections)
+    rates = {(row.work, row.tool): row.gb_per_second for row in sections[0].rows}
+    assert rates["fp8", "fastconv, kernel alone"] / rates["copy", "device to device"] == pytest.approx(0.75, abs=0.01)
+
+
+def test_on_a_gpu_a_wrong_kernel_costs_only_its_own_row(stand_in_gpu, monkeypatch):
+    real = fastconv.ops.transpose
+    monkeypatch.setattr("fastconv.ops.transpose", lambda x, out=None, threads=None: real(x) if out is None else out)
+    section = kernels.gpu_kernels(stand_in_gpu)
+    assert [failure.partition(":")[0] for failure in section.failures] == ["transpose"]
+    assert sum(row.tool == "fastconv" for row in section.rows) == 9
 
 
 def test_a_process_is_charged_its_own_memory_and_not_its_parents():

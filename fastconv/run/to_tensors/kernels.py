@@ -57,9 +57,16 @@ def copy_boxes(name: str, pairs: Sequence[tuple[Box, Box]], threads: int | None)
 
 
 def quantize_into(
-    quantization: Quantization, weights: torch.Tensor, results: Sequence[torch.Tensor], threads: int | None
+    quantization: Quantization,
+    weights: torch.Tensor,
+    results: Sequence[torch.Tensor],
+    threads: int | None,
+    checked: bool = True,
 ) -> None:
-    """The weights and results must be contiguous, aligned and on one device."""
+    """The weights and results must be contiguous, aligned and on one device.
+
+    checked: Whether to wait for a GPU, and so to learn of weights that are not finite.
+    """
     first_scales = results[1].numel() if quantization.second else 0
     between = weights.new_empty(first_scales, dtype=torch.float32)
     dtype = quantization.weights.dtype
@@ -75,7 +82,7 @@ def quantize_into(
         "quantize",
         weights.device,
         threads,
-        True,
+        checked,
         lambda level, count: _native.quantize_cpu(steps, level, count),
         lambda *where: _native.quantize_cuda(steps, *where),
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,18 +17,27 @@ from fastconv.quant.bitsandbytes import NF4_STATE
 from fastconv.quant.schemes import SCHEMES, check_fits
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors.filling import TensorRunner
-from fastconv.run.to_tensors.tensors import dtype_of
+from fastconv.run.to_tensors.tensors import check_fillable, dtype_of, mark_changed
 
 Holder = torch.nn.Module | MutableMapping[str, torch.Tensor]
 
 
+class Entry(NamedTuple):
+    """Where the caller keeps a tensor: under a key of a dict, which may belong to a module."""
+
+    name: str
+    mapping: MutableMapping[str, Any]
+    key: str
+    module: torch.nn.Module | None
+
+
 @dataclass(eq=False)
 class Parameter:
-    """One tensor of the caller's, under every name that it has. A place is a dict, the key in it, and any module."""
+    """One tensor of the caller's, under every name that it has."""
 
     tensor: torch.Tensor
     names: list[str] = field(default_factory=list)
-    places: list[tuple[MutableMapping[str, Any], str, torch.nn.Module | None]] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)  # Several for a 4-bit layer.
 
     @property
@@ -47,39 +56,47 @@ class Parameter:
             data = torch.Tensor._make_subclass(type(old), data, old.requires_grad and not self.is_4bit)
         vars(data).update(vars(old))
         self.tensor = data
-        for mapping, key, _ in self.places:
-            mapping[key] = data
+        for entry in self.entries:
+            entry.mapping[entry.key] = data
+
+
+def _entries(holder: Holder) -> Iterator[Entry]:
+    if isinstance(holder, torch.nn.Module):
+        for prefix, module in holder.named_modules(remove_duplicate=False):
+            yield from _own_entries(f"{prefix}." if prefix else "", module)
+    elif isinstance(holder, Mapping):
+        yield from (Entry(key, holder, key, None) for key in holder)
+    else:
+        raise FastconvError(f"load_into needs a module or a dict of tensors, not a {type(holder).__name__}.")
+
+
+def _own_entries(prefix: str, module: torch.nn.Module) -> Iterator[Entry]:
+    for mapping in (module._parameters, module._buffers):
+        for key, value in mapping.items():
+            if value is not None and key not in module._non_persistent_buffers_set:
+                yield Entry(prefix + key, mapping, key, module)
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """A state_dict() holds tied parameters as distinct views of the same memory."""
+    if tensor.is_meta or tensor.numel() == 0:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def parameters_of(holder: Holder) -> list[Parameter]:
     """A module's parameters and persistent buffers, or a dict's tensors."""
-    entries: list[tuple[str, Any, str, torch.nn.Module | None]] = []
-    if isinstance(holder, torch.nn.Module):
-        for prefix, module in holder.named_modules(remove_duplicate=False):
-            for mapping in (module._parameters, module._buffers):
-                keys = [
-                    key
-                    for key, value in mapping.items()
-                    if value is not None and key not in module._non_persistent_buffers_set
-                ]
-                entries += [(f"{prefix}.{key}".removeprefix("."), mapping, key, module) for key in keys]
-    elif isinstance(holder, Mapping):
-        entries = [(key, holder, key, None) for key in holder]
-    else:
-        raise FastconvError(f"load_into needs a module or a dict of tensors, not a {type(holder).__name__}.")
     found: dict[object, Parameter] = {}
-    for name, mapping, key, module in entries:
-        tensor = mapping[key]
+    for entry in _entries(holder):
+        name, tensor = entry.name, entry.mapping[entry.key]
         if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "__tensor_flatten__"):
             raise FastconvError(f"{name} is a {type(tensor).__name__}, but load_into can fill only plain tensors.")
         dtype_of(tensor, name)
-        # A state_dict() holds tied parameters as distinct views of the same memory.
-        identity = (
-            (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.data_ptr() else id(tensor)
-        )
-        parameter = found.setdefault(identity, Parameter(tensor))
+        if not tensor.is_meta:
+            check_fillable(tensor, name)
+        parameter = found.setdefault(_identity(tensor), Parameter(tensor))
         parameter.names.append(name)
-        parameter.places.append((mapping, key, module))
+        parameter.entries.append(entry)
     return list(found.values())
 
 
@@ -103,22 +120,33 @@ def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: 
             if not derived:
                 missing.append(parameter.names[0])
             continue
-        if any(other[1:] != found[0][1:] for other in found) and not runner.same([(found[0], o) for o in found[1:]]):
-            raise FastconvError(
-                f"{' and '.join(parameter.names)} are tied here, but differ in the checkpoint. Untie them."
-            )
-        parameter.outputs = (
-            _for_4bit(parameter, found[0], unused) if parameter.is_4bit else [_cast(parameter, found[0])]
-        )
-    placed = {output[1:] for output in outputs if output.key not in unused}
+        _check_tied(parameter, found, runner)
+        if parameter.is_4bit:
+            parameter.outputs = _for_4bit(parameter, found[0], unused)
+        else:
+            parameter.outputs = [_cast(parameter, found[0])]
     if missing:
         raise TargetMismatch(
             f"the checkpoint has nothing for {listed(missing)}. Check the format, the layout and the config."
         )
-    if homeless := [key for key, output in unused.items() if key not in optional and output[1:] not in placed]:
+    placed = {_contents(output) for output in outputs if output.key not in unused} if unused else set()
+    homeless = [key for key, output in unused.items() if key not in optional and _contents(output) not in placed]
+    if homeless:
         raise TargetMismatch(
             f"the target has no place for {listed(homeless)}. Check the format, the layout and the config."
         )
+
+
+def _contents(output: Output) -> Output:
+    """The same for one tensor under two names."""
+    return output._replace(key="")
+
+
+def _check_tied(parameter: Parameter, outputs: Sequence[Output], runner: TensorRunner) -> None:
+    first, *others = outputs
+    doubtful = [(first, other) for other in others if _contents(other) != _contents(first)]
+    if doubtful and not runner.same(doubtful):
+        raise FastconvError(f"{' and '.join(parameter.names)} are tied here, but differ in the checkpoint. Untie them.")
 
 
 def check_shape(parameter: Parameter, key: str, shape: tuple[int, ...]) -> None:
@@ -158,20 +186,26 @@ def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -
 def fill(parameters: Sequence[Parameter], runner: TensorRunner, progress: Progress | None) -> None:
     """Parameters without memory of the right size get it only once everything has been read."""
     _quantize_4bit(parameters, runner)
-    pairs, made = [], defaultdict(list)
-    for parameter in parameters:
-        tensor = parameter.tensor.detach() if not parameter.is_4bit else parameter.tensor.data.as_subclass(torch.Tensor)
-        for output in parameter.outputs:
-            packed = parameter.is_4bit and tensor.nbytes == output.size and tensor.is_contiguous()
-            in_place = output is parameter.outputs[0] and not tensor.is_meta and (packed or not parameter.is_4bit)
-            pairs.append((output, tensor if in_place else runner.empty(output)))
-            made[parameter].append(pairs[-1])
-    runner.fill(pairs, progress)
+    made = {parameter: _targets(parameter, runner) for parameter in parameters if parameter.outputs}
+    for parameter in made:
+        for entry in parameter.entries:  # Tensors that share memory need not share a version.
+            mark_changed(entry.mapping[entry.key])
+    runner.fill([pair for pairs in made.values() for pair in pairs], progress)
     for parameter, results in made.items():
         if parameter.is_4bit:
             _install_4bit(parameter, results)
         elif parameter.tensor.is_meta:
             parameter.replace(results[0][1])
+
+
+def _targets(parameter: Parameter, runner: TensorRunner) -> list[tuple[Output, torch.Tensor]]:
+    """Each output with the tensor that receives it. The first goes into the parameter's own memory if it fits."""
+    first, *others = parameter.outputs
+    own = parameter.tensor.data.as_subclass(torch.Tensor)
+    fits = not own.is_meta
+    if parameter.is_4bit:
+        fits = fits and own.nbytes == first.size and own.is_contiguous()
+    return [(first, own if fits else runner.empty(first)), *((output, runner.empty(output)) for output in others)]
 
 
 def _quantize_4bit(parameters: Sequence[Parameter], runner: TensorRunner) -> None:
@@ -195,6 +229,6 @@ def _install_4bit(parameter: Parameter, results: Sequence[tuple[Output, torch.Te
     else:
         parameter.tensor.requires_grad_(False).data = packed
     vars(parameter.tensor).update(quant_state=state, bnb_quantized=True)
-    for _, _, module in parameter.places:
-        if module is not None:
-            vars(module)["quant_state"] = state
+    for entry in parameter.entries:
+        if entry.module is not None:
+            vars(entry.module)["quant_state"] = state
