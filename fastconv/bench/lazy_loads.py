@@ -60,7 +60,7 @@ def _race(name: str, settings: Settings, cold: bool) -> Section:
         want = theirs()  # It may also hold what fastconv leaves out, such as a spare copy of a tied head.
         return bool(got) and plain.same_tensors(got, {key: want[key] for key in got.keys() & want.keys()})
 
-    track = Track(settings, "cpu", cold)
+    track = Track(settings, cold)
     contenders = [
         track.contender(_WORK, "safetensors", theirs, bool),
         track.contender(_WORK, OURS, partial(_through_lazy, settings), is_right),

@@ -72,8 +72,9 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
 
 
 class Track:
-    def __init__(self, settings: Settings, device: str, cold: bool) -> None:
-        self._settings, self._model, self._device, self._cold = settings, settings.model, device, cold
+    def __init__(self, settings: Settings, cold: bool = False, on_gpu: bool = False) -> None:
+        self._settings, self._model, self._cold, self._on_gpu = settings, settings.model, cold, on_gpu
+        self._device = settings.gpu if on_gpu else "cpu"
         self.notes: list[str] = []
 
     def contender(self, work: str, tool: str, load: Callable[[], Any], is_right: Callable[[Any], bool]) -> Contender:
@@ -91,10 +92,12 @@ class Track:
             return tensors
 
         def run() -> Sample:
+            if self._on_gpu:
+                return timed(finished)
             if self._cold:
                 system.evict(self._model.files)
             system.touch_free_memory(int(1.2 * made) + (self._model.size if self._cold else 0))
-            return system.with_peak_memory(load, made) if self._device == "cpu" else timed(finished)
+            return system.with_peak_memory(load, made)
 
         return Contender(work, tool, run, check, self._model.size if work == _WHOLE else None)
 
@@ -140,28 +143,28 @@ def _race(name: str, title: str, track: Track, settings: Settings, first: Sequen
     title = f"Loading {settings.model} {title}; fastconv and safetensors + torch also convert to vllm"
     if not contenders:
         return Section(name, title, notes=track.notes)
-    return race(name, title, contenders, settings.effort(), track.notes)
+    return race(name, title, contenders, settings.effort(), track.notes, keep_going=name.startswith("gpu"))
 
 
 def warm_loads(settings: Settings) -> Section:
     system.preload(settings.model.files)
-    return _race("load", "from a warm cache", Track(settings, "cpu", cold=False), settings)
+    return _race("load", "from a warm cache", Track(settings), settings)
 
 
 def cold_loads(settings: Settings) -> Section:
     if not system.can_evict(settings.model.path):
         return Section("cold-load", "Loading from a cold cache", notes=["Not run: the model's folder is in memory."])
-    return _race("cold-load", "from a cold cache", Track(settings, "cpu", cold=True), settings)
+    return _race("cold-load", "from a cold cache", Track(settings, cold=True), settings)
 
 
 def gpu_loads(settings: Settings) -> Section:
     system.preload(settings.model.files)
-    track = Track(settings, f"cuda:{torch.cuda.current_device()}", cold=False)
+    track = Track(settings, on_gpu=True)
     pinned, size = torch.ones(min(settings.model.size, 256 << 20), dtype=torch.uint8).pin_memory(), settings.model.size
 
     def upload() -> Tensors:
         parts = (pinned[: size - start] for start in range(0, size, len(pinned)))
-        return {str(number): part.cuda(non_blocking=True) for number, part in enumerate(parts)}
+        return {str(number): part.to(settings.gpu, non_blocking=True) for number, part in enumerate(parts)}
 
     limit = track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
     return _race("gpu-load", f"onto {torch.cuda.get_device_name()} from a warm cache", track, settings, [limit])

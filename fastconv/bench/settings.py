@@ -58,7 +58,7 @@ class Settings:
     threads: int
     quick: bool = False
     full: bool = False
-    gpu: str = "cuda"
+    gpu: str = "cuda:0"
     experts: bool = False  # Whether the model that is made, for want of a source, has them.
 
     def effort(self, kernel: bool = False) -> Effort:

@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from fastconv.cli.convert import Json, Threads
 from fastconv.cli.terminal import say, say_json
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, SystemFailure, listed
 from fastconv.run.machine import thread_count
 
-_SECTIONS = "kernels, convert, experts, load, disk, cold-load, s3-load, start, gpu-kernels or gpu-load"
+_SECTIONS = "kernels, convert, experts, load, disk, cold-load, s3-load, start, gpu-kernels, gpu-calls or gpu-load"
 
 
 def bench(
@@ -52,3 +52,5 @@ def bench(
         say_json({"machine": machine, "no_gpu": suite.why_no_gpu(), "sections": list(map(asdict, sections))})
     if plot:
         chart.plot(sections, plot)
+    if failures := [failure for section in sections for failure in section.failures]:
+        raise SystemFailure(f"fastconv failed in {listed(failures)}")
