@@ -53,6 +53,7 @@ _JOBS = (
     Job("to meta, TP 2", _META, [Peer(_SCRIPT, "meta")]),
     Job("to rtp-llm", _RTP, [Peer(_SCRIPT, "rtp-llm")]),
     Job("to fp8", _FP8, [Peer(_SCRIPT, "fp8"), Peer("llmcompressor", "llmcompressor", "llmcompressor")]),
+    Job("to nvfp4", {"to": "hf", "quant": "nvfp4"}, [Peer("llmcompressor", "llmcompressor-nvfp4", "llmcompressor")]),
     Job("LoRA, to fp8", _FP8, [Peer(_SCRIPT, "fp8")], merges=True),
     Job("megatron to nanotron", {"to": "nanotron", "tp": 4}, origin={"to": "megatron", "tp": 2, "pp": 2}),
 )

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastconv import ops
 from fastconv.bench import plain
+from fastconv.bench.dequantizing import dequantizers
 from fastconv.bench.events import GpuTimer
 from fastconv.bench.models import random_weights
 from fastconv.bench.settings import Settings
@@ -22,6 +23,7 @@ from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
 from fastconv.io.dtypes import BF16
 from fastconv.planning.plan import Output
 from fastconv.quant.schemes import scheme_named
+from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.kernels import quantize_into
 
 Work = Callable[[], Any]
@@ -152,6 +154,7 @@ class _Race(NamedTuple):
     timer: Timer
     settings: Settings
     by_gpu_clock: bool = False
+    runner: TensorRunner | None = None  # With one, dequantizers race too.
 
     def _entries(self, x: Tensor, kernel: Kernel, answer: Any) -> _Entries:
         written = sum(tensor.nbytes for tensor in _listed(answer)) if self.by_gpu_clock else 0
@@ -163,14 +166,17 @@ class _Race(NamedTuple):
             entries = self._entries(x, kernel, kernel.torch())
             yield entries.entry(OURS, partial(kernel.ours, threads=threads), True, _same)
             yield from entries.peers(full, _same)
-        for scheme in ("fp8", "int8", "fp8-block", "int4", "nf4"):
+        for scheme in ("fp8", "int8", "fp8-block", "int4", "nf4", "nvfp4", "mxfp4", "mxfp8"):
             kernel = _quantizer(x, scheme)
             entries = self._entries(x, kernel, plain.quantize(x.cpu(), scheme))
             yield entries.entry(OURS, partial(kernel.ours, threads=threads), True, _same)
-            if self.by_gpu_clock:
+            if self.by_gpu_clock and scheme_named(scheme).statistic is None:  # Otherwise it takes two kernels.
                 yield entries.entry(f"{OURS}, kernel alone", partial(_launch_alone, x, scheme), True, _same)
             if scheme in ("fp8", "int8"):
                 yield from entries.peers(full, _nearly_same)
+        if self.runner is not None:
+            for name, ours, in_torch in dequantizers(x, self.runner):
+                yield self._entries(x, Kernel(name, ours, in_torch, ours), in_torch()).entry(OURS, ours, True, _same)
 
     def run(self, x: Tensor, tool: str, copy: Callable[[Tensor], object]) -> Section:
         """`copy`, which `tool` names, is the baseline."""
@@ -206,8 +212,9 @@ def cpu_kernels(settings: Settings) -> Section:
         time.sleep(0.005)  # torch's threads spin for a while after their work, on the cores that the next one needs.
         return timed(work)
 
-    with ThreadPoolExecutor(threads) as pool:
-        return _Race("kernels", f"Kernels on {threads} CPU threads", timer, settings).run(x, "memcpy", memcpy)
+    with ThreadPoolExecutor(threads) as pool, TensorRunner(x.device, threads, None) as runner:
+        contest = _Race("kernels", f"Kernels on {threads} CPU threads", timer, settings, runner=runner)
+        return contest.run(x, "memcpy", memcpy)
 
 
 def gpu_kernels(settings: Settings) -> Section:

@@ -93,10 +93,10 @@ def _to_hf(src: Path, dst: Path, adapter: Path | None = None, *, scheme: str | N
     save_file(result, dst / "model.safetensors")
 
 
-def _llmcompressor(src: Path, dst: Path) -> Work:
+def _llmcompressor(src: Path, dst: Path, *, preset: str) -> Work:
     ptq, spared = import_module("llmcompressor").model_free_ptq, ["lm_head", "model.embed_tokens"]
     workers = torch.get_num_threads()
-    return partial(ptq, str(src), str(dst), scheme="FP8_DYNAMIC", ignore=spared, max_workers=workers, device="cpu")
+    return partial(ptq, str(src), str(dst), scheme=preset, ignore=spared, max_workers=workers, device="cpu")
 
 
 def _peft(src: Path, dst: Path, adapter: Path) -> Work:
@@ -115,7 +115,8 @@ SCRIPTS: dict[str, Callable[..., Work]] = {
     "rtp-llm": partial(partial, _to_rtp_llm),
     "merge": partial(partial, _to_hf, scheme=None),
     "fp8": partial(partial, _to_hf, scheme="fp8"),
-    "llmcompressor": _llmcompressor,
+    "llmcompressor": partial(_llmcompressor, preset="FP8_DYNAMIC"),
+    "llmcompressor-nvfp4": partial(_llmcompressor, preset="NVFP4A16"),
     "peft": _peft,
 }
 

@@ -61,7 +61,7 @@ def convert(
     pp_layers: Annotated[str | None, Option(metavar="1,4,3", help="Uneven stages; or '[[1,2],[2,1]]'.")] = None,
     dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
     quant: Annotated[
-        str | None, Option(metavar="SCHEME", help="fp8, fp8-block, int8, int4, nf4 or nf4-double.")
+        str | None, Option(metavar="SCHEME", help="fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double.")
     ] = None,
     skip: Annotated[str | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
     lora: Annotated[str | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Collection, Mapping
 from math import prod
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, E8M0, FP32, INT32, UINT8, DType
-from fastconv.io.view import Deflated, File, Shape, Storage, View, dense_strides, dense_view
+from fastconv.io.view import Deflated, File, Memory, Shape, Storage, View, dense_strides, dense_view
 from fastconv.io.zips import Record, read_record
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, computed_view
 
@@ -77,9 +78,11 @@ def transposed(view: View) -> View:
 def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
     if isinstance(storage, Deflated):
         return read_record(Record(storage, 0, storage.size))[offset : offset + size]
-    if not isinstance(storage, File):
-        raise FastconvError("quantized weights can be joined only from files. Pass the checkpoint's folder.")
-    return read_record(Record(storage, offset, size))
+    if isinstance(storage, File):
+        return read_record(Record(storage, offset, size))
+    if isinstance(storage, Memory) and storage.gpu is None and offset + size <= storage.size:
+        return ctypes.string_at(storage.address + offset, size)
+    raise FastconvError("these quantized weights can be read only from files or from the CPU's memory.")
 
 
 def decoded(shape: Shape, decoding: Decoding) -> View:
@@ -138,8 +141,6 @@ class Module(NamedTuple):
         stored = self.view(suffix)
         size = prod(stored.shape) * stored.dtype.size
         view = self.dense(suffix, UINT8, min(size, _LARGEST_RECORD))
-        if not isinstance(view.storage, File | Deflated):
-            raise FastconvError(f"{self.name} is packed, and can be read only from a file. Pass its folder.")
         return stored_bytes(view.storage, view.offset, size)
 
     def floats(self, suffix: str, view: View) -> Output:
