@@ -31,6 +31,7 @@ class _Watched(NamedTuple):
 class Coverage:
     """Notes what is written into a model's parameters. vLLM calls a fused one loaded once any part of it is."""
 
+    @unwatched
     def __init__(self, model: Any) -> None:
         self._model = model
         plain = {name: tensor for name, tensor in model.named_parameters() if is_plain(tensor)}
@@ -42,6 +43,7 @@ class Coverage:
         if is_plain(tensor) and (regions := self._written.get(tensor.untyped_storage()._cdata)) is not None:
             regions.add(Region.of(tensor))
 
+    @unwatched
     def unfilled(self, loaded: Collection[str] | None, model_config: Any) -> list[str]:
         """`loaded` is what `load_weights` returned."""
         found = []

@@ -120,7 +120,8 @@ class _FunctionGuard(TorchFunctionMode):
         if type(tensor) not in _ORDINARY or tensor.requires_grad or has_other_modes:
             return function(*args)
         if function is _COPY:
-            if len(args) == 2 and type(args[1]) is LazyTensor and self._guard.put_off(tensor, args[1]):
+            is_lazy = len(args) == 2 and type(args[1]) is LazyTensor and not args[1].requires_grad
+            if is_lazy and self._guard.put_off(tensor, args[1]):
                 if not tensor.is_inference():
                     torch.autograd.graph.increment_version(tensor)
                 return tensor

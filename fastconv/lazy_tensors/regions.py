@@ -35,7 +35,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is just its storage's elements. A `DTensor` or a sparse one hides others."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_quantized)
 
 
 class Region(NamedTuple):

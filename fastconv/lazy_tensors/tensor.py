@@ -60,7 +60,8 @@ class LazyTensor(torch.Tensor):
     def become(self, plain: torch.Tensor) -> None:
         contents = Contents(self.contents.reader, self.contents.recipe, plain.device, plain.untyped_storage())
         storage = torch.empty(plain.untyped_storage().nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
-        torch.Tensor.data.__set__(self, _wrapped(Region.of(plain).on(storage), contents))  # type: ignore[attr-defined]
+        meta = _unreadable(Region.of(plain).on(storage))
+        torch.Tensor.data.__set__(self, _wrapped(meta, contents))  # type: ignore[attr-defined]
         self.contents = contents
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -78,7 +79,7 @@ class LazyTensor(torch.Tensor):
 
 
 def _forward(names: str, plain: Callable[[Contents, Region], torch.Tensor]) -> None:
-    """These methods go to the memory without an operator, so they are run on a plain tensor."""
+    """These methods do their work without an operator, so they are run on a plain tensor."""
 
     def forwarded(name: str) -> Callable[..., Any]:
         return lambda self, *args, **keywords: getattr(plain(self.contents, Region.of(self)), name)(*args, **keywords)
@@ -93,6 +94,7 @@ _forward(
     "__array__ __deepcopy__ __dlpack__ __reduce_ex__",
     Contents.to_share,
 )
+_forward("new new_tensor", lambda contents, region: torch.empty(0, dtype=region.dtype, device=contents.device))
 
 
 def lazy_tensor(reader: Reader, output: Output) -> LazyTensor:
@@ -108,7 +110,14 @@ def _new(contents: Contents, window: Window) -> LazyTensor:
 @lru_cache(maxsize=1024)
 def _meta_tensor(window: Window, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
-        return torch.empty_strided(window.shape, window.strides, dtype=dtype, device="meta")
+        return _unreadable(torch.empty_strided(window.shape, window.strides, dtype=dtype, device="meta"))
+
+
+def _unreadable(meta: torch.Tensor) -> torch.Tensor:
+    """Native code that asks for its address then raises, instead of following a null pointer."""
+    if hasattr(torch._C, "_set_throw_on_mutable_data_ptr"):
+        torch._C._set_throw_on_mutable_data_ptr(meta)
+    return meta
 
 
 def _wrapped(meta: torch.Tensor, contents: Contents) -> LazyTensor:

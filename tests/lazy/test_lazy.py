@@ -127,6 +127,7 @@ WAYS_TO_MEMORY = {
     "text": lambda t: torch.tensor([float(f"{value:.9e}") for value in t]),
     "storage": lambda t: torch.frombuffer(bytearray(t.untyped_storage().tolist()), dtype=t.dtype),
     "dlpack": lambda t: torch.from_dlpack(t).clone(),
+    "new": lambda t: t.new(t.tolist()),
     "deepcopy": copy.deepcopy,
     "save": saved_and_loaded,
     "native code": scripted,
@@ -141,6 +142,11 @@ def test_every_way_to_memory_finds_the_values(way, block, stored):
         of_lazy = WAYS_TO_MEMORY[way](weights[NORM])
     assert_same_bits(of_target, stored[NORM])
     assert_same_bits(of_lazy, stored[NORM])
+
+
+def test_native_code_that_takes_a_lazy_tensors_address_raises(block):
+    with block as weights, pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(weights[NORM])
 
 
 def test_memory_that_others_can_see_is_filled_at_once(block, stored, jobs):

@@ -33,7 +33,7 @@ WITHOUT_TABLE = {
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
     "gemma": {"head_dim": 32},
     "glm4": {"head_dim": 32},
-    "gpt2": ONE_TO_ONE,
+    "gpt2": {"activation_function": "gelu", **ONE_TO_ONE},
     "gpt_neox": ONE_TO_ONE,
     "granitemoe": EXPERTS,
     "mamba2": {"num_heads": 8, "head_dim": 32, "n_groups": 2, "state_size": 16},
@@ -127,6 +127,9 @@ def errors(request, tmp_path_factory):
 
     def work(rank):
         import_module("fastconv.integrations.vllm_loading").load_by_table = lambda *_: "this is a test."
+        # Block FP8 is built only for a CPU that has its kernel, which is not run here.
+        torch.cpu._is_amx_tile_supported = lambda: True
+        import_module("vllm._custom_ops")._supports_cpu_fp8_w8a16 = True
         for case, (default, *others) in jobs.items():
             try:
                 check(case, default, others)
