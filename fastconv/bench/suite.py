@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fastconv.bench import conversions, kernels, loads, remote, system
+from fastconv.bench import conversions, kernels, lazy_loads, loads, remote, system
 from fastconv.bench.settings import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
@@ -25,13 +25,15 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "convert": conversions.warm_conversions,
     "experts": conversions.expert_conversions,
     "load": loads.warm_loads,
+    "lazy": lazy_loads.warm_lazy_loads,
     "gpu-load": loads.gpu_loads,
     "disk": conversions.cold_conversions,
     "cold-load": loads.cold_loads,
+    "cold-lazy": lazy_loads.cold_lazy_loads,
     "s3-load": remote.s3_loads,
     "start": start_up,
 }
-_COLD = ("disk", "cold-load", "s3-load")  # They wait for a disk or a server, which may take minutes.
+_COLD = ("disk", "cold-load", "cold-lazy", "s3-load")  # They wait for a disk or a server, which may take minutes.
 
 
 def why_no_gpu() -> str | None:

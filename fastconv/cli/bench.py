@@ -13,7 +13,10 @@ from fastconv.cli.terminal import say, say_json
 from fastconv.errors import FastconvError, SystemFailure, listed
 from fastconv.run.machine import thread_count
 
-_SECTIONS = "kernels, convert, experts, load, disk, cold-load, s3-load, start, gpu-kernels, gpu-calls or gpu-load"
+_SECTIONS = (
+    "kernels, convert, experts, load, lazy, disk, cold-load, cold-lazy, s3-load, start, gpu-kernels, gpu-calls or "
+    "gpu-load"
+)
 
 
 def bench(
