@@ -14,12 +14,11 @@ import pytest
 import fastconv
 from fastconv.quant.schemes import SCHEMES
 from tests.consumers.vllm_oracle import ranks
+from tests.consumers.vllm_oracle.building import dtypes, utils
 from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, tiny_model
 from tests.support.models import write_with_transformers
 
 LAYERS = "vllm.model_executor.layers"
-utils = import_module("vllm.model_executor.model_loader.utils")
-dtypes = import_module("vllm.utils.torch_utils")
 linear = import_module(f"{LAYERS}.linear")
 fp8 = import_module(f"{LAYERS}.quantization.fp8")
 compressed = import_module(f"{LAYERS}.quantization.compressed_tensors.compressed_tensors")
