@@ -11,8 +11,8 @@ from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Notes
 from fastconv.io.dtypes import BF16, CASTABLE, DType
 from fastconv.pipeline import module_lists
-from fastconv.pipeline.loader_limits import is_packed, limits, needs_experts_apart
-from fastconv.pipeline.module_lists import BITSANDBYTES, COMPRESSED_TENSORS, PLAIN_IN_VLLM
+from fastconv.pipeline.loader_limits import is_packed, limits, needs_experts_apart, plain_in_vllm
+from fastconv.pipeline.module_lists import BITSANDBYTES, COMPRESSED_TENSORS
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
@@ -61,17 +61,18 @@ class Choice:
     """By Hugging Face's modules, whatever the target.
 
     tensors: The logical tensors to quantize.
-    keys: The same, as stored.
+    keys: The same, as `table` stores them.
     groups: Those weights again, together with any that a server fuses them with.
     """
 
     def __init__(self, weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> None:
         model = weights.model
-        table = model.spellings[0] if model.spellings else model.table
+        self.table = table = model.spellings[0] if model.spellings else model.table
         self.model, self.scheme, self.skip = model, scheme, skip
         self.method = method_of(scheme)
         self.packed = is_packed(scheme.config(BF16, []))
         self.structure = structure_of(model, notes.warnings, table=table)
+        self.plain_in_vllm = plain_in_vllm(model.config)
         self.shared = {*self.structure.ties, *self.structure.ties.values()}
 
         composer = Composer(weights, table, model.unsharded, None)
@@ -103,7 +104,7 @@ class Choice:
     def caveats(self, dtype: DType) -> list[str]:
         """Warnings for a folder, which may be meant for transformers."""
         found = limits(self.model, self.structure, self.keys, self.config(dtype), dtype) if self.keys else ()
-        return [f"transformers 5 cannot load this model as {self.scheme.name}: {limit}." for limit in found]
+        return [f"transformers 5 fails on this model as {self.scheme.name}, or misreads it: {why}." for why in found]
 
     def _why_left_alone(self, output: Output) -> str | None:
         key, structure = output.key, self.structure
@@ -119,7 +120,7 @@ class Choice:
             return "matched by --skip"
         if key in self.shared:
             return "shared by several layers"
-        if key in structure.fp32 or module.endswith(PLAIN_IN_VLLM):
+        if key in structure.fp32 or self.plain_in_vllm.search(module):
             return "a layer that loaders keep in full precision"
         if kind is Kind.EXPERT:
             stacked_on_load = not needs_experts_apart(self.model, self.method)

@@ -1,4 +1,4 @@
-"""Sound quantized checkpoints that transformers 5 is known not to load. `make test-zoo` finds these."""
+"""What transformers 5 and vLLM are known not to take quantized. `make test-zoo` and `make test-vllm` find these."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 from fastconv.errors import listed
 from fastconv.io.dtypes import BF16, DType
 from fastconv.pipeline.module_lists import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
-from fastconv.planning.model import Model
+from fastconv.planning.model import Config, Model
 from fastconv.structure import Kind, Structure, module_of
 
 # Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
 _EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
+# By the type of a vision tower, what vLLM quantizes only if the tower's widths are multiples of 64.
+_PLAIN_UNLESS_64 = {"siglip_vision_model": r"vision.*\.mlp\.fc[12]$", "gemma4_vision": r"vision_tower\."}
 # Formats of compressed-tensors.
 _FP8 = "float-quantized"
 _STACKABLE = (_FP8, "pack-quantized", "mxfp4-pack-quantized")
@@ -24,6 +26,20 @@ def needs_experts_apart(model: Model, method: object) -> bool:
     return method in _EXPERTS_APART.get(str(model.text_config.get("model_type")), ())
 
 
+def plain_in_vllm(config: Config) -> re.Pattern[str]:
+    """Finds the model's linear layers that vLLM builds unquantized, whatever the quantization_config says."""
+    patterns = [r"\.(eh_proj|weights_proj)$"]
+    model_type, vision = config.get("model_type"), config.get("vision_config")
+    if model_type == "llama4":
+        patterns.append(r"^vision_model\.")
+    if isinstance(vision, dict):
+        tower = "siglip_vision_model" if model_type == "gemma3" else str(vision.get("model_type"))
+        widths = [vision.get(name) for name in ("hidden_size", "intermediate_size")]
+        if tower in _PLAIN_UNLESS_64 and any(isinstance(width, int) and width % 64 for width in widths):
+            patterns.append(_PLAIN_UNLESS_64[tower])
+    return re.compile("|".join(patterns))
+
+
 def is_packed(config: dict[str, Any]) -> bool:
     """Whether a quantized layer has a `weight_packed` instead of a `weight`."""
     return "pack" in config.get("format", "")
@@ -32,7 +48,7 @@ def is_packed(config: dict[str, Any]) -> bool:
 def limits(
     model: Model, structure: Structure, quantized: Collection[str], config: dict[str, Any], dtype: DType
 ) -> Iterator[str]:
-    """For each obstacle, what it is and a way around it."""
+    """For each obstacle, why transformers fails on these weights and a way around it."""
     method, layout = config["quant_method"], config.get("format")
     plain = {key: kind for key, kind in structure.kinds.items() if key not in quantized}
     if needs_experts_apart(model, method):

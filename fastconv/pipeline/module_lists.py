@@ -19,7 +19,6 @@ from fastconv.structure.names import experts_of, in_block
 
 COMPRESSED_TENSORS, BLOCK_FP8, BITSANDBYTES = "compressed-tensors", "fp8", "bitsandbytes"
 LIST_FIELDS = {COMPRESSED_TENSORS: "ignore", BLOCK_FP8: "modules_to_not_convert", BITSANDBYTES: "llm_int8_skip_modules"}
-PLAIN_IN_VLLM = ("eh_proj", "weights_proj")  # Linear layers that it never quantizes.
 
 _OUTSIDE_BLOCKS = r"(?!(.*\.)?[0-9]+\.).*"
 _PLAIN_NAME = re.compile(r"[\w.-]*")

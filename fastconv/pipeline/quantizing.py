@@ -147,7 +147,7 @@ def _check_layout(choice: Choice, composer: Composer, rank_map: RankMap, tensor:
     scheme, (slot, output, held) = choice.scheme, tensor
     if scheme.statistic == "largest":
         _check_one_group(choice, composer, tensor)
-    if rank_map.layout.tp == 1 and slot.row in rank_map.model.table.rows:
+    if rank_map.layout.tp == 1 and slot.row in choice.table.rows:
         return
     columns = output.shape[-1]
     *inner, last = volumes = composer.volumes(rank_map, slot)
