@@ -41,6 +41,7 @@ class Runner(ExitStack):
         self.sources = self.enter_context(Sources())
         self.workers = machine.workers(lender)
         self.callback(self.workers.release)
+        self._factors: dict[Normalized, bytes] = {}
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
         return job.add_memory(memory.address, memory.size, memory.gpu is not None)
