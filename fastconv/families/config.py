@@ -116,7 +116,7 @@ def with_rope_default(scaling: Mapping[str, Any]) -> Callable[[Config, float], C
 
 def rope_scaling(config: Config) -> dict[str, Any] | None:
     """The scaling's own settings with its `rope_type`, or None. The config must have both spellings."""
-    rope = config.get("rope_parameters") or {"rope_type": "default"}
+    rope: Config = config.get("rope_parameters") or {"rope_type": "default"}
     rope = rope.get("full_attention", rope)  # Where kinds of layer have a rope each, only this one is scaled.
     if rope["rope_type"] == "default":
         return None

@@ -11,9 +11,11 @@ from fastconv.families.config import flag_field, number_field, with_rope_default
 from fastconv.families.decoder import decoder
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, linear
 
 _ALTERNATING = "([expert_ffn] (gate: 1 | up: 1))"
+# vLLM does not repeat this family's KV heads, so it cannot have more ranks than those.
+_WHOLE_HEADS = "(q: [head] channel | k: [kv_head] channel | v: [kv_head] channel)"
 _ROUTED = f"{EXPERTS}.routed_experts"
 
 _SINKS = Row(f"{ATTENTION}.sinks", "sinks", "[head]")
@@ -33,6 +35,7 @@ _STORED = Dialect(
 )  # fmt: skip
 _VLLM = Dialect(
     rows=(
+        *linear(f"{ATTENTION}.qkv_proj", "*", _WHOLE_HEADS, "dim"),
         _SINKS,
         _ROUTER_BIAS,
         Row(f"{_ROUTED}.w13_weight", "expert_*.weight",  f"expert {_ALTERNATING} dim"),

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
+from fastconv.io.location import Location
 from fastconv.planning.binding import Shard
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
@@ -78,8 +78,8 @@ class Source:
     config: From --config or the record. Without it, the format must find its own.
     """
 
-    folder: Path
-    file: Path | None
+    folder: Location
+    file: Location | None
     options: Options
     config: Config | None
     notes: Notes
@@ -157,7 +157,7 @@ class Format(ABC):
     owns_config = False  # Whether its config file beats the record.
 
     @abstractmethod
-    def recognizes(self, folder: Path, file: Path | None) -> bool: ...
+    def recognizes(self, folder: Location, file: Location | None) -> bool: ...
 
     @abstractmethod
     def open(self, source: Source) -> Checkpoint: ...
@@ -214,7 +214,7 @@ class Format(ABC):
         """What `Checkpoint.settings` say of the model, and what they would say if written for `target`."""
         return {}, {}
 
-    def model_folder(self, folder: Path) -> Path:
+    def model_folder(self, folder: Location) -> Location:
         """The folder that holds the model, when `folder` holds more than that."""
         return folder
 

@@ -40,20 +40,20 @@ class Opened:
     adapters: The folders of the PEFT adapters that are merged into `weights`.
     """
 
-    folder: Path | None
+    folder: Location | None
     format: Format
     layout: Layout
     weights: Weights
     notes: Notes
     packing: Packing | None
-    root: Path | None = None
+    root: Location | None = None
     edits: Mapping[str, Edit] = field(default_factory=dict)
     adapters: Sequence[Location] = ()
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
 
     @property
-    def files(self) -> set[Path]:
+    def files(self) -> set[Location]:
         """Those that hold tensors."""
         tensors = (stored for shard in self.shards for stored in shard.tensors.values())
         storages = {view.storage for stored in tensors for _, view in stored.chunks}
@@ -61,7 +61,7 @@ class Opened:
 
 
 def open_checkpoint(
-    path: Path,
+    path: Location,
     format_name: str | None,
     config: Config | Path | None,
     options: Options,

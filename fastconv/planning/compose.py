@@ -8,6 +8,7 @@ from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP16, FP32, DType
 from fastconv.io.view import dense_strides
 from fastconv.planning.binding import Weights, generated
+from fastconv.planning.interleaving import interleaved
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, TensorId
 from fastconv.planning.pattern import ZEROS
@@ -73,7 +74,7 @@ class Composer:
         for stack in stacks:
             if stack.placed.part != ZEROS:
                 more, found = self._copies(rank_map, slot, stack)
-                copies += more
+                copies = interleaved(copies, more) or copies + more
                 dtypes |= found
         if not dtypes:  # A rank that holds only padding.
             dtypes = {tensor.dtype for tensor in self.weights.tensors.of_part(self._untied(slot.row.part)).values()}

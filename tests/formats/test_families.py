@@ -128,6 +128,12 @@ def test_qwen2_5_vl_is_read_with_the_flat_config_of_its_releases(tmp_path):
     assert read_json(tmp_path / "out/config.json")["rope_scaling"] == flat["rope_scaling"]
 
 
+@pytest.mark.parametrize(("to", "key"), [("hf", "gate_up_proj"), ("vllm", "w13_weight")])
+def test_alternating_gate_and_up_channels_take_one_copy_for_each_expert(to, key):
+    (file,) = fastconv.plan(CASES / "gpt-oss/hf", to).tensor_files
+    assert [len(output.copies) for output in file.outputs if output.key.endswith(key)] == [6, 6]
+
+
 def test_a_tower_is_on_the_first_stage_only(tmp_path):
     fastconv.convert(CASES / "qwen3-5/hf", tmp_path, "vllm", pp=2)
     first, last = (load_file(path) for path in sorted(tmp_path.glob("*.safetensors")))
@@ -211,6 +217,7 @@ def test_a_checkpoint_that_its_table_does_not_fit_goes_only_to_hf(tensors, field
         ("deepseek-v3", {}, "vllm", {"tp": 4, "options": {"enable_expert_parallel": True}}, "expert axis"),
         ("gemma2", {}, "vllm", {"options": {"enable_expert_parallel": True}}, "no experts"),
         ("gemma2", {}, "meta", {}, "scaled_embedding"),
+        ("gpt-oss", {}, "vllm", {"tp": 4}, "these would work: 1, 2."),
         ("qwen3-next", {}, "vllm", {"tp": 4}, "these would work: 1, 2"),
     ],
 )
