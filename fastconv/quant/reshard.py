@@ -104,10 +104,23 @@ def _check_repeats(copies: Sequence[Copy], repeated: Sequence[Copy]) -> None:
 
 
 def _is_whole(output: Output, source: Packed) -> bool:
-    if len(output.copies) > 1 or output.shape != source.form.shape:
+    if output.shape != source.form.shape:
         return False
+    if len(output.copies) > 1:  # A tensor that interleaves several parts has a copy for each.
+        return len(output.shape) == 2 and all(copy.storage is source and _stays(copy, source) for copy in output.copies)
     whole = Output.of(output.key, source.view()).copies[0]
     return _steps(whole.axes) == _steps(output.copies[0].axes)
+
+
+def _stays(copy: Copy, source: Packed) -> bool:
+    """Whether each weight keeps its row and column."""
+
+    def index(offset: int) -> int:
+        row, across = divmod(offset, Computed.PITCH)
+        return row * source.form.shape[1] + across // source.form.dtype.size
+
+    moves = [(copy.source, copy.target), *((step, to) for count, step, to in copy.axes if count > 1)]
+    return all(index(offset) == target for offset, target in moves)
 
 
 def _steps(axes: Axes) -> list[tuple[int, int, int]]:

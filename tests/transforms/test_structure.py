@@ -12,7 +12,7 @@ from fastconv.pipeline.module_lists import mismatches
 from fastconv.pipeline.reading import open_checkpoint
 from fastconv.structure import Kind, structure_of
 from fastconv.structure.names import in_block
-from tests.support.checkpoints import edit_json, read_hf, read_json
+from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
 from tests.support.families import NEWER_FAMILIES, tiny_model
 from tests.support.models import save_hf, write_llama, write_with_transformers
@@ -158,3 +158,11 @@ def test_a_module_on_the_wrong_side_of_the_list_is_found(scheme, field, module, 
     toggled = others if module in settings(out)[field] else [*others, module]
     edit_json(out / "config.json", quantization_config=settings(out) | {field: toggled})
     assert module in mismatches(open_checkpoint(out, None, None, {}, None))[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "llama4_text", "gpt_oss", "gemma3"])
+def test_a_quantized_model_verifies_and_is_copied_as_it_is(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path / "hf")
+    fastconv.convert(tmp_path / "hf", tmp_path / "int8", "hf", quant="int8", skip=r"layers\.2", verify=True)
+    fastconv.convert(tmp_path / "int8", tmp_path / "copy", "hf")
+    assert_same_tensors(read_hf(tmp_path / "copy"), read_hf(tmp_path / "int8"))
