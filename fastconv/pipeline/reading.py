@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from fastconv.errors import FastconvError
@@ -52,7 +53,7 @@ class Opened:
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
 
-    @property
+    @cached_property
     def files(self) -> set[Location]:
         """Those that hold tensors."""
         tensors = (stored for shard in self.shards for stored in shard.tensors.values())

@@ -5,14 +5,20 @@ from __future__ import annotations
 import errno
 import os
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.io.remote.path import local_file
+from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.view import Deflated, File
 from fastconv.io.zips import inflate
+
+# A request to object storage waits tens of milliseconds for its first byte.
+_GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
+_REQUEST_BYTES = 8 << 20
+_IN_FLIGHT = 16
 
 
 class Sources(ExitStack):
@@ -27,12 +33,25 @@ class Sources(ExitStack):
         file, _ = self.file_of(storage)
         local = local_file(file.absolute)
         if local is None:
-            raise FastconvError(f"{file.path}: only its headers can be read in place. Download it first.")
+            assert isinstance(file.path, RemotePath)
+            read = partial(self._fetch, file.path)
+            return job.add_remote(read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=_IN_FLIGHT)
         if local is not file.absolute:
             file = File.at(local)
         return job.add_source(
             os.fsencode(local), file.size, device=file.device, inode=file.inode, may_bypass_cache=may_bypass_cache
         )
+
+    @staticmethod
+    def _fetch(path: RemotePath, ranges: list[tuple[int, memoryview]]) -> None:
+        """Returns, or raises, only once no request writes to its view any more."""
+        if len(ranges) == 1:
+            path.read_into(*ranges[0])
+            return
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import.
+
+        with ThreadPoolExecutor(_IN_FLIGHT) as pool:
+            list(pool.map(lambda wanted: path.read_into(*wanted), ranges))
 
     def file_of(self, storage: File | Deflated) -> tuple[File, int]:
         """The file that holds a storage's plain bytes, and where in it they begin."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fastconv.errors import FastconvError
 from fastconv.io import distcp
 from fastconv.io.location import Location
+from fastconv.io.remote.path import local_file
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.view import File
 from fastconv.io.zips import failing_records
@@ -29,16 +31,16 @@ def _files(weights: Weights) -> list[File]:
 def check_offsets(weights: Weights, reader: PlainReader) -> None:
     """The safetensors library must find each tensor where fastconv's own parser does."""
     for file in _files(weights):
-        if file.path.suffix == ".safetensors":
+        if file.path.suffix == ".safetensors" and (local := local_file(file.absolute)):  # It cannot read a URL.
             try:
-                _compare_with_library(file, reader)
+                _compare_with_library(file, local, reader)
             except SafetensorError as error:
                 raise FastconvError(f"{file.path}: the safetensors library refuses it: {error}") from None
 
 
-def _compare_with_library(file: File, reader: PlainReader) -> None:
+def _compare_with_library(file: File, local: Path, reader: PlainReader) -> None:
     views, _ = read_safetensors(file)
-    with safe_open(file.path, "pt") as library:
+    with safe_open(local, "pt") as library:
         for key, view in views.items():
             if view.dtype.bits == 6:  # torch has no such type.
                 continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise, product
 from math import prod
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, DType
+from fastconv.io.remote.path import local_file
 from fastconv.io.view import Computed, Deflated, File, Shape, View
 from fastconv.planning.plan import Copy, Dequantized, Gathered, Merged, Output
 from fastconv.run.jobs import Runner
@@ -21,6 +21,7 @@ from fastconv.verify import merged, quantized
 Boxes = Callable[[Shape], Iterable[tuple[Shape, Shape]]]
 
 TILE_ELEMENTS = 1 << 21
+_REMOTE_BYTES = 8 << 20
 _SLACK_BYTES = 1 << 16  # Worth reading in vain to save further reads.
 
 
@@ -133,12 +134,20 @@ class PlainReader:
         else:
             assert isinstance(view.storage, File | Deflated)
             file, start = self._runner.sources.file_of(view.storage)
-            with file.path.open("rb", buffering=0) as stream:
-                for run, offset in enumerate(offsets):
-                    if os.preadv(stream.fileno(), [data[run * size : (run + 1) * size]], start + offset) != size:
-                        raise FastconvError(f"{file.path}: it was cut short while it was being read.")
+            _read_runs(file, [start + offset for offset in offsets], size, data)
         flat = torch.frombuffer(data, dtype=torch_dtype(view.dtype))
         return flat.as_strided(view.shape, [stride // view.dtype.size for stride in view.strides])
+
+
+def _read_runs(file: File, offsets: Sequence[int], size: int, data: memoryview) -> None:
+    local = local_file(file.absolute)
+    # A request for each run would take far longer than fetching what lies between them.
+    buffering = 0 if local else min(offsets[-1] - offsets[0] + size, _REMOTE_BYTES)
+    with (local or file.path).open("rb", buffering) as stream:
+        for run, offset in enumerate(offsets):
+            stream.seek(offset)
+            if stream.readinto(data[run * size : (run + 1) * size]) != size:  # type: ignore[attr-defined]
+                raise FastconvError(f"{file.path}: it was cut short while it was being read.")
 
 
 class ToleranceReader(PlainReader):

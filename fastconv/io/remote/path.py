@@ -128,7 +128,7 @@ class RemotePath:
         size = self._existing().size
         if (local := self.local_copy(fetch=False)) is not None:
             return local.open(mode, buffering)
-        return io.BufferedReader(_Ranges(self, size), _BUFFER_BYTES if buffering else 1)
+        return io.BufferedReader(_Ranges(self, size), buffering if buffering > 1 else _BUFFER_BYTES)
 
     def read_bytes(self) -> bytes:
         size = self._existing().size

@@ -1,0 +1,152 @@
+"""Sources in S3, from a real server that is made to fail."""
+
+import itertools
+import json
+import os
+import socket
+
+import pytest
+
+import fastconv
+from tests.support.checkpoints import DATA, assert_same_tensors, contents, read_hf
+from tests.support.command import run
+from tests.support.models import write_llama
+from tests.support.servers import KEY, S3, SECRET
+
+LARGE = {"hidden_size": 512, "intermediate_size": 2048, "num_key_value_heads": 4, "vocab_size": 4096}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with S3().running() as running:
+        yield running
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    server.reset()
+    for name, value in server.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("fastconv.io.remote.store.RETRY_DELAYS", (0,) * 4)
+    return server
+
+
+@pytest.fixture
+def model(s3, tmp_path):
+    tensors = write_llama(tmp_path / "source", **LARGE)
+    return s3.upload(tmp_path / "source", tmp_path.name), tensors
+
+
+def is_weights(request):
+    return request.path.endswith(".safetensors") and request.range and request.range.ranges[0][0] > 0
+
+
+@pytest.mark.parametrize(
+    ("to", "layout"),
+    [
+        ("hf", {"max_shard_size": "20KB"}),
+        ("meta", {"tp": 2}),
+        ("mistral", {}),
+        ("nanotron", {"tp": 2}),
+        ("megatron", {"tp": 2, "pp": 2}),
+        ("megatron-dist", {"tp": 2}),
+        ("rtp-llm", {"tp": 2}),
+        ("torchtune", {}),
+        ("vllm", {"tp": 2}),
+    ],
+)
+def test_every_format_is_read_in_place(s3, to, layout, tmp_path):
+    tensors = write_llama(tmp_path / "source")
+    (tmp_path / "source/tokenizer.json").write_text("{}")
+    fastconv.convert(tmp_path / "source", tmp_path / "stored", to, **layout, sync=False)
+
+    report = fastconv.convert(s3.upload(tmp_path / "stored", f"runs/{to}"), tmp_path / "out", "hf", verify=True)
+
+    assert (report.source_format, report.warnings) == (to, [])
+    assert_same_tensors(read_hf(tmp_path / "out"), tensors)
+    assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
+
+
+def test_a_quantized_source_gives_what_it_gives_from_disk(s3, tmp_path):
+    fastconv.convert(DATA / "quant-qwen2-tied/hf", tmp_path / "fp8", "hf", quant="fp8")
+    url = s3.upload(tmp_path / "fp8", "fp8")
+    assert_same_tensors(fastconv.load(url, dtype="bf16"), fastconv.load(tmp_path / "fp8", dtype="bf16"))
+
+
+def test_a_plan_fetches_only_headers(s3, model):
+    fastconv.plan(model[0], "vllm", tp=2)
+    assert s3.bytes_of(".safetensors") < 0.05 * sum(tensor.nbytes for tensor in model[1].values())
+
+
+def test_a_rank_fetches_about_its_share_in_few_requests(s3, model, tmp_path):
+    rank = {"to": "vllm", "tp": 4, "tp_rank": 1}
+    assert_same_tensors(fastconv.load(model[0], **rank), fastconv.load(tmp_path / "source", **rank))
+    assert s3.bytes_of(".safetensors") < 0.55 * sum(tensor.nbytes for tensor in model[1].values())
+    assert len(s3.sent) < 2 * len(model[1])
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, "cut", "slow"])
+def test_passing_failures_are_retried(s3, model, fault):
+    seen = set()
+
+    def first_time(request):
+        key = request.url, str(request.range)
+        return None if key in seen else seen.add(key) or fault
+
+    s3.fault = first_time
+    assert_same_tensors(fastconv.load(model[0]), model[1])
+
+
+def test_an_object_that_is_replaced_meanwhile_is_an_error(s3, model, tmp_path):
+    write_llama(tmp_path / "other", seed=1, **LARGE)
+    turn = itertools.count()
+
+    def replace_once(request):
+        if is_weights(request) and next(turn) == 0:
+            s3.upload(tmp_path / "other", tmp_path.name)
+
+    s3.fault = replace_once
+    with pytest.raises(fastconv.FastconvError, match=r"model\.safetensors: it changed while it was being read"):
+        fastconv.convert(model[0], tmp_path / "out", "meta")
+    assert not (tmp_path / "out").exists()
+
+
+def test_missing_denied_and_unreachable_are_told_apart_and_show_no_key(s3, model, monkeypatch):
+    def message(url):
+        with pytest.raises(fastconv.FastconvError) as caught:
+            fastconv.load(url)
+        assert caught.value.__cause__ is None and KEY not in str(caught.value) and SECRET not in str(caught.value)
+        return caught.value.exit_status, str(caught.value)
+
+    assert message("s3://models/absent") == (2, "s3://models/absent: it does not exist. Check the spelling.")
+    assert "does not exist" in message("s3://absent/model")[1]
+    assert "usual variables" in message(f"s3://{KEY}:{SECRET}@models/model")[1]
+    s3.fault = lambda request: 403
+    assert "access is denied" in message(model[0])[1]
+    s3.fault = lambda request: 403 if is_weights(request) else None
+    assert "model.safetensors: access is denied" in message(model[0])[1]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        status, text = message(model[0])
+    assert status == 3 and "unreachable" in text
+
+
+def test_the_commands_take_a_url_and_store_no_key(s3, model, tmp_path):
+    url = model[0]
+    assert json.loads(run("inspect", url, "--json").stdout)["family"] == "llama"
+    assert run("stub", url, tmp_path / "stub").returncode == 0
+    assert run("convert", f"{url}/model.safetensors", tmp_path / "out", "--to", "meta").returncode == 0
+    assert run("verify", url, tmp_path / "out").returncode == 0
+
+    assert json.loads((tmp_path / "stub/fastconv-source.json").read_text())["src"] == url
+    written = [*contents(tmp_path / "stub").values(), (tmp_path / "out/fastconv.json").read_bytes()]
+    assert not any(KEY.encode() in data or SECRET.encode() in data for data in written)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", "https://example.invalid/model"])
+def test_a_url_is_refused_as_the_destination(url, tmp_path):
+    done = run("convert", DATA / "llama-meta1/hf", url, "--to", "hf", cwd=tmp_path)
+    assert done.returncode == 2 and "only to a local folder" in done.stderr
+    assert not os.listdir(tmp_path)
