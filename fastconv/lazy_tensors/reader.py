@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastconv import _native
 from fastconv.api import log
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
 from fastconv.io.dtypes import CASTABLE, FP32
@@ -19,6 +20,7 @@ from fastconv.run.to_tensors.tensors import torch_dtype
 
 _CASTABLE = {torch_dtype(dtype): dtype for dtype in CASTABLE}
 _CPU = torch.device("cpu")
+_HUGE_PAGE = 2 << 20
 
 
 class Recipe(NamedTuple):
@@ -120,6 +122,7 @@ class Reader:
                 left.append((recipe, target))
             else:
                 native.append((output, target))
+                _prefer_huge_pages(target)
         try:
             if native:
                 runner.fill(native, None if self.closed else lambda done: self._progress(self._done + done))
@@ -151,3 +154,9 @@ class Reader:
             self._last_products = {}
             self._last_products = dict(zip((product.key for product in products), runner.make(products), strict=True))
         return self._last_products[output.key]
+
+
+def _prefer_huge_pages(target: torch.Tensor) -> None:
+    """A new parameter has no pages yet, and getting them one at a time takes as long as the copy itself."""
+    if target.nbytes >= _HUGE_PAGE and target.is_cpu and target.is_contiguous():
+        _native.prefer_huge_pages((target.data_ptr(), target.nbytes))
