@@ -25,7 +25,7 @@ _SAMPLE_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate
 
 def register(
     name: str,
-    tables: _Tables | None = None,
+    tables: _Tables,
     *,
     model_types: Sequence[str] = (),
     settings: Mapping[str, str | Sequence[str]] | None = None,
@@ -56,11 +56,11 @@ def register(
     try:
         types = (model_types,) if isinstance(model_types, str) else tuple(model_types)
         if blocks is None and defaults is None:
-            family = _measured(name, types, tables or {}, dict(settings or {}), dict(sizes or {}), dict(optional or {}))
+            family = _measured(name, types, tables, dict(settings or {}), dict(sizes or {}), dict(optional or {}))
         elif blocks is None or settings or sizes or optional:
             raise FastconvError("give either blocks and defaults, or whole tables with settings, sizes and optional.")
         else:
-            family = _language_model(name, types or (name,), tables or {}, blocks, dict(defaults or {}))
+            family = _language_model(name, types or (name,), tables, blocks, dict(defaults or {}))
         namesake = next((other for other in FAMILIES if other.name == name), None)
         # A package may be registered twice: by its user, and through its entry point.
         if namesake is not None and repr(namesake) != repr(family):
