@@ -8,7 +8,7 @@ CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/em
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm test-zoo test-serve lint format bench setup clean
+.PHONY: demo test test-fast test-vllm test-llama test-zoo test-serve lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -35,6 +35,10 @@ test-zoo: setup
 # A real server: whichever `vllm` is on PATH, which needs fastconv installed beside it.
 test-serve: setup
 	$(BIN)/python -m pytest -q tests/consumers/check_serve.py
+
+# The real llama.cpp, whose programs must be on PATH. docs/gguf.md says how to get them.
+test-llama: setup
+	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_llama.py
 
 lint: setup
 	$(BIN)/ruff check .

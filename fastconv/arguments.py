@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats import format_named
-from fastconv.formats.base import Compare
+from fastconv.formats import FORMATS, format_named
+from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
 from fastconv.io.location import Location
 from fastconv.lora.folders import base_of, holds_adapter, is_adapter
@@ -86,6 +86,8 @@ def make_request(
     tokenizer: StrPath | None = None,
 ) -> Request:
     format = format_named(to, "--to")
+    if quant is not None:
+        _check_mix(format, quant)
     if skip is not None and quant is None:
         raise FastconvError("--skip chooses what is not quantized, so it needs --quant.")
     try:
@@ -97,7 +99,17 @@ def make_request(
         *format.requested(layout, format.parsed_options(options or {}, reading=False)),
         None if dtype is None else castable(dtype),
         None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
-        None if quant is None else scheme_named(quant),
+        None if quant is None or format.mixes else scheme_named(quant),
         skip,
+        mix=quant if format.mixes else None,
         tokenizer=None if tokenizer is None else tokenizer_folder(tokenizer),
     )
+
+
+def _check_mix(format: Format, quant: str) -> None:
+    if quant in format.mixes:
+        return
+    if format.mixes:
+        raise FastconvError(f"--quant {quant}: for {format.name}, choose from {', '.join(format.mixes)}.")
+    if owner := next((other for other in FORMATS if quant in other.mixes), None):
+        raise FastconvError(f"--quant {quant}: {format.name} has no such scheme. It needs --to {owner.name}.")

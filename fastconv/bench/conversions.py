@@ -28,7 +28,7 @@ from fastconv.verify.staged import Mismatch, check_staged
 from fastconv.verify.torch_executor import one_band, tiles
 
 COMMAND = (sys.executable, "-m", "fastconv")
-_SHARED_MEMORY = Path("/dev/shm")
+SHARED_MEMORY = Path("/dev/shm")
 
 
 class Peer(NamedTuple):
@@ -88,15 +88,15 @@ def _agree(a: Tensors, b: Tensors, exactly: bool) -> bool:
     return a.keys() == b.keys() and all((same_bits if exactly else close)(a[key], b[key]) for key in a)
 
 
-class _Track:
+class Track:
     """Runs commands that write to one place, from a warm or a cold cache."""
 
     def __init__(self, settings: Settings, folder: Path, cold: bool) -> None:
-        self._settings, self._out, self._cold = settings, folder / "out", cold
+        self._settings, self.out, self._cold = settings, folder / "out", cold
         self.notes: list[str] = []
 
     def _run(self, source: Model, command: Sequence[object]) -> Sample:
-        shutil.rmtree(self._out, ignore_errors=True)
+        shutil.rmtree(self.out, ignore_errors=True)
         if self._cold:
             system.run_process("sync")  # Freeing the last output's blocks must not fall on this contender.
             system.evict(source.files)
@@ -104,7 +104,7 @@ class _Track:
             system.touch_free_memory(int(source.size * (2.2 if self._cold else 1.2)))
         return system.run_process(*command)
 
-    def _contender(
+    def contender(
         self, work: str, tool: str, source: Model, command: Sequence[object], is_right: Callable[[], bool]
     ) -> Contender:
         def check() -> bool:
@@ -119,12 +119,12 @@ class _Track:
         for number, file in enumerate(model.files):
             (links / str(number)).symlink_to(file.resolve())
         script = 'cp -rL "$0" "$1" && sync' if self._cold else 'exec cp -rL "$0" "$1"'
-        tool, command = "cp -r, sync" if self._cold else "cp -r", ("sh", "-c", script, links, self._out)
+        tool, command = "cp -r, sync" if self._cold else "cp -r", ("sh", "-c", script, links, self.out)
 
         def whole() -> bool:
-            return sum(file.stat().st_size for file in self._out.iterdir()) == model.size
+            return sum(file.stat().st_size for file in self.out.iterdir()) == model.size
 
-        return self._contender("copy", tool, model, command, whole)
+        return self.contender("copy", tool, model, command, whole)
 
     def entries(self, job: Job, with_peers: bool) -> Iterator[Contender]:
         target = dict(job.target)
@@ -139,21 +139,19 @@ class _Track:
             self.notes.append(f"Left out {job.work}: {str(error).splitlines()[0]}")
             return
         flags = [word for name, value in target.items() for word in (f"--{name}", value)]
-        command = (*COMMAND, "convert", source.path, self._out, *flags, "--threads", self._settings.threads)
+        command = (*COMMAND, "convert", source.path, self.out, *flags, "--threads", self._settings.threads)
         origin = Origin(source.path, lora=target.get("lora"))
-        yield self._contender(job.work, OURS, source, command, partial(self._holds, origin, planned))
+        yield self.contender(job.work, OURS, source, command, partial(self._holds, origin, planned))
         for peer in job.peers if with_peers and source.safetensors else ():
-            folders = (source.path, self._out, *([target["lora"]] if job.merges else []))
+            folders = (source.path, self.out, *([target["lora"]] if job.merges else []))
             script = (sys.executable, "-m", "fastconv.bench.scripts", peer.script, *folders)
             matches = partial(self._matches_ours, source, target)
-            yield self._contender(job.work, peer.tool, source, script, matches)._replace(needs=peer.needs)
+            yield self.contender(job.work, peer.tool, source, script, matches)._replace(needs=peer.needs)
 
     def _holds(self, origin: Origin, planned: Plan) -> bool:
         """Checking every weight takes many times as long as converting it, so it is done once, and in a full run."""
         try:
-            check_staged(
-                origin, None, planned, self._out, tiles if self._settings.full and not self._cold else one_band
-            )
+            check_staged(origin, None, planned, self.out, tiles if self._settings.full and not self._cold else one_band)
         except Mismatch:
             return False
         return True
@@ -161,7 +159,7 @@ class _Track:
     def _matches_ours(self, source: Model, target: dict[str, Any]) -> bool:
         with tempfile.TemporaryDirectory(dir=self._settings.scratch) as folder:
             api.convert(source.path, Path(folder, "ours"), sync=False, **target)
-            return _agree(_read(self._out), _read(Path(folder, "ours")), exactly="lora" not in target)
+            return _agree(_read(self.out), _read(Path(folder, "ours")), exactly="lora" not in target)
 
     def _source(self, job: Job) -> Model:
         model = self._settings.model
@@ -195,14 +193,20 @@ def expert_conversions(settings: Settings) -> Section:
         return _warm("experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8})])
 
 
+def no_room_in_memory(model: Model) -> list[str]:
+    """A note that says so, or nothing."""
+    fits = SHARED_MEMORY.is_dir() and (free_space(SHARED_MEMORY) or 0) >= 1.5 * model.size
+    return [] if fits else [f"Not run: {SHARED_MEMORY} has no room for them."]
+
+
 def _warm(name: str, settings: Settings, jobs: Sequence[Job]) -> Section:
     """On tmpfs a flush costs nothing, so tools that flush and tools that do not can be compared."""
     model = settings.model
-    if not _SHARED_MEMORY.is_dir() or (free_space(_SHARED_MEMORY) or 0) < 1.5 * model.size:
-        return Section(name, "Conversions to tmpfs", notes=[f"Not run: {_SHARED_MEMORY} has no room for them."])
-    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=_SHARED_MEMORY) as folder:
+    if notes := no_room_in_memory(model):
+        return Section(name, "Conversions to tmpfs", notes=notes)
+    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
         system.preload(model.files)
-        track = _Track(settings, Path(folder), cold=False)
+        track = Track(settings, Path(folder), cold=False)
         contenders = [track.copy(), *(entry for job in jobs for entry in track.entries(job, settings.full))]
         title = f"Conversions of {model}: whole process, warm cache, output on {system.file_system(Path(folder))}"
         return race(name, title, contenders, settings.effort(), track.notes)
@@ -213,7 +217,7 @@ def cold_conversions(settings: Settings) -> Section:
     if not (system.can_evict(settings.scratch) and system.can_evict(model.path)):
         return Section("disk", "Conversions to disk", notes=["Not run: the folder is in memory. Name one with --dir."])
     settings.need_space(2 * model.size)
-    track = _Track(settings, settings.scratch, cold=True)
+    track = Track(settings, settings.scratch, cold=True)
     contenders = [track.copy(), *(entry for job in _JOBS for entry in track.entries(job, False))]
     title = f"Conversions of {model}: whole process, cold cache, flushed to {system.file_system(settings.scratch)}"
     return race("disk", title, contenders, settings.effort(), track.notes)

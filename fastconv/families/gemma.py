@@ -9,6 +9,7 @@ from fastconv.families.config import flag_field, number_field, size_field, with_
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
+from fastconv.planning.table import Row
 
 _FEATURES = ("scaled_embedding", "centered_norms", "layer_types")
 _DEFAULTS: Config = {
@@ -58,6 +59,36 @@ def _with_two_ropes(config: Config, theta: float) -> Config:
     }
 
 
+def _in_llama_cpp(config: Config) -> Config:
+    """What it assumes of Gemma 3. It knows the 27B model, which scales its queries differently, by its layers."""
+    layers, width_per_head = config["num_hidden_layers"], config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "hidden_activation": "gelu_pytorch_tanh",
+        "layer_types": [SLIDING if (layer + 1) % 6 else FULL for layer in range(layers)],
+        "query_pre_attn_scalar": width_per_head if layers == 62 else config["head_dim"],
+        "attn_logit_softcapping": None,
+        "use_bidirectional_attention": False,
+    }
+
+
+_GGUF = Dialect(
+    (
+        Row("blk.{layer}.post_attention_norm.weight", "attn_post_norm.weight", "dim"),
+        Row("blk.{layer}.post_ffw_norm.weight", "mlp_post_norm.weight", "dim"),
+    ),
+    features=_FEATURES,
+    settings={
+        "name": "gemma3",
+        "counts": {"attention.sliding_window": "sliding_window"},
+        "reals": {"final_logit_softcapping": "final_logit_softcapping"},
+        "assumed": _in_llama_cpp,
+        "rope_types": ("linear",),
+        "applies_window": True,
+        "norm_shift": 1.0,
+        "tower": ("vision_tower.*", "multi_modal_projector.*"),
+    },
+)
+
 GEMMA2 = decoder(
     "gemma2",
     "Gemma2ForCausalLM",
@@ -73,6 +104,7 @@ GEMMA3_TEXT = decoder(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _gemma3,
+    {"gguf": _GGUF},
     theta=1e6,
     rope=_with_two_ropes,
     **_DEFAULTS,

@@ -12,6 +12,21 @@ from fastconv.planning.model import Config
 _WINDOW = WindowRule()  # With layer_types, transformers builds a Ministral from the config.
 
 
+def _is_70b(config: Config) -> bool:
+    return bool(config["num_hidden_layers"] == 80 and config["num_key_value_heads"] != config["num_attention_heads"])
+
+
+GGUF_LLAMA = Dialect(
+    settings={
+        "name": "llama",
+        "interleaved": True,
+        "rope_types": ("linear", "yarn", "llama3"),
+        "biases": ("q", "k", "v", "attn_out", "gate", "up", "down"),
+        "is_70b": _is_70b,
+    }
+)
+
+
 def llama_blocks(config: Config) -> list[Block]:
     bias = flag_field(config, "attention_bias")
     return [norms(), attention(config, bias, bias), mlp(config, bias=flag_field(config, "mlp_bias"))]
@@ -25,7 +40,10 @@ LLAMA = decoder(
     "llama",
     "LlamaForCausalLM",
     llama_blocks,
-    {"megatron": args.dialect(args.shown(attention_bias="add_bias_linear", mlp_bias="add_bias_linear"))},
+    {
+        "megatron": args.dialect(args.shown(attention_bias="add_bias_linear", mlp_bias="add_bias_linear")),
+        "gguf": GGUF_LLAMA,
+    },
     exhaustive=True,
     max_position_embeddings=2048,
     attention_bias=False,
@@ -39,6 +57,7 @@ MISTRAL = decoder(
         "torchtune": Dialect(settings={"scales_rope": False, "ties": False}),
         "megatron": args.dialect(args.window(_WINDOW)),
         "mistral": Dialect(settings={"window": _WINDOW}),
+        "gguf": GGUF_LLAMA,
     },
     exhaustive=True,
     max_position_embeddings=131072,

@@ -7,10 +7,12 @@ from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
+from fastconv.families.llama import GGUF_LLAMA
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
 
 SPARSE_MOE = {f"{MLP}.": f"{LAYER}.block_sparse_moe."}
+GGUF_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 _WINDOW = WindowRule(reads_layer_types=False)
 
 
@@ -27,6 +29,7 @@ MIXTRAL = decoder(
         HF: Dialect(renames=SPARSE_MOE),
         "megatron": args.dialect(args.experts("num_local_experts", "intermediate_size"), args.window(_WINDOW)),
         "mistral": Dialect(settings={"window": _WINDOW}),
+        "gguf": GGUF_LLAMA | Dialect(settings={"counts": GGUF_EXPERTS}),
         "vllm": Dialect(renames=SPARSE_MOE, settings={"router": "gate", "on_every_stage": ("embed", "norm", "head")}),
     },
     theta=1e6,

@@ -17,6 +17,20 @@ _ROWS = (
     Row(f"{MLP}.gate_up_proj.weight",   "*.weight",        "(gate: ffn | up: ffn) dim"),
     Row(f"{MLP}.down_proj.weight",      "down.weight",     "dim ffn"),
 )  # fmt: skip
+_GGUF = Dialect(
+    (
+        Row("blk.{layer}.attn_qkv.weight", "*.weight", f"{_QKV} dim"),
+        Row("blk.{layer}.ffn_up.weight", "*.weight", "(gate: ffn | up: ffn) dim"),
+    ),
+    settings={
+        "name": "phi3",
+        "counts": {"attention.sliding_window": "sliding_window"},
+        "rope_types": ("longrope",),
+        "partial_rotary": True,
+        "derives_head_size": True,
+        "literal_tokens": True,
+    },
+)
 _CONTEXT = "original_max_position_embeddings"
 _NO_LOADER = "RTP-LLM has no Phi-3 loader. The tensors are laid out as for its llama model type."
 
@@ -49,6 +63,7 @@ PHI3 = decoder(
         "vllm": Dialect(settings={"whole_gate_up_since": (0, 35)}),
         "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False, "ties": False}),
         "rtp-llm": Dialect(settings={"warning": _NO_LOADER}),
+        "gguf": _GGUF,
     },
     rope=_with_long_rope,
     exhaustive=True,

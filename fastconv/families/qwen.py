@@ -7,6 +7,7 @@ from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_m
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.config import count_field, flag_field, layers_field, size_field
 from fastconv.families.decoder import decoder
+from fastconv.families.mixtral import GGUF_EXPERTS
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -15,6 +16,17 @@ _DEFAULTS: Config = {"max_position_embeddings": 32768, "use_sliding_window": Fal
 _DENSE = {
     "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False}),
     "rtp-llm": Dialect(settings={"scales_rope": False}),
+}
+_GGUF_QWEN2 = {
+    "name": "qwen2",
+    "biases": ("q", "k", "v"),
+    "derives_head_size": True,
+    "is_70b": lambda config: config["num_hidden_layers"] == 80,
+}
+_GGUF_QWEN3_MOE = {
+    "name": "qwen3moe",
+    "counts": GGUF_EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
+    "assumed": lambda _: {"hidden_act": "silu", "norm_topk_prob": True},
 }
 _IGNORED_BIASES = {
     "vllm": Dialect(
@@ -93,7 +105,7 @@ QWEN2 = decoder(
     "qwen2",
     "Qwen2ForCausalLM",
     _qwen2,
-    _DENSE | {"megatron": args.dialect(_LAST)},
+    _DENSE | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings=_GGUF_QWEN2)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -102,7 +114,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | {"megatron": args.dialect(_LAST)},
+    _DENSE | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings={"name": "qwen3"})},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -129,7 +141,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
-    {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL)},
+    {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL), "gguf": Dialect(settings=_GGUF_QWEN3_MOE)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

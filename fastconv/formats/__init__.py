@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Format
+from fastconv.formats.gguf.format import Gguf
 from fastconv.formats.hf import HuggingFace
 from fastconv.formats.megatron.dist import MegatronDist
 from fastconv.formats.megatron.format import Megatron
@@ -29,6 +30,7 @@ FORMATS: tuple[Format, ...] = (
     RtpLlm(),
     Vllm(),
     Torchtune(),
+    Gguf(),
     HuggingFace(),
 )
 

@@ -15,8 +15,9 @@ from fastconv.planning.binding import Shard
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
-from fastconv.planning.plan import Output, OutputFile
+from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Table
+from fastconv.quant.stored import Packing
 
 Options = Mapping[str, Any]
 
@@ -76,6 +77,7 @@ class Source:
 
     file: The weights file, if the user named one.
     config: From --config or the record. Without it, the format must find its own.
+    dtype: What quantized weights are to be rounded to, if the user said.
     """
 
     folder: Location
@@ -84,6 +86,7 @@ class Source:
     config: Config | None
     notes: Notes
     compare: Compare | None  # None when only headers may be read.
+    dtype: DType | None = None
 
     def same(self, pairs: Sequence[tuple[Output, Output]], question: str, otherwise: bool) -> bool:
         """Settles a question of layout by shared storage, else by comparison, else by assuming `otherwise`."""
@@ -110,6 +113,7 @@ class Checkpoint:
     config: The source's, if it has one; else what the format's own files give, which may be nothing.
     options: The values that the files record for options which the user left out.
     settings: What the format keeps instead of a config.json, as it is stored, for `comparable_settings`.
+    packing: If the format has a quantization of its own, and gives its weights as dequantized matrices.
     """
 
     layout: Layout
@@ -119,11 +123,16 @@ class Checkpoint:
     options: Options = field(default_factory=dict)
     settings: Options | None = None
     settings_origin: str = ""
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
 class Target:
-    """Everything that goes into a format's files."""
+    """Everything that goes into a format's files.
+
+    side_files: Those that are copied beside them.
+    mix, skip: --quant and --skip, for a format that has `mixes`. It quantizes the outputs itself.
+    """
 
     model: Model
     config: Config  # The model's, with the dtype that is written.
@@ -133,6 +142,9 @@ class Target:
     outputs: Mapping[Rank, Sequence[Output]]
     max_shard_size: int | None
     notes: Notes
+    side_files: Sequence[Document] = ()
+    mix: str | None = None
+    skip: str | None = None
 
     def warn_of_lost(self, holder: str, settings: Sequence[str]) -> None:
         if settings:
@@ -152,6 +164,7 @@ class Format(ABC):
     axes: Sequence[str] = ()  # The kinds of parallelism that it has.
     options: Sequence[Option] = ()
     quantized: Sequence[str] = ()  # Where it can hold quantized weights: in "files", in "memory".
+    mixes: Collection[str] = ()  # What --quant takes instead of a scheme, if it has types of its own.
     shards_by_size = False  # Whether --max-shard-size applies.
     own_files: Sequence[str] = ()  # Wildcards for the names of those that are read, but not for their tensors.
     owns_config = False  # Whether its config file beats the record.

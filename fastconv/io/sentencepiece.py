@@ -41,11 +41,16 @@ def is_sentencepiece(path: Location) -> bool:
         return stream.read(1) == bytes([_PIECE << 3 | _SIZED])
 
 
-def read_sentencepiece(path: Location) -> SentencePiece:
+def read_tokenizer_file(path: Location) -> bytes:
     if File.at(path).size > MAX_TOKENIZER_BYTES:
         raise FastconvError(f"{path}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
+    return path.read_bytes()
+
+
+def read_sentencepiece(path: Location) -> SentencePiece:
+    data = read_tokenizer_file(path)
     try:
-        return _model(path.read_bytes())
+        return _model(data)
     except (ValueError, LookupError, TypeError, AttributeError, struct.error):
         raise FastconvError(f"{path}: this SentencePiece model is damaged. Copy or download it again.") from None
 

@@ -27,6 +27,8 @@ from fastconv.quant.stored import check_not_quantized
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.
 
+REQUANTIZED = "the source was quantized, so the errors of both quantizations add up."
+
 
 class _Planned(NamedTuple):
     """A stored tensor before it is quantized, and the logical tensors in it."""
@@ -48,6 +50,8 @@ class Quantizer:
         self._largest: dict[str, float] = {}  # By fused group.
 
     def check_target(self, format: Format, place: str) -> None:
+        if self.kept is not None and not self.kept.portable:
+            raise FastconvError("the source's quantized weights cannot be carried over. Dequantize with --dtype bf16.")
         if self.kept is not None and (place not in format.quantized or (self.kept.opaque and format.name != HF)):
             raise FastconvError(
                 f"the source is quantized, and {format.name} cannot hold that. Dequantize it with --dtype bf16."
@@ -125,7 +129,7 @@ def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) ->
             "to dequantize it and quantize again, which loses precision."
         )
     if scheme is not None:
-        opened.notes.warnings.append("the source was quantized, so the errors of both quantizations add up.")
+        opened.notes.warnings.append(REQUANTIZED)
 
 
 def _is_chosen(choice: Choice, tensor: _Planned) -> bool:

@@ -89,7 +89,7 @@ def open_checkpoint(
     both_ways = {option.name for option in format.options if option.reading and option.writing and option.recalled}
     recorded = {name: value for name, value in (record.options if record else {}).items() if name in both_ways}
     source = Source(
-        folder, file, format.parsed_options({**recorded, **options}, reading=True), config, Notes(), compare
+        folder, file, format.parsed_options({**recorded, **options}, reading=True), config, Notes(), compare, dtype
     )
 
     found = format.open(source)
@@ -157,6 +157,8 @@ def _without_idle_biases(shard: Shard, table: Table, notes: Notes) -> Shard:
 def _unpacked(
     checkpoint: Checkpoint, folder: Location | None, dtype: DType | None, notes: Notes
 ) -> tuple[Checkpoint, Packing | None]:
+    if checkpoint.packing is not None:
+        return checkpoint, checkpoint.packing
     stored = [shard.tensors for shard in checkpoint.shards]
     found = find_settings(checkpoint.config, checkpoint.config_origin, folder, stored)
     if found is None:

@@ -10,8 +10,10 @@ from typing import Any
 
 from fastconv.errors import listed
 from fastconv.formats.base import Notes
+from fastconv.io import gguf
+from fastconv.io.view import Shape
 from fastconv.planning.inputs import input_files
-from fastconv.planning.plan import OutputFile, TensorFile
+from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.text import one_line, table
 from fastconv.units import format_size
 
@@ -22,9 +24,19 @@ def _sources(file: OutputFile) -> list[str]:
     return [] if isinstance(file.content, bytes) else [str(file.content)]
 
 
+def _described(output: Output) -> tuple[str, Shape]:
+    """GGUF's blocks are planned as bytes, but known by their type and the shape of their weights."""
+    if output.quantized_from is not None:
+        quantization, _ = output.quantized_from
+        if any(kind.name == quantization.kernel for kind in gguf.TYPES):
+            return quantization.kernel, quantization.weights.shape
+    return output.dtype.name, output.shape
+
+
 def file_data(file: OutputFile) -> dict[str, Any]:
     outputs = file.outputs if isinstance(file, TensorFile) else ()
-    tensors = {output.key: {"dtype": output.dtype.name, "shape": list(output.shape)} for output in outputs}
+    described = {output.key: _described(output) for output in outputs}
+    tensors = {key: {"dtype": dtype, "shape": list(shape)} for key, (dtype, shape) in described.items()}
     return {"name": file.name, "bytes": file.size, "from": _sources(file), "tensors": tensors}
 
 
@@ -42,7 +54,7 @@ def files_table(files: Sequence[OutputFile]) -> str:
 def tensors_table(files: Sequence[TensorFile]) -> str:
     """Tensors that differ only in their layer, expert or rank share a row."""
     kinds = Counter(
-        (re.sub(r"(?<![^./])\d+(?![^./])", "*", output.key), output.dtype.name, output.shape)
+        (re.sub(r"(?<![^./])\d+(?![^./])", "*", output.key), *_described(output))
         for file in files
         for output in file.outputs
     )

@@ -15,7 +15,7 @@ from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
-from fastconv.pipeline.quantizing import Measure, Quantizer, settings_files
+from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer, settings_files
 from fastconv.pipeline.reading import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
 from fastconv.pipeline.tokenizers import files_to_copy
@@ -51,6 +51,7 @@ class Request:
     max_shard_size: int | None
     quant: Scheme | None = None
     skip: str | None = None
+    mix: str | None = None  # Instead of `quant`, one of the format's own.
     tokenizer: Location | None = None
 
 
@@ -168,6 +169,8 @@ def plan_tensors(
     weights.model = sparing_fp32(weights, request.dtype)
     quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
     quantizer.check_target(format, "files" if ranks is None else "memory")
+    if request.mix is not None and ranks is not None:
+        raise FastconvError(f"{request.mix} can only be written to a file. Use convert.")
     layout, table = fit(request, weights.model)
     composer = Composer(weights, table, layout, request.dtype)
     try:
@@ -252,6 +255,9 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
         notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
     copied = files_to_copy(opened, request.tokenizer)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
+    if request.mix is not None and opened.packing is not None:
+        notes.warnings.append(REQUANTIZED)
+    target = replace(target, side_files=copied, mix=request.mix, skip=request.skip)
     files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
     _note_other_files(opened, copied)
     return Plan(

@@ -15,7 +15,7 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 def _fields(packed: Tensor, bits: int, stretch: int) -> Tensor:
     """Each `stretch` bytes give their lowest fields, then their next ones, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (packed.unflatten(1, (-1, 1, stretch)) >> shifts & (1 << bits) - 1).flatten(1)
+    return (packed.reshape(len(packed), -1, 1, stretch) >> shifts & (1 << bits) - 1).flatten(1)
 
 
 def _five_bits(packed: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def _scaled_and_shifted(blocks: Tensor, codes: Tensor) -> Tensor:
     scales, offsets, rest = blocks[:, 4:16].split(4, dim=1)
     scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=1) * _half(blocks, 0)
     offsets = torch.cat([offsets & 63, rest >> 4 | offsets >> 6 << 4], dim=1) * _half(blocks, 2)
-    return (scales[..., None] * codes.unflatten(1, (8, 32)) - offsets[..., None]).flatten(1)
+    return (scales[..., None] * codes.view(-1, 8, 32) - offsets[..., None]).flatten(1)
 
 
 def _q5_k(blocks: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _q5_k(blocks: Tensor) -> Tensor:
 def _q6_k(blocks: Tensor) -> Tensor:
     codes = (_fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4).float() - 32
     scales = blocks[:, 192:208].view(torch.int8) * _half(blocks, 208)
-    return (scales[..., None] * codes.unflatten(1, (16, 16))).flatten(1)
+    return (scales[..., None] * codes.view(-1, 16, 16)).flatten(1)
 
 
 DECODERS: dict[str, Callable[[Tensor], Tensor]] = {

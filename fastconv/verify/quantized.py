@@ -45,7 +45,7 @@ def tolerance(matrix: Dequantized, rows: range, columns: range, read: ReadBox, r
         fitting = error.share * _largest_in_block(matrix, rows, columns, read)
         bound = torch.minimum(bound, fitting) if error.half_step else fitting
     if decoding.scales is None:  # They lie inside the blocks, in fp16.
-        return bound + error.largest * _LEAST_FP16 + _NEGLIGIBLE
+        return (bound + error.largest * _LEAST_FP16 + _NEGLIGIBLE).expand_as(sizes)
     scales = _spread(matrix, decoding.scales, rows, columns, read, read).abs()
     from_code = (bound / scales if decoding.divides else bound * scales) * decoding.factor
 

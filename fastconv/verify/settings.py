@@ -6,12 +6,13 @@ import json
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+from fastconv.families import describe
 from fastconv.families.config import spelled_scaling
 from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.reading import Opened
-from fastconv.planning.model import Config
+from fastconv.planning.model import Config, Model
 
 # These say nothing about what a model computes, or the tensors say it better.
 _BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}
@@ -28,7 +29,7 @@ class SettingDifference(NamedTuple):
 
 
 def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
-    first, second = _settings(a), _settings(b)
+    first, second = _settings(a, _counterpart(a, b)), _settings(b, _counterpart(b, a))
     if first.keys() != second.keys() and a.weights.model.generic and b.weights.model.generic:
         first, second = _defaults(a.weights.model.config) | first, _defaults(b.weights.model.config) | second
     # A consumer reads its format's own files, not the record.
@@ -45,8 +46,17 @@ def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
     return differences + _differing_methods(a, b)
 
 
-def _settings(opened: Opened) -> Config:
-    model = opened.weights.model
+def _counterpart(opened: Opened, other: Opened) -> Model:
+    """Its model; or just the language model inside, if `other` is only that, as a GGUF file is."""
+    model, kind = opened.weights.model, other.weights.model.config.get("model_type")
+    have_tables = not model.generic and not other.weights.model.generic
+    wraps_other = model.text_config is not model.config and model.text_config.get("model_type", kind) == kind
+    if have_tables and wraps_other and model.config.get("model_type") != kind:
+        return describe({"model_type": kind} | model.text_config, "text_config")
+    return model
+
+
+def _settings(opened: Opened, model: Model) -> Config:
     settings = _flattened(model.config)
     if model.generic:  # Its tensors do not show whether a head that is not stored is the embedding.
         settings |= {name: value for name, value in model.config.items() if name == "tie_word_embeddings"}

@@ -128,7 +128,7 @@ def test_a_process_is_charged_its_own_memory_and_not_its_parents():
 
 @pytest.mark.slow
 def test_the_scripts_of_other_tools_agree_with_fastconv(settings, tmp_path):
-    track = conversions._Track(settings, tmp_path, cold=False)
+    track = conversions.Track(settings, tmp_path, cold=False)
     entries = (entry for job in (*conversions._JOBS, *conversions._MORE_JOBS) for entry in track.entries(job, True))
     peers = [entry for entry in entries if entry.tool in ("torch script", "peft")]
     assert [entry.check() for entry in peers] == [True] * 6

@@ -16,6 +16,8 @@ from tests.support.models import save_hf, write_with_transformers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
 OPTIONS = {
+    "no_vocab": (True,),
+    "context_length": (64,),
     "llama_version": ("2", "3"),
     "rope_interleaved": (False, True),
     "triton_kernel": (False, True),
@@ -87,8 +89,9 @@ def must_hold(format, config):
 def test_a_chain_of_formats_and_layouts_returns_the_starting_bits(seed, tmp_path):
     rng, family, start = random.Random(seed), FAMILIES[seed % len(FAMILIES)], tmp_path / "start"
     config, tensors = random_model(rng, family, start)
-    # rtp-llm casts its head, which keeps every value but not the payload of a NaN.
-    for key in {"lm_head.weight", "model.embed_tokens.weight"} & tensors.keys():
+    # rtp-llm widens its head, and gguf its vectors and routers, which keeps every value but not the payload of a NaN.
+    widened = ("lm_head.weight", "embed_tokens.weight", ".gate.weight")
+    for key in [key for key, tensor in tensors.items() if tensor.ndim == 1 or key.endswith(widened)]:
         tensors[key] = tensors[key].masked_fill(tensors[key].isnan(), 0)
     save_hf(start, config, tensors)
     formats = [format for format in FORMATS if must_hold(format, config)]

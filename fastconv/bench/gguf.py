@@ -1,0 +1,75 @@
+"""Conversions to GGUF, beside `cp` and llama.cpp's own quantizer."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from functools import partial
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+from fastconv import api
+from fastconv.bench import system
+from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
+from fastconv.bench.settings import Model, Settings
+from fastconv.bench.timing import Contender, Section, race
+from fastconv.io.gguf import read_gguf
+from fastconv.io.json_files import read_json
+from fastconv.io.view import File
+from fastconv.pipeline.writing import Plan
+
+_PEER, _FILE = "llama-quantize", "model.gguf"
+
+
+def gguf_conversions(settings: Settings) -> Section:
+    model = settings.model
+    if notes := no_room_in_memory(model):
+        return Section("gguf", "Conversions to GGUF", notes=notes)
+    target: dict[str, Any] = {"to": "gguf"}
+    if not settings.source:
+        target["tokenizer"] = _write_tokenizer(settings.scratch / "tokenizer", model)
+    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
+        track = Track(settings, Path(folder), cold=False)
+        contenders = [track.copy()]
+        for mix in ("q8_0", "q4_k_m", *(("q4_0", "q5_k_m", "q6_k") if settings.full else ())):
+            ours = list(track.entries(Job(f"to gguf, {mix}", target | {"quant": mix}), with_peers=False))
+            contenders += ours
+            if ours and shutil.which(_PEER) and (settings.full or mix == "q4_k_m"):
+                contenders.append(_peer(settings, track, ours[0].work, target, mix))
+        if not shutil.which(_PEER):
+            track.notes.append(f"Not on PATH: {_PEER}.")
+        system.preload(model.files)
+        title = f"{model} to GGUF: whole process, warm cache, output on {system.file_system(Path(folder))}"
+        return race("gguf", title, contenders, settings.effort(), track.notes)
+
+
+def _peer(settings: Settings, track: Track, work: str, target: dict[str, Any], mix: str) -> Contender:
+    """It is spared its converter: it starts from an unquantized GGUF file, which is made beforehand."""
+    model, plain = settings.model, settings.scratch / "as-gguf"
+    if not plain.exists():
+        settings.need_space(2 * model.size)
+        api.convert(model.path, plain, **target)
+    script = 'mkdir "$0" && exec "$@"'
+    command = ("sh", "-c", script, track.out, _PEER, plain / _FILE, track.out / _FILE, mix, settings.threads)
+    is_right = partial(_has_our_tensors, track.out / _FILE, api.plan(model.path, quant=mix, **target))
+    return track.contender(work, _PEER, model, command, is_right)
+
+
+def _has_our_tensors(path: Path, planned: Plan) -> bool:
+    """Their bytes are not compared, since those depend on how llama.cpp was compiled."""
+    ours = {output.key: output.size for output in planned.tensor_files[0].outputs}
+    return ours == {entry.name: entry.size for entry in read_gguf(File.at(path)).tensors}
+
+
+def _write_tokenizer(folder: Path, model: Model) -> Path:
+    """Byte-level BPE of the model's size, since reading and writing that is part of the work."""
+    size = read_json(model.path / "config.json")["vocab_size"]
+    letters = [chr(0x100 + byte) for byte in range(256)]
+    merges = list(islice(product(letters, repeat=2), size - len(letters)))
+    vocab = {token: id for id, token in enumerate([*letters, *map("".join, merges)])}
+    tokenizer = {"pre_tokenizer": {"type": "ByteLevel"}, "model": {"type": "BPE", "vocab": vocab, "merges": merges}}
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, indent=2))
+    return folder

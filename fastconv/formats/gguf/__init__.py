@@ -1,0 +1,1 @@
+"""llama.cpp's single file: its tensors, settings and tokenizer."""

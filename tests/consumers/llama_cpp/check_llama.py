@@ -1,0 +1,183 @@
+"""GGUF files in the real llama.cpp. `make test-llama` runs this, with llama-server and llama-quantize on PATH."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+
+import fastconv
+from tests.consumers.llama_cpp.server import serving
+from tests.support.checkpoints import read_json
+from tests.support.gguf import CASES, MIXES, NO_VOCAB, settings_of, tensor_digests, write_awkward_llama
+from tests.support.models import write_llama, write_with_transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = (
+    "The miller's 12345 naïve stones,  they're\n\nhere 🙂",
+    "def f(x):\n\treturn x**2  # 3.14159\r\n",
+    "   Ünïcödé 東京 ПРИВЕТ I'LL can't JavaScript a//b",
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_llama_cpp():
+    for program in ("llama-server", "llama-quantize"):
+        assert shutil.which(program), f"{program} is not on PATH. docs/gguf.md says how to install it."
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def shards(smol, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smol") / "megatron"
+    fastconv.convert(smol, folder, "megatron", tp=3, pp=2, sync=False)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def assert_same_predictions(server, folder, ids, tolerance):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        want = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    got = server.log_probabilities(ids, 10)
+    assert len(got) == 10
+    assert max(abs(value - want[token].item()) for token, value in got.items()) < tolerance
+
+
+def test_smollm_from_megatron_shards_tokenizes_and_predicts_as_in_transformers(smol, shards, tmp_path):
+    report = fastconv.convert(shards, tmp_path / "out", "gguf", sync=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+    assert not report.warnings
+    with serving(tmp_path / "out") as server:
+        assert server.ask("/apply-template", messages=chat)["prompt"] == prompt
+        for text in (*TEXTS, prompt):
+            assert server.tokens(text) == tokenizer.encode(text)
+        # llama.cpp rounds activations to bf16 too.
+        assert_same_predictions(server, smol, tokenizer.encode(prompt), tolerance=0.1)
+
+
+def test_smollm_in_q4_k_m_names_the_capital_of_france(shards, tmp_path):
+    fastconv.convert(shards, tmp_path / "out", "gguf", quant="q4_k_m", sync=False)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+
+    with serving(tmp_path / "out") as server:
+        answer = server.ask("/v1/chat/completions", messages=chat, max_tokens=12, temperature=0)
+
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("case", sorted(path.parent.name for path in CASES.glob("*/hf")))
+def test_each_kind_of_tokenizer_gives_its_own_librarys_ids(case, tmp_path):
+    fastconv.convert(CASES / case / "hf", tmp_path / "out", "gguf")
+    probe = read_json(CASES / case / "expected.json")["probe"]
+
+    with serving(tmp_path / "out") as server:
+        assert server.tokens(probe["text"]) == probe["ids"]
+
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+END"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*END|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+)
+PATTERNS = {
+    "gpt-2": None,
+    "dbrx": _WORDS,
+    "tekken": _CASED.replace("END", ""),
+    "gpt-4o": _CASED.replace("END", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_the_other_pre_tokenizers_split_as_in_their_library(name, smol, tmp_path):
+    """On SmolLM2's vocabulary, which is large enough to merge across a wrong split."""
+    tokenizer = Tokenizer.from_file(f"{smol}/tokenizer.json")
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=PATTERNS[name] is None)]
+    if PATTERNS[name]:
+        steps.insert(0, pre_tokenizers.Split(Regex(PATTERNS[name] + r"|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.model.ignore_merges = name == "tekken"
+    write_llama(tmp_path / "hf", vocab_size=tokenizer.get_vocab_size())
+    tokenizer.save(str(tmp_path / "hf/tokenizer.json"))
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "gguf")
+
+    assert settings_of(tmp_path / "out")["tokenizer.ggml.pre"] == name
+    with serving(tmp_path / "out") as server:
+        for text in TEXTS:
+            assert server.tokens(text) == tokenizer.encode(text).ids
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **settings}}
+
+
+_ORIGINAL = {"original_max_position_embeddings": 32}
+_LONGROPE = {"long_factor": [1.0, 2, 3, 5], "short_factor": [1.0, 1.1, 1.2, 1.3], "partial_rotary_factor": 0.5}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}
+_GEMMA = {"num_hidden_layers": 7, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+_TWO_ROPES = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+VARIANTS = {
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8}),
+    "llama-3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL)),
+    "llama-linear": ("llama", rope("linear", factor=4.0)),
+    "mistral": ("mistral", {"sliding_window": None, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen2-yarn": ("qwen2", rope("yarn", factor=8.0, **_ORIGINAL)),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS),
+    "phi3-longrope": ("phi3", rope("longrope", **_LONGROPE) | _ORIGINAL),
+    "gemma3": ("gemma3_text", _GEMMA | {"final_logit_softcapping": 2.0}),
+    "gemma3-linear": ("gemma3_text", _GEMMA | {"rope_parameters": _TWO_ROPES}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_and_setting_predicts_as_in_transformers(variant, tmp_path):
+    model_type, settings = VARIANTS[variant]
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "vocab_size": 283, "max_position_embeddings": 256}
+    write_with_transformers(tmp_path / "hf", model_type, torch.float32, **sizes, **settings)
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "gguf", tokenizer=CASES / "llama3/hf")
+
+    with serving(tmp_path / "out") as server:
+        assert_same_predictions(server, tmp_path / "hf", list(range(20, 68)), tolerance=0.01)
+
+
+def assert_quantizes_alike(source, mix, tmp_path):
+    fastconv.convert(source, tmp_path / "plain", "gguf", options=NO_VOCAB)
+    fastconv.convert(source, tmp_path / "ours", "gguf", options=NO_VOCAB, quant=mix)
+    command = ["llama-quantize", tmp_path / "plain/model.gguf", tmp_path / "theirs.gguf", mix, "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert tensor_digests(tmp_path / "ours") == tensor_digests(tmp_path / "theirs.gguf")
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_the_blocks_are_llama_quantizes(mix, tmp_path):
+    """A build of llama.cpp that contracts to FMA, as on Arm, gives other bytes."""
+    write_awkward_llama(tmp_path / "hf")
+    assert_quantizes_alike(tmp_path / "hf", mix, tmp_path)
+
+
+def test_a_70b_model_gets_llama_quantizes_types(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    write_llama(tmp_path / "hf", **sizes, head_dim=16, num_hidden_layers=80)
+    assert_quantizes_alike(tmp_path / "hf", "q4_k_m", tmp_path)
+
+
+@pytest.mark.parametrize("mix", ["q4_0", "q4_k_m", "q5_k_m"])
+def test_eight_experts_get_llama_quantizes_types(mix, tmp_path):
+    write_with_transformers(tmp_path / "hf", "mixtral", hidden_size=256, intermediate_size=32, num_hidden_layers=3)
+    assert_quantizes_alike(tmp_path / "hf", mix, tmp_path)

@@ -1,0 +1,59 @@
+"""llama.cpp's block types, on every back end. The expected digests are those of llama-quantize's output."""
+
+import pytest
+import torch
+
+import fastconv
+from tests.support.checkpoints import assert_same_bits, read_hf, read_json
+from tests.support.command import refusal
+from tests.support.gguf import CASES, MIXES, NO_VOCAB, tensor_digests, values_of, write_awkward_llama
+from tests.support.models import save_hf
+
+EXPECTED = read_json(CASES / "awkward.json")
+PLAIN_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output": "lm_head",
+    "blk.0.ffn_up": "model.layers.0.mlp.up_proj",
+    "blk.0.ffn_down": "model.layers.0.mlp.down_proj",
+    "blk.1.ffn_down": "model.layers.1.mlp.down_proj",
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_blocks_have_llama_cpps_bytes_and_values(mix, backend, tmp_path):
+    dtype = "bfloat16" if mix in ("q8_0", "q4_k_m") else "float32"
+    write_awkward_llama(tmp_path / "hf", getattr(torch, dtype))
+    keywords = {"device": backend.device, "sync": False}
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "gguf", "gguf", quant=mix, options=NO_VOCAB, **keywords)
+    fastconv.convert(tmp_path / "gguf", tmp_path / "back", "hf", dtype=dtype, **keywords)
+
+    assert tensor_digests(tmp_path / "gguf") == EXPECTED[mix]
+    got, want = read_hf(tmp_path / "back"), values_of(tmp_path / "gguf")
+    for name, key in PLAIN_NAMES.items():
+        assert_same_bits(got[f"{key}.weight"], want[f"{name}.weight"].to(getattr(torch, dtype)), name)
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "q5_k_m"])
+def test_the_bytes_depend_on_neither_tiles_nor_the_format_that_holds_the_values(mix, tmp_path):
+    tensors = write_awkward_llama(tmp_path / "half", torch.float16)
+    save_hf(tmp_path / "wide", read_json(tmp_path / "half/config.json"), {k: t.float() for k, t in tensors.items()})
+
+    fastconv.convert(tmp_path / "half", tmp_path / "a", "gguf", quant=mix, options=NO_VOCAB, max_memory="16K")
+    fastconv.convert(tmp_path / "wide", tmp_path / "b", "gguf", quant=mix, options=NO_VOCAB)
+
+    assert tensor_digests(tmp_path / "a") == tensor_digests(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("mix", "value", "fault"),
+    [("q4_k_m", float("nan"), "a NaN"), ("q8_0", 1e7, "too large"), ("q6_k", 1e20, "too large")],
+)
+def test_a_weight_that_no_block_can_hold_is_refused(mix, value, fault, backend, tmp_path):
+    tensors = write_awkward_llama(tmp_path / "hf")
+    tensors["model.layers.0.mlp.up_proj.weight"][-1, -1] = value
+    save_hf(tmp_path / "hf", read_json(tmp_path / "hf/config.json"), tensors)
+
+    message = refusal(tmp_path / "hf", "gguf", quant=mix, options=NO_VOCAB, device=backend.device)
+
+    assert "blk.0.ffn_up.weight" in message and fault in message
