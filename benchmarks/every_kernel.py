@@ -17,9 +17,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import fastconv
 from fastconv import _native
 from fastconv.bench import models, plain
+from fastconv.descriptors import Place, Read
 from fastconv.io.dtypes import CASTABLE, FP32, INT32, INT64, UINT8, DType
 from fastconv.run.codes import element
-from fastconv.run.descriptors import Place, Read
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_tensors.filling import TensorRunner

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 
-from fastconv.run.descriptors import Lender, MemoryCopy, Place, Read, Region
+from fastconv.descriptors import Lender, MemoryCopy, Place, Read, Region
 
 _Progress = Callable[[int], None] | None
 

@@ -1,6 +1,7 @@
 #include "engine/workers.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/errors.h"
 #include "cuda/kernels.h"
@@ -174,7 +175,10 @@ void Workers::make_tiles(const Job& job, const PartSink& sink, const Progress& p
 std::vector<uint32_t> Workers::write(const Job& job, bool checksums, bool write_back,
                                      const Progress& progress) {
   for (const Tensor& tensor : job.tensors()) require(!tensor.targets.empty(), "a tensor has no target");
-  std::vector<std::mutex> busy(job.buffers().size());
+  std::map<int, cpu::OutputFile::Shared> shared;
+  for (size_t buffer = 0; buffer < job.buffers().size(); ++buffer) {
+    if (job.buffers()[buffer].kind == Buffer::file) shared.try_emplace(int(buffer));
+  }
   std::vector<std::atomic<uint32_t>> crcs(job.tensors().size());
   const bool accelerated = level_ != "portable";
   const auto sink = [&](size_t index, size_t result, const Part& part, const char* data, OutputFiles& files) {
@@ -183,15 +187,16 @@ std::vector<uint32_t> Workers::write(const Job& job, bool checksums, bool write_
     const Buffer& buffer = job.buffers()[target.buffer];
     const int64_t start = target.offset + part.offset;
     if (buffer.kind == Buffer::foreign) return buffer.write(start, data, part.size);
-    const auto file =
-        files.get(target.buffer, [&] { return std::make_shared<cpu::OutputFile>(buffer.path); });
+    const auto file = files.get(target.buffer, [&] {
+      return std::make_shared<cpu::OutputFile>(buffer.path, buffer.size, shared.at(target.buffer));
+    });
     for (int64_t at = 0; at < part.size; at += kWriteBytes) {
       const int64_t block = std::min(kWriteBytes, part.size - at);
       if (checksums && !tensor.quantization) {
         const int64_t following = tensor.count * width_of(tensor.element) - part.offset - at - block;
         crcs[index] ^= cpu::crc32_contribution(cpu::crc32(data + at, block, accelerated), following);
       }
-      file->write(start + at, block, data + at, busy[target.buffer]);
+      file->write(start + at, block, data + at);
     }
     if (write_back) file->start_write_back(start, part.size);
   };

@@ -9,10 +9,11 @@
 
 namespace fastconv::cpu {
 
+constexpr int64_t kHugePage = 2 << 20;
+
 // For memory that is about to be filled: faulting it in page by page costs more than the filling.
 inline void prefer_huge_pages([[maybe_unused]] int64_t address, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
   const int64_t begin = (address + kHugePage - 1) / kHugePage * kHugePage,
                 end = (address + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);

@@ -42,13 +42,17 @@ bool write_mapped([[maybe_unused]] int descriptor, [[maybe_unused]] int64_t offs
 
 }  // namespace
 
-OutputFile::OutputFile(const std::string& path)
-    : path_(path), descriptor_(path, O_RDWR), on_tmpfs_(is_tmpfs(descriptor_)) {}
+OutputFile::OutputFile(const std::string& path, int64_t size, Shared& shared)
+    : path_(path), descriptor_(path, O_RDWR), shared_(shared) {
+  std::call_once(shared.opened, [&] {
+    if (is_tmpfs(descriptor_)) shared.on_tmpfs.emplace(size);
+  });
+}
 
-void OutputFile::write(int64_t offset, int64_t size, const char* src, std::mutex& busy) {
-  // The lock guards nothing: it only tells other threads that a write call would have to wait.
-  const std::unique_lock writing(busy, std::try_to_lock);
-  if (!writing && on_tmpfs_ && write_mapped(descriptor_, offset, size, src)) return;
+void OutputFile::write(int64_t offset, int64_t size, const char* src) {
+  const bool in_small_pages = shared_.on_tmpfs && !shared_.on_tmpfs->prepare(descriptor_, offset, size);
+  const std::unique_lock writing(shared_.writing, std::try_to_lock);
+  if (!writing && in_small_pages && write_mapped(descriptor_, offset, size, src)) return;
   for (int64_t done = 0; done < size;) {
     const ssize_t count = pwrite(descriptor_, src + done, size - done, offset + done);
     if (count == 0 || (count < 0 && errno != EINTR)) throw FileError(count ? errno : EIO, path_);

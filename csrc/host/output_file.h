@@ -2,17 +2,25 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include "host/descriptor.h"
+#include "host/huge_pages.h"
 
 namespace fastconv::cpu {
 
 class OutputFile {
  public:
-  explicit OutputFile(const std::string& path);
+  // What all threads that write to one file share.
+  struct Shared {
+    std::mutex writing;  // Guards nothing: it only tells other threads that a write call would have to wait.
+    std::once_flag opened;
+    std::optional<HugePages> on_tmpfs;
+  };
 
-  // `busy` is shared by all threads that write to this file.
-  void write(int64_t offset, int64_t size, const char* src, std::mutex& busy);
+  OutputFile(const std::string& path, int64_t size, Shared& shared);
+
+  void write(int64_t offset, int64_t size, const char* src);
 
   // Asks the system to start writing a range to the disk, so that the final flush has little to wait for.
   void start_write_back(int64_t offset, int64_t size);
@@ -23,7 +31,7 @@ class OutputFile {
  private:
   std::string path_;
   Descriptor descriptor_;
-  bool on_tmpfs_;
+  Shared& shared_;
 };
 
 }  // namespace fastconv::cpu

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 
 from fastconv import _native
+from fastconv.descriptors import Lender, Place, Read
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.view import Deflated, File, Memory, Storage
@@ -24,7 +25,6 @@ from fastconv.planning.plan import (
 )
 from fastconv.planning.replicas import bundled
 from fastconv.run.codes import element, fault_message
-from fastconv.run.descriptors import Lender, Place, Read
 from fastconv.run.machine import Machine, translated_native_errors
 from fastconv.run.schemes import add_dequantized, first_pass, measured, native_quantization
 from fastconv.run.sources import Sources, changed

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fastconv import _native
+from fastconv.descriptors import Lender
 from fastconv.errors import FastconvError, SystemFailure, no_thread
 from fastconv.run.cores import own_cores
-from fastconv.run.descriptors import Lender
 from fastconv.units import parse_size
 
 DEFAULT_MEMORY = 256 << 20

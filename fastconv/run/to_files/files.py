@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+from fastconv.descriptors import Place
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.planning.plan import Document, OutputFile, TensorFile
-from fastconv.run.descriptors import Place
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.to_files.disk import flush
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from fastconv import _native
+from fastconv.descriptors import Place, Strided
 from fastconv.errors import FastconvError
 from fastconv.io.view import Memory, View, dense_strides
 from fastconv.planning.plan import Output
 from fastconv.run.codes import element
 from fastconv.run.cores import local_ranks
-from fastconv.run.descriptors import Place, Strided
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.lending import CallerStream, TorchLender
 from fastconv.run.machine import MOST_GPU_THREADS, Machine, thread_count

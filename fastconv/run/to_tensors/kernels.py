@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fastconv import _native
+from fastconv.descriptors import MemoryCopy, Region, Side
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP16, FP32
 from fastconv.planning.plan import Quantization
 from fastconv.run.codes import element, fault_message
-from fastconv.run.descriptors import MemoryCopy, Region, Side
 from fastconv.run.machine import gpu_names, instruction_set, thread_count, translated_native_errors
 from fastconv.run.schemes import native_quantization
 from fastconv.run.to_tensors import tensors

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from fastconv.descriptors import Region
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_TORCH, DType
-from fastconv.run.descriptors import Region
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in BY_TORCH.items() if hasattr(torch, name)}
 
