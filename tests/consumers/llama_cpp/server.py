@@ -33,7 +33,8 @@ class Server:
 
     def log_probabilities(self, ids, count):
         """Of the likeliest tokens to follow, by id."""
-        answer = self.ask("/completion", prompt=ids, n_predict=1, n_probs=count, temperature=0, cache_prompt=False)
+        # The server fails on half a character, which a random model may choose. The bias applies after the report.
+        answer = self.ask("/completion", prompt=ids, n_predict=1, n_probs=count, logit_bias=[["a", 1000]])
         return {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
 
 
