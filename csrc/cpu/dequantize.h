@@ -12,43 +12,49 @@ namespace {
 
 constexpr int64_t kDecodedRun = 1024;
 
-// Rounds floats that are neither too large nor NaN. Returns the largest magnitude, which shows if they were.
-template <class To>
-FASTCONV_INLINE int32_t narrow_ordinary(char* __restrict dst, const float* __restrict weights,
-                                        int64_t count) {
-  using Bits = typename To::Bits;
-  int32_t largest = 0;
-  int64_t i = 0;
 #ifdef __AVX2__
-  if constexpr (sizeof(Bits) == 2) {
-    typedef int32_t Lanes __attribute__((vector_size(32)));
-    Lanes sizes = {};
-    for (; i + 16 <= count; i += 16) {
-      const Lanes a = load<Lanes>(weights + i), b = load<Lanes>(weights + i + 8);
-      sizes = at_least(at_least(a & 0x7FFFFFFF, b & 0x7FFFFFFF), sizes);
-      if constexpr (std::is_same_v<To, F16>) {
-        store(dst + 2 * i, _mm256_cvtps_ph(__m256(a), _MM_FROUND_TO_NEAREST_INT));
-        store(dst + 2 * i + 16, _mm256_cvtps_ph(__m256(b), _MM_FROUND_TO_NEAREST_INT));
-      } else {
-        // All low halves in one vector and all high halves in another, so that 16 are rounded at once.
-        const __m256i apart =
-            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-        const __m256i x = _mm256_shuffle_epi8(__m256i(a), apart), y = _mm256_shuffle_epi8(__m256i(b), apart);
-        const __m256i low = _mm256_unpacklo_epi64(x, y), high = _mm256_unpackhi_epi64(x, y);
-        // low + 0x7FFF + odd carries into the high half just if low | odd exceeds 0x8000.
-        const __m256i rest = (low | (high & _mm256_set1_epi16(1))) ^ _mm256_set1_epi16(-0x8000);
-        const __m256i rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(rest, __m256i{}));
-        store(dst + 2 * i, _mm256_permute4x64_epi64(rounded, 0xD8));
-      }
-    }
-    for (int lane = 0; lane < 8; ++lane) largest = at_least(sizes[lane], largest);
+typedef int32_t Lanes __attribute__((vector_size(32)));
+
+// Rounds 16 floats that are not NaN to a 16-bit format, and adds their magnitudes to the running maxima.
+template <class To>
+FASTCONV_INLINE __m256i round_sixteen(__m256 a, __m256 b, Lanes& largest) {
+  largest = at_least(at_least(Lanes(a) & 0x7FFFFFFF, Lanes(b) & 0x7FFFFFFF), largest);
+  if constexpr (std::is_same_v<To, F16>) {
+    return _mm256_setr_m128i(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT),
+                             _mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT));
+  } else {
+    // All low halves go into one vector, and all high halves into another.
+    const __m256i apart =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i x = _mm256_shuffle_epi8(__m256i(a), apart), y = _mm256_shuffle_epi8(__m256i(b), apart);
+    const __m256i low = _mm256_unpacklo_epi64(x, y), high = _mm256_unpackhi_epi64(x, y);
+    // low + 0x7FFF + odd carries into the high half just if low | odd exceeds 0x8000.
+    const __m256i rest = (low | (high & _mm256_set1_epi16(1))) ^ _mm256_set1_epi16(-0x8000);
+    return _mm256_permute4x64_epi64(_mm256_sub_epi16(high, _mm256_cmpgt_epi16(rest, __m256i{})), 0xD8);
+  }
+}
+
+template <class To>
+FASTCONV_INLINE bool all_fit(Lanes largest) {
+  return _mm256_movemask_epi8(__m256i(largest >= To::kOverflow)) == 0;
+}
+#endif
+
+// Rounds whole vectors quickly, and returns how many. None, if any of them is too large or NaN.
+template <class To>
+FASTCONV_INLINE int64_t narrow_ordinary([[maybe_unused]] char* dst, [[maybe_unused]] const float* weights,
+                                        [[maybe_unused]] int64_t count) {
+#ifdef __AVX2__
+  if constexpr (sizeof(typename To::Bits) == 2) {
+    Lanes largest = {};
+#pragma GCC unroll 2
+    for (int64_t i = 0; i + 16 <= count; i += 16)
+      store(dst + 2 * i,
+            round_sixteen<To>(load<__m256>(weights + i), load<__m256>(weights + i + 8), largest));
+    if (all_fit<To>(largest)) return count / 16 * 16;
   }
 #endif
-  for (; i < count; ++i) {
-    largest = at_least(magnitude(as_bits(weights[i])), largest);
-    store(dst + i * sizeof(Bits), Bits(To::narrow(as_bits(weights[i]))));
-  }
-  return largest;
+  return 0;
 }
 
 // Rounds floats to an element, and returns the fault bits.
@@ -56,11 +62,14 @@ uint32_t narrow_run(char* __restrict dst, const float* __restrict weights, int64
   return with_format(to, [&](auto format) {
     using To = decltype(format);
     uint32_t faults = 0;
-    if (narrow_ordinary<To>(dst, weights, count) < To::kOverflow) return faults;
-    for (int64_t i = 0; i < count; ++i)
+    for (int64_t i = narrow_ordinary<To>(dst, weights, count); i < count; ++i)
       store(dst + i * sizeof(typename To::Bits), narrowed<To>(weights[i], faults));
     return faults;
   });
+}
+
+FASTCONV_INLINE bool only_multiplies(const Formula& formula) {
+  return !formula.divides && formula.factor == 1 && as_bits(formula.offset) == as_bits(-0.0f);
 }
 
 // Applies the step's formula to the values of a row from `column` on.
@@ -76,9 +85,8 @@ void scale_run(const Dequantize& step, RowScales row, int64_t column, int64_t co
     return;
   }
   const int64_t size = step.block.columns;
-  const bool only_scales =
-      !zeros && !formula.divides && formula.factor == 1 && as_bits(formula.offset) == 1u << 31;
-  if (only_scales && (size | start | count) % 16 == 0) {  // The usual case, with the shortest loop.
+  if (!zeros && only_multiplies(formula) &&
+      (size | start | count) % 16 == 0) {  // The usual case, with the shortest loop.
     const Vector<float> zero = broadcast(formula.zero);
     for (int64_t i = 0, left = size - start % size; i < count; i += 16) {
       const Vector<float> scale = broadcast(*scales);
@@ -181,8 +189,57 @@ uint32_t dequantize_runs(const Dequantize& step, Decoder* decode) {
   return faults;
 }
 
+#ifdef __AVX2__
+// A block of 4-bit codes has only 16 different weights. So those are rounded, and the codes look them up.
+// Returns false if any of them is too large or NaN, which is a fault only if it occurs.
+template <class To>
+bool look_up_blocks(const Dequantize& step, const float* values, bool high_first) {
+  const __m256 first = load<__m256>(values), second = load<__m256>(values + 8);
+  const __m256i planes =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+  const int64_t size = step.block.columns, columns = step.columns;
+  const float constant_zero = step.formula.zero;
+  Lanes largest = {};
+  for (int64_t row = 0; row < step.rows; ++row) {
+    const char* codes = reinterpret_cast<const char*>(step.codes) + row * columns / 2;
+    char* dst = reinterpret_cast<char*>(step.dst) + 2 * row * columns;
+    const auto [block, before] = scales_of_row(step, row);
+    const float* scale = reinterpret_cast<const float*>(step.scales) + block;
+    const float* zeros = step.zeros ? reinterpret_cast<const float*>(step.zeros) + block : nullptr;
+    for (int64_t i = 0, end = size - before; i < columns; end += size, ++scale) {
+      const float zero = zeros ? *zeros++ : constant_zero;
+      const __m256i weights = round_sixteen<To>((first - zero) * *scale, (second - zero) * *scale, largest);
+      const __m256i bytes = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(weights, planes), 0xD8);
+      const __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+      for (const int64_t stop = smaller(end, columns); i < stop; i += 16) {
+        const __m128i pairs = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + i / 2));
+        const __m128i upper = _mm_srli_epi16(pairs, 4);
+        const __m128i index =
+            (high_first ? _mm_unpacklo_epi8(upper, pairs) : _mm_unpacklo_epi8(pairs, upper)) &
+            _mm_set1_epi8(15);
+        const __m128i a = _mm_shuffle_epi8(low, index), b = _mm_shuffle_epi8(high, index);
+        store(dst + 2 * i, _mm_unpacklo_epi8(a, b));
+        store(dst + 2 * i + 16, _mm_unpackhi_epi8(a, b));
+      }
+    }
+  }
+  return all_fit<To>(largest);
+}
+#endif
+
 template <class C>
 uint32_t dequantize(InFields, const Dequantize& step) {
+#ifdef __AVX2__
+  const bool in_sixteens = (step.columns | step.block.columns | step.before.columns | step.run_on) % 16 == 0;
+  if (C::kBits == 4 && C::kCell.bytes == 1 && step.scales && only_multiplies(step.formula) && in_sixteens &&
+      step.to != Element::f32) {
+    float values[16];
+    for (uint32_t code = 0; code < 16; ++code)
+      values[code] = C::value(code, reinterpret_cast<const float*>(step.table));
+    const auto look_up = step.to == Element::bf16 ? look_up_blocks<BF16> : look_up_blocks<F16>;
+    if (look_up(step, values, C::place(0) == 1)) return 0;
+  }
+#endif
   return dequantize_runs(step, decode_run<C>);
 }
 

@@ -7,7 +7,9 @@
 namespace fastconv {
 namespace {
 
-constexpr int64_t kFewRows = 32;
+// Boxes are not cut lower than this while they are wider. A transposed box's rows are the length of its
+// writes.
+constexpr int64_t kFewRows = 32, kFewTransposedRows = 128;
 
 int64_t bytes_of(const Matrix& matrix, const Box& box) {
   return aligned(box.rows * box.columns * width_of(matrix.element));
@@ -64,10 +66,12 @@ int64_t scratch_bytes(const Job& job, const Matrix& matrix, const Box& box) {
 
 // Whole rows read best. But some inputs, such as an adapter's `a`, are read again after every cut across
 // them.
-bool cuts_better_by_columns(const Job& job, const Matrix& matrix, const Box& box, int64_t bytes) {
+bool cuts_better_by_columns(const Job& job, const Matrix& matrix, const Box& box, int64_t bytes,
+                            bool transposed) {
   if (box.columns <= box.rows) return false;
   const Box upper_half = widened(matrix, {box.row, box.rows / 2 + 1, box.column, box.columns});
-  return box.rows <= kFewRows || scratch_bytes(job, matrix, upper_half) > bytes / 4 * 3;
+  return box.rows <= (transposed ? kFewTransposedRows : kFewRows) ||
+         scratch_bytes(job, matrix, upper_half) > bytes / 4 * 3;
 }
 
 Dequantize dequantize_step(const Job& job, const Matrix& matrix, const Box& box, const int64_t* inputs,
@@ -117,7 +121,9 @@ void Fetcher::fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_ca
   const int64_t result = bytes_of(matrix, box), bytes = scratch_bytes(job_, matrix, box);
   if (bytes > engine_.sizes().chunk) {
     const int rows = outermost(copy, true), columns = outermost(copy, false);
-    const bool by_columns = rows < 0 || (columns >= 0 && cuts_better_by_columns(job_, matrix, box, bytes));
+    const bool transposed = copy.axes[copy.rank - 1].src >= kMatrixPitch;
+    const bool by_columns =
+        rows < 0 || (columns >= 0 && cuts_better_by_columns(job_, matrix, box, bytes, transposed));
     const int axis = by_columns ? columns : rows;
     if (axis >= 0) {
       const int64_t count = copy.axes[axis].count, half = count > 64 ? count / 64 * 32 : count / 2;

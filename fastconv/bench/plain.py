@@ -60,10 +60,10 @@ def _nf4(w: Tensor, double: bool) -> Tensors:
 def _e2m1(values: Tensor) -> Tensor:
     """Packed two to a byte. A tie takes the even code."""
     size = values.float().abs()
-    up, down = (torch.tensor(ties, device=size.device) for ties in ([0.75, 1.75, 3.5], [0.25, 1.25, 2.5, 5]))
-    codes = torch.bucketize(size, up, right=True) + torch.bucketize(size, down) + 8 * (values < 0)
+    up, down = (0.75, 1.75, 3.5), (0.25, 1.25, 2.5, 5)
+    codes = sum([*(size >= tie for tie in up), *(size > tie for tie in down)], (values < 0).byte() * 8)
     pairs = codes.view(len(values), -1, 2)
-    return (pairs[..., 0] | pairs[..., 1] << 4).byte()
+    return pairs[..., 0] | pairs[..., 1] << 4
 
 
 def _nvfp4(w: Tensor, largest: Tensor) -> Tensors:
@@ -79,7 +79,7 @@ def _microscaled(w: Tensor, bits: int) -> Tensors:
     groups = w.reshape(len(w), -1, 32)
     largest = groups.abs().amax(2).float().view(torch.int32)
     exponents = ((largest + 0x200000 >> 23) - (2 if bits == 4 else 8)).clamp(min=0)
-    values = (groups.double() / 2.0 ** (exponents[..., None].double() - 127)).to(w.dtype)
+    values = (groups.float() * (2.0 ** (127 - exponents[..., None].double())).float()).to(w.dtype)
     if bits == 4:
         return {"weight_packed": _e2m1(values), "weight_scale": exponents.byte()}
     return {"weight": values.clamp(-448, 448).to(torch.float8_e4m3fn).view(w.shape), "weight_scale": exponents.byte()}
@@ -119,7 +119,7 @@ def quantize(w: Tensor, scheme: str, fused_with: Sequence[Tensor] = ()) -> Tenso
 
 def _nibbles(packed: Tensor) -> Tensor:
     """The low half of each byte first."""
-    packed = packed.view(torch.uint8).int()
+    packed = packed.view(torch.uint8)
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 
@@ -138,7 +138,8 @@ def dequantize(stored: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
     elif stored["weight_packed"].dtype == torch.int32:
         values = _nibbles(stored["weight_packed"]).float() - 8
     else:
-        values = E2M1[_nibbles(stored["weight_packed"])]
+        codes = _nibbles(stored["weight_packed"])
+        values = E2M1.index_select(0, codes.flatten().int()).view(codes.shape)
     if "weight_scale_inv" in stored:
         scales = stored["weight_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
         return (values * scales[: values.shape[0], : values.shape[1]]).to(dtype)
