@@ -17,7 +17,7 @@ from fastconv.quant.compressed_tensors import METHOD, config_groups
 from fastconv.quant.module import Settings
 
 _SINCE = (0, 32)  # The oldest that was tried.
-_UNSET_Q_SCALE_SINCE = (0, 33)
+_NEWER_SCALES_SINCE = (0, 35)  # Latent attention has them too, and that of q starts out as -1.
 _ADVICE = "Write it with --to hf, which vLLM splits as it loads."
 _KERNEL_MARK = "._q_scale"  # Of the module that keeps the scales of the KV cache.
 
@@ -134,9 +134,12 @@ def _unset_scales(module: str, settings: Settings, dtype: DType, release: Releas
         view = dense_view(struct.pack("<f", value), 0, FP32, shape)
         return Output.of(f"{module}.{name}", view)._replace(dtype=dtype)
 
+    is_latent, is_newer = module.endswith(".mla_attn"), release >= _NEWER_SCALES_SINCE
     if settings.get("quant_method") != METHOD:
-        return [constant(f"{name}_scale", -1, ()) for name in ("q", "k", "v", "prob")]
-    scales = {"q": -1 if release >= _UNSET_Q_SCALE_SINCE else 1, "k": 1, "v": 1}
+        return [] if is_latent else [constant(f"{name}_scale", -1, (), dtype) for name in ("q", "k", "v", "prob")]
+    if is_latent and not is_newer:
+        return []
+    scales = {"q": -1 if is_newer else 1, "k": 1, "v": 1}
     return [
         *(constant(f"{name}_scale", value, (1,)) for name, value in scales.items()),
         *(constant(f"{name}_zero_point", 0, (1,), dtype) for name in scales),

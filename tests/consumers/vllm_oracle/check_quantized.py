@@ -4,9 +4,9 @@ The default loader, given the same weights as a Hugging Face folder, gives the a
 parameters before a kernel repacks them, so the kernels, which this back end lacks, are left out.
 """
 
-import multiprocessing
 import traceback
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from unittest import mock
 
@@ -14,7 +14,7 @@ import pytest
 
 import fastconv
 from tests.consumers.vllm_oracle import ranks
-from tests.consumers.vllm_oracle.check_families import dtypes, loaders, utils
+from tests.consumers.vllm_oracle.building import dtypes, in_ranks, loaders, utils
 from tests.support.checkpoints import assert_same_tensors
 from tests.support.models import write_with_transformers
 
@@ -35,6 +35,7 @@ CASES = [
     *(("qwen3_moe", scheme) for scheme in ("fp8", "int8", "fp8-block")),
     ("phi3", "nvfp4"),
     ("deepseek_v3", "fp8-block"),
+    ("deepseek_v3", "fp8"),
 ]
 QUANTIZATION = "vllm.model_executor.layers.quantization"
 SCHEMES = f"{QUANTIZATION}.compressed_tensors.schemes.compressed_tensors"
@@ -75,10 +76,7 @@ def _state(config):
     return {key: tensor for key, tensor in model.state_dict().items() if not key.endswith("weight_shape")}
 
 
-def _rank(rank, jobs, root):
-    with ranks.set_current_vllm_config(jobs["qwen3_moe-fp8"][0]):  # One with experts, whose groups serve all.
-        ranks.distributed.init_distributed_environment(TP, rank, f"file://{root}/store", rank, "gloo")
-        ranks.distributed.ensure_model_parallel_initialized(TP, 1)
+def _check_all(jobs, root, rank):
     for name, (default, sharded) in jobs.items():
         try:
             assert_same_tensors(_state(sharded), _state(default))
@@ -99,14 +97,7 @@ def results(tmp_path_factory):
             fastconv.convert(root / family, folder / "ours", "vllm", tp=TP, quant=scheme)
             starts = {"auto": folder / "hf", "sharded_state": folder / "ours"}
             jobs[folder.name] = [ranks._config(TP, 1, path, load_format=how) for how, path in starts.items()]
-        context = multiprocessing.get_context("fork")
-        processes = [context.Process(target=_rank, args=(rank, jobs, root), daemon=True) for rank in range(TP)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(timeout=500)
-            process.kill()
-    assert [process.exitcode for process in processes] == [0] * TP
+        in_ranks(partial(_check_all, jobs, root), jobs["qwen3_moe-fp8"][0], root)
     return root
 
 
