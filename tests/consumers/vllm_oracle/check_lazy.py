@@ -2,6 +2,7 @@
 
 import shutil
 import traceback
+from contextlib import nullcontext
 from importlib import import_module
 from unittest import mock
 
@@ -12,6 +13,7 @@ import transformers
 import fastconv
 from fastconv.lazy_tensors.contents import Contents
 from tests.consumers.vllm_oracle import building, ranks
+from tests.consumers.vllm_oracle.check_quantized import without_kernels
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.families import NEWER_FAMILIES, tiny_model
 from tests.support.models import save_hf, write_with_transformers
@@ -44,12 +46,10 @@ WITHOUT_TABLE = {
     "stablelm": {},
     "starcoder2": {},
 }
-QUANTIZED = [f"qwen3 {scheme}" for scheme in ("fp8", "fp8-block", "int8", "int4")] + [
-    "qwen3_moe fp8",
-    "qwen3_moe fp8-block",
-]
+SCHEMES = ("fp8", "fp8-block", "int8", "int4", "nvfp4", "mxfp4", "mxfp8")
+QUANTIZED = [f"qwen3 {scheme}" for scheme in SCHEMES] + [f"qwen3_moe {scheme}" for scheme in SCHEMES[:4]]
 EXPERT_PARALLEL = ["mixtral ep", "gpt_oss ep", "deepseek_v3 ep"]
-EQUAL = [*WITH_TABLE, *WITHOUT_TABLE, *NEWER_FAMILIES, *QUANTIZED, *EXPERT_PARALLEL, "bge_m3"]
+EQUAL = [*WITH_TABLE, *WITHOUT_TABLE, *NEWER_FAMILIES, *QUANTIZED, *EXPERT_PARALLEL, "bge_m3", "llama online"]
 # A tensor that a checkpoint lacks, and the parameter that the plug-in must then name.
 SHORT = {
     "olmo2 short": ("model.layers.1.self_attn.k_proj.weight", "model.layers.1.self_attn.qkv_proj.weight"),
@@ -90,12 +90,19 @@ def write(case, folder):
 def configs(case, folder):
     """For the default loader; for the plug-in on the same folder; and for the plug-in with the `src` setting."""
     options = {"enable_expert_parallel": case in EXPERT_PARALLEL}
+    if case.endswith("online"):
+        options["quantization"] = "fp8"
     found = [ranks._config(2, 1, folder, load_format=how, **options) for how in ("auto", "fastconv")]
     if case not in QUANTIZED and case not in SHORT:
         base = shutil.copytree(folder, folder.with_name("base"), ignore=shutil.ignore_patterns("*.safetensors", "*.pt"))
         settings = {"model_loader_extra_config": {"src": str(folder)}}
         found.append(ranks._config(2, 1, base, load_format="fastconv", **options, **settings))
     return found
+
+
+def scaled_fp8_quant(weight, scale):
+    """Stands in for the kernel with which the server quantizes a layer as soon as it has been filled."""
+    return (weight / scale).to(torch.float8_e4m3fn), scale
 
 
 def check(case, default, others):
@@ -127,12 +134,11 @@ def errors(request, tmp_path_factory):
 
     def work(rank):
         import_module("fastconv.integrations.vllm_loading").load_by_table = lambda *_: "this is a test."
-        # Block FP8 is built only for a CPU that has its kernel, which is not run here.
-        torch.cpu._is_amx_tile_supported = lambda: True
-        import_module("vllm._custom_ops")._supports_cpu_fp8_w8a16 = True
+        import_module("vllm._custom_ops").scaled_fp8_quant = scaled_fp8_quant
         for case, (default, *others) in jobs.items():
             try:
-                check(case, default, others)
+                with without_kernels() if case in QUANTIZED else nullcontext():
+                    check(case, default, others)
             except (Exception, pytest.fail.Exception):
                 (root / case / f"error-{rank}").write_text(traceback.format_exc())
 
