@@ -52,7 +52,7 @@ format: setup
 
 # Everything, with every peer, in their own environment.
 bench: $(BENCH_VENV)/.installed
-	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" pip install -q --no-build-isolation --no-deps .
+	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" pip install -q --no-build-isolation ".[plot,remote]"
 	$(BENCH_VENV)/bin/fastconv bench --full --plot build/bench.png $(BENCH_FLAGS)
 
 setup: $(VENV)/.installed

@@ -99,7 +99,7 @@ def _digest(origin: Origin, opened: Opened, request: Request) -> str:
     target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
     tokenizer = target.pop("tokenizer")  # Its files count, not its path.
     settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
-    named = [place for place in (origin.lora and locate(origin.lora), tokenizer) if place]
+    named = [locate(place) for place in (origin.lora, tokenizer) if place is not None]
     return digest_of(opened, settings, [*opened.adapters, *named])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
 import sys
 import tempfile
@@ -118,13 +119,29 @@ class Track:
         model, links = self._settings.model, Path(tempfile.mkdtemp(dir=self._settings.scratch))
         for number, file in enumerate(model.files):
             (links / str(number)).symlink_to(file.resolve())
-        script = 'cp -rL "$0" "$1" && sync' if self._cold else 'exec cp -rL "$0" "$1"'
-        tool, command = "cp -r, sync" if self._cold else "cp -r", ("sh", "-c", script, links, self.out)
+        return self._copying("cp -r", shlex.join(["cp", "-rL", str(links), str(self.out)]))
+
+    def parallel_copy(self) -> Contender:
+        """The real limit. Each thread writes files of its own, since writes to one file wait for each other."""
+        threads, jobs = self._settings.threads, []
+        for thread in range(threads):
+            steps = []
+            for number, file in enumerate(self._settings.model.files):
+                share = -(-file.stat().st_size // threads)
+                places = (f"if={file}", f"of={self.out}/{number}-{thread}", f"skip={thread * share}", f"count={share}")
+                steps.append(shlex.join(["dd", *places, "bs=256K", "iflag=skip_bytes,count_bytes", "status=none"]))
+            jobs.append(f"({'; '.join(steps)}) &")
+        return self._copying(f"dd, {threads} at once", f"mkdir {shlex.quote(str(self.out))}; {' '.join(jobs)} wait")
+
+    def _copying(self, tool: str, script: str) -> Contender:
+        model = self._settings.model
+        if self._cold:
+            tool, script = f"{tool}, sync", f"{script} && sync"
 
         def whole() -> bool:
             return sum(file.stat().st_size for file in self.out.iterdir()) == model.size
 
-        return self.contender("copy", tool, model, command, whole)
+        return self.contender("copy", tool, model, ("sh", "-c", script), whole)
 
     def entries(self, job: Job, with_peers: bool) -> Iterator[Contender]:
         target = dict(job.target)
@@ -207,7 +224,8 @@ def _warm(name: str, settings: Settings, jobs: Sequence[Job]) -> Section:
     with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
         system.preload(model.files)
         track = Track(settings, Path(folder), cold=False)
-        contenders = [track.copy(), *(entry for job in jobs for entry in track.entries(job, settings.full))]
+        entries = (entry for job in jobs for entry in track.entries(job, settings.full))
+        contenders = [track.copy(), track.parallel_copy(), *entries]
         title = f"Conversions of {model}: whole process, warm cache, output on {system.file_system(Path(folder))}"
         return race(name, title, contenders, settings.effort(), track.notes)
 
@@ -218,6 +236,6 @@ def cold_conversions(settings: Settings) -> Section:
         return Section("disk", "Conversions to disk", notes=["Not run: the folder is in memory. Name one with --dir."])
     settings.need_space(2 * model.size)
     track = Track(settings, settings.scratch, cold=True)
-    contenders = [track.copy(), *(entry for job in _JOBS for entry in track.entries(job, False))]
+    contenders = [track.copy(), track.parallel_copy(), *(entry for job in _JOBS for entry in track.entries(job, False))]
     title = f"Conversions of {model}: whole process, cold cache, flushed to {system.file_system(settings.scratch)}"
     return race("disk", title, contenders, settings.effort(), track.notes)

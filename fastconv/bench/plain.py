@@ -147,7 +147,7 @@ def dequantize(stored: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
     scales = (2.0 ** (scales.double() - 127)).float() if scales.dtype == torch.uint8 else scales.float()
     if "weight_global_scale" in stored:
         scales = scales / stored["weight_global_scale"]
-    return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2).to(dtype)
+    return (values.reshape(*scales.shape, -1) * scales[..., None]).flatten(-2).to(dtype)
 
 
 def llama_layers(tensors: Mapping[str, Tensor]) -> Iterator[tuple[int, Callable[[str], Tensor]]]:

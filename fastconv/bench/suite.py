@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, remote, system
+from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system
 from fastconv.bench.settings import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
@@ -33,6 +33,7 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "cold-lazy": lazy_loads.cold_lazy_loads,
     "s3-load": remote.s3_loads,
     "start": start_up,
+    "plan": planning.expert_planning,
 }
 _COLD = ("disk", "cold-load", "cold-lazy", "s3-load")  # They wait for a disk or a server, which may take minutes.
 

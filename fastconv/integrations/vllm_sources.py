@@ -69,7 +69,7 @@ def checkpoint_of(settings: Mapping[str, Any], model_config: Any, model: Any = N
         )
     has_moved = model is not None and _has_moved(model, model_config)
     # The settings describe the checkpoint that the server's main model was started with, and no other.
-    applies = _MACHINE_SETTINGS
+    applies = list(_MACHINE_SETTINGS)
     if not has_moved and model_config.runner_type != "draft":
         applies += _CHECKPOINT_SETTINGS
     given = {name: value for name, value in settings.items() if name in applies}

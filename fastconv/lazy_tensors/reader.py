@@ -12,6 +12,7 @@ import torch
 
 from fastconv import _native
 from fastconv.api import log
+from fastconv.descriptors import Region
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
 from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.planning.plan import Output, Quantization
@@ -159,4 +160,4 @@ class Reader:
 def _prefer_huge_pages(target: torch.Tensor) -> None:
     """A new parameter has no pages yet, and getting them one at a time takes as long as the copy itself."""
     if target.nbytes >= _HUGE_PAGE and target.is_cpu and target.is_contiguous():
-        _native.prefer_huge_pages((target.data_ptr(), target.nbytes))
+        _native.prefer_huge_pages(Region(target.data_ptr(), target.nbytes))

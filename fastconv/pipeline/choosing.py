@@ -21,7 +21,7 @@ from fastconv.planning.plan import Output
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import check_fits
 from fastconv.structure import Kind, module_of, structure_of
-from fastconv.structure.answer import Region
+from fastconv.structure.answer import Region, Structure
 from fastconv.structure.names import experts_of, in_block
 
 _ADVICE = "Leave it out with --skip, or choose another scheme."
@@ -71,7 +71,7 @@ class Choice:
         self.model, self.scheme, self.skip = model, scheme, skip
         self.method = method_of(scheme)
         self.packed = is_packed(scheme.config(BF16, []))
-        self.structure = structure_of(model, notes.warnings, table=table)
+        self.structure: Structure = structure_of(model, notes.warnings, table=table)
         self.plain_in_vllm = plain_in_vllm(model.config)
         self.shared = {*self.structure.ties, *self.structure.ties.values()}
 

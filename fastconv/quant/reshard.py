@@ -78,7 +78,9 @@ def _repacked(output: Output) -> list[Output]:
     outputs = {}
     for suffix, grid in grids.items():
         shape, dtype = grid.shape_for(rows, columns), grid.view.dtype
-        size, copies, repeated = prod(shape), [], []
+        size = prod(shape)
+        copies: list[Copy] = []
+        repeated: list[Copy] = []
         for source, (matrix, _), moved in zip(sources, places, moves, strict=True):
             view, cells = source.views[suffix], moved[suffix]
             copy = Copy(view.storage, view.offset + cells.source, dtype, matrix * size + cells.target, cells.axes)

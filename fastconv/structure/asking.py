@@ -86,7 +86,7 @@ def _ties(model: Any, routes: Routes, found: Mapping[str, Route]) -> dict[str, s
     sharing: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         sharing.setdefault(id(parameter), []).append(name)
-    ties = {}
+    ties: dict[str, str] = {}
     for names in sharing.values():
         original = next((name for name in names if name in keys), None)
         if original is not None:

@@ -28,7 +28,7 @@ def regions_of(
     for key, route in routes.items():
         if route.converter and key in stored:
             sources[route.names].append(key)
-    found = {}
+    found: dict[str, list[Region]] = {}
     for names, keys in sources.items():
         converter = routes[keys[0]].converter
         groups: dict[object, list[_Tensor]] = {pattern: [] for pattern in converter.source_patterns}

@@ -14,7 +14,7 @@ _READ = re.compile(r"self\.([\w.]+?)\.weight\b(\.dtype\b|\.device\b|,\s*torch\.T
 _EXPECTS_CODES = re.compile(r"quantiz|int8|is_floating_point")
 
 
-def read_directly(modules: Mapping[str, Any]) -> set[str]:
+def read_directly(modules: Mapping[str, torch.nn.Module]) -> set[str]:
     """By name: those that another module computes with, instead of calling them."""
     paths = ((name, path) for name, module in modules.items() for path in _weights_read_by(type(module)))
     names = (f"{name}.{path}".removeprefix(".") for name, path in paths)

@@ -24,7 +24,7 @@ def _five_bits(packed: Tensor) -> Tensor:
 
 def _scaled_and_shifted(blocks: Tensor, codes: Tensor) -> Tensor:
     """Eight runs, with a 6-bit scale and a 6-bit offset each."""
-    scales, offsets, rest = blocks[:, 4:16].split(4, dim=1)
+    scales, offsets, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=1) * _half(blocks, 0)
     offsets = torch.cat([offsets & 63, rest >> 4 | offsets >> 6 << 4], dim=1) * _half(blocks, 2)
     return (scales[..., None] * codes.view(-1, 8, 32) - offsets[..., None]).flatten(1)
