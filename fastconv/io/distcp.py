@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
 from fastconv.io.json_files import refuse_lfs_pointer
-from fastconv.io.location import Location
+from fastconv.io.location import Location, for_each
 from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip
@@ -47,6 +47,12 @@ class Chunked(NamedTuple):
 class Index(NamedTuple):
     tensors: dict[str, Chunked]
     objects: dict[str, Item]
+    nesting: Mapping[Any, Any]  # For each name, the tuple of keys that led to it in the saved dict. Unchecked.
+
+
+def index_paths(folder: Location) -> list[Location]:
+    """The index; or each rank's own, if they saved without talking to each other."""
+    return [folder / INDEX] if (folder / INDEX).exists() else sorted(folder.glob(f"__*{INDEX}"))
 
 
 def read_index(path: Location) -> Index:
@@ -101,7 +107,7 @@ def _parse_index(root: dict[Any, Any]) -> Index:
     if any(a.file == b.file and a.offset + a.length > b.offset for a, b in pairwise(spans)):
         raise ValueError("two chunks are given the same bytes")
 
-    index = Index({}, {})
+    index = Index({}, {}, mapping_of(root.get("planner_data")) or {})
     for name, entry in _mapping(root["state_dict_metadata"]).items():
         if not isinstance(name, str):
             raise TypeError
@@ -125,30 +131,41 @@ def read_item(file: File, item: Item) -> TorchFile:
     return read_torch_zip(file, item.offset, item.length)
 
 
-def _chunk_views(name: str, file: File, items: Sequence[Item]) -> Iterator[View]:
-    """A model with experts has tens of thousands of chunks. Those that begin like the last one are not parsed again."""
-    length, head, view = -1, b"", None  # Of the last archive that was parsed. Its head is all before its data.
+def _views_in(file: File, chunks: Sequence[tuple[str, str, Chunk]]) -> dict[Item, View]:
+    """Each chunk comes with its tensor's name and dtype.
+
+    A model has thousands of chunks, but few shapes. An archive that begins like an earlier one is not parsed again.
+    """
+    views = {}
+    parsed: dict[tuple[str, Shape, int], tuple[bytes, View]] = {}  # An archive's head is all before its data.
     with opened_for_headers(file) as stream:
 
         def head_of(item: Item, size: int) -> bytes:
             stream.seek(item.offset)
             return without_last_crc(stream.read(size))
 
-        for item in items:
-            if view and item.length == length <= file.size - item.offset and head_of(item, len(head)) == head:
-                yield View(file, item.offset + len(head), *view[2:])
+        for name, dtype, (start, shape, item) in chunks:
+            head, like = parsed.get((dtype, shape, item.length), (b"", None))
+            if like and item.offset + item.length <= file.size and head_of(item, len(head)) == head:
+                views[item] = like._replace(offset=item.offset + len(head))
                 continue
             archive = read_item(file, item)
-            view, length = archive.view(name, archive.root), -1
+            view = views[item] = archive.view(name, archive.root)
+            if (view.dtype.torch, view.shape) != (dtype, shape):
+                raise FastconvError(
+                    f"{file.path}: the chunk of {name} at {list(start)} is {view.dtype.torch} {list(view.shape)}, "
+                    f"but {INDEX} says {dtype} {list(shape)}. Check that the files belong together."
+                )
             if view.storage is file and view.offset - item.offset <= _LONGEST_HEAD:
                 head = head_of(item, view.offset - item.offset)
                 # Equal heads prove nothing unless the pickle comes before the data, as torch has it.
-                length = item.length if b"_rebuild_tensor" in head else -1
-            yield view
+                if b"_rebuild_tensor" in head:
+                    parsed[dtype, shape, item.length] = head, view
+    return views
 
 
-def read_chunks(index: Location, name: str, tensor: Chunked, files: Mapping[str, File]) -> list[tuple[Shape, View]]:
-    """Each chunk's first index and its view. Overlaps that add up to the right volume are left to the caller."""
+def check_volume(index: Location, name: str, tensor: Chunked) -> None:
+    """Overlaps that add up to the right volume are left to the caller."""
     inside = all(
         len(start) == len(shape) == len(tensor.shape)
         and all(a + n <= size for a, n, size in zip(start, shape, tensor.shape, strict=True))
@@ -157,21 +174,19 @@ def read_chunks(index: Location, name: str, tensor: Chunked, files: Mapping[str,
     distinct = len({chunk.start for chunk in tensor.chunks}) == len(tensor.chunks)
     if not (inside and distinct) or sum(prod(chunk.shape) for chunk in tensor.chunks) != prod(tensor.shape):
         raise FastconvError(f"{index}: the chunks of {name} overlap or leave gaps. The checkpoint is incomplete.")
-    by_file: dict[str, list[Chunk]] = {}
-    for chunk in tensor.chunks:
-        by_file.setdefault(chunk.item.file, []).append(chunk)
-    views = []
-    for file, chunks in by_file.items():
-        found = list(_chunk_views(name, files[file], [chunk.item for chunk in chunks]))
-        for (start, shape, _), view in zip(chunks, found, strict=True):
-            if (view.dtype.torch, view.shape) != (tensor.dtype, shape):
-                raise FastconvError(
-                    f"{files[file].path}: the chunk of {name} at {list(start)} is {view.dtype.torch} "
-                    f"{list(view.shape)}, but {INDEX} says {tensor.dtype} {list(shape)}. "
-                    "Check that the files belong together."
-                )
-            views.append((start, view))
-    return views
+
+
+def read_chunks(tensors: Mapping[str, Chunked], files: Mapping[str, File]) -> dict[str, list[tuple[Shape, View]]]:
+    """The first index and the view of each tensor's chunks. The caller checks that they cover it."""
+    held: dict[Location, list[tuple[str, str, Chunk]]] = {}
+    for name, tensor in tensors.items():
+        for chunk in tensor.chunks:
+            held.setdefault(files[chunk.item.file].path, []).append((name, tensor.dtype, chunk))
+    by_path = {file.path: file for file in files.values()}
+    views: dict[Item, View] = {}
+    for found in for_each(lambda path: _views_in(by_path[path], held[path]), list(held)):
+        views |= found
+    return {name: [(chunk.start, views[chunk.item]) for chunk in tensor.chunks] for name, tensor in tensors.items()}
 
 
 def frame_items(name: str, tensors: Iterable[tuple[DType, Shape]]) -> tuple[Frame, list[Item]]:

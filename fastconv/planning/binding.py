@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP32, DType
-from fastconv.io.view import Computed, Shape, View, dense_strides
+from fastconv.io.view import Computed, File, Shape, View, dense_strides
 from fastconv.limits import MAX_TENSORS
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
@@ -212,7 +212,7 @@ def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
         series += [Series(placed, views, origins, keys) for placed in placements if placed.part == name]
     dtypes = {one.views[0].dtype for one in series}
     boxes = tuple(one.placed.box for one in series)
-    if len(dtypes) != 1 or not _tiles(boxes, stocks[0].rank_map.model.parts[name].shape):
+    if len(dtypes) != 1 or not tiles(boxes, stocks[0].rank_map.model.parts[name].shape):
         return None
     return Alike(dtypes.pop(), {position: number for number, position in enumerate(stocks[0].positions)}, series)
 
@@ -220,13 +220,15 @@ def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
 def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
     row = slot.row
     for start, view in stored.chunks:
-        dtype = view.dtype
+        dtype, origin = view.dtype, stored.origin
+        if view is not stored.content and isinstance(view.storage, File):  # Each chunk may be in another file.
+            origin = str(view.storage.path)
         if row.shift:
             view = shifted(Output.of(slot.key, view), -row.shift)
         for placed in rank_map.placements(row, start, view.shape, view.strides):
             if placed.part == ZEROS:  # Padding, which training fills with anything.
                 continue
-            where = (view.storage, view.offset + placed.offset, placed.strides, view.dtype, stored.origin, slot.key)
+            where = (view.storage, view.offset + placed.offset, placed.strides, view.dtype, origin, slot.key)
             piece = Piece(placed.box, *where)
             if row.values is not None:
                 _expect_generated(weights, piece, generated(row, rank_map.part(row, placed.part)))
@@ -237,7 +239,7 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
             if dtype != tensor.dtype and (first is piece or check_replicas):
                 other = next(iter(tensor.pieces.values()))
                 raise FastconvError(
-                    f"{stored.origin}: {slot.key} is {dtype}, but in {other.origin} it is {tensor.dtype}. "
+                    f"{origin}: {slot.key} is {dtype}, but in {other.origin} it is {tensor.dtype}. "
                     "Check that the files belong together."
                 )
             if check_replicas and first is not piece and first.view != piece.view:
@@ -264,7 +266,7 @@ def _check_coverage(weights: Weights, origin: str) -> None:
             tensor = held.get(position)
             if isinstance(tensor, Alike) or (tensor is None and name in model.ties):
                 continue
-            if tensor is None or not _tiles(tuple(tensor.pieces), part.shape):
+            if tensor is None or not tiles(tuple(tensor.pieces), part.shape):
                 fault = "is missing" if tensor is None else "has pieces that overlap or leave gaps"
                 raise FastconvError(
                     f"{next(iter(tensor.pieces.values())).origin if tensor else origin}: "
@@ -274,7 +276,7 @@ def _check_coverage(weights: Weights, origin: str) -> None:
 
 
 @lru_cache(maxsize=256)
-def _tiles(boxes: tuple[Box, ...], shape: Shape) -> bool:
+def tiles(boxes: tuple[Box, ...], shape: Shape) -> bool:
     """Whether the boxes cover the shape exactly once, in time linear in their number.
 
     A box is a signed sum of the regions that reach from each of its corners to the tensor's far end. In an exact

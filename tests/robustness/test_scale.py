@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 import fastconv
 from fastconv.bench.sparse import LLAMA_405B, write_sparse
-from fastconv.planning.binding import _tiles
+from fastconv.planning.binding import tiles
 from tests.support.checkpoints import assert_same_tensors, read_hf
 from tests.support.measured import MB, measured
 from tests.support.models import SIZES, llama_shapes, write_llama
@@ -106,7 +106,7 @@ def test_the_coverage_check_agrees_with_counting():
         for box in boxes:
             covered[tuple(slice(*edge) for edge in box)] += 1
         outcomes.add(exact := bool((covered == 1).all()))
-        assert _tiles(tuple(boxes), shape) == exact
+        assert tiles(tuple(boxes), shape) == exact
     assert outcomes == {True, False}
 
 

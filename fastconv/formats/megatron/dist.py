@@ -42,6 +42,7 @@ from fastconv.io.distcp import (
     Chunked,
     Index,
     Item,
+    check_volume,
     frame_items,
     index_bytes,
     read_chunks,
@@ -111,10 +112,11 @@ class MegatronDist(MegatronCore):
         note_training_state({**common, **{name.split("/")[0]: True for name in index.objects}}, source.notes)
         if any(name.startswith(_OPTIMIZER) for name in index.tensors):
             source.notes.dropped["optimizer"] = OPTIMIZER_STATE
-        tensors = {
-            key: Stored(str(path), t.shape, read_chunks(path, key, t, files))
-            for key, t in without_wrappers(weights, path).items()
-        }
+        weights = without_wrappers(weights, path)
+        for key, tensor in weights.items():
+            check_volume(path, key, tensor)
+        chunks = read_chunks(weights, files)
+        tensors = {key: Stored(str(path), tensor.shape, chunks[key]) for key, tensor in weights.items()}
         shard = Shard(Rank(), str(path), tensors)
         source.notes.warnings += vocabulary_warnings(saved.args, config, stored_vocab(shard, 1), tp=None)
         return Checkpoint(Layout(), [shard], config, saved.origin, settings=saved.args, settings_origin=saved.origin)

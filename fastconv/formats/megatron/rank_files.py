@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeGuard
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Notes, Option, Target
 from fastconv.formats.folders import torch_file
+from fastconv.formats.ranks import check_ranks
 from fastconv.io.json_files import read_marker
 from fastconv.io.location import Location, is_listed
 from fastconv.io.pickle_reader import Instance, mapping_of
@@ -222,15 +223,8 @@ def rank_name(layout: Layout, rank: Rank) -> str:
 
 
 def _check_complete(folder: Location, layout: Layout, names: Sequence[str]) -> None:
-    expected = dict.fromkeys(rank_name(layout, rank) for rank in layout.ranks())
-    if missing := next((name for name in expected if name not in names), None):
-        raise FastconvError(
-            f"{folder / missing / RANK_FILE}: this shard of a checkpoint with {layout} is missing. Copy it again."
-        )
-    if extra := next((name for name in names if name not in expected), None):
-        raise FastconvError(
-            f"{folder / extra / RANK_FILE}: the checkpoint is {layout}, so this shard is left over. Remove it."
-        )
+    expected = (rank_name(layout, rank) for rank in layout.ranks())
+    check_ranks(expected, names, lambda name: folder / name / RANK_FILE, f"the checkpoint is {layout}")
 
 
 def with_counted_layers(ranks: Ranks, prefix: str, total: int | None = None) -> Layout:

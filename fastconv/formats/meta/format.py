@@ -18,6 +18,7 @@ from fastconv.formats.meta.params import (
     read_params,
     unknown_params,
 )
+from fastconv.formats.ranks import check_ranks
 from fastconv.io.json_files import json_bytes
 from fastconv.io.location import Location
 from fastconv.io.view import View
@@ -142,10 +143,8 @@ def shard_files(folder: Location) -> dict[int, Location]:
 
 
 def _check_complete(folder: Location, paths: dict[int, Location], count: int) -> None:
-    if (missing := next((n for n in range(count) if n not in paths), None)) is not None:
-        raise FastconvError(f"{folder / _shard_name(missing)}: this shard is missing. Copy or download it again.")
-    if count < len(paths):
-        raise FastconvError(f"{paths[count]}: the shapes call for {count} shards, so this one is left over. Remove it.")
+    reason = f"the checkpoint has {count} shards"
+    check_ranks(range(count), paths, lambda rank: paths.get(rank) or folder / _shard_name(rank), reason)
 
 
 def _matrix(path: Location, views: dict[str, View], key: str) -> View:

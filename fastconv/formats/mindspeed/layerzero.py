@@ -6,23 +6,24 @@ The tensors are named as in MindSpeed-MM, behind a prefix. fastconv only reads t
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Checkpoint, Format, Notes, Option, Source, Target, flag
+from fastconv.formats.chunks import flat_chunks
 from fastconv.formats.folders import CONFIG, optional_config
 from fastconv.formats.megatron.rank_files import ITERATION, TRACKER, iteration_folder, note_training_state
+from fastconv.formats.ranks import check_ranks
 from fastconv.io.location import Location
 from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.torch_files import TorchFile
-from fastconv.io.view import Shape, View, dense_strides, is_shape
+from fastconv.io.view import Shape, View, is_shape
 from fastconv.io.weights import read_torch
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import MINDSPEED_MM
-from fastconv.planning.pattern import flat_boxes
 from fastconv.planning.plan import OutputFile
 
 _RANK_FILE = re.compile(r"model_[0-9]+\.pt")
@@ -116,11 +117,10 @@ def _read_rank(path: Location) -> _RankFile:
 
 def _read_ranks(folder: Location, notes: Notes) -> list[_RankFile]:
     files = sorted(map(_read_rank, _rank_paths(folder)), key=lambda file: file.rank)
-    # Context parallelism makes more ranks than dp_degree.
-    for rank in range(max(len(files), files[0].ranks if files else 1)):
-        if rank >= len(files) or files[rank].rank > rank:
-            raise FastconvError(f"{folder / f'model_{rank}.pt'}: this shard is missing. Copy it again.")
-        file = files[rank]
+    found = {file.rank for file in files}
+    count = max(len(found), files[0].ranks if files else 1)  # Context parallelism makes more ranks than dp_degree.
+    check_ranks(range(count), found, lambda rank: folder / f"model_{rank}.pt", f"the run had {count} ranks")
+    for rank, file in enumerate(files):
         if file.rank < rank:
             raise file.refusal(f"another file also holds rank {file.rank}. Remove one.")
         if (file.ranks, file.entries.get("iteration")) != (files[0].ranks, files[0].entries.get("iteration")):
@@ -142,7 +142,7 @@ def _joined(files: list[_RankFile], prefix: str, ema: bool, folder: Location) ->
             view = file.file.view(name, piece)
             if name in ranges:
                 shape, begin = _range(file, name, ranges[name], view)
-                held = list(_boxes(shape, begin, view))
+                held = list(flat_chunks(shape, begin, view))
             else:
                 shape, held = view.shape, [((0,) * len(view.shape), view)]
             if shapes.setdefault(name, shape) != shape:
@@ -164,15 +164,3 @@ def _range(file: _RankFile, name: str, info: object, piece: View) -> tuple[Shape
     if not is_shape(bounds) or last >= prod(shape) or piece.shape != (last - first + 1,):
         raise file.refusal(f"the piece of {name} does not fit the range in shard_state_dict. The file is damaged.")
     return tuple(shape), first
-
-
-def _boxes(shape: Shape, begin: int, piece: View) -> Iterator[tuple[Shape, View]]:
-    step = piece.strides[0] if piece.strides else 0
-    offset = piece.offset
-    for box in flat_boxes(shape, begin, begin + prod(piece.shape)):
-        sizes = tuple(end - start for start, end in box)
-        yield (
-            tuple(start for start, _ in box),
-            piece._replace(offset=offset, shape=sizes, strides=dense_strides(shape, step)),
-        )
-        offset += prod(sizes) * step

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.formats.ranks import check_ranks
 from fastconv.io.location import Location
 from fastconv.io.view import Shape, View
 from fastconv.io.weights import read_with_metadata
@@ -113,8 +114,9 @@ def _in_rank_order(folder: Location, key: str, files: list[Parameter], layout: L
         if (other := by_rank.setdefault(file.place.rank, file)) is not file:
             raise FastconvError(f"{file.path}: {other.path.name} holds the same shard, so one is left over. Remove it.")
         stage = file.place.stage
-    for rank in range(layout.tp):
-        if rank not in by_rank:
-            name = file_name(key, Place(stage, layout.pp, rank, layout.tp))
-            raise FastconvError(f"{folder / name}: this shard is missing. Copy or download it again.")
+
+    def path_of(rank: int) -> Location:
+        return folder / file_name(key, Place(stage, layout.pp, rank, layout.tp))
+
+    check_ranks(range(layout.tp), by_rank, path_of, f"the checkpoint is {layout}")
     return [by_rank[rank] for rank in range(layout.tp)]

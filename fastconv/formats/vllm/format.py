@@ -11,6 +11,7 @@ from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
+from fastconv.formats.ranks import check_ranks
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
 from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
@@ -88,9 +89,8 @@ class Vllm(Format):
                 raise FastconvError(f"{path}: {key} is also in {ranks[rank][key].origin}. Remove the leftover part.")
             ranks[rank] |= {key: Stored.whole(path, view) for key, view in views.items()}
         layout = Layout(tp, pp)
-        if missing := [rank for rank in layout.ranks() if rank not in ranks]:
-            path = source.folder / _file_name(layout, missing[0], 0)
-            raise FastconvError(f"{path}: this file is missing. Copy or save it again.")
+        reason = f"the checkpoint is {layout}"
+        check_ranks(layout.ranks(), ranks, lambda rank: source.folder / _file_name(layout, rank, 0), reason)
         if quantized:
             ranks = {rank: from_parameters(tensors) for rank, tensors in ranks.items()}
         shards = [
