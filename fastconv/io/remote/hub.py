@@ -50,6 +50,7 @@ class Repository(Store):
     def pin(self, patiently: bool = True) -> None:
         """Every file then comes from one commit, wherever the branch moves."""
         self.commit = self._retried("", self._ask_commit) if patiently else self._ask_commit()
+        self.listings.update(self._retried("", self._ask_tree))
 
     def cached_snapshot(self) -> Path | None:
         """The folder in the hub's cache that holds whatever was downloaded of this revision."""
@@ -70,17 +71,20 @@ class Repository(Store):
         with _translated_errors():
             return str(HfApi().model_info(self.model_id, revision=self.revision).sha)
 
-    def _list(self, folder: str) -> dict[str, Entry]:
-        if "" in self.listings:
-            return {}
+    def _ask_tree(self) -> dict[str, dict[str, Entry]]:
+        """By the revision's name, since some mirrors cannot list a commit."""
         with _translated_errors():
-            tree = list(HfApi().list_repo_tree(self.model_id, revision=self.commit, recursive=True))
+            tree = list(HfApi().list_repo_tree(self.model_id, revision=self.revision, recursive=True))
+        if self.revision != self.commit and self._ask_commit() != self.commit:
+            raise RequestFailed(412)
         folders: dict[str, dict[str, Entry]] = {"": {}}
         for item in tree:
             if isinstance(item, RepoFile):
                 _add(folders, item.path, Entry(False, item.size, item.blob_id))
-        self.listings.update(folders)
-        return folders.get(folder, {})
+        return folders
+
+    def _list(self, folder: str) -> dict[str, Entry]:
+        return {}  # `pin` has listed all that exist.
 
     def local_copy(self, key: str, fetch: bool) -> Path | None:
         if isinstance(cached := try_to_load_from_cache(self.model_id, key, revision=self.commit), str):
