@@ -97,9 +97,9 @@ def _join_group(distributed: bool) -> RankGroup:
 def _digest(origin: Origin, opened: Opened, request: Request) -> str:
     """Of everything that decides the output, and of nothing that only decides how it is made."""
     target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
-    tokenizer = target.pop("tokenizer")  # Its files count, not its path.
+    del target["tokenizer"]  # Its files count, not its path.
     settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
-    named = [locate(place) for place in (origin.lora, tokenizer) if place is not None]
+    named = [locate(place) for place in (origin.lora, request.tokenizer) if place is not None]
     return digest_of(opened, settings, [*opened.adapters, *named])
 
 
@@ -200,6 +200,7 @@ def convert(
             planned = stamped(planned, provenance)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
+            opened.download()
             staged = conversion.write(planned, resume, as_callers_own(progress))
             if verify and group.rank == 0:
                 from fastconv.verify.staged import check_staged  # Imports torch.

@@ -99,6 +99,7 @@ class Call(NamedTuple):
         outputs = plan_tensors(opened, self.request, runner.measure, [self.rank]).outputs[self.rank]
         for warning in opened.notes.warnings:
             log.warning("%s", warning)
+        opened.download()
         runner.check(checks_for_rank(opened, self.request, self.rank))
         return outputs
 

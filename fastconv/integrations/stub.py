@@ -40,8 +40,9 @@ def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> lis
             if tokenizer:
                 raise FastconvError(f"--tokenizer {tokenizer}: there is no tokenizer.json or the like in this folder.")
             opened.notes.warnings.append(f"{path} has no tokenizer. Pass --tokenizer, here or to the server.")
+        opened.download()  # A model id stands for its download.
         pointer = {
-            "src": lasting_name(path, opened.files),
+            "src": lasting_name(path),
             "source": opened.format.name,
             "src_options": dict(origin.options or {}),
         }

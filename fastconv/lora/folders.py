@@ -16,8 +16,13 @@ def folder_of(path: Location) -> Location:
     return path if path.is_dir() else path.parent
 
 
+def weights_in(folder: Location) -> Location:
+    present = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists())
+    return next(present, folder / ADAPTER_WEIGHTS[0])
+
+
 def holds_adapter(folder: Location) -> bool:
-    return (folder / ADAPTER_CONFIG).exists() and any((folder / name).exists() for name in ADAPTER_WEIGHTS)
+    return (folder / ADAPTER_CONFIG).exists() and weights_in(folder).exists()
 
 
 def is_adapter(path: Location) -> bool:

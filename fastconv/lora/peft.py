@@ -12,7 +12,7 @@ from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.lora.adapter import Adapter, Factors, Tokens
-from fastconv.lora.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fastconv.lora.folders import ADAPTER_CONFIG
 from fastconv.lora.settings import Settings
 
 # A state dict that peft did not save still has the adapter's own name in its keys.
@@ -21,10 +21,10 @@ _FACTOR = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|B\.bias|magnitude_vector)
 _WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save")
 
 
-def read_peft(folder: Location, file: Location | None, alpha: float | None, warnings: list[str]) -> Adapter:
-    present = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists())
-    path = file or next(present, folder / ADAPTER_WEIGHTS[0])
-    settings = Settings(read_json(folder / ADAPTER_CONFIG), folder / ADAPTER_CONFIG, alpha, warnings)
+def read_peft(path: Location, alpha: float | None, warnings: list[str]) -> Adapter:
+    """`path` holds the tensors."""
+    config = path.parent / ADAPTER_CONFIG
+    settings = Settings(read_json(config), config, alpha, warnings)
     return peft_adapter(without_wrappers(read_weights(path), path), settings, path)
 
 

@@ -9,7 +9,7 @@ from fastconv.formats.base import Compare
 from fastconv.formats.megatron.rank_files import first_rank_file
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.lora.folders import ADAPTER_CONFIG
+from fastconv.lora.folders import ADAPTER_CONFIG, weights_in
 from fastconv.lora.merge import merge
 from fastconv.lora.mindspeed import merge_mindspeed
 from fastconv.lora.peft import read_peft
@@ -23,8 +23,9 @@ def with_adapter(
     if alpha is not None and not abs(alpha) < 1e30:
         raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")
     if (folder / ADAPTER_CONFIG).exists():
-        merge(opened, read_peft(folder, file, alpha, opened.notes.warnings), dtype, compare)
-        return replace(opened, adapters=(*opened.adapters, folder))
+        file = file or weights_in(folder)
+        merge(opened, read_peft(file, alpha, opened.notes.warnings), dtype, compare)
+        return replace(opened, adapters=(*opened.adapters, folder), adapter_files=(*opened.adapter_files, file))
     if first_rank_file(folder) is not None:
         merge_mindspeed(opened, folder, alpha, dtype, compare)
         return opened

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.io.location import Location, for_each
+from fastconv.io.location import Location
 from fastconv.io.remote.buckets import SERVICES, Bucket
-from fastconv.io.remote.path import RemotePath, local_file
+from fastconv.io.remote.path import RemotePath
 from fastconv.io.remote.store import RequestFailed
 
 SourceName = str | os.PathLike[str] | Location
@@ -57,11 +56,10 @@ def locate_revision(source: SourceName, revision: str | None, download: bool = T
     return locate(source, revision, download)
 
 
-def lasting_name(source: Location, weights: Collection[Location]) -> str:
+def lasting_name(source: Location) -> str:
     """What names the same weights in another folder and on another day."""
     if not isinstance(source, RemotePath):
         return os.path.abspath(str(source))
-    for_each(local_file, list(weights))  # A model id stands for its download.
     return source.store.lasting_name("/".join(source.parts))
 
 

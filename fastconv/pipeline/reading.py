@@ -17,7 +17,8 @@ from fastconv.formats.record import RECORD, Record, read_record
 from fastconv.formats.spellings import as_stored
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
-from fastconv.io.location import Location
+from fastconv.io.location import Location, for_each
+from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.view import Deflated, File
 from fastconv.pipeline.edited_settings import Edit, overruled_settings, warn_of_overruled
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
@@ -38,7 +39,7 @@ class Opened:
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     shards: The tensors as they are stored.
     edits: Settings in the format's own files that the record overrules.
-    adapters: The folders of the PEFT adapters that are merged into `weights`.
+    adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
     """
 
     folder: Location | None
@@ -50,6 +51,7 @@ class Opened:
     root: Location | None = None
     edits: Mapping[str, Edit] = field(default_factory=dict)
     adapters: Sequence[Location] = ()
+    adapter_files: Sequence[Location] = ()
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
 
@@ -59,6 +61,11 @@ class Opened:
         tensors = (stored for shard in self.shards for stored in shard.tensors.values())
         storages = {view.storage for stored in tensors for _, view in stored.chunks}
         return {(s if isinstance(s, File) else s.file).path for s in storages if isinstance(s, File | Deflated)}
+
+    def download(self) -> None:
+        """Fetches the weights of model ids into the hub's cache, several files at a time."""
+        own = sorted(self.files) if isinstance(self.folder, RemotePath) else []
+        for_each(local_file, [*own, *self.adapter_files])
 
 
 def open_checkpoint(

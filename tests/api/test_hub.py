@@ -42,6 +42,13 @@ def test_only_what_is_used_is_downloaded_and_then_works_offline(command, tmp_pat
     assert_same_tensors(read_hf(tmp_path / "offline"), tensors)
 
 
+def test_a_stub_of_an_adapters_id_has_its_weights_in_the_cache(command, tmp_path):
+    shutil.copytree(DATA / "peft-llama/adapter", tmp_path / "hub/main")
+    edit_json(tmp_path / "hub/main/adapter_config.json", base_model_name_or_path=str(DATA / "peft-llama/hf"))
+    assert command("stub", "owner/name", "stub").returncode == 0
+    assert cached(tmp_path) == {"adapter_config.json", "adapter_model.safetensors"}
+
+
 def test_only_the_transformer_of_a_pipeline_is_downloaded(command, tmp_path):
     for name in ("transformer", "vae"):
         shutil.copytree(DATA / "mm-wan-i2v/hf", tmp_path / "hub/main" / name)
