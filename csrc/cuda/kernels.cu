@@ -121,9 +121,12 @@ void add_transpose(const Transpose& copy, Launcher<TransposeTask>& launcher) {
 
 }  // namespace
 
-void check_kernels() {
+std::optional<std::string> why_no_kernels() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, gather<Keep<uint32_t>, 4, true>), "loading the kernels");
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, gather<Keep<uint32_t>, 4, true>);
+  if (status == cudaSuccess) return std::nullopt;
+  cudaGetLastError();
+  return cudaGetErrorString(status);
 }
 
 void launch(const std::vector<Copy>& copies, uint32_t* faults, cudaStream_t stream) {

@@ -1,6 +1,7 @@
 // The CUDA back end as the rest of the extension sees it. Needs no CUDA header.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,8 @@ void on_device(int device, const std::function<void()>& action);
 // For threads of our own. Putting their default device back would create a context on it.
 void select_device(int device);
 
-// Throws CudaError unless this build has code that the current device can run.
-void check_kernels();
+// Nothing if this build has code that the current device can run.
+std::optional<std::string> why_no_kernels();
 
 // Each as 1000 * major + 10 * minor. With no driver, that one is 0.
 struct Versions {

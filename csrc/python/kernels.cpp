@@ -116,14 +116,16 @@ void bind_cuda(py::module_& module) {
     return std::pair(versions.runtime, versions.driver);
   });
   module.def(
-      "check_kernels",
+      "why_no_kernels",
       [](int device) {
+        std::optional<std::string> reason;
         // On a thread of its own, so that the caller's current device is neither changed nor initialised.
         const auto check = [&](const cpu::Stop&) {
           cuda::select_device(device);
-          cuda::check_kernels();
+          reason = cuda::why_no_kernels();
         };
         cpu::run_workers(1, check, [] {});
+        return reason;
       },
       Unlocked());
   module.def(

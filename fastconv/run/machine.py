@@ -65,15 +65,15 @@ def check_gpu(index: int) -> None:
     names = gpu_names()
     if index >= len(names):
         raise FastconvError(f"this machine has {len(names)} GPUs, numbered from 0.")
-    try:
-        _native.check_kernels(index)
-    except _native.CudaError as error:
+    with translated_native_errors():
+        reason = _native.why_no_kernels(index)
+    if reason is not None:
         runtime, driver = map(_release, _native.cuda_versions())
         raise FastconvError(
             f"{names[index]} cannot run this fastconv, which was built with CUDA {runtime} for "
-            f"{_native.cuda_architectures}, under a driver for CUDA {driver} ({error}). "
+            f"{_native.cuda_architectures}, under a driver for CUDA {driver} ({reason}). "
             "Install it again with FASTCONV_CUDA_ARCHS set to the card's compute capability, such as 75."
-        ) from None
+        )
 
 
 def _gpu_index(device: str) -> int | None:
@@ -86,7 +86,7 @@ def _gpu_index(device: str) -> int | None:
     try:
         check_gpu(index)
     except FastconvError as error:
-        raise FastconvError(f"--device {device}: {error}") from None
+        raise type(error)(f"--device {device}: {error}") from None
     return index
 
 
