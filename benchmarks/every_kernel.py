@@ -131,7 +131,7 @@ def results_of(case: Callable[[Sample], None], runner: Runner, device: str) -> l
 
 def launch_all(device: str) -> None:
     with TensorRunner(torch.device(device), 1, "1M") as gpu, Runner(Machine.choose("cpu")) as cpu:
-        assert gpu.machine.gpu is not None, "this build has no kernels for the GPU"
+        assert device == "cpu" or gpu.machine.gpu is not None, "this build has no kernels for the GPU"
         for case in cases():
             assert results_of(case, gpu, device) == results_of(case, cpu, "cpu"), case
 

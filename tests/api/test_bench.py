@@ -107,7 +107,7 @@ def stand_in_gpu(settings, monkeypatch):
 
 def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu):
     sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, loads.gpu_loads)]
-    assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [15, 10, 2]
+    assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [20, 13, 2]
     assert not any(section.failures for section in sections)
     rates = {(row.work, row.tool): row.gb_per_second for row in sections[0].rows}
     assert rates["fp8", "fastconv, kernel alone"] / rates["copy", "device to device"] == pytest.approx(0.75, abs=0.01)
@@ -118,7 +118,7 @@ def test_on_a_gpu_a_wrong_kernel_costs_only_its_own_row(stand_in_gpu, monkeypatc
     monkeypatch.setattr("fastconv.ops.transpose", lambda x, out=None, threads=None: real(x) if out is None else out)
     section = kernels.gpu_kernels(stand_in_gpu)
     assert [failure.partition(":")[0] for failure in section.failures] == ["transpose"]
-    assert sum(row.tool == "fastconv" for row in section.rows) == 9
+    assert sum(row.tool == "fastconv" for row in section.rows) == 12
 
 
 def test_a_process_is_charged_its_own_memory_and_not_its_parents():
@@ -141,7 +141,7 @@ def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
     report = json.loads(result.stdout)
     sections = {section["name"]: section for section in report["sections"]}
     assert ("gpu-kernels" in sections) == (report["no_gpu"] is None) == torch.cuda.is_available()
-    for name, count in (("kernels", 10), ("convert", 5), ("experts", 1), ("load", 2), ("start", 2)):
+    for name, count in (("kernels", 19), ("convert", 6), ("experts", 1), ("load", 2), ("start", 2), ("plan", 2)):
         assert sum(row["tool"] == "fastconv" for row in sections[name]["rows"]) == count
         assert not [note for note in sections[name]["notes"] if "Left out" in note]
     assert "megatron to nanotron: fastconv" in (tmp_path / "chart.svg").read_text()

@@ -180,10 +180,10 @@ def test_the_sizes_that_inspect_lists_are_those_that_work(tmp_path):
         tmp_path / "source", num_attention_heads=12, num_key_value_heads=3, intermediate_size=96, vocab_size=120
     )
     for name, listed in printed_json("inspect", tmp_path / "source")["tp_sizes"].items():
-        working = []
+        working, options = [], {"no_vocab": True} if name == "gguf" else {}
         for tp in range(1, 14):
             with contextlib.suppress(fastconv.FastconvError):
-                working.append(fastconv.plan(tmp_path / "source", name, tp=tp).layout.tp)
+                working.append(fastconv.plan(tmp_path / "source", name, tp=tp, options=options).layout.tp)
         assert working == [tp for tp in listed if tp < 14], name
 
 

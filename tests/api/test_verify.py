@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -47,7 +48,8 @@ def test_a_frameworks_own_checkpoint_is_the_same_model_as_its_original(variant, 
     monkeypatch.delattr("fastconv._native.Job")  # The kernels have no part in this.
     report = verify(variant.hf, variant.folder)
     assert report["exact"], report
-    assert report["tensors"] == len(read_hf(variant.hf))
+    copies = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)")  # Within a layer for multi-token prediction.
+    assert report["tensors"] == sum(not copies.search(key) for key in read_hf(variant.hf))
 
 
 def test_one_wrong_bit_in_one_shard_is_found_with_its_position_and_values(tmp_path):

@@ -36,14 +36,13 @@ def test_the_state_dicts_of_ranks_convert_in_memory():
     assert_same_tensors(fastconv.convert_state_dict(ranks, case / "hf/config.json", "vllm"), read_hf(case / "hf"))
 
 
-def test_quantized_weights_are_fused_with_their_scales_in_memory_only(tmp_path):
+def test_quantized_weights_are_fused_with_their_scales(tmp_path):
     write_llama(tmp_path / "hf")
     whole = fastconv.load(tmp_path / "hf", quant="int8")
     got = fastconv.load(tmp_path / "hf", "vllm", tp=2, tp_rank=1, quant="int8")
     for suffix in ("weight", "weight_scale"):
         want = torch.cat([whole[f"model.layers.0.self_attn.{name}_proj.{suffix}"].chunk(2)[1] for name in "qkv"])
         assert_same_bits(got[f"model.layers.0.self_attn.qkv_proj.{suffix}"], want)
-    assert "--to hf" in refusal(tmp_path / "hf", "vllm", quant="int8")
 
 
 def test_each_rank_holds_a_slice_of_every_expert(tmp_path):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save, save_file
 import fastconv
 from fastconv.bench.sparse import write_sparse
 from fastconv.formats.folders import safetensors_file, torch_file
-from fastconv.io.dtypes import DTYPES, UINT8
+from fastconv.io.dtypes import BY_TORCH, UINT8
 from fastconv.io.pickle_reader import Global, Instance, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.view import dense_view
@@ -36,8 +36,8 @@ SHAPES = ((), (0,), (3, 0, 2), (1,), (7,), (5, 3), (2, 3, 1, 4))
 
 def every_kind():
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for dtype in DTYPES:
-        for shape in SHAPES:
+    for dtype in BY_TORCH.values():
+        for shape in SHAPES[1:] if dtype.bits else SHAPES:  # A pair of 4-bit numbers needs an axis.
             size, most = torch.Size(shape).numel(), 2 if dtype.name == "bool" else 256
             data = torch.randint(most, (max(size, 1) * dtype.size,), dtype=torch.uint8, generator=generator)
             tensors[f"{dtype} {shape} é"] = data.view(getattr(torch, dtype.torch))[:size].reshape(shape).clone()
@@ -68,6 +68,12 @@ def test_reads_every_dtype_and_shape_from_torch(protocol, tmp_path):
 def test_reads_every_dtype_and_shape_from_the_legacy_format(protocol, tmp_path):
     torch.save(every_kind(), tmp_path / "in.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
     assert_same_tensors(load_file(rewritten(tmp_path / "in.pt", "out.safetensors")), every_kind())
+
+
+def test_a_packed_scalar_is_refused_by_name(tmp_path):
+    torch.save({"pair": torch.zeros((), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}, tmp_path / "in.pt")
+    with pytest.raises(fastconv.FastconvError, match="pair is fp4"):
+        rewritten(tmp_path / "in.pt", "out.safetensors")
 
 
 def test_reads_a_legacy_file_with_a_long_pickle(tmp_path):

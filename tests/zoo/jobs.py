@@ -95,13 +95,12 @@ def merge(specimen, source, out, embedding=False):
     check_close("a logit", specimen.logits(load(specimen, out)), want, 1e-3)
 
 
-def dequantized_weights(model):
-    """Call the model first: compressed-tensors unpacks them then."""
+def nf4_weights(model):
     from bitsandbytes.functional import dequantize_4bit
 
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    packed = {name: weight for name, weight in weights.items() if getattr(weight, "quant_state", None) is not None}
-    return weights | {name: dequantize_4bit(weight.data, weight.quant_state) for name, weight in packed.items()}
+    weights = model.named_parameters(remove_duplicate=False)
+    packed = {name: weight for name, weight in weights if getattr(weight, "quant_state", None) is not None}
+    return {name: dequantize_4bit(weight.data, weight.quant_state) for name, weight in packed.items()}
 
 
 def weight_like(name, weights):
@@ -124,7 +123,9 @@ def indivisible(source, scheme):
 
 def check_quantized(specimen, loaded, plain):
     """Every weight must be near the original, and the logits near those of a plain model with the same weights."""
-    got, weights = specimen.logits(loaded), dequantized_weights(loaded)
+    # At the first call compressed-tensors unpacks its weights, and on some CPUs bitsandbytes repacks its own.
+    nf4, got = nf4_weights(loaded), specimen.logits(loaded)
+    weights = dict(loaded.named_parameters(remove_duplicate=False)) | nf4
     for name, parameter in plain.named_parameters():
         check_close(name, weight := weight_like(name, weights), parameter.data, WEIGHT_ERROR)
         parameter.data.copy_(weight)
