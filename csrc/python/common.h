@@ -1,5 +1,5 @@
 // What the parts of the Python module share. Arguments are plain numbers, in the tuples that
-// fastconv/run/descriptors.py names. They are checked here, and the work runs without the GIL.
+// fastconv/descriptors.py names. They are checked here, and the work runs without the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -30,5 +30,6 @@ inline std::vector<Axis> axes_of(const Axes& triples) {
 
 void bind_kernels(py::module_& module);
 void bind_jobs(py::module_& module);
+void bind_tuples(py::module_& module);
 
 }  // namespace fastconv::python

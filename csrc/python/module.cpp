@@ -75,4 +75,5 @@ PYBIND11_MODULE(_native, module) {
   bind_constants(module);
   bind_kernels(module);
   bind_jobs(module);
+  bind_tuples(module);
 }

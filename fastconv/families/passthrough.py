@@ -33,8 +33,8 @@ def why_no_table(model: Model, headers: Headers) -> str:
         return ""
     stored = headers.chunks[0].keys()
     rows = [row for table in (model.table, *model.spellings) for row in table.rows]
-    known = {_top(key) for row in rows for key in (row.key, row.key.removeprefix(model.prefix))}
-    others = [key for key in stored if key.endswith(".weight") and _top(key) not in known]
+    known = tuple({f"{_top(key)}." for row in rows for key in (row.key, row.key.removeprefix(model.prefix))})
+    others = [key for key in stored if not key.startswith(known) and key.endswith(".weight")]
     architectures = model.config.get("architectures")
     is_causal = isinstance(architectures, list) and any(_CAUSAL.search(str(name)) for name in architectures)
     if others and all(not is_causal or _HEAD_NAME.search(_top(key)) for key in others):

@@ -9,6 +9,7 @@ from math import prod
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
+from fastconv._native import acyclic
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Source
 from fastconv.io.json_files import json_bytes, read_json
@@ -45,7 +46,7 @@ def config_file(config: Config) -> Document:
 
 def read_stored(path: Location) -> dict[str, Stored]:
     origin = str(path)
-    return {key: Stored(origin, view.shape, view) for key, view in read_weights(path).items()}
+    return {key: acyclic(Stored, origin, view.shape, view) for key, view in read_weights(path).items()}
 
 
 def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
@@ -71,20 +72,26 @@ def inside(folder: Location, name: object, named_by: object) -> Location:
 def read_indexed(path: Location, index: Mapping[str, Any]) -> dict[str, Stored]:
     """Each tensor comes from the file that the index names; a stale copy elsewhere is ignored."""
     places = index.get("weight_map")
-    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+    if not isinstance(places, dict) or set(map(type, places.values())) != {str}:
         raise FastconvError(f"{path}: it needs a weight_map from tensor names to file names.")
     names = list(dict.fromkeys(places.values()))
     paths = [inside(path.parent, name, path) for name in names]
     files = dict(zip(names, for_each(read_stored, paths), strict=True))
-    for key, name in places.items():
-        if key not in files[name]:
-            raise FastconvError(f"{path.parent / name}: {key} is missing, although {path.name} places it here.")
+    try:
+        listed = {key: files[name][key] for key, name in places.items()}
+    except KeyError as error:
+        (key,) = error.args
+        raise FastconvError(
+            f"{path.parent / places[key]}: {key} is missing, although {path.name} places it here."
+        ) from None
+    if len(listed) == sum(map(len, files.values())):
+        return listed
     # What the index forgot is still there, and must be used or refused like any other tensor.
     unlisted: dict[str, Stored] = {}
     for key, stored in (item for tensors in files.values() for item in tensors.items() if item[0] not in places):
         if (first := unlisted.setdefault(key, stored)) is not stored:
             raise FastconvError(f"{path}: it does not say whether {key} is in {first.origin} or {stored.origin}.")
-    return {key: files[name][key] for key, name in places.items()} | unlisted
+    return listed | unlisted
 
 
 def in_shards(outputs: Sequence[Output], limit: int) -> list[list[Output]]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+from fastconv._native import acyclic
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_SAFETENSORS, DTYPES, DType
 from fastconv.io.json_files import parse_object
@@ -65,7 +66,7 @@ class _Entries:
             return entry
         self._begins.append(begin)
         self._ends.append(end)
-        return View(self._file, self._start + begin, dtype, shape, strides)
+        return acyclic(View, self._file, self._start + begin, dtype, shape, strides)
 
     def fill_the_file(self, count: int) -> bool:
         """Whether there were this many, and each begins where another ends."""
@@ -126,6 +127,8 @@ def frame_safetensors(entries: Sequence[tuple[str, DType, Shape]], metadata: Map
         key, dtype, shape = entries[index]
         offsets[index], position = position, position + prod(shape) * dtype.size
         if dtype.bits:
+            if not shape or shape[-1] * 8 % dtype.bits:
+                raise FastconvError(f"{key} is {dtype} {list(shape)}, which safetensors cannot hold. Remove it.")
             shape = (*shape[:-1], shape[-1] * 8 // dtype.bits)
         header[key] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (offsets[index], position)}
     text = json.dumps(header, separators=(",", ":")).encode()

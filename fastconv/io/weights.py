@@ -67,7 +67,8 @@ def read_weights(path: Location) -> dict[str, View]:
 
 def without_wrappers(tensors: Mapping[str, T], origin: object) -> dict[str, T]:
     """The same tensors, under the keys that the bare model has."""
-    if not any("_mod" in key or key.startswith("module.") for key in tensors):
+    keys = "\n".join(tensors)  # One search is much faster than one for each key.
+    if "_mod" not in keys and "module." not in keys:
         return dict(tensors)
     found: dict[str, T] = {}
     for key, tensor in tensors.items():

@@ -108,7 +108,7 @@ def _pairs(shard: Shard) -> dict[str, tuple[View, View]]:
     for key, stored in shard.tensors.items():
         if not (match := ADAPTER_KEY.fullmatch(key)):
             raise FastconvError(f"{shard.origin}: {key} is not a LoRA factor. An adapter must hold nothing else.")
-        halves[match[1]][match[2]] = stored.chunks[0][1]
+        halves[match[1]][match[2]] = stored.first
     if missing := [
         f"{name}.lora_{half}.default.weight" for name in halves for half in "AB" if half not in halves[name]
     ]:

@@ -111,7 +111,7 @@ class Choice:
         kind, module = structure.kinds[key], module_of(key)
         in_memory = [module_of(name) for name in structure.names_of(key)]
         if kind not in (Kind.LINEAR, Kind.EXPERT):
-            return kind.value
+            return str(kind.value)
         if output.dtype not in CASTABLE or 0 in output.shape:
             return Kind.OTHER.value
         if not all(map(in_block, (module, *in_memory))):

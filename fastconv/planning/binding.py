@@ -11,6 +11,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from fastconv._native import acyclic
 from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP32, DType
 from fastconv.io.view import Computed, File, Shape, View, dense_strides
@@ -36,13 +37,18 @@ class Stored(NamedTuple):
 
     @classmethod
     def whole(cls, origin: object, view: View) -> Stored:
-        return cls(str(origin), view.shape, view)
+        return acyclic(cls, str(origin), view.shape, view)
 
     @property
     def chunks(self) -> Sequence[tuple[Shape, View]]:
         if isinstance(self.content, View):
             return [((0,) * len(self.shape), self.content)]
         return self.content
+
+    @property
+    def first(self) -> View:
+        """The only chunk's view, or the first's."""
+        return self.content if isinstance(self.content, View) else self.content[0][1]
 
 
 class Shard(NamedTuple):

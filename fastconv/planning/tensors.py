@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from fastconv._native import acyclic
 from fastconv.io.dtypes import DType
 from fastconv.io.view import Shape, Storage, View
 from fastconv.planning.model import TensorId
@@ -85,7 +86,7 @@ class Alike:
             source, target, axes = series.placed.offset + common.source, common.target, common.axes
             for number, offset in zip(numbers, offsets, strict=True):
                 view = series.views[number]
-                copies.append(Copy(view.storage, view.offset + source, view.dtype, offset + target, axes))
+                copies.append(acyclic(Copy, view.storage, view.offset + source, view.dtype, offset + target, axes))
         return copies
 
 

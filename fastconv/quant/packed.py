@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from fastconv._native import acyclic
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
 from fastconv.io.view import Computed, Shape, View, dense_strides
@@ -73,7 +74,7 @@ class Packed(Dequantized):
             raise FastconvError(f"{self.module.name}: fastconv cannot dequantize {error}.") from None
 
     def view(self) -> View:
-        return View(self, 0, self.dtype, self.form.shape, self.form.strides)
+        return acyclic(View, self, 0, self.dtype, self.form.shape, self.form.strides)
 
 
 def idle_biases(tensors: Mapping[str, Stored], table: Table) -> list[str]:
@@ -82,8 +83,8 @@ def idle_biases(tensors: Mapping[str, Stored], table: Table) -> list[str]:
     idle = []
     for key, bias in tensors.items():
         if key.endswith(".bias") and _NUMBER.sub("#", key) not in expected:
-            weight, view = tensors.get(key.removesuffix("bias") + "weight"), bias.chunks[0][1]
-            is_quantized = weight is not None and isinstance(weight.chunks[0][1].storage, Packed)
+            weight, view = tensors.get(key.removesuffix("bias") + "weight"), bias.first
+            is_quantized = weight is not None and isinstance(weight.first.storage, Packed)
             if is_quantized and not any(Module(f"{bias.origin}: {key}", {"": view}, {}).record("")):
                 idle.append(key)
     return idle

@@ -7,6 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from fastconv._native import acyclic
 from fastconv.io.view import Computed, Shape
 from fastconv.planning.plan import Axes, Copy, Output
 from fastconv.quant.module import Grid, Unsplittable, blocks_in, stored_bytes
@@ -83,7 +84,8 @@ def _repacked(output: Output) -> list[Output]:
         repeated: list[Copy] = []
         for source, (matrix, _), moved in zip(sources, places, moves, strict=True):
             view, cells = source.views[suffix], moved[suffix]
-            copy = Copy(view.storage, view.offset + cells.source, dtype, matrix * size + cells.target, cells.axes)
+            target = matrix * size + cells.target
+            copy = acyclic(Copy, view.storage, view.offset + cells.source, dtype, target, cells.axes)
             (repeated if cells.repeats else copies).append(copy)
         outputs[suffix] = Output(output.key + suffix, dtype, (*stack, *shape), tuple(copies))
         if repeated:

@@ -87,7 +87,7 @@ def declared_in(config: Config) -> Settings | None:
 
 
 def is_all_floats(tensors: Mapping[str, Stored]) -> bool:
-    return all(view.dtype in CASTABLE for stored in tensors.values() for _, view in stored.chunks)
+    return all(stored.first.dtype in CASTABLE for stored in tensors.values() if stored.content)
 
 
 def _in_config(config: Config, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:

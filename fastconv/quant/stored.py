@@ -151,8 +151,8 @@ class _Reader:
         kinds: list[object] = [is_conv1d]
         for suffix in finder.suffixes:
             if stored := others.get(stem + suffix):
-                view = views[suffix] = stored.chunks[0][1]
-                kinds += (suffix, view.dtype.name, view.shape, view.strides, len(stored.chunks))
+                view = views[suffix] = stored.first
+                kinds += (suffix, view.dtype.name, view.shape, view.strides, stored.shape)
         origin = others[stem + finder.mark].origin
         form = self._forms.get(signature := tuple(kinds))
         if form is None:
@@ -198,7 +198,7 @@ def _is_narrow_float(stored: Stored) -> bool:
 def _check_plain(key: str, stored: Stored, weights: Tensors) -> None:
     """Whatever no scheme has claimed must be an ordinary tensor."""
     module, _, name = key.rpartition(".")
-    dtype = stored.chunks[0][1].dtype if stored.chunks else BF16
+    dtype = stored.first.dtype if stored.chunks else BF16
     if _OF_A_QUANTIZER.search(key) or (f"{module}.weight" in weights and name != "bias"):
         raise Unsupported(name)
     if name == "weight" and dtype in (FP8, INT8, UINT8):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 
 from fastconv import _native
+from fastconv._native import acyclic
 from fastconv.descriptors import Lender, Place, Read
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
@@ -147,13 +148,13 @@ class Job:
         return self._buffers[storage]
 
     def _reads(self, output: Output) -> list[Read]:
-        for copy in output.copies:
-            if copy.storage not in self._buffers:  # A model may have 100,000 copies, so even a call counts.
-                self.buffer(copy.storage)
-        return [
-            Read(self._buffers[c.storage], self._starts[c.storage] + c.source, element(c.dtype), c.target, c.axes)
-            for c in output.copies
-        ]
+        buffers, starts = self._buffers, self._starts
+        reads = []
+        for storage, source, dtype, target, axes in output.copies:
+            if storage not in buffers:  # A model may have 100,000 copies, so even a call counts.
+                self.buffer(storage)
+            reads.append(acyclic(Read, buffers[storage], starts[storage] + source, element(dtype), target, axes))
+        return reads
 
     def _matrix(self, output: Output) -> int:
         rows, columns = output.shape

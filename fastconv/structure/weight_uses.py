@@ -16,7 +16,8 @@ _EXPECTS_CODES = re.compile(r"quantiz|int8|is_floating_point")
 
 def read_directly(modules: Mapping[str, torch.nn.Module]) -> set[str]:
     """By name: those that another module computes with, instead of calling them."""
-    paths = ((name, path) for name, module in modules.items() for path in _weights_read_by(type(module)))
+    classes: dict[str, type] = {name: type(module) for name, module in modules.items()}
+    paths = ((name, path) for name, module_class in classes.items() for path in _weights_read_by(module_class))
     names = (f"{name}.{path}".removeprefix(".") for name, path in paths)
     return {name for name in names if isinstance(modules.get(name), torch.nn.Linear)}
 

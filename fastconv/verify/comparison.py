@@ -149,7 +149,7 @@ def _unequal_activation_scales(a: Opened, b: Opened, runner: PlainRunner) -> Ite
         if key not in first or key not in second:
             yield Difference(key, f"only in {'A' if key in first else 'B'}")
             continue
-        x, y = (Output.of(key, scales[key].chunks[0][1]) for scales in (first, second))
+        x, y = (Output.of(key, scales[key].first) for scales in (first, second))
         if x.shape != y.shape or not runner.same([(x, y)]):
             yield Difference(key, "the scales of activations differ")
 

@@ -78,7 +78,7 @@ def from_parameters(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         if module + _KERNEL_MARK in tensors and not name.startswith("_") and name.endswith(("_scale", "_zero_point")):
             continue
         if name == "weight_global_scale" and len(stored.shape) == 1:
-            stored = Stored.whole(stored.origin, stored.chunks[0][1].narrow(0, 0, 1))
+            stored = Stored.whole(stored.origin, stored.first.narrow(0, 0, 1))
         kept[key] = stored
     return kept
 
