@@ -59,16 +59,21 @@ class Origin(NamedTuple):
     def adapted(
         self, opened: Opened, dtype: DType | None, compare: Compare | None, source: Location | None = None
     ) -> Opened:
-        """Merges `source`, if that is an adapter, and then `lora`. The alpha is that of the last."""
+        """Merges any adapter within the checkpoint, then `source`, then `lora`. The alpha is that of the last."""
         adapters = [] if source is None else [source]
         if self.lora is not None:
             adapters.append(locate(self.lora, download=compare is not None))
-        if not adapters:
+        if not adapters and opened.unmerged is None:
             if self.lora_alpha is not None:
                 raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
             return opened
-        from fastconv.lora.sources import with_adapter
+        from fastconv.lora.sources import with_adapter, with_inner_adapter
 
+        if opened.unmerged is not None:
+            alpha = None if adapters else self.lora_alpha
+            opened = with_inner_adapter(opened, opened.unmerged, alpha, dtype, compare)
+        if not adapters:
+            return opened
         *earlier, last = dict.fromkeys(adapters)
         for adapter in earlier:
             opened = with_adapter(opened, adapter, None, dtype, compare)

@@ -43,6 +43,7 @@ LLAMA = decoder(
     {
         "megatron": args.dialect(args.shown(attention_bias="add_bias_linear", mlp_bias="add_bias_linear")),
         "gguf": GGUF_LLAMA,
+        "torchtitan": Dialect(settings={"rotary": "freq pair", "llama3_rope": True}),
     },
     exhaustive=True,
     max_position_embeddings=2048,

@@ -17,6 +17,7 @@ _DENSE = {
     "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False}),
     "rtp-llm": Dialect(settings={"scales_rope": False}),
 }
+_TITAN = {"torchtitan": Dialect(settings={"rotary": "channel"})}
 _GGUF_QWEN2 = {
     "name": "qwen2",
     "biases": ("q", "k", "v"),
@@ -114,7 +115,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings={"name": "qwen3"})},
+    _DENSE | _TITAN | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings={"name": "qwen3"})},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -141,7 +142,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
-    {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL), "gguf": Dialect(settings=_GGUF_QWEN3_MOE)},
+    _TITAN | {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL), "gguf": Dialect(settings=_GGUF_QWEN3_MOE)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

@@ -15,6 +15,11 @@ from fastconv.formats.mistral.format import Mistral
 from fastconv.formats.nanotron.format import Nanotron
 from fastconv.formats.rtp_llm import RtpLlm
 from fastconv.formats.torchtune import Torchtune
+from fastconv.formats.training.dcp import Dcp
+from fastconv.formats.training.deepspeed import DeepSpeed
+from fastconv.formats.training.format import TrainingFormat
+from fastconv.formats.training.fsdp import Fsdp
+from fastconv.formats.training.torchtitan import Torchtitan
 from fastconv.formats.vllm.format import Vllm
 from fastconv.io.location import Location
 
@@ -25,6 +30,10 @@ FORMATS: tuple[Format, ...] = (
     Mistral(),
     Meta(),
     Nanotron(),
+    Torchtitan(),
+    Dcp(),
+    Fsdp(),
+    DeepSpeed(),
     MegatronDist(),
     Megatron(),
     RtpLlm(),
@@ -43,7 +52,19 @@ def format_named(name: str, flag: str) -> Format:
 
 
 def detect(folder: Location, file: Location | None) -> Format:
-    for format in FORMATS:
+    """Weights in the folder itself come before those of a training run below it, and a bare config after both."""
+    *particular, hugging_face = FORMATS
+    for format in particular:
         if format.recognizes(folder, file):
             return format
+    if run := training_format(folder, file):
+        return run
+    if hugging_face.recognizes(folder, file):
+        return hugging_face
     raise FastconvError(f"{folder}: no checkpoint was found here. Pass the folder that holds the weights, or --from.")
+
+
+def training_format(folder: Location, file: Location | None) -> TrainingFormat | None:
+    """That of a step or a whole run, if this is one."""
+    formats = (format for format in FORMATS if isinstance(format, TrainingFormat))
+    return next((f for f in formats if (f.recognizes(folder, file) if file else f.recognizes_run(folder))), None)

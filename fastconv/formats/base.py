@@ -11,6 +11,7 @@ from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
+from fastconv.io.view import View
 from fastconv.planning.binding import Shard
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
@@ -106,6 +107,15 @@ class Source:
             )
 
 
+class InnerAdapter(NamedTuple):
+    """A PEFT adapter that was saved with a training run: its tensors, and what is known of its adapter_config.json."""
+
+    folder: Location
+    tensors: Mapping[str, View]
+    settings: Config
+    settings_origin: Location
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A source's headers.
@@ -114,6 +124,9 @@ class Checkpoint:
     options: The values that the files record for options which the user left out.
     settings: What the format keeps instead of a config.json, as it is stored, for `comparable_settings`.
     packing: If the format has a quantization of its own, and gives its weights as dequantized matrices.
+    side_folder: Where the config and the tokenizer lie, if not in the source's own folder.
+    adapter: One that lay among the tensors. It is yet to be merged.
+    absent: Tensors that the files name but do not hold. Only a tie can excuse them.
     """
 
     layout: Layout
@@ -124,6 +137,9 @@ class Checkpoint:
     settings: Options | None = None
     settings_origin: str = ""
     packing: Packing | None = None
+    side_folder: Location | None = None
+    adapter: InnerAdapter | None = None
+    absent: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -234,6 +250,10 @@ class Format(ABC):
     def canonical_keys(self, model: Model, keys: Collection[str]) -> Mapping[str, str]:
         """The table's names for stored keys that are spelled another way."""
         return {}
+
+    def without_table(self, model: Model, checkpoint: Checkpoint, source: Source) -> Checkpoint:
+        """The tensors of a model that has no table, under the keys that `hf` has for them."""
+        return checkpoint
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         """The layout and options to write with, where the format has two ways to ask for one thing."""

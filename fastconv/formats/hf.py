@@ -16,6 +16,7 @@ from fastconv.formats.folders import (
     read_stored,
     safetensors_files,
 )
+from fastconv.formats.spellings import with_base_prefix
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.weights import without_wrappers
@@ -65,11 +66,7 @@ class HuggingFace(Format):
         return Checkpoint(Layout(), [Shard(Rank(), str(path), tensors)], config, str(source.folder / CONFIG))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
-        """Adds the prefix that a base model's keys lack."""
-        if any(key.startswith(model.prefix) for key in keys):
-            return {}
-        outside = {row.key for row in model.table.rows if not row.key.startswith(model.prefix)}
-        return {key: model.prefix + key for key in keys if key not in outside}
+        return with_base_prefix(model, keys)
 
     def files(self, target: Target) -> list[OutputFile]:
         outputs, config = target.outputs[Rank()], target.config or _inferred_config(target)

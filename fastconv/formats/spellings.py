@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from fastconv.io.view import Shape
@@ -50,6 +50,14 @@ def respelled(model: Model, shapes: Mapping[str, Shape]) -> Model:
     own = replace(model.table, rows=[replace(row, key=keys.get(row.part, row.key)) for row in model.table.rows])
     model = replace(model, table=own, spellings=[table, *model.spellings[1:]])
     return as_stored(model, table, [shapes], with_copies=True)
+
+
+def with_base_prefix(model: Model, keys: Collection[str]) -> dict[str, str]:
+    """New names for the keys of a base model, which lack the prefix."""
+    if any(key.startswith(model.prefix) for key in keys):
+        return {}
+    outside = {row.key for row in model.table.rows if not row.key.startswith(model.prefix)}
+    return {key: model.prefix + key for key in keys if key not in outside}
 
 
 def _first_key(model: Model, row: Row) -> str:

@@ -14,8 +14,8 @@ from fastconv.io.json_files import refuse_lfs_pointer
 from fastconv.io.location import Location, for_each
 from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
-from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip
-from fastconv.io.view import File, Frame, Shape, View, is_shape
+from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip, shape_of
+from fastconv.io.view import File, Frame, Shape, View
 from fastconv.io.zips import opened_for_headers, without_last_crc
 
 INDEX = ".metadata"
@@ -78,24 +78,17 @@ def _mapping(value: object) -> dict[Any, Any]:
     return found
 
 
-def _shape(value: Any) -> Shape:
-    numbers = value.args[0] if isinstance(value, Instance) else value
-    if not is_shape(numbers):
-        raise TypeError
-    return tuple(numbers)
-
-
 def _parse_index(root: dict[Any, Any]) -> Index:
     items: dict[tuple[str, Shape | None], Item] = {}
     for key, value in _mapping(root["storage_data"]).items():
         fields, place = _state(key), _state(value)
         name, start = fields["fqn"], fields.get("offset")
-        item = Item(place["relative_path"], *_shape([place["offset"], place["length"]]))
+        item = Item(place["relative_path"], *shape_of([place["offset"], place["length"]]))
         if not (isinstance(name, str) and isinstance(item.file, str)):
             raise TypeError
         if place.get("transform_descriptors"):
             raise ValueError(f"{name} is compressed, which is not supported")
-        items[name, None if start is None else _shape(start)] = item
+        items[name, None if start is None else shape_of(start)] = item
 
     def item_at(name: str, start: Shape | None) -> Item:
         if (name, start) not in items:
@@ -115,11 +108,11 @@ def _parse_index(root: dict[Any, Any]) -> Index:
             index.objects[name] = item_at(name, None)
             continue
         fields = _state(entry)
-        boxes = [(_shape(_state(chunk)["offsets"]), _shape(_state(chunk)["sizes"])) for chunk in fields["chunks"]]
+        boxes = [(shape_of(_state(chunk)["offsets"]), shape_of(_state(chunk)["sizes"])) for chunk in fields["chunks"]]
         chunks = [Chunk(start, shape, item_at(name, start)) for start, shape in boxes if prod(shape)]
         properties = getattr(fields["properties"], "state", None)
         dtype = properties[0] if isinstance(properties, tuple) else _mapping(properties)["dtype"]
-        index.tensors[name] = Chunked(kind_of(dtype).removeprefix("torch."), _shape(fields["size"]), chunks)
+        index.tensors[name] = Chunked(kind_of(dtype).removeprefix("torch."), shape_of(fields["size"]), chunks)
     return index
 
 

@@ -56,6 +56,13 @@ def mapping_of(value: object) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def fields_of(value: object) -> dict[Any, Any]:
+    """The attributes of an object, or of its state. A class with slots has those in a second dict."""
+    state = value.state if isinstance(value, Instance) and mapping_of(value) is None else value
+    parts = state if isinstance(state, tuple) and len(state) == 2 else [state]
+    return {name: field for part in parts for name, field in (mapping_of(part) or {}).items()}
+
+
 def kind_of(value: object) -> str:
     """A name for a value's type. Never its contents, which may be huge or endless."""
     kind = value.kind if isinstance(value, Instance) else value

@@ -105,6 +105,14 @@ def is_tensor(value: object) -> bool:
     return _unwrapped(value) is not None
 
 
+def shape_of(value: Any) -> Shape:
+    """A `torch.Size`, or a sequence of sizes. Raises TypeError for anything else."""
+    sizes = value.args[0] if isinstance(value, Instance) and value.args else value
+    if not is_shape(sizes):
+        raise TypeError
+    return tuple(sizes)
+
+
 def _storage_of(reference: object) -> tuple[str, DType | None, int] | None:
     """The record's name, its dtype and its length in elements."""
     key = reference.key if isinstance(reference, Persistent) else None

@@ -6,7 +6,7 @@ import io
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
@@ -173,9 +173,13 @@ def read_record(record: Record) -> bytes:
     return data
 
 
-def failing_records(file: File, start: int, size: int) -> Iterator[str]:
-    """The names of an archive's stored records that fail their CRC32. Deflated ones are checked as they inflate."""
-    records = [record for record in read_directory(file, start, size).values() if record.crc]
+def failing_records(file: File, start: int, size: int, is_wanted: Callable[[int, int], bool]) -> Iterator[str]:
+    """The names of an archive's stored records that fail their CRC32. Deflated ones are checked as they inflate.
+
+    is_wanted: Given a record's offset and size.
+    """
+    listed = read_directory(file, start, size).values()
+    records = [record for record in listed if record.crc and is_wanted(record.offset, record.size)]
     with file.path.open("rb", buffering=0) as stream:
         for record in sorted(records, key=lambda record: record.offset):
             stream.seek(record.offset)

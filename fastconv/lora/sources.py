@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Compare
+from fastconv.formats import training_format
+from fastconv.formats.base import Compare, InnerAdapter, Source
 from fastconv.formats.megatron.rank_files import first_rank_file
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.lora.folders import ADAPTER_CONFIG, weights_in
+from fastconv.lora.folders import ADAPTER_CONFIG, holds_adapter, weights_in
 from fastconv.lora.merge import merge
 from fastconv.lora.mindspeed import merge_mindspeed
-from fastconv.lora.peft import read_peft
+from fastconv.lora.peft import peft_adapter, read_peft
+from fastconv.lora.settings import Settings
 from fastconv.pipeline.reading import Opened
 
 
@@ -20,8 +22,11 @@ def with_adapter(
     opened: Opened, path: Location, alpha: float | None, dtype: DType | None, compare: Compare | None
 ) -> Opened:
     folder, file = (path, None) if path.is_dir() else (path.parent, path)
-    if alpha is not None and not abs(alpha) < 1e30:
-        raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")
+    _check_alpha(alpha)
+    run = None if holds_adapter(folder) else training_format(folder, file)
+    if run is not None:
+        source = Source(folder, file, run.parsed_options({}, reading=True), None, opened.notes, compare)
+        return with_inner_adapter(opened, run.open_adapter(source), alpha, dtype, compare)
     if (folder / ADAPTER_CONFIG).exists():
         file = file or weights_in(folder)
         merge(opened, read_peft(file, alpha, opened.notes.warnings), dtype, compare)
@@ -30,3 +35,23 @@ def with_adapter(
         merge_mindspeed(opened, folder, alpha, dtype, compare)
         return opened
     raise FastconvError(f"{path}: no adapter is here. Pass a folder with {ADAPTER_CONFIG}, or a MindSpeed-MM one.")
+
+
+def with_inner_adapter(
+    opened: Opened, inner: InnerAdapter, alpha: float | None, dtype: DType | None, compare: Compare | None
+) -> Opened:
+    """For one that a training run saved."""
+    _check_alpha(alpha)
+    if alpha is None and "lora_alpha" not in inner.settings:
+        raise FastconvError(
+            f"{inner.folder}: it holds a LoRA adapter, but no {inner.settings_origin.name} gives its alpha. "
+            "Pass the one that it was trained with as --lora-alpha."
+        )
+    settings = Settings(inner.settings, inner.settings_origin, alpha, opened.notes.warnings)
+    merge(opened, peft_adapter(inner.tensors, settings, inner.folder), dtype, compare)
+    return replace(opened, adapters=(*opened.adapters, inner.folder), unmerged=None)
+
+
+def _check_alpha(alpha: float | None) -> None:
+    if alpha is not None and not abs(alpha) < 1e30:
+        raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")

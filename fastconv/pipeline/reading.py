@@ -11,7 +11,7 @@ from pathlib import Path
 from fastconv.errors import FastconvError
 from fastconv.families import FAMILIES, class_of, describe, may_not_fit, passthrough
 from fastconv.formats import detect, format_named
-from fastconv.formats.base import Checkpoint, Compare, Format, Notes, Options, Source
+from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Notes, Options, Source
 from fastconv.formats.folders import renamed
 from fastconv.formats.record import RECORD, Record, read_record
 from fastconv.formats.spellings import as_stored
@@ -40,6 +40,7 @@ class Opened:
     shards: The tensors as they are stored.
     edits: Settings in the format's own files that the record overrules.
     adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
+    unmerged: An adapter that lay among the stored tensors, until it is merged.
     """
 
     folder: Location | None
@@ -54,6 +55,7 @@ class Opened:
     adapter_files: Sequence[Location] = ()
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
+    unmerged: InnerAdapter | None = None
 
     @cached_property
     def files(self) -> set[Location]:
@@ -100,6 +102,7 @@ def open_checkpoint(
     )
 
     found = format.open(source)
+    folder = found.side_folder or folder
     checkpoint = replace(found, config_origin=origin or found.config_origin)
     opened = open_stored(format, checkpoint, source, record, dtype, folder)
     if recalled:
@@ -136,13 +139,16 @@ def open_stored(
     _settle_ties(weights, widened, source)
     _settle_dtypes(weights, widened, source, record)
     source.notes.dropped.update(weights.dropped)
-    return Opened(None, format, layout, weights, source.notes, packing)
+    return Opened(None, format, layout, weights, source.notes, packing, unmerged=checkpoint.adapter)
 
 
 def _bound(
     format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source, packing: Packing | None
 ) -> tuple[Layout, Table, Weights]:
     format.check(model)
+    if model.generic and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
+        checkpoint, headers = respelled, _headers(format, respelled)
+        model = passthrough.describe(checkpoint.config, headers, model.unsupported_reason)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
     shards = [
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -24,16 +25,23 @@ _LEAST_SHARE = 0.5  # Of the stored weights. A model that uses less is not the o
 
 def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     """Raises `CannotBuild`."""
+    with guarded():
+        return _read(*best_fit(config, shapes), shapes)
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """transformers works quietly, and whatever goes wrong becomes `CannotBuild`."""
     with quietly():
         try:
-            return _read(*_best_fit(config, shapes), shapes)
+            yield
         except CannotBuild:
             raise
         except Exception as error:  # Another package's code, on a stranger's config.
             raise CannotBuild(f"transformers cannot build it ({' '.join(repr(error).split())[:200]})") from error
 
 
-def _best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[str, Route]]:
+def best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[str, Route]]:
     """Of the class that the config names, if it fits; else of the one that uses most of the stored weights."""
     total = sum(map(prod, shapes.values()))
     best, most = None, _LEAST_SHARE * total
@@ -83,15 +91,20 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
 def _ties(model: Any, routes: Routes, found: Mapping[str, Route]) -> dict[str, str]:
     """Of names that share a parameter, the first that is stored counts as the original."""
     keys = {route.names[0]: key for key, route in found.items() if len(route.names) == 1}
-    sharing: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        sharing.setdefault(id(parameter), []).append(name)
     ties: dict[str, str] = {}
-    for names in sharing.values():
+    for names in shared_names(model):
         original = next((name for name in names if name in keys), None)
         if original is not None:
             ties |= {keys.get(name) or routes.key_for(name): keys[original] for name in names if name != original}
     return ties
+
+
+def shared_names(model: Any) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
 
 
 def _kind(key: str, shape: Shape, route: Route, modules: Mapping[str, Any], head: object) -> Kind:

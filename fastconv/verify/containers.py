@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -14,18 +16,27 @@ from fastconv.io import distcp
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.io.safetensors import read_safetensors
-from fastconv.io.view import File
+from fastconv.io.view import Computed, File, Storage
 from fastconv.io.zips import failing_records
 from fastconv.planning.binding import Weights
-from fastconv.planning.inputs import stored_inputs
+from fastconv.planning.plan import Output, fields_of
 from fastconv.verify.torch_executor import PlainReader, bits
 
 
-def _files(weights: Weights) -> list[File]:
-    """Also those behind quantized and merged weights, and those that hold only replicas."""
-    outputs = [piece.output() for tensor in weights.tensors.values() for piece in tensor.pieces.values()]
-    outputs += [equality.second for equality in weights.equalities]
-    return [storage for storage in stored_inputs(outputs) if isinstance(storage, File)]
+def _files(weights: Weights) -> dict[File, list[int]]:
+    """Each file that is read, and the offsets at which its reads begin, in order.
+
+    Also those behind quantized and merged weights, and those that hold only replicas.
+    """
+    pending = [piece.output() for tensor in weights.tensors.values() for piece in tensor.pieces.values()]
+    pending += [equality.second for equality in weights.equalities]
+    offsets: dict[Storage, list[int]] = defaultdict(list)
+    while pending:
+        for copy in pending.pop().copies:
+            if isinstance(copy.storage, Computed) and copy.storage not in offsets:
+                pending += [field for field in fields_of(copy.storage) if isinstance(field, Output)]
+            offsets[copy.storage].append(copy.source)
+    return {storage: sorted(starts) for storage, starts in reversed(offsets.items()) if isinstance(storage, File)}
 
 
 def check_offsets(weights: Weights, reader: PlainReader) -> None:
@@ -52,21 +63,32 @@ def _compare_with_library(file: File, local: Path, reader: PlainReader) -> None:
 
 
 def damaged_records(weights: Weights) -> Iterator[str]:
-    """The file and name of each record that fails its CRC32. Only torch's zip files have any."""
-    read_index = cache(distcp.read_index)
-    for file in _files(weights):
+    """The file and name of each record that fails its CRC32. Only torch's zip files have any.
+
+    Records that hold none of the weights, such as an optimizer's, are not read.
+    """
+    chunks_in = cache(_chunks_by_file)
+    for file, offsets in _files(weights).items():
+        is_used = partial(_has_any, offsets)
         if file.path.suffix == ".distcp":
-            archives = _chunks_in(file.path, read_index(file.path.with_name(distcp.INDEX)))
+            archives = [span for span in sorted(chunks_in(file.path.parent)[file.path.name]) if is_used(*span)]
         else:
             archives = [(0, file.size)] if _is_zip(file) else []
         for start, size in archives:
             where = f" at byte {start:,}" if start else ""
-            yield from (f"{file.path}: {name}{where}" for name in failing_records(file, start, size))
+            yield from (f"{file.path}: {name}{where}" for name in failing_records(file, start, size, is_used))
 
 
-def _chunks_in(path: Location, index: distcp.Index) -> list[tuple[int, int]]:
-    items = [chunk.item for tensor in index.tensors.values() for chunk in tensor.chunks]
-    return sorted((item.offset, item.length) for item in items if item.file == path.name)
+def _has_any(offsets: Sequence[int], start: int, size: int) -> bool:
+    return bisect_left(offsets, start) < bisect_left(offsets, start + size)
+
+
+def _chunks_by_file(folder: Location) -> dict[str, list[tuple[int, int]]]:
+    spans = defaultdict(list)
+    for index in map(distcp.read_index, distcp.index_paths(folder)):
+        for chunk in (chunk for tensor in index.tensors.values() for chunk in tensor.chunks):
+            spans[chunk.item.file].append((chunk.item.offset, chunk.item.length))
+    return spans
 
 
 def _is_zip(file: File) -> bool:

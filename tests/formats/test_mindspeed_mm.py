@@ -301,7 +301,7 @@ def test_the_formats_command_says_which_formats_hold_video_models():
     marks = {
         line[0]: {name: mark for name, mark in zip(header, line[1:], strict=True) if mark != "-"} for line in lines
     }
-    assert marks["wan"] == {"hf": "yes", MM: "yes", "layerzero": "read"}
+    assert marks["wan"] == {"hf": "yes", MM: "yes"} | dict.fromkeys(("layerzero", "dcp", "fsdp", "deepspeed"), "read")
     assert not {MM, "layerzero"} & set(marks["llama"])
 
 

@@ -37,6 +37,7 @@ _VLLM_LATENT_Q = (
 )  # fmt: skip
 
 _HALVES = "vLLM ignores rope_interleave=false, and would pair the rotary channels wrongly."
+_TITAN_HALVES = "torchtitan trains with interleaved rotary channels. Set rope_interleave to true in the config."
 
 
 def latent_attention(config: Config) -> Block:
@@ -52,7 +53,10 @@ def latent_attention(config: Config) -> Block:
         settings={"kernel": "mla_attn.mla_attn"},
         refusal="" if config.get("rope_interleave", True) else _HALVES,
     )
+    titan = Dialect(
+        settings={"rotary": "channel"}, refusal="" if config.get("rope_interleave", True) else _TITAN_HALVES
+    )
     if config.get("q_lora_rank") is None:
-        return Block([_DIRECT_Q, *_KV, _OUT], sizes, {"vllm": vllm | Dialect([_VLLM_DIRECT_Q])})
+        return Block([_DIRECT_Q, *_KV, _OUT], sizes, {"torchtitan": titan, "vllm": vllm | Dialect([_VLLM_DIRECT_Q])})
     sizes["q_rank"] = size_field(config, "q_lora_rank")
-    return Block([*_LATENT_Q, *_KV, _OUT], sizes, {"vllm": vllm | Dialect(_VLLM_LATENT_Q)})
+    return Block([*_LATENT_Q, *_KV, _OUT], sizes, {"torchtitan": titan, "vllm": vllm | Dialect(_VLLM_LATENT_Q)})

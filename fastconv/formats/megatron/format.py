@@ -132,6 +132,8 @@ class Megatron(MegatronCore):
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         only_tracker = (folder / TRACKER).exists() and not (folder / CONFIG).exists()  # Opening says what is missing.
+        if only_tracker and any(folder.glob("global_step_*")):  # verl has the same tracker.
+            return False
         return file is None and (only_tracker or first_rank_file(folder) is not None)
 
     def open(self, source: Source) -> Checkpoint:

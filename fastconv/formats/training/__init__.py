@@ -1,0 +1,1 @@
+"""What fine-tuning runs save, cut up among their data-parallel ranks. fastconv only reads these formats."""

@@ -1,0 +1,204 @@
+"""torchtitan: a distributed checkpoint under its own names, which have changed with each release."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from fastconv.errors import FastconvError, TargetMismatch, listed
+from fastconv.families import describe
+from fastconv.families.config import LLAMA3_ROPE, rope_scaling
+from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
+from fastconv.formats.chunks import as_output
+from fastconv.formats.spellings import stored_spelling
+from fastconv.formats.training.dcp import Dcp
+from fastconv.io.distcp import index_paths
+from fastconv.io.location import Location
+from fastconv.limits import MAX_PICKLE_BYTES
+from fastconv.planning.binding import Shard
+from fastconv.planning.layout import Layout
+from fastconv.planning.model import EMBED, HEAD, Model
+from fastconv.planning.plan import filled
+from fastconv.planning.table import Drop, Row, Table
+
+_ATTENTION, _MLP, _MOE = (f"layers.{{layer}}.{name}" for name in ("attention", "feed_forward", "moe"))
+_OWN_KEY = re.compile(rb"(?<![\w.])tok_embeddings\.weight")
+_EXPERT_BIAS = re.compile(r".*\.expert_bias(_E)?")
+_DROPS = (Drop("freqs_cis", "follows from the rope settings"), Drop("*.tokens_per_expert*", "a count for training"))
+
+# The same in every release.
+_COMMON = (
+    Row("tok_embeddings.weight",                EMBED,                 "vocab dim"),
+    Row("norm.weight",                          "final_norm.weight",   "dim"),
+    Row("layers.{layer}.attention_norm.weight", "attn_norm.weight",    "dim"),
+    Row("layers.{layer}.ffn_norm.weight",       "mlp_norm.weight",     "dim"),
+    Row(f"{_ATTENTION}.wo.weight",              "attn_out.weight",     "dim (head channel)"),
+    Row(f"{_ATTENTION}.q_norm.weight",          "q_norm.weight",       "channel"),
+    Row(f"{_ATTENTION}.k_norm.weight",          "k_norm.weight",       "channel"),
+    Row(f"{_ATTENTION}.wq.weight",              "q_direct.weight",     "(head qk_channel) dim"),
+    Row(f"{_ATTENTION}.wq_a.weight",            "q_down.weight",       "q_rank dim"),
+    Row(f"{_ATTENTION}.q_norm.weight",          "q_down_norm.weight",  "q_rank"),
+    Row(f"{_ATTENTION}.wq_b.weight",            "q_up.weight",         "(head qk_channel) q_rank"),
+    Row(f"{_ATTENTION}.wkv_a.weight",           "kv_down.weight",      "kv_latent dim"),
+    Row(f"{_ATTENTION}.kv_norm.weight",         "kv_down_norm.weight", "kv_rank"),
+    Row(f"{_MLP}.w2.weight",                    "down.weight",         "dim ffn"),
+)  # fmt: skip
+# The same in 0.2 and 0.3.
+_UNFUSED = (
+    Row(f"{_ATTENTION}.wkv_b.weight",       "kv_up.weight",       "(head kv_channel) kv_rank"),
+    Row(f"{_MLP}.w1.weight",                "gate.weight",        "ffn dim"),
+    Row(f"{_MLP}.w3.weight",                "up.weight",          "ffn dim"),
+    Row(f"{_MOE}.router.gate.weight",       "router.weight",      "route dim"),
+    Row(f"{_MOE}.shared_experts.w1.weight", "shared_gate.weight", "shared_ffn dim"),
+    Row(f"{_MOE}.shared_experts.w3.weight", "shared_up.weight",   "shared_ffn dim"),
+    Row(f"{_MOE}.shared_experts.w2.weight", "shared_down.weight", "dim shared_ffn"),
+)  # fmt: skip
+
+
+def _separate_qkv(module: str, rotary: str) -> tuple[Row, ...]:
+    return (
+        Row(f"{module}.wq.weight", "q.weight", f"(head {rotary}) dim"),
+        Row(f"{module}.wk.weight", "k.weight", f"(kv_head {rotary}) dim"),
+        Row(f"{module}.wv.weight", "v.weight", "(kv_head channel) dim"),
+    )
+
+
+def _releases(rotary: str) -> list[Table]:
+    """The tables of 0.4, 0.3 and 0.2."""
+    pair, inner = "(gate: 1 | up: 1)", f"{_MOE}.routed_experts.inner_experts"
+    qkv = f"(kv_head (q: group {rotary} | k: {rotary} | v: channel)) dim"
+    in_0_4 = (
+        Row(f"{_ATTENTION}.qkv_linear.wqkv.weight",       "*.weight",           qkv),
+        Row(f"{_ATTENTION}.inner_attention.wkv_b.weight", "kv_up.weight",       "(head kv_channel) kv_rank"),
+        Row(f"{_MLP}.w13.weight",                         "*.weight",           f"{pair} ffn dim"),
+        Row(f"{_MLP}.router.gate.weight",                 "router.weight",      "route dim"),
+        Row(f"{_MLP}.expert_bias_E",                      "router_correction",  "route"),
+        Row(f"{_MLP}.routed_experts.w13.weight",          "expert_*.weight",    f"expert {pair} expert_ffn dim"),
+        Row(f"{_MLP}.routed_experts.w2.weight",           "expert_down.weight", "expert dim expert_ffn"),
+        Row(f"{_MLP}.shared_experts.w13.weight",          "shared_*.weight",    f"{pair} shared_ffn dim"),
+        Row(f"{_MLP}.shared_experts.w2.weight",           "shared_down.weight", "dim shared_ffn"),
+        Row("lm_head.weight",                             HEAD,                 "vocab dim", unless_tied=True),
+    )  # fmt: skip
+    in_0_3 = (
+        *_UNFUSED,
+        *_separate_qkv(f"{_ATTENTION}.qkv_linear", rotary),
+        Row(f"{_MOE}.expert_bias_E", "router_correction",  "route"),
+        Row(f"{inner}.w1_EFD",       "expert_gate.weight", "expert expert_ffn dim"),
+        Row(f"{inner}.w3_EFD",       "expert_up.weight",   "expert expert_ffn dim"),
+        Row(f"{inner}.w2_EDF",       "expert_down.weight", "expert dim expert_ffn"),
+        Row("lm_head.weight",        HEAD,                 "vocab dim", unless_tied=True),
+    )  # fmt: skip
+    in_0_2 = (
+        *_UNFUSED,
+        *_separate_qkv(_ATTENTION, rotary),
+        Row(f"{_MOE}.expert_bias", "router_correction",  "route"),
+        Row(f"{_MOE}.experts.w1",  "expert_gate.weight", "expert expert_ffn dim"),
+        Row(f"{_MOE}.experts.w3",  "expert_up.weight",   "expert expert_ffn dim"),
+        Row(f"{_MOE}.experts.w2",  "expert_down.weight", "expert dim expert_ffn"),
+        Row("output.weight",       HEAD,                 "vocab dim", unless_tied=True),
+    )  # fmt: skip
+    return [Table((*_COMMON, *rows), _DROPS) for rows in (in_0_4, in_0_3, in_0_2)]
+
+
+class Settings(NamedTuple):
+    """What torchtitan's code for a family does. A family that states nothing has no such code."""
+
+    rotary: str  # The axes of a head of q or k: "freq pair" as in Meta's code, or "channel" as in transformers.
+    llama3_rope: bool = False  # Whether all its flavors have Llama 3.1's theta and scaling.
+
+
+class Torchtitan(Dcp):
+    name = "torchtitan"
+    summary = "torchtitan's checkpoint/step-N folders, of releases 0.2 to 0.4. Read only"
+    family_table = ""
+    features = ("mixed_layers", "sigmoid_router")
+    options = (
+        *Dcp.options,
+        Option(
+            "expert_bias", "check", "check or drop: one that hf cannot hold", one_of("check", "drop"), writing=False
+        ),
+    )
+
+    def recognizes(self, folder: Location, file: Location | None) -> bool:
+        return super().recognizes(folder, file) and self.recognizes_run(folder)
+
+    def recognizes_run(self, folder: Location) -> bool:
+        way = self.way(folder) if super().recognizes_run(folder) else None
+        return way is not None and any(map(_has_own_keys, index_paths(way.folders[-1])[:1]))
+
+    def open(self, source: Source) -> Checkpoint:
+        checkpoint = super().open(source)
+        (shard,) = checkpoint.shards
+        model = describe(checkpoint.config, checkpoint.config_origin if source.config is None else "--config")
+        self.check(model)
+        if Settings(**self.dialect(model).settings).llama3_rope:
+            _warn_of_other_rope(model, source)
+        if "router_correction" not in model.parts:
+            shard = _without_expert_biases(shard, source)
+        return replace(checkpoint, shards=[shard])
+
+    def check(self, model: Model) -> None:
+        super().check(model)
+        if "rotary" not in self.dialect(model).settings:
+            raise TargetMismatch(
+                f"{self.name} does not hold {model.family} models: fastconv does not know their rotary order there. "
+                "`fastconv formats` lists those that it holds."
+            )
+
+    def canonical_keys(self, model: Model, keys: Collection[str]) -> Mapping[str, str]:
+        return {}
+
+    def table(self, model: Model, layout: Layout, options: Options) -> Table:
+        return self._tables(model)[0]
+
+    def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
+        """Each part may follow another release, as in a run from between two."""
+        shapes = {key: stored.shape for key, stored in checkpoint.shards[0].tensors.items()}
+
+        def stored_rows(table: Table) -> int:
+            return sum(row.key.format(layer=model.size("layer") - 1) in shapes for row in table.rows)
+
+        # What is missing is then named as in the likeliest release.
+        tables = sorted(self._tables(model), key=stored_rows, reverse=True)
+        return stored_spelling(replace(model, spellings=tables), shapes)
+
+    def _tables(self, model: Model) -> list[Table]:
+        dialect = self.dialect(model)
+        return [dialect.applied(table) for table in _releases(Settings(**dialect.settings).rotary)]
+
+
+def _has_own_keys(index: Location) -> bool:
+    """The index is searched as bytes, since parsing one of many ranks takes seconds."""
+    if not index.is_file() or index.stat().st_size > MAX_PICKLE_BYTES:
+        return False
+    data = index.read_bytes()
+    return b".ffn_norm." in data and _OWN_KEY.search(data) is not None
+
+
+def _warn_of_other_rope(model: Model, source: Source) -> None:
+    scaling = rope_scaling(model.config) or {}
+    if model.config["rope_theta"] != 500_000 or scaling not in ({**LLAMA3_ROPE, "factor": n} for n in (8, 32)):
+        source.notes.warnings.append(
+            f"all of torchtitan's {model.family} flavors train with rope_theta 500000 and llama3 scaling, and this "
+            "config has other rope settings. Unless the run changed them too, the result computes something else."
+        )
+
+
+def _without_expert_biases(shard: Shard, source: Source) -> Shard:
+    """torchtitan balances any model's experts with a bias, which also steers the trained model's routing."""
+    biases = [key for key, stored in shard.tensors.items() if _EXPERT_BIAS.fullmatch(key) and 0 not in stored.shape]
+    if not biases:
+        return shard
+    pairs = [(as_output(key, shard.tensors[key]), filled(shard.tensors[key].shape, 0.0)) for key in biases]
+    if source.same(pairs, "the biases that balance the experts are zero", otherwise=True):
+        source.notes.dropped |= dict.fromkeys(biases, "zeros, which do not steer the router")
+    elif source.options["expert_bias"] == "drop":
+        source.notes.warnings.append(f"{listed(biases, 2)} is dropped, so some tokens go to other experts than before.")
+    else:
+        raise FastconvError(
+            f"{shard.origin}: {listed(biases, 2)} is not all zero. It steers the router, and this model has no place "
+            "for it outside torchtitan.\n  To accept other routing, pass --src-opt expert_bias=drop."
+        )
+    return shard._replace(tensors={key: stored for key, stored in shard.tensors.items() if key not in biases})

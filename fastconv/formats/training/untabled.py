@@ -1,0 +1,92 @@
+"""A model without a table, saved under its names in memory: transformers says what its files would hold."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fastconv.errors import FastconvError, listed
+from fastconv.formats.base import Checkpoint, Source
+from fastconv.formats.chunks import Placed, as_output, box_of
+from fastconv.planning.binding import Stored
+from fastconv.planning.model import Model
+from fastconv.planning.placement import offset_within, overlap
+from fastconv.structure.answer import Region
+
+_ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
+
+
+def as_saved_by_transformers(model: Model, checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    from fastconv.structure.saving import saving_of  # Imports torch.
+    from fastconv.structure.skeleton import CannotBuild
+
+    (shard,) = checkpoint.shards
+    try:
+        saving = saving_of(checkpoint.config, {name: stored.shape for name, stored in shard.tensors.items()})
+    except CannotBuild as error:
+        _go_on_unchecked(model, checkpoint, source, str(error))
+        return checkpoint
+    if saving.fault:
+        raise FastconvError(f"{shard.origin}: {saving.fault}.\n  {_ADVICE}")
+    if saving.unused:
+        source.notes.warnings.append(f"{shard.origin}: transformers' {model.family} has no {listed(saving.unused)}.")
+    if saving.unfollowed:
+        source.notes.warnings.append(
+            f"transformers rearranges {listed(saving.unfollowed)} as it saves, in a way that fastconv cannot follow. "
+            "It stays as it was in memory, which transformers loads, but a server may not."
+        )
+    tensors = _without_tied_copies(shard.tensors, saving.ties, source)
+    chunks: dict[str, list[Placed]] = defaultdict(list)
+    for name, stored in tensors.items():
+        for region in saving.regions[name]:
+            chunks[region.key] += _within(region, stored)
+    saved = {key: Stored(shard.origin, saving.shapes[key], held) for key, held in chunks.items()}
+    return replace(checkpoint, shards=[shard._replace(tensors=saved)])
+
+
+def _go_on_unchecked(model: Model, checkpoint: Checkpoint, source: Source, reason: str) -> None:
+    origin = checkpoint.shards[0].origin
+    if checkpoint.absent:
+        raise FastconvError(f"{origin}: the model has {listed(list(checkpoint.absent))}, but it was not saved.")
+    if model.unsupported_reason:
+        raise FastconvError(
+            f"{origin}: fastconv has no table for {model.family} models {model.unsupported_reason}, and {reason}.\n"
+            f"  {_ADVICE}"
+        )
+    source.notes.warnings.append(
+        f"fastconv has no table for {model.family}, and {reason}. So its tensors keep the names that they had in "
+        "memory, and nothing shows that none is missing."
+    )
+
+
+def _without_tied_copies(tensors: Mapping[str, Stored], ties: Mapping[str, str], source: Source) -> dict[str, Stored]:
+    kept = dict(tensors)
+    for copy, original in ties.items():
+        if 0 in tensors[copy].shape:
+            continue
+        pair = as_output(original, tensors[original]), as_output(copy, tensors[copy])
+        if source.same([pair], f"{copy} equals {original}, as the config says", otherwise=True):
+            del kept[copy]
+        else:
+            source.notes.warnings.append(f"the config ties {copy} to {original}, but they differ. Both are kept.")
+    return kept
+
+
+def _within(region: Region, parameter: Stored) -> list[Placed]:
+    """What the parameter's chunks hold of a region, as chunks of that region's key."""
+    found = []
+    for start, view in parameter.chunks:
+        box = box_of(start, view.shape)
+        common = overlap(box, box_of(region.start, region.shape))
+        if common is None:
+            continue
+        steps = zip(region.axes, region.offset, strict=True)
+        in_key = tuple(offset + common[axis][0] - region.start[axis] for axis, offset in steps)
+        part = view._replace(
+            offset=view.offset + offset_within(common, box, view.strides),
+            shape=tuple(common[axis][1] - common[axis][0] for axis in region.axes),
+            strides=tuple(view.strides[axis] for axis in region.axes),
+        )
+        found.append((in_key, part))
+    return found
