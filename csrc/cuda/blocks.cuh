@@ -26,8 +26,9 @@ struct DeviceWeights {
   }
 };
 
+// Without the second bound the compiler spills part of a run, to fit one more block on a multiprocessor.
 template <class S>
-__global__ void __launch_bounds__(kThreads) quantize_blocks(const __grid_constant__ Task<Quantize> task) {
+__global__ void __launch_bounds__(kThreads, 1) quantize_blocks(const __grid_constant__ Task<Quantize> task) {
   constexpr int block_weights = S::kCell.columns, block_bytes = S::kCell.bytes;
   constexpr int runs = block_weights / S::kRun, together = kThreads / runs;
   __shared__ ggml::Fit<float[kThreads]> fits;
