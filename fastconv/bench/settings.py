@@ -46,7 +46,8 @@ def _folder_of(source: str) -> Path:
     if is_url(source):
         raise FastconvError(f"{source}: the benchmark needs a local folder or a model id.")
     found = locate(source)
-    return Path(lasting_name(found, Origin(found).open(None, None).files))
+    Origin(found).open(None, None).download()
+    return Path(lasting_name(found))
 
 
 @dataclass(frozen=True)
