@@ -28,6 +28,14 @@ def copy_of(case):
     return lambda folder: shutil.copytree(DATA / case, folder)
 
 
+def training_run(case):
+    def build(folder):
+        shutil.copytree(DATA / "training" / case, folder)
+        shutil.copy((DATA / "training" / case).parent / "hf/config.json", folder)
+
+    return build
+
+
 def saved(format):
     return lambda folder: write_source(format, folder)
 
@@ -76,6 +84,12 @@ CASES = {
     "dist-args": (saved("megatron-dist"), "*/common.pt", PICKLE_VALUES),
     "rtp-index": (saved("rtp-llm"), "*.index.json", m.json_values),
     "layerzero": (saved("layerzero"), "*/*.pt", PICKLE_VALUES),
+    "dcp-index": (training_run("titan-qwen3-moe/v0.2.2"), "*/.metadata", m.pickle_values),
+    "dtensors": (training_run("train-mixtral/verl-anydim"), "*.pt", PICKLE_VALUES),
+    "sharded-tensors": (training_run("train-tied/verl-shardedtensor"), "*.pt", PICKLE_VALUES),
+    "zero-2": (training_run("zero2-aligned/zero2"), "*/*.pt", PICKLE_VALUES),
+    "zero-3": (training_run("zero3-tied/zero3"), "*/*.pt", PICKLE_VALUES),
+    "zero-tag": (training_run("zero3-tied/zero3"), "latest", m.scrambled),
 }
 # Their structure is redundant or checksummed, so damage to it must never change a weight.
 SELF_CHECKING = ("zip", "zip-deflated", "index", "dist-chunks", "rtp-index", "nanotron-metadata")
