@@ -110,6 +110,10 @@ def _peft(src: Path, dst: Path, adapter: Path) -> Work:
     return merge
 
 
+def _accelerate(src: Path, dst: Path) -> Work:
+    return partial(import_module("accelerate.utils").merge_fsdp_weights, str(src), str(dst))
+
+
 SCRIPTS: dict[str, Callable[..., Work]] = {
     "meta": partial(partial, _to_meta),
     "rtp-llm": partial(partial, _to_rtp_llm),
@@ -118,6 +122,7 @@ SCRIPTS: dict[str, Callable[..., Work]] = {
     "llmcompressor": partial(_llmcompressor, preset="FP8_DYNAMIC"),
     "llmcompressor-nvfp4": partial(_llmcompressor, preset="NVFP4A16"),
     "peft": _peft,
+    "accelerate": _accelerate,
 }
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system
+from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system, training
 from fastconv.bench.settings import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
@@ -25,6 +25,7 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "convert": conversions.warm_conversions,
     "experts": conversions.expert_conversions,
     "gguf": gguf.gguf_conversions,
+    "training": training.training_conversions,
     "load": loads.warm_loads,
     "lazy": lazy_loads.warm_lazy_loads,
     "gpu-load": loads.gpu_loads,

@@ -14,8 +14,8 @@ from fastconv.errors import FastconvError, SystemFailure, listed
 from fastconv.run.machine import thread_count
 
 _SECTIONS = (
-    "kernels, convert, experts, gguf, load, lazy, disk, cold-load, cold-lazy, s3-load, start, plan, gpu-kernels, "
-    "gpu-calls or gpu-load"
+    "kernels, convert, experts, gguf, training, load, lazy, disk, cold-load, cold-lazy, s3-load, start, plan, "
+    "gpu-kernels, gpu-calls or gpu-load"
 )
 
 
