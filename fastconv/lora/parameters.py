@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.formats.chunks import box_of
 from fastconv.io.dtypes import DType
 from fastconv.io.view import Shape, View, dense_strides
 from fastconv.planning.binding import Weights
@@ -70,9 +71,9 @@ class Parameter:
 
     def _placements(self, start: Shape, shape: Shape, strides: Shape) -> Iterator[tuple[TensorId, Placement]]:
         """Where logical tensors lie within a box of the parameter, if that box is stored with `strides`."""
-        wanted = _box(start, shape)
+        wanted = box_of(start, shape)
         for region, rank_map, slot in self._places:
-            common = overlap(wanted, _box(region.start, region.shape))
+            common = overlap(wanted, box_of(region.start, region.shape))
             if common is None:
                 continue
             steps = zip(region.axes, region.offset, strict=True)
@@ -81,10 +82,6 @@ class Parameter:
             corner = offset_within(common, wanted, strides)
             for placed in rank_map.placements(slot.row, in_key, lengths, tuple(strides[axis] for axis in region.axes)):
                 yield rank_map.tensor(slot, placed), placed._replace(offset=corner + placed.offset)
-
-
-def _box(start: Shape, shape: Shape) -> Box:
-    return tuple((begin, begin + length) for begin, length in zip(start, shape, strict=True))
 
 
 def _without(box: Box, hole: Box) -> Iterator[Box]:

@@ -86,5 +86,14 @@ def _plain(config: Config) -> Config:
         if _MODULE_COUNT.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
             raise CannotBuild(f"its {name} is {value:,}, more than the limit of {MAX_LAYERS:,}")
         if not _LEFT_OUT.fullmatch(name):
-            plain[name] = _plain(value) if isinstance(value, dict) else value
+            plain[name] = _plain_value(value)
     return plain
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain_value, value))
+    if not isinstance(value, dict):
+        return value
+    # JSON has no infinity, so transformers saves it in an object.
+    return float(value["__float__"]) if value.keys() == {"__float__"} else _plain(value)

@@ -1,15 +1,12 @@
 """Real megatron-core, on two CPU ranks, computes from fastconv's output what transformers computes from its input."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import fastconv
 from tests.support.checkpoints import DATA, read_json
+from tests.support.command import run_two_ranks
 from tests.support.models import logits, write_with_transformers
 
 LLAMA3 = {
@@ -98,15 +95,7 @@ def folder(tmp_path_factory):
     for name, (source, layout) in PIPELINES.items():
         convert(source, root / name, "megatron", "te", layout)
         convert(source, root / name / "reference", "megatron-dist", "te", {})
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-W", "ignore", "-m", "tests.support.megatron_rank"]
-    ranks = [subprocess.Popen([*command, str(n), root], cwd=Path(__file__).parents[2], env=env) for n in (0, 1)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("tests.support.megatron_rank", root)
     return root
 
 

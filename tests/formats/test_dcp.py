@@ -1,11 +1,7 @@
 """torch's distributed checkpoints, written by torch itself."""
 
-import os
 import pickle
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import fastconv
 from tests.support.checkpoints import read_hf
-from tests.support.command import refusal
+from tests.support.command import refusal, run_two_ranks
 from tests.support.models import logits, write_with_transformers
 from tests.support.training import assert_gives, llama_run, save_dcp
 
@@ -25,14 +21,7 @@ def trained(tmp_path_factory):
     """A Mixtral, since its experts are stacked and renamed in memory. No size divides evenly."""
     root = tmp_path_factory.mktemp("fsdp2")
     write_with_transformers(root / "start", "mixtral", torch.float32, num_local_experts=3, vocab_size=101)
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-W", "ignore", "-m", "tests.support.fsdp_rank"]
-    ranks = [subprocess.Popen([*command, str(n), root], cwd=Path(__file__).parents[2], env=env) for n in (0, 1)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("tests.support.fsdp_rank", root)
     return root
 
 

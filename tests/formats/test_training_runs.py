@@ -49,6 +49,8 @@ def test_the_highest_step_is_read_and_the_config_is_found_from_any_level(format,
         assert assert_gives(source, tensors, tmp_path / "out").source_format == format
         assert (tmp_path / "out/tokenizer.json").exists()
     assert_gives(folder / "checkpoint-9", negated(tensors), tmp_path / "out", source=format)
+    write_json(folder / "config.json", learning_rate=0.1)
+    assert "no model_type. Pass the model's config with --config" in refusal(weights)
     (folder / "config.json").unlink()
     assert "--config" in refusal(folder)
 
@@ -163,6 +165,14 @@ def test_a_model_without_a_table_gets_what_save_pretrained_writes(kind, format, 
     SAVERS[format](tmp_path / "run", {key: tensor.detach() for key, tensor in state.items()})
     shutil.copy(tmp_path / "hf/config.json", tmp_path / "run")
     assert_gives(tmp_path / "run", read_hf(tmp_path / "hf"), tmp_path / "out", verify=True)
+
+
+def test_a_config_that_holds_an_infinity_can_be_built(tmp_path):
+    sizes = {"num_heads": 6, "head_dim": 16, "n_groups": 1, "state_size": 4, "num_hidden_layers": 1}
+    model = write_with_transformers(tmp_path / "hf", "mamba2", **sizes)
+    assert "__float__" in (tmp_path / "hf/config.json").read_text()
+    save_dcp(tmp_path / "run", model.state_dict())
+    assert_gives(tmp_path / "run", read_hf(tmp_path / "hf"), tmp_path / "out", config=tmp_path / "hf/config.json")
 
 
 def test_names_from_before_transformers_5_stay_as_they_are(tmp_path):

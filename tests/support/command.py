@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,19 @@ def run(*args, program=(sys.executable, "-m", "fastconv"), **keywords):
     """Runs the real command."""
     command = [*program, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **keywords)
+
+
+def run_two_ranks(module, root):
+    """Each is given its rank and a folder. They talk over the loopback interface."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-W", "ignore", "-m", module]
+    ranks = [subprocess.Popen([*command, str(n), root], cwd=Path(__file__).parents[2], env=env) for n in (0, 1)]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def hooked(name, action):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.families import class_of
 from fastconv.formats.base import Checkpoint, Format, InnerAdapter, Source, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.hf import WEIGHT_FILES
@@ -19,7 +20,7 @@ from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import HF, Model
+from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import OutputFile
 
 RUN_FILES = (*TRACKERS, BESIDE_WEIGHTS)
@@ -70,12 +71,10 @@ class TrainingFormat(Format):
                 f"{folder}: it holds an adapter without its base. Pass the base model as SRC, and this as --lora."
             )
         beside = side_folder(way, look_above=source.config is None)
-        if source.config is None and not (beside / CONFIG).is_file():
-            raise FastconvError(f"{source.folder}: this run saved no {CONFIG}. Pass the model's with --config.")
         return Checkpoint(
             Layout(),
             [Shard(Rank(), str(folder), saved.tensors)],
-            read_json(beside / CONFIG) if source.config is None else source.config,
+            _config_in(beside, source) if source.config is None else source.config,
             str(beside / CONFIG),
             side_folder=beside,
             adapter=adapter,
@@ -106,3 +105,12 @@ class TrainingFormat(Format):
 
     def files(self, target: Target) -> list[OutputFile]:
         raise FastconvError(f"{self.name} can only be read. To train from a checkpoint, write --to {HF}.")
+
+
+def _config_in(folder: Location, source: Source) -> Config:
+    if not (folder / CONFIG).is_file():
+        raise FastconvError(f"{source.folder}: this run saved no {CONFIG}. Pass the model's with --config.")
+    config = read_json(folder / CONFIG)
+    if class_of(config) is None:  # Training scripts keep their own settings under this name too.
+        raise FastconvError(f"{folder / CONFIG}: it has no model_type. Pass the model's config with --config.")
+    return config
