@@ -15,6 +15,8 @@ MAX_TOKENIZER_BYTES = 100_000_000
 
 MAX_PICKLE_BYTES = 256 << 20
 MAX_PICKLE_STEPS = 20_000_000
+# A distributed checkpoint's index takes 70 steps for each chunk, and a chunk's archive over 1,000 bytes.
+STORED_BYTES_PER_INDEX_STEP = 10
 MAX_PICKLE_DEPTH = 1000
 
 # Times the stored size, beyond ALWAYS_INFLATED bytes. Real weights deflate to about four fifths.

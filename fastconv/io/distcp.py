@@ -17,6 +17,7 @@ from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip, shape_of
 from fastconv.io.view import File, Frame, Shape, View
 from fastconv.io.zips import opened_for_headers, without_last_crc
+from fastconv.limits import MAX_PICKLE_STEPS, STORED_BYTES_PER_INDEX_STEP
 
 INDEX = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata"
@@ -59,12 +60,20 @@ def read_index(path: Location) -> Index:
     check_pickle_size(File.at(path).size, path)
     data = path.read_bytes()
     refuse_lfs_pointer(data, path)
-    root = read_pickle(data, path).value
+    root = read_pickle(data, path, steps=_steps_for(path, len(data))).value
     try:
         return _parse_index(_state(root))
     except (KeyError, TypeError, IndexError, ValueError) as error:
         reason = error if isinstance(error, ValueError) else "its structure is not that of a checkpoint's index"
         raise FastconvError(f"{path}: {reason}. Save or copy the checkpoint again.") from None
+
+
+def _steps_for(index: Location, size: int) -> int:
+    """A run on hundreds of ranks needs more than other pickles may take. The data beside it must justify that."""
+    if size <= MAX_PICKLE_STEPS:
+        return MAX_PICKLE_STEPS
+    stored = sum(File.at(path).size for path in index.parent.glob("*.distcp"))
+    return max(MAX_PICKLE_STEPS, stored // STORED_BYTES_PER_INDEX_STEP)
 
 
 def _state(value: object) -> dict[Any, Any]:

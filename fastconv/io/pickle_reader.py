@@ -81,10 +81,10 @@ _SKIPS = {0x80: 1, 0x95: 8}  # The protocol, and frame lengths.
 _LONGEST_NAME = 1000
 
 
-def read_pickle(data: bytes, subject: object, start: int = 0) -> Pickle:
+def read_pickle(data: bytes, subject: object, start: int = 0, steps: int = MAX_PICKLE_STEPS) -> Pickle:
     """Reads one pickle of protocol 2 to 5."""
     try:
-        return _run(data, start)
+        return _run(data, start, steps)
     except (ValueError, IndexError, KeyError, TypeError, struct.error) as error:
         reason = error if isinstance(error, ValueError) else "it is broken or ends early"
         raise FastconvError(f"{subject}: cannot read the pickle: {reason}. Copy or download the file again.") from None
@@ -95,14 +95,14 @@ def check_pickle_size(size: int, subject: object) -> None:
         raise FastconvError(f"{subject}: its pickle is larger than the limit of {MAX_PICKLE_BYTES:,} bytes.")
 
 
-def _run(data: bytes, at: int) -> Pickle:
+def _run(data: bytes, at: int, steps: int) -> Pickle:
     """This loop is most of reading a header, so the commonest opcodes come first, inline and as plain numbers."""
     stack: list[Any] = []
     marked: list[list[Any]] = []
     references: list[Persistent] = []
     memo: dict[int, Any] = {}
     texts: dict[bytes, str] = {}
-    for _ in range(MAX_PICKLE_STEPS):
+    for _ in range(steps):
         code = data[at]
         at += 1
         if code == 0x68:  # BINGET
@@ -175,7 +175,7 @@ def _run(data: bytes, at: int) -> Pickle:
             return Pickle(stack.pop(), references, at)
         else:
             stack = _rare_step(bytes([code]), stack, marked)
-    raise ValueError(f"it has more than the limit of {MAX_PICKLE_STEPS:,} steps")
+    raise ValueError(f"it has more than the limit of {steps:,} steps")
 
 
 def _rare_step(code: bytes, stack: list[Any], marked: list[list[Any]]) -> list[Any]:

@@ -127,7 +127,7 @@ def _layout_shape(layout: dict[Any, Any]) -> Shape:
     """An axis that was flattened from several keeps their lengths."""
     axes = [fields_of(axis)["shape"] for axis in _sequence(layout["axes"])] if "axes" in layout else layout["shape"]
     lengths = [shape_of(axis if isinstance(axis, tuple) else [axis]) for axis in _sequence(axes)]
-    return tuple(map(prod, lengths))
+    return tuple(int(prod(own)) for own in lengths)
 
 
 def _place_among(ranks: View, rank: int) -> Shape | None:

@@ -1,6 +1,5 @@
 """Real megatron-core, on two CPU ranks, computes from fastconv's output what transformers computes from its input."""
 
-
 import pytest
 import torch
 

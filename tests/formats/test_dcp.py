@@ -120,6 +120,14 @@ def test_of_two_models_the_user_chooses(tmp_path):
     assert list(report.dropped) == ["actor"]
 
 
+def test_an_index_may_be_as_long_as_its_data_justifies(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastconv.io.distcp.MAX_PICKLE_STEPS", 100)
+    run, tensors = llama_run(tmp_path)
+    assert_gives(save_dcp(run, tensors), tensors, tmp_path / "out")
+    (run / "__0_0.distcp").write_bytes(bytes(2000))
+    assert ".metadata: cannot read the pickle: it has more than the limit of 200 steps" in refusal(run)
+
+
 def test_an_optimizers_own_folder_is_refused(tmp_path):
     run, tensors = llama_run(tmp_path)
     save_dcp(run, {"optimizer": {"state": {key: {"exp_avg": tensor} for key, tensor in tensors.items()}}})
