@@ -117,7 +117,8 @@ def _sequence(value: object) -> Sequence[Any]:
 
 
 def _check_shape(view: View, expected: Shape) -> None:
-    if view.shape != expected and (prod(view.shape) or prod(expected)):
+    both_empty = 0 in view.shape and 0 in expected
+    if view.shape != expected and not both_empty:
         raise _Unsupported(
             f"holds {list(view.shape)} on this rank, but its sharding calls for {list(expected)}. The file is damaged."
         )
@@ -127,7 +128,7 @@ def _layout_shape(layout: dict[Any, Any]) -> Shape:
     """An axis that was flattened from several keeps their lengths."""
     axes = [fields_of(axis)["shape"] for axis in _sequence(layout["axes"])] if "axes" in layout else layout["shape"]
     lengths = [shape_of(axis if isinstance(axis, tuple) else [axis]) for axis in _sequence(axes)]
-    return tuple(int(prod(own)) for own in lengths)
+    return tuple(map(prod, lengths))
 
 
 def _place_among(ranks: View, rank: int) -> Shape | None:
