@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 VLLM_VENV ?= .venv-vllm
 BENCH_VENV ?= .venv-bench
+LOWEST_VENV ?= .venv-lowest
 NATIVE := $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu csrc/*/*.cuh)
 CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/emulator/*.cpp)
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm test-llama test-zoo test-serve lint format bench setup clean
+.PHONY: demo test test-fast test-vllm test-llama test-zoo test-serve test-lowest lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -39,6 +40,14 @@ test-serve: setup
 # The real llama.cpp, whose programs must be on PATH. docs/gguf.md says how to get them.
 test-llama: setup
 	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_llama.py
+
+# The oldest dependencies that pyproject.toml allows. Run it with the oldest Python too: PYTHON=python3.10.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install -q uv "setuptools>=69" wheel pybind11 ninja pytest werkzeug
+	$(LOWEST_VENV)/bin/uv pip install -q -p $(LOWEST_VENV) --resolution lowest-direct --extra remote -r pyproject.toml
+	PATH="$(abspath $(LOWEST_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation --no-deps .
+	$(LOWEST_VENV)/bin/pytest -q --import-mode=append -m "not slow and not hub" $$(cat tests/lowest.txt)
 
 lint: setup
 	$(BIN)/ruff check .
