@@ -103,7 +103,7 @@ class Hub(Server):
             files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
             tree = [{"type": "file", "path": key, "size": len(data), "oid": _sha(data)} for key, data in files.items()]
             return Response(json.dumps(tree))
-        return Response(json.dumps({"id": "owner/name", "sha": commit}))
+        return Response(json.dumps({"id": "owner/name", "sha": "0" * 40}))  # Out of date, as on some mirrors.
 
 
 def _sha(data):

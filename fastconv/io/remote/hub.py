@@ -12,7 +12,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -49,8 +49,9 @@ class Repository(Store):
 
     def pin(self, patiently: bool = True) -> None:
         """Every file then comes from one commit, wherever the branch moves."""
-        self.commit = self._retried("", self._ask_commit) if patiently else self._ask_commit()
-        self.listings.update(self._retried("", self._ask_tree))
+        if constants.HF_HUB_OFFLINE:
+            raise FastconvError(f"{self.url}: it is not in the hub's cache, and HF_HUB_OFFLINE is set.")
+        self._retried("", self._look_up) if patiently else self._look_up()
 
     def cached_snapshot(self) -> Path | None:
         """The folder in the hub's cache that holds whatever was downloaded of this revision."""
@@ -65,23 +66,20 @@ class Repository(Store):
             return str(snapshot / key)
         return f"hf://{self.model_id}@{self.commit}/{key}".removesuffix("/")
 
-    def _ask_commit(self) -> str:
-        if constants.HF_HUB_OFFLINE:
-            raise FastconvError(f"{self.url}: it is not in the hub's cache, and HF_HUB_OFFLINE is set.")
+    def _look_up(self) -> None:
+        """The commit is the one that a download gets. On a mirror, the API may still name an older one."""
         with _translated_errors():
-            return str(HfApi().model_info(self.model_id, revision=self.revision).sha)
-
-    def _ask_tree(self) -> dict[str, dict[str, Entry]]:
-        """By the revision's name, since some mirrors cannot list a commit."""
+            tree = HfApi().list_repo_tree(self.model_id, revision=self.revision, recursive=True)
+            files = [item for item in tree if isinstance(item, RepoFile)]
+        if not files:
+            raise RequestFailed(404)
+        url = hf_hub_url(self.model_id, min(files, key=lambda file: file.size).path, revision=self.revision)
         with _translated_errors():
-            tree = list(HfApi().list_repo_tree(self.model_id, revision=self.revision, recursive=True))
-        if self.revision != self.commit and self._ask_commit() != self.commit:
-            raise RequestFailed(412)
+            self.commit = str(get_hf_file_metadata(url).commit_hash)
         folders: dict[str, dict[str, Entry]] = {"": {}}
-        for item in tree:
-            if isinstance(item, RepoFile):
-                _add(folders, item.path, Entry(False, item.size, item.blob_id))
-        return folders
+        for file in files:
+            _add(folders, file.path, Entry(False, file.size, file.blob_id))
+        self.listings.update(folders)
 
     def _list(self, folder: str) -> dict[str, Entry]:
         return {}  # `pin` has listed all that exist.
