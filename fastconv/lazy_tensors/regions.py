@@ -13,6 +13,7 @@ from fastconv.planning.slicing import Window
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_VERSION_COUNTING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 def unwatched(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -24,7 +25,8 @@ def unwatched(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
         with (
             internals.DisableTorchFunction(),
             internals._DisableTorchDispatch(),
-            internals._AutoDispatchBelowADInplaceOrView(),
+            internals._AutoDispatchBelowAutograd(),
+            internals._ExcludeDispatchKeyGuard(_VERSION_COUNTING),
         ):
             return function(*args, **keywords)
 
