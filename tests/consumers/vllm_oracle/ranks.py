@@ -38,6 +38,7 @@ torch.set_num_threads(1)  # A thread pool does not survive a fork.
 for module in ("transformers", "mistral", "mixtral", "qwen3", "qwen3_moe"):  # Once, rather than in every rank.
     import_module(f"vllm.model_executor.models.{module}")
 CPUUnquantizedExperts.process_weights_after_loading = lambda *args, **keywords: None  # It needs a compiled kernel.
+torch.cpu._is_amx_tile_supported = lambda: False  # So does repacking small matrices for AMX.
 load_general_plugins()
 
 
