@@ -4,8 +4,15 @@ BIN := $(abspath $(VENV))/bin
 VLLM_VENV ?= .venv-vllm
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
+LOWEST_BIN := $(abspath $(LOWEST_VENV))/bin
 NATIVE := $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu csrc/*/*.cuh)
 CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/emulator/*.cpp)
+
+# The other tests take their answers from newer frameworks.
+ON_LOWEST := lazy kernels/test_ops.py transforms/test_lora.py \
+	$(patsubst %,api/test_%.py,cli embedding hub loading object_storage register transformers_models vllm_plugin) \
+	$(patsubst %,formats/test_%.py,megatron megatron_bridge meta nanotron rtp_llm vllm)
+NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_job or address_raises)
 
 export PATH := $(BIN):$(PATH)
 
@@ -42,12 +49,13 @@ test-llama: setup
 	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_llama.py
 
 # The oldest dependencies that pyproject.toml allows. Run it with the oldest Python too: PYTHON=python3.10.
+# It leaves the clone, so that commands import the installed package.
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST_VENV)
-	$(LOWEST_VENV)/bin/pip install -q uv "setuptools>=69" wheel pybind11 ninja pytest werkzeug
-	$(LOWEST_VENV)/bin/uv pip install -q -p $(LOWEST_VENV) --resolution lowest-direct --extra remote -r pyproject.toml
-	PATH="$(abspath $(LOWEST_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation --no-deps .
-	$(LOWEST_VENV)/bin/pytest -q --import-mode=append -m "not slow and not hub" $$(cat tests/lowest.txt)
+	$(LOWEST_BIN)/pip install -q uv "setuptools>=69" wheel pybind11 ninja pytest "moto[s3]" flask flask-cors
+	$(LOWEST_BIN)/uv pip install -q -p $(LOWEST_VENV) --upgrade --resolution lowest-direct --extra remote -r pyproject.toml
+	PATH="$(LOWEST_BIN):$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation --no-deps .
+	cd tests && $(LOWEST_BIN)/pytest -q --import-mode=append -m "not slow and not hub" -k "$(NOT_ON_LOWEST)" $(ON_LOWEST)
 
 lint: setup
 	$(BIN)/ruff check .
