@@ -77,7 +77,7 @@ FASTCONV_INLINE void stream_bytes(char* dst, const char* src, int64_t bytes) {
 template <class Op>
 FASTCONV_INLINE uint32_t move_row(char* dst, const char* src, int64_t count, bool stream) {
   constexpr int64_t in = sizeof(typename Op::In), out = sizeof(typename Op::Out);
-  if (!stream || count * out < 2 * kLineBytes) return convert<Op>(dst, src, count);
+  if (!stream || count * out < kLineBytes) return convert<Op>(dst, src, count);
   if constexpr (!Op::kCasts) {
     stream_bytes(dst, src, count * out);
     return 0;
