@@ -10,11 +10,12 @@ namespace {
 // A budget is better spent on a few threads with decent tiles than on many with tiny ones.
 constexpr int64_t kThreadBytes = 2 << 20;
 
-constexpr int64_t kSmallestChunk = 8 << 10;
+// The window for the rows that siblings share, which take two chunks and parts of two more rows.
+constexpr int kSharedChunks = 3;
 
 // In bytes moved. Starting on a tensor costs about as much as 16 kB.
 int64_t work_of(const Job& job, const Span& span) {
-  return (span.end - span.begin) * width_of(job.tensors()[span.tensor].element) + (16 << 10);
+  return bytes_of(job, span, span.end - span.begin) + (16 << 10);
 }
 
 // An engine that copies holds at most 4 chunks. One that computes needs scratch as well.
@@ -38,7 +39,7 @@ Pace slowest_pace(const Job& job) {
 
 }  // namespace
 
-Budget budget_for(const Job& job, const Limits& limits, bool with_band) {
+Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool with_siblings) {
   const Pace pace = slowest_pace(job);
   Budget budget{};
   if (with_band) budget.band = pace.is_slow() ? limits.memory / 2 : limits.memory / 4 * 3;
@@ -49,10 +50,12 @@ Budget budget_for(const Job& job, const Limits& limits, bool with_band) {
   // The window is larger than a turn, since it also holds the gaps that are read through.
   budget.window = std::min(pace.request / 2 * 3, each / 4 * 3);
   budget.turn = budget.window / 3 * 2;
+  const int shared = with_siblings && !pace.is_slow() ? kSharedChunks : 0;
   // A power of two, to which torch rounds pinned memory up anyway.
-  const int64_t most = std::min((each - budget.window) / chunks_held(job), limits.largest_chunk);
+  const int64_t most = std::min((each - budget.window) / (chunks_held(job) + shared), limits.largest_chunk);
   budget.sizes.chunk = kSmallestChunk;
   while (2 * budget.sizes.chunk <= most) budget.sizes.chunk *= 2;
+  budget.window += shared * budget.sizes.chunk;
   return budget;
 }
 

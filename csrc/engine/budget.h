@@ -20,11 +20,11 @@ struct Budget {
   int threads;
   Sizes sizes;     // Of each thread's engine.
   int64_t band;    // The most that the band may take.
-  int64_t window;  // For each thread, to fetch slow sources ahead into.
+  int64_t window;  // For each thread, to fetch slow sources and the rows of siblings ahead into.
   int64_t turn;    // The bytes of tiles that a thread takes at once.
 };
 
-Budget budget_for(const Job& job, const Limits& limits, bool with_band);
+Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool with_siblings);
 
 // No more threads than the spans can keep busy.
 int threads_for(const Job& job, const std::vector<Span>& spans, const Limits& limits, const Budget& budget);

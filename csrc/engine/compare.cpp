@@ -75,7 +75,7 @@ std::vector<int64_t> Workers::compare(const Job& job, const Progress& progress) 
             "compared tensors differ in kind");
   }
   const Limits limits{limits_.threads, limits_.memory, Buffer::host, kCpuChunk};
-  const Budget budget = budget_for(job, limits, false);
+  const Budget budget = budget_for(job, limits, false, false);
   Pairs pairs(job, budget);
   const int threads = threads_for(job, pairs.spans(), limits, budget);
 

@@ -16,6 +16,8 @@ constexpr int64_t kMemoryGapBytes = 256;
 // And a disk passes over a gap of this size in the time that it takes to start another request.
 constexpr int64_t kDiskGapBytes = 64 << 10;
 
+constexpr int64_t kAnyGap = int64_t(1) << 60;
+
 // A strip of a source's columns that is this wide is read nearly as fast as whole rows.
 constexpr int64_t kStripBytes = 16 << 10;
 
@@ -93,37 +95,47 @@ void Fetcher::rehearse(const Tile& tile, const ReadSink& note) {
 
 void Fetcher::announce(const std::vector<Tile>& tiles) {
   std::vector<Stretch> stretches;
-  const ReadSink note = [&](int buffer, const Copy& copy) {
-    if (job_.buffers()[buffer].source->pace.is_slow()) return;
-    const Runs runs(copy, kDiskGapBytes);
-    if (runs.count() == 1 || runs.bytes() >= kDiskGapBytes) add_stretches(buffer, runs, stretches);
-  };
-  for (const Tile& tile : tiles) rehearse(tile, note);
+  for (const Tile& tile : tiles) {
+    rehearse(tile, [&](int buffer, const Copy& copy) {
+      if (job_.buffers()[buffer].source->pace.is_slow()) return;
+      const Runs runs(copy, tile.span->siblings ? kAnyGap : kDiskGapBytes);
+      if (runs.count() == 1 || runs.bytes() >= kDiskGapBytes) add_stretches(buffer, runs, stretches);
+    });
+  }
   inputs_.expect(std::move(stretches));
+}
+
+int64_t Fetcher::add_needs(const Tile& tile, std::vector<Stretch>& stretches) {
+  const bool is_shared = tile.span->siblings != nullptr;
+  int64_t most = 0;  // Siblings need nearly the same bytes.
+  for_each_sibling(tile, [&](const Tile& own) {
+    int64_t bytes = 0;
+    rehearse(own, [&](int buffer, const Copy& copy) {
+      const Pace& pace = job_.buffers()[buffer].source->pace;
+      if (!pace.is_slow() && !is_shared) return;
+      const Runs runs(copy, is_shared ? kAnyGap : pace.gap);
+      add_stretches(buffer, runs, stretches);
+      bytes += runs.count() * (runs.bytes() + 2 * (pace.alignment - 1));
+    });
+    most = std::max(most, bytes);
+  });
+  return most;
 }
 
 void Fetcher::with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make) {
   if (inputs_.window_bytes() == 0) return void(std::for_each(tiles.begin(), tiles.end(), make));
   std::vector<Stretch> stretches;
-  int64_t bytes = 0;
-  const ReadSink note = [&](int buffer, const Copy& copy) {
-    const Pace& pace = job_.buffers()[buffer].source->pace;
-    if (!pace.is_slow()) return;
-    const Runs runs(copy, pace.gap);
-    add_stretches(buffer, runs, stretches);
-    bytes += runs.count() * (runs.bytes() + 2 * (pace.alignment - 1));
-  };
   // Takes tiles until the window would overflow. The one that does not fit starts the next group.
   for (auto first = tiles.begin(), end = first; first != tiles.end(); first = end) {
-    for (bytes = 0; end != tiles.end(); ++end) {
+    for (int64_t bytes = 0; end != tiles.end(); ++end) {
       const size_t before = stretches.size();
-      rehearse(*end, note);
+      bytes += add_needs(*end, stretches);
       if (bytes <= inputs_.window_bytes() || end == first) continue;
       stretches.resize(before);
       break;
     }
     inputs_.prefetch(std::exchange(stretches, {}));
-    std::for_each(first, end, make);
+    std::for_each(first, end, [&](const Tile& tile) { for_each_sibling(tile, make); });
   }
 }
 

@@ -17,7 +17,7 @@ class Fetcher {
   // Has the system start reading what a later `fill` of these tiles will need.
   void announce(const std::vector<Tile>& tiles);
 
-  // Calls `make` for each tile in order, once what it needs of slow sources has been fetched.
+  // Calls `make` for each tile and its siblings in order, once what they need has been fetched.
   void with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make);
 
  private:
@@ -25,6 +25,9 @@ class Fetcher {
 
   // Goes through `fill` without reading or running anything, and reports its copies out of stored sources.
   void rehearse(const Tile& tile, const ReadSink& note);
+
+  // Adds what is to be fetched ahead for a tile, and returns the room that this takes.
+  int64_t add_needs(const Tile& tile, std::vector<Stretch>& stretches);
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
   void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);

@@ -36,6 +36,13 @@ int64_t tile_elements(const Tensor& tensor, Sizes sizes) {
   return std::max<int64_t>(count / granule, 1) * granule;
 }
 
+// The rows under one tile take two chunks, so that each sibling's share is still worth a write.
+Span shared_span(const Job& job, const Siblings& siblings, Sizes sizes) {
+  const Tensor& tensor = job.tensors()[siblings.tensors[0]];
+  sizes.chunk = std::max(2 * sizes.chunk / siblings.spread, kSmallestChunk);
+  return {siblings.tensors[0], 0, tensor.count, tile_elements(tensor, sizes), false, std::nullopt, &siblings};
+}
+
 // Files advance side by side, so that ranks read the same source tensor at about the same time.
 void interleave_files(const Job& job, std::vector<Span>& spans) {
   std::map<int, double> totals;
@@ -95,11 +102,19 @@ bool needs_no_buffer(const Job& job, const Tensor& tensor, Buffer::Kind memory) 
   return between == 0 && resident_address(job, tensor, memory);
 }
 
-Route route_of(const Job& job, Buffer::Kind memory, Sizes sizes) {
+Route route_of(const Job& job, const std::vector<Siblings>& siblings, Buffer::Kind memory, Sizes sizes) {
+  std::vector<const Siblings*> siblings_of(job.tensors().size());
+  for (const Siblings& group : siblings) {
+    for (const size_t tensor : group.tensors) siblings_of[tensor] = &group;
+  }
   Route route;
   for (size_t index = 0; index < job.tensors().size(); ++index) {
     const Tensor& tensor = job.tensors()[index];
     if (tensor.count == 0) continue;
+    if (const Siblings* group = siblings_of[index]) {
+      if (index == group->tensors[0]) route.straight.push_back(shared_span(job, *group, sizes));
+      continue;
+    }
     // A GPU shares a kernel out by itself. On the CPU, tiles are how threads share.
     const bool whole = memory == Buffer::device && needs_no_buffer(job, tensor, memory);
     Span span{index, 0, tensor.count, whole ? tensor.count : tile_elements(tensor, sizes)};
@@ -153,6 +168,19 @@ Tile tile_at(const Job& job, const Span& span, int64_t begin) {
     tile.end = std::min(position + element_count(copy), begin + in_source_rows(copy, span.tile));
   });
   return tile;
+}
+
+void for_each_sibling(const Tile& tile, const std::function<void(const Tile&)>& use) {
+  if (!tile.span->siblings) return use(tile);
+  for (const size_t tensor : tile.span->siblings->tensors) {
+    const Span own{tensor, tile.span->begin, tile.span->end, tile.span->tile};
+    use({&own, tile.begin, tile.end});
+  }
+}
+
+int64_t bytes_of(const Job& job, const Span& span, int64_t count) {
+  const int64_t tensors = span.siblings ? int64_t(span.siblings->tensors.size()) : 1;
+  return tensors * count * width_of(job.tensors()[span.tensor].element);
 }
 
 void for_each_read(const Job& job, const Tile& tile, const std::function<void(int, const Copy&)>& use) {

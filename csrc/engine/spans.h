@@ -6,8 +6,11 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "engine/siblings.h"
 
 namespace fastconv {
+
+constexpr int64_t kSmallestChunk = 8 << 10;
 
 // Elements [begin, end) of a tensor.
 struct Span {
@@ -18,6 +21,7 @@ struct Span {
   bool in_source_order = false;
   // Its offset in the band, which tiles in the source's order fill and others are made from.
   std::optional<int64_t> in_band = std::nullopt;
+  const Siblings* siblings = nullptr;  // If it stands for all of these.
 };
 
 struct Tile {
@@ -31,7 +35,7 @@ struct Route {
 };
 
 // `memory` is the kind that the engine's kernels address.
-Route route_of(const Job& job, Buffer::Kind memory, Sizes sizes);
+Route route_of(const Job& job, const std::vector<Siblings>& siblings, Buffer::Kind memory, Sizes sizes);
 
 // Whether a tensor goes from the engine's memory to the engine's memory with no buffer between.
 bool needs_no_buffer(const Job& job, const Tensor& tensor, Buffer::Kind memory);
@@ -58,6 +62,12 @@ class Bands {
 
 // The tile of a span that starts at `begin`.
 Tile tile_at(const Job& job, const Span& span, int64_t begin);
+
+// Calls `use` with the tile, or with the same tile of each sibling.
+void for_each_sibling(const Tile& tile, const std::function<void(const Tile&)>& use);
+
+// The bytes that so many elements of a span stand for.
+int64_t bytes_of(const Job& job, const Span& span, int64_t count);
 
 // The copies that make a tile. Their destinations count from the start of the tensor.
 void for_each_read(const Job& job, const Tile& tile, const std::function<void(int buffer, const Copy&)>& use);

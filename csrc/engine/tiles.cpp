@@ -51,7 +51,7 @@ void TileQueue::hand_out(Lane& lane, std::vector<Tile>& tiles) const {
   for (int64_t bytes = 0; lane.handed_out.done < lane.total && bytes <= turn_bytes_;) {
     Cursor after = lane.handed_out;
     const Tile tile = advance(lane, after);
-    bytes += (tile.end - tile.begin) * width_of(job_.tensors()[tile.span->tensor].element);
+    bytes += bytes_of(job_, *tile.span, tile.end - tile.begin);
     if (bytes > turn_bytes_ && !tiles.empty()) return;
     tiles.push_back(tile);
     lane.handed_out = after;

@@ -157,11 +157,12 @@ Engine& Workers::engine_of(int thread) {
 }
 
 void Workers::make_tiles(const Job& job, const PartSink& sink, const Progress& progress) {
-  Budget budget = budget_for(job, limits_, false);
-  Route route = route_of(job, limits_.engine, budget.sizes);
+  const std::vector<Siblings> siblings = siblings_in(job);
+  Budget budget = budget_for(job, limits_, false, !siblings.empty());
+  Route route = route_of(job, siblings, limits_.engine, budget.sizes);
   if (!route.banded.empty()) {
-    budget = budget_for(job, limits_, true);
-    route = route_of(job, limits_.engine, budget.sizes);
+    budget = budget_for(job, limits_, true, !siblings.empty());
+    route = route_of(job, siblings, limits_.engine, budget.sizes);
   }
   adopt(budget);
   try {

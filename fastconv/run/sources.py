@@ -18,7 +18,7 @@ from fastconv.io.zips import inflate
 # A request to object storage waits tens of milliseconds for its first byte.
 _GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
 _REQUEST_BYTES = 8 << 20
-_IN_FLIGHT = 16
+IN_FLIGHT = 16
 
 
 class Sources(ExitStack):
@@ -35,7 +35,7 @@ class Sources(ExitStack):
         if local is None:
             assert isinstance(file.path, RemotePath)
             read = partial(self._fetch, file.path)
-            return job.add_remote(read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=_IN_FLIGHT)
+            return job.add_remote(read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=IN_FLIGHT)
         if local is not file.absolute:
             file = File.at(local)
         return job.add_source(
@@ -50,7 +50,7 @@ class Sources(ExitStack):
             return
         from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-        with ThreadPoolExecutor(_IN_FLIGHT) as pool:
+        with ThreadPoolExecutor(IN_FLIGHT) as pool:
             list(pool.map(lambda wanted: path.read_into(*wanted), ranges))
 
     def file_of(self, storage: File | Deflated) -> tuple[File, int]:

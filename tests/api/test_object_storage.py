@@ -6,9 +6,10 @@ import os
 import socket
 
 import pytest
+from safetensors.torch import load_file
 
 import fastconv
-from tests.support.checkpoints import DATA, assert_same_tensors, contents, read_hf
+from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, contents, read_hf
 from tests.support.command import run
 from tests.support.models import write_llama
 from tests.support.servers import KEY, S3, SECRET
@@ -83,6 +84,13 @@ def test_a_rank_fetches_about_its_share_in_few_requests(s3, model, tmp_path):
     assert_same_tensors(fastconv.load(model[0], **rank), fastconv.load(tmp_path / "source", **rank))
     assert s3.bytes_of(".safetensors") < 0.55 * sum(tensor.nbytes for tensor in model[1].values())
     assert len(s3.sent) < 2 * len(model[1])
+
+
+def test_ranks_that_are_written_together_fetch_their_rows_once(s3, model, tmp_path):
+    fastconv.convert(model[0], tmp_path / "out", "vllm", tp=4, threads=2)
+    assert s3.bytes_of(".safetensors") < 1.2 * sum(tensor.nbytes for tensor in model[1].values())
+    key = "model.layers.1.mlp.down_proj.weight"
+    assert_same_bits(load_file(tmp_path / "out/model-rank-3-part-0.safetensors")[key], model[1][key].chunk(4, 1)[3])
 
 
 @pytest.mark.parametrize("fault", [500, 503, 429, "cut", "slow"])

@@ -7,13 +7,14 @@ import struct
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
 import fastconv
 from fastconv.bench import system
 from fastconv.run import cores
 from fastconv.run.machine import Machine
-from tests.support.checkpoints import assert_same_tensors
-from tests.support.counts import REFERENCE_LAYER, bytes_per_read
+from tests.support.checkpoints import assert_same_bits, assert_same_tensors
+from tests.support.counts import REFERENCE_LAYER, bytes_per_read, bytes_read
 from tests.support.models import write_llama, write_sparse_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux does the counting")
@@ -28,6 +29,24 @@ def test_transposing_reads_whole_rows_into_memory_and_into_files(tmp_path):
     )
     # A row of q, k, v, gate or up is only a part of a fused tensor's row.
     assert bytes_per_read(lambda: fastconv.load(tmp_path / "rtp", threads=8)) >= 8_000
+
+
+@pytest.mark.parametrize(
+    ("columns", "max_memory", "reads"),
+    [(512, None, 1.2), (4096, None, 1.2), (4096, "256K", 1.2), (1000, "64K", 3)],  # The last has no room to share.
+)
+def test_ranks_share_one_read_of_the_rows_whose_columns_they_divide(columns, max_memory, reads, tmp_path):
+    tensors = write_llama(tmp_path / "hf", hidden_size=256, intermediate_size=columns, num_key_value_heads=8)
+    keywords = {"tp": 8, "sync": False, "max_memory": max_memory}
+    fastconv.convert(tmp_path / "hf", tmp_path / "first", "vllm", **keywords)  # Imports are reads too.
+
+    read = bytes_read(fastconv.convert, tmp_path / "hf", tmp_path / "out", "vllm", **keywords)
+
+    assert read < reads * sum(tensor.nbytes for tensor in tensors.values())
+    for rank in range(8):
+        stored = load_file(tmp_path / f"out/model-rank-{rank}-part-0.safetensors")
+        for key in ("model.layers.0.mlp.down_proj.weight", "model.layers.1.self_attn.o_proj.weight"):
+            assert_same_bits(stored[key], tensors[key].chunk(8, 1)[rank])
 
 
 def opens_in(folder, work):

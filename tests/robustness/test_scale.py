@@ -4,7 +4,6 @@ import gc
 import itertools
 import random
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import fastconv
 from fastconv.bench.sparse import LLAMA_405B, write_sparse
 from fastconv.planning.binding import tiles
 from tests.support.checkpoints import assert_same_tensors, read_hf
+from tests.support.counts import bytes_read
 from tests.support.measured import MB, measured
 from tests.support.models import SIZES, llama_shapes, write_llama
 
@@ -108,15 +108,6 @@ def test_the_coverage_check_agrees_with_counting():
         outcomes.add(exact := bool((covered == 1).all()))
         assert tiles(tuple(boxes), shape) == exact
     assert outcomes == {True, False}
-
-
-def bytes_read(function, *args, **keywords):
-    def total():
-        return int(Path("/proc/self/io").read_text().split()[1])
-
-    before = total()
-    function(*args, **keywords)
-    return total() - before
 
 
 def test_a_rank_compares_only_its_own_share_of_the_replicas(tmp_path):

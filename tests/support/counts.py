@@ -24,3 +24,9 @@ def bytes_per_read(work):
     work()
     after = _counters()
     return (after["rchar"] - before["rchar"]) / (after["syscr"] - before["syscr"])
+
+
+def bytes_read(function, *args, **keywords):
+    before = _counters()
+    function(*args, **keywords)
+    return _counters()["rchar"] - before["rchar"]

@@ -12,9 +12,11 @@ from pathlib import Path
 
 from fastconv.descriptors import Place
 from fastconv.io.location import Location
-from fastconv.io.remote.path import local_file
+from fastconv.io.remote.path import RemotePath, local_file
+from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Document, OutputFile, TensorFile
 from fastconv.run.jobs import Job, Progress, Runner
+from fastconv.run.sources import IN_FLIGHT
 from fastconv.run.to_files.disk import flush
 
 # A wave holds a sixteenth of the work, within these bounds: starting one costs a little, and losing one a lot.
@@ -56,7 +58,7 @@ def write_files(
             flushing.check()
         progress(done + written)
 
-    for wave in in_waves(tensor_files, runner.machine.threads) if on_disk else [tensor_files]:
+    for wave in in_waves(tensor_files, _threads(tensor_files, runner)) if on_disk else [tensor_files]:
         _write_tensors(wave, folder, runner, on_disk is not None, advance)
         done += sum(file.size for file in wave)
         if flushing:
@@ -74,6 +76,13 @@ def write_files(
             flush(folder / file.name)
     if flushing:
         flushing.wait(advance)
+
+
+def _threads(files: Sequence[TensorFile], runner: Runner) -> int:
+    """A remote source gets more. Its ranks then fall into one wave, and fetch the rows that they share once."""
+    sources = input_files(output for file in files[:1] for output in file.outputs[:1])
+    is_remote = any(isinstance(source, RemotePath) for source in sources)
+    return max(runner.machine.threads, IN_FLIGHT if is_remote else 1)
 
 
 def _copy(source: Location, target: Path) -> None:
