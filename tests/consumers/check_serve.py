@@ -14,8 +14,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from tests.support.checkpoints import downloaded
 from tests.support.command import run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its 9 heads allow TP 1 and 3.
@@ -47,7 +47,7 @@ def folders(tmp_path_factory):
     for command in (("convert", MODEL, "run", "--to", "megatron", "--tp", 3, "--pp", 2), ("stub", "run", "stub")):
         result = run(*command, cwd=folder)
         assert result.returncode == 0, result.stderr
-    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder / "stub"
+    return downloaded(MODEL), folder / "stub"
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import fastconv
-from tests.support.checkpoints import assert_same_bits, assert_same_tensors, edit_json, read_hf, read_json
+from tests.support.checkpoints import assert_same_bits, assert_same_tensors, downloaded, edit_json, read_hf, read_json
 from tests.support.command import refusal, run
 from tests.support.models import SIZES, logits, save_hf, write_llama, write_with_transformers
 
@@ -175,8 +175,6 @@ def test_side_files_travel_by_content_and_clutter_stays_behind(tmp_path):
 
 @pytest.mark.hub
 def test_a_real_model_goes_to_meta_and_back_and_generates_the_same_text(tmp_path):
-    from huggingface_hub import snapshot_download
-
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     for source, target, flags in (
         (name, "out", "meta --tp 3"),
@@ -193,7 +191,7 @@ def test_a_real_model_goes_to_meta_and_back_and_generates_the_same_text(tmp_path
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return tokenizer.decode(model.generate(**prompt, max_new_tokens=10, do_sample=False)[0])
 
-    original = snapshot_download(name, allow_patterns=["model.safetensors"])
+    original = downloaded(name)
     assert_same_tensors(read_hf(tmp_path / "back"), read_hf(original))
     assert "Paris" in (text := answer(tmp_path / "back"))
     assert text == answer(original)

@@ -94,3 +94,12 @@ def assert_valid_zips(folder):
         if file.suffix in (".pt", ".pth", ".bin"):
             with zipfile.ZipFile(file) as archive:
                 assert archive.testzip() is None, file
+
+
+def downloaded(model_id):
+    """A small model's folder in the hub's cache. File by file, since some mirrors cannot list a commit."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    wanted = [name for name in list_repo_files(model_id) if name.endswith((".json", ".txt", "model.safetensors"))]
+    paths = [Path(hf_hub_download(model_id, name)) for name in wanted if "/" not in name]
+    return paths[0].parent

@@ -6,12 +6,11 @@ import subprocess
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import fastconv
 from tests.consumers.llama_cpp.server import serving
-from tests.support.checkpoints import read_json
+from tests.support.checkpoints import downloaded, read_json
 from tests.support.gguf import CASES, MIXES, NO_VOCAB, settings_of, tensor_digests, write_awkward_llama
 from tests.support.models import write_llama, write_with_transformers
 
@@ -31,7 +30,7 @@ def _needs_llama_cpp():
 
 @pytest.fixture(scope="module")
 def smol():
-    return snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    return downloaded(SMOL)
 
 
 @pytest.fixture(scope="module")
