@@ -95,12 +95,12 @@ def test_the_server_gives_the_log_probabilities_of_its_default_loader(tp, folder
     assert got == want
 
 
-def test_fp8_rank_files_give_the_log_probabilities_of_the_default_loader(tmp_path):
+def test_int8_rank_files_give_the_log_probabilities_of_the_default_loader(tmp_path):
     printed = subprocess.run(["vllm", "--version"], env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     version = printed.stdout.split()[-1]
     answers = []
     for to, load_format, options in (("hf", "auto", ()), ("vllm", "sharded_state", ("--opt", f"version={version}"))):
-        result = run("convert", MODEL, tmp_path / to, "--to", to, "--quant", "fp8", *options)
+        result = run("convert", MODEL, tmp_path / to, "--to", to, "--quant", "int8", *options)
         assert result.returncode == 0, result.stderr
         with server(tmp_path / f"{to}.log", tmp_path / to, "--load-format", load_format) as address:
             answers.append([completion(address, prompt) for prompt in PROMPTS])
