@@ -14,17 +14,18 @@ import re
 import sys
 import tempfile
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from contextlib import redirect_stderr
 from pathlib import Path
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 
 import fastconv
+from fastconv.run.cores import cpu_count
 from tests.zoo import jobs, models
 
 OUTCOMES = {jobs.Wrong: "wrong", jobs.Warned: "warned", jobs.Unjudged: "unjudged", fastconv.FastconvError: "refused"}
-SECONDS_PER_TYPE = 600
+SECONDS_PER_TYPE, MOST_CHILDREN = 600, 8
 
 
 def outcome(job, *arguments):
@@ -51,15 +52,28 @@ def try_type(model_type, wanted):
         return specimen.sees_images, results
 
 
-def in_a_child(model_type, wanted):
-    """Some models change global state, or crash."""
+def start_child(model_type, wanted):
+    """Some models change global state, or crash. Returns a function that waits for the answer."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=lambda: sender.send(try_type(model_type, wanted)))
     child.start()
-    child.join(SECONDS_PER_TYPE)
-    child.kill()
-    return receiver.recv() if receiver.poll() else (False, {"any": ("broken", "it died or hung")})
+
+    def answer():
+        child.join(SECONDS_PER_TYPE)
+        child.kill()
+        return model_type, receiver.recv() if receiver.poll() else (False, {"any": ("broken", "it died or hung")})
+
+    return answer
+
+
+def answers(model_types, wanted):
+    running = deque()
+    for model_type in model_types:
+        running.append(start_child(model_type, wanted))
+        if len(running) > min(cpu_count(), MOST_CHILDREN):
+            yield running.popleft()()
+    yield from (answer() for answer in running)
 
 
 def main(types="", wanted=""):
@@ -69,8 +83,8 @@ def main(types="", wanted=""):
     gc.freeze()
     chosen = [model_type for model_type in models.TYPES if re.search(types, model_type)]
     tally, built, with_images = defaultdict(Counter), 0, 0
-    for model_type in chosen:
-        if (answer := in_a_child(model_type, wanted)) is None:
+    for model_type, answer in answers(chosen, wanted):
+        if answer is None:
             continue
         sees_images, results = answer
         built, with_images = built + 1, with_images + sees_images
