@@ -14,7 +14,7 @@ from fastconv.lora.adapter import Adapter, Factors
 from fastconv.lora.parameters import Parameter, Parameters
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
-from fastconv.structure import Kind, structure_of
+from fastconv.structure import Kind, Structure, structure_of
 
 _SWAPPING_PEFT = (0, 20)  # Some versions before it took every stack of experts to be [in, out].
 
@@ -51,6 +51,11 @@ def find_updates(
     for factors, name, parameter in targets:
         rank, scale = adapter.settings.rank_and_scale(name)
         _check_rank(adapter, factors, rank * _experts(factors, parameter))
+        if factors.embedding and parameter.name in _normalized(parameters.structure):
+            raise FastconvError(
+                f"{adapter.origin}: {factors.module} normalizes its result, and peft adds the update after that. "
+                "No merged weight computes the same, so serve this adapter unmerged."
+            )
         orientations = _orientations(factors, parameter)
         if not orientations:
             raise FastconvError(
@@ -67,6 +72,10 @@ def find_updates(
             is_transposed = _square_is_transposed(adapter, factors, parameters, parameter)
         found.append((parameter, Update(factors, scale, is_transposed)))
     return found
+
+
+def _normalized(structure: Structure) -> set[str]:
+    return {name for key in structure.normalized for name in structure.names_of(key)}
 
 
 def _target(adapter: Adapter, factors: Factors, parameters: Parameters) -> tuple[str, Parameter]:

@@ -17,9 +17,9 @@ _EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
 # By the type of a vision tower, what vLLM quantizes only if the tower's widths are multiples of 64.
 _PLAIN_UNLESS_64 = {"siglip_vision_model": r"vision.*\.mlp\.fc[12]$", "gemma4_vision": r"vision_tower\."}
 # Formats of compressed-tensors.
-_FP8 = "float-quantized"
+_FP8, _MXFP8 = "float-quantized", "mxfp8-quantized"
 _STACKABLE = (_FP8, "pack-quantized", "mxfp4-pack-quantized")
-_ONLY_BF16 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+_ONLY_BF16 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", _MXFP8)
 
 
 def needs_experts_apart(model: Model, method: object) -> bool:
@@ -57,14 +57,15 @@ def limits(
     elif method == COMPRESSED_TENSORS and layout != _FP8:
         joined = [key for key in structure.kinds if key in structure.rearranged and key.endswith(".weight")]
         experts = [key for key in joined if key in quantized and structure.kinds[key] is Kind.EXPERT]
+        lost = [key for key in joined if key in plain and len(structure.names_of(key)) == 1]
         if experts and layout not in _STACKABLE:
             yield "it cannot stack experts in this format. --quant fp8 and int4 work"
-        elif lost := [key for key in joined if key in plain and len(structure.names_of(key)) == 1]:
+        elif lost and layout != _MXFP8:
             yield f"it loses {listed(lost, 2)}, which it rearranges and is not quantized. --quant fp8 works"
     if layout in _ONLY_BF16 and dtype != BF16:
         yield f"it unpacks the weights to bf16, but the model is {dtype}. Add --dtype bf16"
-    split = [key for key in plain if key.endswith(".weight") and len(structure.names_of(key)) > 1]
-    if split and method != BITSANDBYTES:
+    split = [key for key in plain if key in structure.split_with_scales]
+    if split and method != BITSANDBYTES and layout != _MXFP8:
         yield f"it fails to split {listed(split, 2)} unless that is fp8 or int8. --quant nf4 works"
     if method == BLOCK_FP8 and (scales := [key for key in plain if key.endswith(".scale")]):
         yield f"it takes {listed(scales, 2)} for the scale of a weight. --quant fp8 works"

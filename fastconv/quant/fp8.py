@@ -71,7 +71,7 @@ class Fp8Block(Scheme):
             return None
         return (
             "has ragged last blocks. vLLM reads those, but where transformers dequantizes, as on a CPU, it guesses "
-            "the blocks from the shapes and fails or misreads them"
+            "the blocks from the shapes and fails or misreads them. --quant fp8 works there"
         )
 
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:

@@ -59,6 +59,8 @@ class Structure:
     subclassed: Those of `linears` that have a class of their own.
     read_directly: Those of `linears` whose weight other modules read, instead of calling them.
     needed_to_load: Those of `linears` that `from_pretrained` fails on unless they have a tensor called `weight`.
+    split_with_scales: Keys that are split by a rule which transformers extends to scales, even if they have none.
+    normalized: The keys of embeddings that pass their result through a layer of their own.
     prefix: What the names in the base model begin with, in a class that adds a head to it.
 
     Only transformers gives these, by name:
@@ -83,6 +85,8 @@ class Structure:
     regions: Mapping[str, Sequence[Region]] = field(default_factory=dict)
     marked_transposed: Collection[str] = ()
     needed_to_load: Collection[str] = ()
+    split_with_scales: Collection[str] = ()
+    normalized: Collection[str] = ()
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))

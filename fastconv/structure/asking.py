@@ -84,8 +84,18 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
         in_memory=in_memory,
         regions=regions_of(found, shapes, in_memory),
         marked_transposed={name for name in in_memory if getattr(modules.get(module_of(name)), "is_transposed", False)},
+        split_with_scales={key for key, route in found.items() if _is_split_as_weight(route)},
+        normalized={key for key, kind in kinds.items() if kind is Kind.EMBEDDING and _has_layers(found[key], modules)},
         needed_to_load=needed_to_load(model),  # Last, since it takes the model apart.
     )
+
+
+def _is_split_as_weight(route: Route) -> bool:
+    return len(route.names) > 1 and str(route.pattern).rstrip("$").endswith("weight")
+
+
+def _has_layers(route: Route, modules: Mapping[str, Any]) -> bool:
+    return any(True for _ in modules[module_of(route.names[0])].children())
 
 
 def _ties(model: Any, routes: Routes, found: Mapping[str, Route]) -> dict[str, str]:

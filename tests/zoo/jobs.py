@@ -41,6 +41,9 @@ def load(specimen, folder, dtype=torch.float32):
     model, info = type(specimen.model).from_pretrained(folder, dtype=dtype, output_loading_info=True)
     if odd := [*info["missing_keys"], *info["unexpected_keys"]]:
         raise Wrong(f"{min(odd)} is missing or unused")
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it, for only some shapes.
+            module.support_avx512bf16_for_cpu = False
     return model
 
 
@@ -66,7 +69,12 @@ def save(specimen, folder):
 def cast(specimen, source, out):
     fastconv.convert(source, out, "hf", dtype="bf16", sync=False)
     got, want = load(specimen, out, torch.bfloat16), load(specimen, source, torch.bfloat16)
-    check_same_weights(got, want)
+    try:
+        check_same_weights(got, want)
+    except Wrong:
+        with making_the_reference():  # XLNet keeps some weights in fp32 by accident, and then cannot run.
+            specimen.logits(want)
+        raise
 
 
 def fill(specimen, source, _):
@@ -95,12 +103,13 @@ def merge(specimen, source, out, embedding=False):
     check_close("a logit", specimen.logits(load(specimen, out)), want, 1e-3)
 
 
-def nf4_weights(model):
+def dequantized_weights(model):
+    """Call the model first: compressed-tensors unpacks them then."""
     from bitsandbytes.functional import dequantize_4bit
 
-    weights = model.named_parameters(remove_duplicate=False)
-    packed = {name: weight for name, weight in weights if getattr(weight, "quant_state", None) is not None}
-    return {name: dequantize_4bit(weight.data, weight.quant_state) for name, weight in packed.items()}
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    packed = {name: weight for name, weight in weights.items() if getattr(weight, "quant_state", None) is not None}
+    return weights | {name: dequantize_4bit(weight.data, weight.quant_state) for name, weight in packed.items()}
 
 
 def weight_like(name, weights):
@@ -123,9 +132,7 @@ def indivisible(source, scheme):
 
 def check_quantized(specimen, loaded, plain):
     """Every weight must be near the original, and the logits near those of a plain model with the same weights."""
-    # At the first call compressed-tensors unpacks its weights, and on some CPUs bitsandbytes repacks its own.
-    nf4, got = nf4_weights(loaded), specimen.logits(loaded)
-    weights = dict(loaded.named_parameters(remove_duplicate=False)) | nf4
+    got, weights = specimen.logits(loaded), dequantized_weights(loaded)
     for name, parameter in plain.named_parameters():
         check_close(name, weight := weight_like(name, weights), parameter.data, WEIGHT_ERROR)
         parameter.data.copy_(weight)
@@ -140,10 +147,11 @@ def quantize(specimen, source, out, scheme, skip=None):
         plain = load(specimen, source, dtype)
         specimen.logits(plain)
     warned = any(warning.startswith("transformers") for warning in report.warnings)
+    is_ragged = any("where transformers dequantizes" in warning for warning in report.warnings)
     try:
         check_quantized(specimen, load(specimen, out, dtype), plain)
     except Exception as error:
-        if warned:
+        if warned or is_ragged:
             raise Warned(str(error)) from error
         raise
     if warned:

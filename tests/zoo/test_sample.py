@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+import fastconv
 from tests.zoo import jobs, models
 
 
@@ -24,8 +25,16 @@ SAMPLE = {
     "falcon": [quantize("nf4")],  # Its linear layers have a class of their own.
     "flint": [jobs.cast],  # Some tensors stay in fp32, and have other names in memory.
     "hrm_text": [jobs.fill, quantize("fp8")],  # Its projections are split as they are loaded.
+    "sarvam_moe": [quantize("fp8-block")],  # So are these, by a rule that leaves scales alone.
     "cohere": [partial(jobs.merge, embedding=True)],  # Tied, and without a table.
 }
+
+
+def test_an_update_that_follows_the_embeddings_own_norm_is_refused(tmp_path):
+    specimen = models.build("inkling_text")
+    jobs.save(specimen, tmp_path / "source")
+    with pytest.raises(fastconv.FastconvError, match="embed_tokens normalizes its result"):
+        jobs.merge(specimen, tmp_path / "source", tmp_path / "out", embedding=True)
 
 
 @pytest.mark.parametrize("model_type", SAMPLE)
