@@ -17,10 +17,11 @@ def parse_object(
 ) -> dict[str, Any]:
     """`equal_repeats`: whether a name may appear twice if both values are equal.
 
-    convert: Replaces each object as soon as it is parsed, so that many small ones never pile up.
+    convert: Replaces each object as soon as it is parsed, so that many small ones never pile up. Repeated names
+    then go unnoticed.
     """
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
         if len(found) < len(pairs):
             seen: dict[str, Any] = {}
@@ -28,13 +29,14 @@ def parse_object(
                 if key in seen and not (equal_repeats and seen[key] == value):
                     raise FastconvError(f"{subject}: {key!r} appears twice. Keep one.")
                 seen[key] = value
-        return convert(found) if convert else found
+        return found
 
     # Parsing can take thirty times the text's size in memory, so count first.
     if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         raise FastconvError(f"{subject}: it holds more than the limit of {MAX_JSON_VALUES:,} values.")
     try:
-        value = json.loads(data, object_pairs_hook=without_repeats)  # Detects a byte order mark, and UTF-16.
+        # It detects a byte order mark, and UTF-16.
+        value = json.loads(data, object_hook=convert, object_pairs_hook=None if convert else without_repeats)
     except RecursionError:
         raise _too_deep(subject) from None
     except UnicodeError:

@@ -33,8 +33,12 @@ def read_safetensors(file: File) -> tuple[dict[str, View], dict[str, str]]:
             raise FastconvError(f"{file.path}: the header is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
         text = stream.read(length)
     entries = _Entries(file, 8 + length)
-    header = parse_object(text, f"{file.path}: the safetensors header", equal_repeats=False, convert=entries.as_view)
+    subject = f"{file.path}: the safetensors header"
+    header = parse_object(text, subject, convert=entries.as_view)
     metadata = header.pop("__metadata__", None) or {}
+    # Finding repeated names is slow. There are none if the text has just the names that were parsed.
+    if text.count(b":") != 4 * len(header) + bool(metadata) + (len(metadata) if type(metadata) is dict else 0):
+        parse_object(text, subject, equal_repeats=False)
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FastconvError(f"{file.path}: __metadata__ must map names to text. The file is damaged.")
     if len(header) > MAX_TENSORS:

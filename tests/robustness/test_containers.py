@@ -157,6 +157,8 @@ def test_checksums_equal_zlibs_at_any_length(max_memory, backend, tmp_path):
     ("header", "data", "complaint"),
     [
         ('{"a":ENTRY,"a":ENTRY}', 4, "twice"),
+        ('{"a":{"dtype":"I32","dtype":"F32","shape":[1],"data_offsets":[0,4]}}', 4, "twice"),
+        ('{"__metadata__":{"b":"1","b":"2"},"a":ENTRY}', 4, "twice"),
         ('{"a":ENTRY}', 5, "describes"),
         ('{"a":ENTRY}', 3, "cut short"),
         ('{"a":ENTRY,"b":ENTRY}', 8, "overlaps"),
