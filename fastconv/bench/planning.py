@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import time
 from collections.abc import Callable
@@ -62,6 +63,12 @@ def _plan(folder: Path) -> int:
 
 
 def _cpu_time(work: Callable[[], object]) -> Sample:
-    started = time.process_time()
-    work()
-    return Sample(time.process_time() - started)
+    """Under the collector's default settings, as in a server. The command has its own."""
+    own = gc.get_threshold()
+    gc.set_threshold(700, 10, 10)
+    try:
+        started = time.process_time()
+        work()
+        return Sample(time.process_time() - started)
+    finally:
+        gc.set_threshold(*own)
