@@ -43,7 +43,7 @@ class Report:
     """What a conversion did. `dropped` maps each source tensor or file that was left behind to the reason,
     and `unquantized` each tensor that `quant` left alone. `quantized_share` is the share of the model's bytes that it
     did quantize, from 0 to 1, or None without `quant`. `skipped` says that `if_needed` found nothing to do, and
-    `usage` is the command that serves the result, where that needs flags.
+    `usage` is the command that serves the result, where its name is not enough.
     """
 
     destination: str

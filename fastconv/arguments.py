@@ -92,6 +92,7 @@ def make_request(
 ) -> Request:
     format = format_named(to, "--to")
     if quant is not None:
+        quant = str(quant).lower()  # llama.cpp writes its types in capitals.
         _check_mix(format, quant)
     if skip is not None and quant is None:
         raise FastconvError("--skip chooses what is not quantized, so it needs --quant.")

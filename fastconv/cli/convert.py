@@ -25,6 +25,7 @@ ConfigFile = Annotated[str | None, Option(metavar="FILE", help="A Hugging Face c
 SrcOpt = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the source format.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, at most 8.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+_SCHEMES = "fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double. For gguf, such as q8_0 or q4_k_m."
 
 
 def parse_options(pairs: list[str] | None, flag: str) -> dict[str, Any]:
@@ -60,9 +61,7 @@ def convert(
     ep: Annotated[int, Option(metavar="N", help="Its expert-parallel size.")] = 1,
     pp_layers: Annotated[str | None, Option(metavar="1,4,3", help="Uneven stages; or '[[1,2],[2,1]]'.")] = None,
     dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
-    quant: Annotated[
-        str | None, Option(metavar="SCHEME", help="fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double.")
-    ] = None,
+    quant: Annotated[str | None, Option(metavar="SCHEME", help=_SCHEMES)] = None,
     skip: Annotated[str | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
     lora: Annotated[str | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,
     lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,

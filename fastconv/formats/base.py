@@ -236,7 +236,7 @@ class Format(ABC):
             raise FastconvError(dialect.refusal)
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str | None:
-        """The command that serves a written folder, if the consumer must be told more than its name."""
+        """The command that serves a written folder, if its name is not all that the consumer needs."""
         return None
 
     def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:

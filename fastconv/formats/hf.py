@@ -16,6 +16,7 @@ from fastconv.formats.folders import (
     read_stored,
     safetensors_files,
 )
+from fastconv.formats.record import POINTER
 from fastconv.formats.spellings import with_base_prefix
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
@@ -100,6 +101,8 @@ def _weights_file(folder: Location, config: Config) -> Location:
     for name in WEIGHT_FILES:
         if (folder / name).exists() or (folder / name).is_symlink():
             return folder / name
+    if (folder / POINTER).exists():
+        raise FastconvError(f"{folder}: this is a stub, without weights. Pass the src that its {POINTER} names.")
     raise FastconvError(
         f"{folder}: none of {', '.join(WEIGHT_FILES[::2])} is here, nor an index of one.\n"
         "  If the weights have another name, pass that file as SRC."

@@ -15,6 +15,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
 
 RECORD = "fastconv.json"
+POINTER = "fastconv-source.json"  # In a stub.
 VERSION = 1
 _OTHERS = "*"
 

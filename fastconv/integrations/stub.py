@@ -9,6 +9,7 @@ from typing import Any
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats.folders import config_file
+from fastconv.formats.record import POINTER
 from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
@@ -21,7 +22,6 @@ from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.staging import Staging, staged_folder
 
-POINTER = "fastconv-source.json"
 _FIELDS = {"src": str, "source": str, "src_options": dict}  # Arguments of `load`.
 
 

@@ -17,6 +17,8 @@ from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.text import one_line, table
 from fastconv.units import format_size
 
+_MOST_ASSUMPTIONS = 5
+
 
 def _sources(file: OutputFile) -> list[str]:
     if isinstance(file, TensorFile):
@@ -71,7 +73,8 @@ def exception_lines(dropped: dict[str, str], replaced: dict[str, str], unquantiz
 
 
 def notes_text(notes: Notes) -> str:
-    lines = exception_lines(notes.dropped, notes.replaced, notes.unquantized) + [
-        f"assumed: {text}" for text in notes.assumptions
-    ]
+    lines = exception_lines(notes.dropped, notes.replaced, notes.unquantized)
+    lines += [f"assumed: {text}" for text in notes.assumptions[:_MOST_ASSUMPTIONS]]
+    if (more := len(notes.assumptions) - _MOST_ASSUMPTIONS) > 0:
+        lines.append(f"assumed: {more} more, which --json lists.")
     return "\n".join(map(one_line, lines + [f"warning: {text}" for text in notes.warnings]))

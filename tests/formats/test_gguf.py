@@ -59,8 +59,9 @@ def test_it_writes_what_llama_cpp_does_and_verifies_it(case, variant, tmp_path):
 @pytest.mark.parametrize(("format", "layout"), [("megatron", {"pp": 2}), ("vllm", {"tp": 2}), ("meta", {})])
 def test_any_source_gives_the_same_file(format, layout, tmp_path):
     fastconv.convert(CASES / "llama3/hf", tmp_path / "shards", format, sync=False, **layout)
-    fastconv.convert(tmp_path / "shards", tmp_path / "out", "gguf", quant="q8_0", sync=False)
+    report = fastconv.convert(tmp_path / "shards", tmp_path / "out", "gguf", quant="Q8_0", sync=False)
     assert_is_reference(tmp_path / "out", "llama3", "q8_0")
+    assert report.usage == f"llama-server -m {tmp_path}/out/model.gguf"
 
 
 @pytest.mark.parametrize("case", EXPECTED)

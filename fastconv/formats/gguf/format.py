@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +30,7 @@ from fastconv.planning.plan import OutputFile, TensorFile
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import dequantized, packing_of
 
+_FILE = f"model{SUFFIX}"
 _QUANTIZATION_VERSION = 2
 
 
@@ -115,7 +118,10 @@ class Gguf(Format):
             **{f"{architecture.name}.{key}": value for key, value in own.items()},
             **tokenizer_settings(target, config, architecture.literal_tokens),
         }
-        return [TensorFile(f"model{SUFFIX}", frame_gguf(settings, list(tensors)), list(tensors.values()))]
+        return [TensorFile(_FILE, frame_gguf(settings, list(tensors)), list(tensors.values()))]
+
+    def usage(self, folder: str, layout: Layout, options: Options) -> str:
+        return shlex.join(["llama-server", "-m", os.path.join(folder, _FILE)])
 
 
 def _language_config(config: Config) -> Config:
