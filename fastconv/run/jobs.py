@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from math import prod
 
 from fastconv import _native
@@ -89,12 +90,7 @@ class Runner(ExitStack):
             return self._factors[matrix]
         parts = list(partial_sums(matrix))
         outputs = [matrix.magnitudes._replace(dtype=FP32), *(part.sums for part in parts)]
-        arrays = [np.empty(output.shape[1], np.float32) for output in outputs]
-        job = Job(self)
-        for output, array in zip(outputs, arrays, strict=True):
-            job.add(output, Place(job.buffer(Memory(array.ctypes.data, array.nbytes, None, array)), 0))
-        job.write()
-        magnitudes, *sums = arrays
+        magnitudes, *sums = (np.frombuffer(data, np.float32) for data in self._made_on_host(outputs))
         squares = np.zeros(len(magnitudes), np.float64)
         for part, values in zip(parts, sums, strict=True):
             squares[part.first : part.first + len(values)] += values
@@ -102,6 +98,18 @@ class Runner(ExitStack):
             raise FastconvError(f"{matrix.base.key}: DoRA cannot scale it, since a norm is zero or not finite.")
         self._factors[matrix] = (magnitudes / np.sqrt(squares)).astype(np.float32).tobytes()
         return self._factors[matrix]
+
+    def _made_on_host(self, outputs: Sequence[Output]) -> list[bytearray]:
+        """Through writers, since a GPU's kernels cannot address the host's memory."""
+
+        def write(result: bytearray, offset: int, data: memoryview) -> None:
+            result[offset : offset + len(data)] = data
+
+        results, job = [bytearray(output.size) for output in outputs], Job(self)
+        for output, result in zip(outputs, results, strict=True):
+            job.add(output, Place(job.native.add_writer(partial(write, result), output.size), 0))
+        job.write()
+        return results
 
     def check_sources_unchanged(self) -> None:
         self.sources.check_unchanged()
