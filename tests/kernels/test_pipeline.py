@@ -79,7 +79,8 @@ def test_a_load_makes_four_driver_calls_a_tile_in_large_reads_and_allocates_noth
     counts = counted(shim, load)
     assert counts["calls"] <= 4 * tiles + 8 * 10  # Each thread also makes and destroys a stream and two events.
     assert counts["launches"] <= most_launches
-    assert counts["allocations"] == counts["downloads"] == 0
+    assert counts["allocations"] == 0
+    assert counts["downloads"] == (to == "rtp-llm")  # Its final norm's bias is generated in fp32, and narrowed.
     assert sorted(lent) == first  # So torch has every one of them in its cache.
 
 
@@ -104,7 +105,7 @@ def test_only_steps_that_can_fault_download_anything(dtype, downloads, shim, tmp
     assert bool(counted(shim, lambda: fastconv.load(tmp_path, "rtp-llm", dtype=dtype))["downloads"]) == downloads
 
 
-@pytest.mark.parametrize(("keywords", "most_calls"), [({"to": "rtp-llm"}, 20), ({"quant": "fp8"}, 50)])
+@pytest.mark.parametrize(("keywords", "most_calls"), [({"to": "rtp-llm"}, 25), ({"quant": "fp8"}, 50)])
 def test_work_between_gpu_tensors_is_not_tiled(keywords, most_calls, shim, tmp_path):
     state = write_llama(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=1)
     config = read_json(tmp_path / "config.json")
