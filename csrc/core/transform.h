@@ -145,12 +145,10 @@ struct Merge {
   Operation operation;
 };
 
-template <class From, class To>
-FASTCONV_INLINE typename To::Bits merged(typename From::Bits base, float product, float scale,
-                                         Merge::Operation operation, uint32_t& faults) {
-  const float weight = as_float(From::widen(base)), sum = weight + product * scale;
+FASTCONV_INLINE float merged(float weight, float product, float scale, Merge::Operation operation) {
+  const float sum = weight + product * scale;
   const uint32_t other = select(operation == Merge::square, as_bits(sum * sum), as_bits(weight * product));
-  return narrowed<To>(as_float(select(operation == Merge::add, as_bits(sum), other)), faults);
+  return as_float(select(operation == Merge::add, as_bits(sum), other));
 }
 
 }  // namespace fastconv

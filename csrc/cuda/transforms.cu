@@ -82,9 +82,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ Task<M
   for (int r = 0; r < kRun; ++r) {
     if (top + r >= step.rows) continue;
     const int64_t at = (top + r) * step.columns + column;
-    const In base = read<In>(step.base + at * int64_t(sizeof(In)));
+    const float base = as_float(From::widen(read<In>(step.base + at * int64_t(sizeof(In)))));
     write(step.dst + at * int64_t(sizeof(typename To::Bits)),
-          merged<From, To>(base, products[r], step.scale, step.operation, faults));
+          narrowed<To>(merged(base, products[r], step.scale, step.operation), faults));
   }
   report(task.faults, faults);
 }

@@ -58,19 +58,20 @@ def test_merging_between_any_layouts_rounds_once_at_any_tile_size(source, target
     assert_same_tensors(read_files(tmp_path / "got"), read_files(tmp_path / "want"))
 
 
-def test_the_product_is_one_chain_of_fused_multiply_adds_on_every_back_end(tmp_path, backend):
-    tensors = write_llama(tmp_path / "hf", torch.float32, num_hidden_layers=1)
-    write_adapter(tmp_path / "adapter", tensors, rank=6, alpha=6)
+@pytest.mark.parametrize("rank", [6, 64, 65])
+def test_the_product_is_one_chain_of_fused_multiply_adds_on_every_back_end(rank, tmp_path, backend):
+    tensors = write_llama(tmp_path / "hf", torch.float32, intermediate_size=300, num_hidden_layers=1)
+    write_adapter(tmp_path / "adapter", tensors, rank=rank, alpha=rank)
     file, generator = tmp_path / "adapter/adapter_model.safetensors", torch.Generator().manual_seed(2)
     factors = {key: torch.randn(t.shape, generator=generator) for key, t in load_file(file).items()}
     save_file(factors, file)
 
     got = fastconv.load(tmp_path / "hf", lora=tmp_path / "adapter", device=backend.tensors)
 
-    module = "model.layers.0.mlp.up_proj"
+    module = "model.layers.0.mlp.down_proj"
     a, b = (factors[f"base_model.model.{module}.lora_{half}.weight"].double() for half in "AB")
-    product = torch.zeros(80, 48)
-    for k in range(6):
+    product = torch.zeros(48, 300)
+    for k in range(rank):
         product = (product.double() + b[:, k, None] * a[k]).float()
     assert_same_bits(got[f"{module}.weight"], tensors[f"{module}.weight"] + product)
 
