@@ -74,7 +74,10 @@ class RtpLlm(Format):
             return _FILE.fullmatch(file.name) is not None
         if not (folder / _INDEX).exists():
             return (folder / "model-00-00-part-00000.safetensors").exists()
-        return not (folder / "model.safetensors").exists() and "is_ft_style_weight" in read_json(folder / _INDEX)
+        if (folder / "model.safetensors").exists():
+            return False
+        # The index has the name of transformers', which is slow to parse for a large model.
+        return any(folder.glob("model-*-part-*")) and "is_ft_style_weight" in read_json(folder / _INDEX)
 
     def open(self, source: Source) -> Checkpoint:
         path = source.folder / _INDEX
