@@ -15,11 +15,13 @@ from fastconv.bench import system
 from fastconv.bench.settings import Settings
 from fastconv.bench.sparse import write_sparse
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.errors import FastconvError
 from fastconv.pipeline.writing import plan_tensors
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Config
 
 _TP = 8
+_UNFIT_TP = 32  # It would cut through the experts' blocks.
 _EXPERTS: Config = {"model_type": "qwen3_moe", "num_experts": 384, "num_experts_per_tok": 8, "num_key_value_heads": 8}
 _TINY = {"hidden_size": 64, "head_dim": 8, "num_attention_heads": 8, "moe_intermediate_size": 16, "vocab_size": 128}
 _REAL = {
@@ -48,6 +50,7 @@ def expert_planning(settings: Settings) -> Section:
         contender("parse the tiny headers", "json.loads", lambda: sum(len(json.loads(text)) for text in headers), 1),
         contender("load tiny bf16 tensors", OURS, lambda: len(loading.load(tiny, "vllm", tp=_TP)), layers),
         contender("plan real sizes in block FP8", OURS, partial(_plan, real), layers),
+        contender(f"refuse them at TP {_UNFIT_TP}", OURS, partial(_is_refused, real), True),
     ]
     return race("plan", title, contenders, settings.effort())
 
@@ -57,9 +60,17 @@ def _header(path: Path) -> bytes:
         return stream.read(int.from_bytes(stream.read(8), "little"))
 
 
-def _plan(folder: Path) -> int:
-    request = make_request("vllm", Layout(_TP), None, None, None, None)
+def _plan(folder: Path, tp: int = _TP) -> int:
+    request = make_request("vllm", Layout(tp), None, None, None, None)
     return len(plan_tensors(Origin(folder).open(None, None), request, None, [Rank()]).outputs[Rank()])
+
+
+def _is_refused(folder: Path) -> bool:
+    try:
+        _plan(folder, _UNFIT_TP)
+    except FastconvError as error:
+        return "would work" in str(error)
+    return False
 
 
 def _cpu_time(work: Callable[[], object]) -> Sample:

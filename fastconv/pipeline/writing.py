@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import prod
@@ -26,7 +27,7 @@ from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.pattern import Indivisible
-from fastconv.planning.placement import RankMap
+from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Document, EqualityCheck, Output, OutputFile, TensorFile
 from fastconv.planning.replicas import within_share
 from fastconv.planning.shift import may_round
@@ -230,8 +231,18 @@ def checks_for_rank(opened: Opened, request: Request, rank: Rank) -> list[Equali
     return within_share(weights.equalities, RankMap(weights.model, table, layout, rank))
 
 
+class _Sampler(Composer):
+    """Composes just the first, middle and last tensor of each row. Layers and experts are cut alike."""
+
+    def slots(self, rank_map: RankMap) -> list[Slot]:
+        by_row = defaultdict(list)
+        for slot in super().slots(rank_map):
+            by_row[slot.row].append(slot)
+        return [slots[at] for slots in by_row.values() for at in {0, len(slots) // 2, len(slots) - 1}]
+
+
 def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: Layout) -> bool:
-    composer = Composer(weights, request.format.table(weights.model, layout, request.options), layout, request.dtype)
+    composer = _Sampler(weights, request.format.table(weights.model, layout, request.options), layout, request.dtype)
     try:
         for tp in {0, layout.tp - 1}:
             quantizer.outputs(composer, Rank(tp), None)
