@@ -125,6 +125,15 @@ def test_a_kill_at_any_step_of_overwriting_keeps_one_whole_checkpoint(source, ou
     assert list(dict.fromkeys(seen)) == ([0, 1] if atomic else [0, "absent", 1])
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job ignores SIGINT, and so would the commands that it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_the_command_is_stopped_and_resumed(large, out, number):
     program = hooked("config.json", f"os.kill(os.getpid(), {int(number)})")
@@ -141,6 +150,7 @@ def test_the_command_is_stopped_and_resumed(large, out, number):
     assert not beside(out)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_the_kernels_in_the_middle_of_a_file(tmp_path, out):
     write_sparse_llama(tmp_path / "source", hidden_size=4096, intermediate_size=16384, num_hidden_layers=8)
     command = [sys.executable, "-m", "fastconv", "convert", tmp_path / "source", out, "--to", "meta"]
