@@ -51,6 +51,7 @@ KERNEL_CHOICES = {
     f"{SCHEMES}_w8a8_mxfp8": ("init_mxfp8_linear_kernel",),
     f"{EXPERT_METHODS}_w8a8_fp8": ("select_fp8_moe_backend",),
     f"{EXPERT_METHODS}_w8a8_int8": ("select_int8_moe_backend",),
+    f"{EXPERT_METHODS}_wna16": ("select_wna16_moe_backend",),
 }
 
 
