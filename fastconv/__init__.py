@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fastconv.families import blocks
     from fastconv.lazy_tensors.block import lazy
     from fastconv.loading import convert_state_dict, load, load_into, stream
-    from fastconv.pipeline.writing import Plan
+    from fastconv.pipeline.target import Plan
     from fastconv.planning.table import Drop, Row
     from fastconv.registration import register
 
@@ -26,7 +26,7 @@ __all__ = [
 # Each is imported on first use: some need torch, and the command sets up its signal handling first.
 _MODULES = {
     "api": ("Report", "convert", "plan"),
-    "pipeline.writing": ("Plan",),
+    "pipeline.target": ("Plan",),
     "lazy_tensors.block": ("lazy",),
     "loading": ("convert_state_dict", "load", "load_into", "stream"),
     "planning.table": ("Drop", "Row"),

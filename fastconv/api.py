@@ -13,16 +13,16 @@ from typing import Any
 from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
 from fastconv.errors import as_callers_own, translated_os_errors
 from fastconv.formats.record import RECORD
-from fastconv.pipeline.hub import locate, locate_revision
+from fastconv.pipeline.locate import locate, locate_revision
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
-from fastconv.pipeline.reading import Opened
-from fastconv.pipeline.writing import Plan, Request, plan_files
+from fastconv.pipeline.source import Opened
+from fastconv.pipeline.target import Plan, Request, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.rank_group import RankGroup
+from fastconv.run.rank_group import RankGroup
 from fastconv.text import one_line
 from fastconv.units import format_size
 

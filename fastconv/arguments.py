@@ -14,10 +14,10 @@ from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
 from fastconv.io.location import Location
 from fastconv.lora.folders import base_of, holds_adapter, is_adapter
-from fastconv.pipeline.hub import SourceName, locate, locate_revision
-from fastconv.pipeline.reading import Opened, open_checkpoint
+from fastconv.pipeline.locate import SourceName, locate, locate_revision
+from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.tokenizers import tokenizer_folder
-from fastconv.pipeline.writing import Request
+from fastconv.pipeline.target import Request
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config
 from fastconv.quant.schemes import scheme_named
@@ -67,7 +67,7 @@ class Origin(NamedTuple):
             if self.lora_alpha is not None:
                 raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
             return opened
-        from fastconv.lora.sources import with_adapter, with_inner_adapter
+        from fastconv.lora.apply import with_adapter, with_inner_adapter
 
         if opened.unmerged is not None:
             alpha = None if adapters else self.lora_alpha

@@ -31,8 +31,8 @@ from fastconv.formats.base import Checkpoint, Notes, Source
 from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
-from fastconv.pipeline.reading import Opened, open_stored
-from fastconv.pipeline.writing import Request, checks_for_rank, plan_tensors
+from fastconv.pipeline.source import Opened, open_stored
+from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, TensorId

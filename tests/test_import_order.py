@@ -14,6 +14,7 @@ LAYERS = [
     "families",
     "structure",
     "quant",
+    "consumers",
     "formats",
     "pipeline",
     "lora",

@@ -20,11 +20,11 @@ from fastconv.arguments import Origin
 from fastconv.bench import system
 from fastconv.bench.models import write_adapter
 from fastconv.bench.plain import Tensors, same_bits
-from fastconv.bench.settings import Model, Settings
+from fastconv.bench.workload import Model, Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.pipeline.writing import Plan
-from fastconv.run.to_files.disk import free_space
+from fastconv.pipeline.target import Plan
+from fastconv.run.to_files.local.disk import free_space
 from fastconv.verify.staged import Mismatch, check_staged
 from fastconv.verify.torch_executor import one_band, tiles
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from fastconv.bench import plain, system
 from fastconv.bench.loads import Track
 from fastconv.bench.plain import Tensors
-from fastconv.bench.settings import Settings
+from fastconv.bench.workload import Settings
 from fastconv.bench.timing import OURS, Section, race
 from fastconv.lazy_tensors.block import lazy
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 from fastconv.bench import system
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
-from fastconv.bench.settings import Model, Settings
+from fastconv.bench.workload import Model, Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 
 _BUCKET = "models"

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system, training
-from fastconv.bench.settings import Settings
+from fastconv.bench.workload import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
 from fastconv.errors import FastconvError

@@ -10,7 +10,7 @@ from fastconv.families import all_families
 from fastconv.families.base import Family
 from fastconv.formats import FORMATS
 from fastconv.formats.base import REPLICAS, Format
-from fastconv.pipeline.writing import holds
+from fastconv.pipeline.target import holds
 from fastconv.run.machine import gpu_names, instruction_set, thread_count
 from fastconv.version import __version__
 

@@ -2,12 +2,12 @@
 
 from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.io.view import Deflated
-from fastconv.pipeline.writing import Plan
+from fastconv.pipeline.target import Plan
 from fastconv.planning.inputs import stored_inputs
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.conversion import lack_of_space
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.disk import free_space
+from fastconv.run.to_files.local.disk import free_space
 from fastconv.units import format_size
 
 

@@ -11,9 +11,9 @@ from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.errors import FastconvError
 from fastconv.formats import FORMATS
 from fastconv.formats.base import Format
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import notes_text
-from fastconv.pipeline.writing import fitting_tp_sizes
+from fastconv.pipeline.target import fitting_tp_sizes
 from fastconv.planning.compose import logical_output
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Layout

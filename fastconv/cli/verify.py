@@ -15,8 +15,8 @@ from fastconv.formats import detect
 from fastconv.formats.base import REPLICAS, Compare, Options
 from fastconv.io.dtypes import FP32
 from fastconv.lora.folders import base_of, is_adapter
-from fastconv.pipeline.hub import locate
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.locate import locate
+from fastconv.pipeline.source import Opened
 from fastconv.run.machine import Machine
 from fastconv.text import one_line
 

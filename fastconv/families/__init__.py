@@ -17,7 +17,7 @@ from fastconv.families import (
     minimax,
     mistral3,
     mixtral,
-    passthrough,
+    untabled,
     phi3,
     qwen,
     qwen3_next,
@@ -106,13 +106,13 @@ def describe(config: Config, origin: object, headers: Headers | None = None, opa
     """
     headers = headers or Headers(str(origin))
     family = None if opaque else family_of(config, headers)
-    if headers.table == HF and config and (family is None or passthrough.has_other_head(config)):
-        return passthrough.describe(config, headers)
+    if headers.table == HF and config and (family is None or untabled.has_other_head(config)):
+        return untabled.describe(config, headers)
     if family is None:
         raise _unknown(config, origin, headers)
     model = family.describe(config, origin, headers)
-    if headers.table == HF and (reason := passthrough.why_no_table(model, headers)):
-        return passthrough.describe(config, headers, reason)
+    if headers.table == HF and (reason := untabled.why_no_table(model, headers)):
+        return untabled.describe(config, headers, reason)
     return model
 
 

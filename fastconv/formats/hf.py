@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from fastconv.errors import FastconvError
-from fastconv.families.passthrough import is_base_model
+from fastconv.families.untabled import is_base_model
 from fastconv.formats.base import Checkpoint, Format, Notes, Source, Target
 from fastconv.formats.folders import (
     CONFIG,

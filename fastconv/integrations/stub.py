@@ -13,14 +13,14 @@ from fastconv.formats.record import POINTER
 from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
-from fastconv.pipeline.hub import is_url, lasting_name, locate_revision
+from fastconv.pipeline.locate import is_url, lasting_name, locate_revision
 from fastconv.pipeline.tokenizers import files_to_copy
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.files import write_files
-from fastconv.run.to_files.staging import Staging, staged_folder
+from fastconv.run.to_files.local.staging import Staging, staged_folder
 
 _FIELDS = {"src": str, "source": str, "src_options": dict}  # Arguments of `load`.
 

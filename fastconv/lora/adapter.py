@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastconv.io.view import View
-from fastconv.lora.settings import Settings
+from fastconv.lora.adapter_config import Settings
 
 
 class Factors(NamedTuple):

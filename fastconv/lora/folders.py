@@ -6,7 +6,7 @@ from fastconv.errors import FastconvError
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.pipeline.hub import is_url, locate
+from fastconv.pipeline.locate import is_url, locate
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -15,7 +15,7 @@ from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.lora.merge import check_mergeable
 from fastconv.lora.updates import idle_warnings, merged
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.source import Opened
 from fastconv.planning.binding import Shard, Stored, rebind
 from fastconv.planning.compose import Composer
 from fastconv.planning.infer_sizes import Headers, layer_counts

@@ -11,11 +11,11 @@ from dataclasses import replace
 from math import prod
 
 from fastconv.errors import FastconvError
-from fastconv.families import passthrough
+from fastconv.families import untabled
 from fastconv.formats.base import Notes
 from fastconv.io.view import Shape
 from fastconv.lora.adapter import Adapter
-from fastconv.lora.parameters import Parameters, narrowed
+from fastconv.lora.weight_edits import Parameters, narrowed
 from fastconv.planning.binding import Weights
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, TensorId
@@ -44,7 +44,7 @@ def _with_field(config: Config, name: str, value: object) -> Config:
 
 
 def _untabled(config: Config, shapes: Mapping[str, Shape], like: Model) -> Model:
-    return passthrough.describe(config, Headers("the adapted model", HF, [shapes]), like.unsupported_reason)
+    return untabled.describe(config, Headers("the adapted model", HF, [shapes]), like.unsupported_reason)
 
 
 def _fitted(tensor: Tensor, model: Model, part: str) -> Tensor:

@@ -11,7 +11,7 @@ from fastconv.formats.base import Compare
 from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.io.view import Shape, View
 from fastconv.lora.adapter import Adapter, Factors
-from fastconv.lora.parameters import Parameter, Parameters
+from fastconv.lora.weight_edits import Parameter, Parameters
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
 from fastconv.structure import Kind, Structure, structure_of

@@ -13,8 +13,8 @@ from fastconv.formats.record import RECORD
 from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, parse_object, read_json
 from fastconv.io.location import Location
-from fastconv.pipeline.reading import Opened
-from fastconv.pipeline.writing import Plan
+from fastconv.pipeline.source import Opened
+from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.version import __version__
 

@@ -11,8 +11,8 @@ from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Format
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.pipeline.choosing import Choice, method_of, spelled_for
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.quant_selection import Choice, method_of, spelled_for
+from fastconv.pipeline.source import Opened
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import HF, Config, TensorId
@@ -22,7 +22,7 @@ from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.module import Unsplittable
 from fastconv.quant.reshard import is_packed, repacked
 from fastconv.quant.scheme import Scheme
-from fastconv.quant.settings import QUANTIZATION
+from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.quant.stored import check_not_quantized
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.

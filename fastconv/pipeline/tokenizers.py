@@ -9,8 +9,8 @@ from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.pipeline.hub import SourceName, locate
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.locate import SourceName, locate
+from fastconv.pipeline.source import Opened
 from fastconv.planning.plan import Document
 
 _SETTINGS = "tokenizer_config.json"

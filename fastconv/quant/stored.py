@@ -17,8 +17,8 @@ from fastconv.quant.module import Damaged, Module, Settings, Unsupported
 from fastconv.quant.packed import Form, Packed
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import READABLE
-from fastconv.quant.settings import Found, is_all_floats
-from fastconv.structure.names import conv1d_weights
+from fastconv.quant.quantization_config import Found, is_all_floats
+from fastconv.structure.from_names import conv1d_weights
 
 Tensors = Mapping[str, Stored]
 

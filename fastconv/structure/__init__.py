@@ -14,9 +14,9 @@ from fastconv.planning.layout import Rank
 from fastconv.planning.model import Model
 from fastconv.planning.placement import RankMap
 from fastconv.planning.table import Table
-from fastconv.structure import names
-from fastconv.structure.answer import Kind, Structure, module_of
-from fastconv.structure.tabled import from_table
+from fastconv.structure import from_names
+from fastconv.structure.structure import Kind, Structure, module_of
+from fastconv.structure.from_table import from_table
 
 __all__ = ["Kind", "Structure", "module_of", "structure_of"]
 
@@ -43,13 +43,13 @@ def structure_of(model: Model, warnings: list[str], ask: bool = False, table: Ta
     )
     if warning not in warnings:
         warnings.append(warning)
-    return names.guess(model.config, shapes)
+    return from_names.guess(model.config, shapes)
 
 
 @lru_cache(maxsize=2)  # One job asks for its adapter, its quantization and its check.
 def _answer(config: str, shapes: tuple[tuple[str, Shape], ...]) -> Structure | str:
     """Or why there is none."""
-    from fastconv.structure.asking import ask
+    from fastconv.structure.from_transformers import ask
     from fastconv.structure.skeleton import CannotBuild
 
     try:

@@ -17,7 +17,7 @@ from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.planning.binding import Weights
 from fastconv.planning.model import Config, Model
 from fastconv.structure import structure_of
-from fastconv.structure.answer import matching
+from fastconv.structure.structure import matching
 
 _LIST = re.compile(r"_keep_in_fp32_modules(_strict)? = \[([^\]]*)\]")
 _BUILT_IN_FP32 = (".A_log", ".mask_emb")  # Some models make these in fp32 without listing them.

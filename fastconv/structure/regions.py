@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastconv.io.view import Shape
-from fastconv.structure.answer import Region
+from fastconv.structure.structure import Region
 from fastconv.structure.routes import Route
 
 

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import Computed, Shape, dense_strides
-from fastconv.pipeline.module_lists import mismatches
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.ignore_lists import mismatches
+from fastconv.pipeline.source import Opened
 from fastconv.planning.binding import Weights
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
 from fastconv.planning.plan import Copy, Dequantized, Output
 from fastconv.planning.tensors import copies_into
-from fastconv.quant.settings import QUANTIZATION
+from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.verify.containers import check_offsets, damaged_records
-from fastconv.verify.settings import SettingDifference, differing_settings
+from fastconv.verify.configs import SettingDifference, differing_settings
 from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, ToleranceReader, bits, tiles
 
 Progress = Callable[[int, int], None]  # The bytes done, and the total.

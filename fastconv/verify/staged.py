@@ -8,8 +8,8 @@ from pathlib import Path
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, DType
-from fastconv.pipeline.writing import Plan
-from fastconv.quant.settings import QUANTIZATION
+from fastconv.pipeline.target import Plan
+from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.machine import Machine
 from fastconv.verify.comparison import DAMAGED, PlainRunner, Progress, compare
 from fastconv.verify.torch_executor import Boxes, tiles

@@ -10,7 +10,7 @@ import torch
 import fastconv
 from fastconv.bench import conversions, kernels, loads, models, system
 from fastconv.bench.report import section_text
-from fastconv.bench.settings import Settings
+from fastconv.bench.workload import Settings
 from fastconv.bench.timing import Contender, Effort, Sample, race
 from tests.support.checkpoints import DATA
 from tests.support.command import run

@@ -9,7 +9,7 @@ import torch
 import fastconv
 from fastconv.families import family_of
 from fastconv.formats import FORMATS
-from fastconv.pipeline.writing import holds
+from fastconv.pipeline.target import holds
 from fastconv.planning.infer_sizes import Headers
 from tests.support.checkpoints import assert_same_tensors, read_hf, read_json
 from tests.support.models import save_hf, write_with_transformers

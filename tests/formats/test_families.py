@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import fastconv
 from fastconv.families import FAMILIES
 from fastconv.formats import format_named
-from fastconv.pipeline.writing import holds
+from fastconv.pipeline.target import holds
 from tests.support.checkpoints import (
     DATA,
     assert_same_bits,

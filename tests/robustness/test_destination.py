@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import fastconv
-from fastconv.run.to_files import disk
+from fastconv.run.to_files.local import disk
 from tests.support.checkpoints import DATA, assert_same_tensors, contents, edit_json, read_hf
 from tests.support.command import run
 from tests.support.models import SIZES, save_hf, write_adapter, write_llama

@@ -16,7 +16,8 @@ import pytest
 import torch
 
 import fastconv
-from fastconv.run.to_files import disk, files
+from fastconv.run.to_files import files
+from fastconv.run.to_files.local import disk
 from tests.support.checkpoints import assert_same_tensors, contents, edit_json, read_hf
 from tests.support.command import hooked, run
 from tests.support.models import write_adapter, write_llama, write_sparse_llama

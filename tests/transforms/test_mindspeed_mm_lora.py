@@ -6,7 +6,7 @@ import torch
 import fastconv
 from fastconv.formats.base import Notes
 from fastconv.lora.mindspeed import open_adapter
-from fastconv.pipeline.reading import open_checkpoint
+from fastconv.pipeline.source import open_checkpoint
 from fastconv.planning.layout import Layout, Rank
 from tests.support.checkpoints import DATA, assert_same_bits
 from tests.support.video import load_rank, save_rank

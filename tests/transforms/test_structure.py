@@ -8,10 +8,10 @@ import transformers
 
 import fastconv
 from fastconv.families import describe
-from fastconv.pipeline.module_lists import mismatches
-from fastconv.pipeline.reading import open_checkpoint
+from fastconv.pipeline.ignore_lists import mismatches
+from fastconv.pipeline.source import open_checkpoint
 from fastconv.structure import Kind, structure_of
-from fastconv.structure.names import in_block
+from fastconv.structure.from_names import in_block
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
 from tests.support.families import NEWER_FAMILIES, tiny_model

@@ -12,7 +12,7 @@ from fastconv.formats.chunks import Placed, as_output, box_of
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Model
 from fastconv.planning.placement import offset_within, overlap
-from fastconv.structure.answer import Region
+from fastconv.structure.structure import Region
 
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
 

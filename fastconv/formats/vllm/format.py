@@ -22,7 +22,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, Model
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
-from fastconv.quant.settings import declared_in
+from fastconv.quant.quantization_config import declared_in
 
 NEWEST, SGLANG = "0.35.0", "sglang"
 _STAGES_SINCE = (0, 32)  # Earlier, pipeline stages overwrite each other's files.

@@ -13,8 +13,8 @@ from fastconv.formats import detect
 from fastconv.formats.base import Notes, Source
 from fastconv.formats.record import read_record
 from fastconv.io.location import Location
-from fastconv.pipeline.hub import is_url
-from fastconv.run.to_files import disk
+from fastconv.pipeline.locate import is_url
+from fastconv.run.to_files.local import disk
 
 _WORKSPACE = ".fastconv-partial"
 _LONGEST_NAME = 200  # In bytes. Most file systems allow 255.

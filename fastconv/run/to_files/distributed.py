@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
-from fastconv.run.to_files.rank_group import LostContact, RankGroup, T
+from fastconv.run.rank_group import LostContact, RankGroup, T
 
 _TIMEOUT = timedelta(minutes=5)
 _BEAT_SECONDS = 0.05

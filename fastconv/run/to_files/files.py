@@ -17,7 +17,7 @@ from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Document, OutputFile, TensorFile
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.sources import IN_FLIGHT
-from fastconv.run.to_files.disk import flush
+from fastconv.run.to_files.local.disk import flush
 
 # A wave holds a sixteenth of the work, within these bounds: starting one costs a little, and losing one a lot.
 _WAVES, _SMALLEST_WAVE, _LARGE_WAVE = 16, 8 << 20, 1 << 30

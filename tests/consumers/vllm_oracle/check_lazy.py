@@ -133,7 +133,7 @@ def errors(request, tmp_path_factory):
             (root / case / "error-start").write_text(traceback.format_exc())
 
     def work(rank):
-        import_module("fastconv.integrations.vllm_loading").load_by_table = lambda *_: "this is a test."
+        import_module("fastconv.integrations.vllm.loading").load_by_table = lambda *_: "this is a test."
         import_module("vllm._custom_ops").scaled_fp8_quant = scaled_fp8_quant
         for case, (default, *others) in jobs.items():
             try:

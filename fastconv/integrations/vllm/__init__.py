@@ -16,7 +16,7 @@ from fastconv.errors import FastconvError, listed
 if TYPE_CHECKING:
     import torch
 
-    from fastconv.integrations.vllm_sources import Checkpoint
+    from fastconv.integrations.vllm.sources import Checkpoint
 
 LOAD_FORMAT = "fastconv"
 
@@ -41,8 +41,8 @@ class Loader:
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         """Reads only this rank's share, straight into the parameters."""
-        from fastconv.integrations.vllm_loading import load_by_table, load_lazily
-        from fastconv.integrations.vllm_sources import ALLOW_UNFILLED
+        from fastconv.integrations.vllm.loading import load_by_table, load_lazily
+        from fastconv.integrations.vllm.sources import ALLOW_UNFILLED
 
         checkpoint = self._checkpoint(model_config, model)
         if (reason := load_by_table(model, model_config, checkpoint)) is None:
@@ -59,7 +59,7 @@ class Loader:
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """For reloading in place."""
-        from fastconv.integrations.vllm_loading import weights_for_reload
+        from fastconv.integrations.vllm.loading import weights_for_reload
 
         return weights_for_reload(model, model_config, self._checkpoint(model_config, model))
 
@@ -67,6 +67,6 @@ class Loader:
         return dict(self.load_config.model_loader_extra_config or {})
 
     def _checkpoint(self, model_config: Any, model: Any) -> Checkpoint:
-        from fastconv.integrations.vllm_sources import checkpoint_of
+        from fastconv.integrations.vllm.sources import checkpoint_of
 
         return checkpoint_of(self._settings(), model_config, model)

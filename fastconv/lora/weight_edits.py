@@ -19,7 +19,7 @@ from fastconv.planning.plan import Copy, Output
 from fastconv.planning.table import Table
 from fastconv.planning.tensors import Piece, Tensor, copies_into
 from fastconv.structure import Kind, Structure, structure_of
-from fastconv.structure.answer import Region
+from fastconv.structure.structure import Region
 
 
 class _Place(NamedTuple):

@@ -11,8 +11,8 @@ from fastconv.arguments import Origin
 from fastconv.bench import models
 from fastconv.bench.timing import Effort
 from fastconv.errors import FastconvError
-from fastconv.pipeline.hub import is_url, lasting_name, locate
-from fastconv.run.to_files.disk import flush, free_space
+from fastconv.pipeline.locate import is_url, lasting_name, locate
+from fastconv.run.to_files.local.disk import flush, free_space
 from fastconv.units import format_size
 
 

@@ -12,8 +12,8 @@ import torch
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.answer import Kind, Structure, matching, matrices_among, module_of
-from fastconv.structure.names import experts_of, is_router
+from fastconv.structure.structure import Kind, Structure, matching, matrices_among, module_of
+from fastconv.structure.from_names import experts_of, is_router
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons

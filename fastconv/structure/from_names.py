@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.answer import Kind, Structure, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
 
 _IN_BLOCK = re.compile(r"\.[0-9]+\.")
 _EMBEDDING = re.compile(r"embed|(^|_)emb$|relative_attention_bias|^w[tp]e$", re.IGNORECASE)

@@ -17,10 +17,10 @@ from fastconv.io.view import View
 from fastconv.lazy_tensors.block import open_reader
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.loading import Call
-from fastconv.pipeline.hub import locate
+from fastconv.pipeline.locate import locate
 from fastconv.planning.model import HF
 from fastconv.planning.plan import Output
-from fastconv.quant.settings import QUANTIZATION
+from fastconv.quant.quantization_config import QUANTIZATION
 
 _CHECKPOINT_SETTINGS = ("src", "source", "src_options", "lora")
 _MACHINE_SETTINGS = ("threads", "max_memory")

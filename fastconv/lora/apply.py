@@ -14,8 +14,8 @@ from fastconv.lora.folders import ADAPTER_CONFIG, holds_adapter, weights_in
 from fastconv.lora.merge import merge
 from fastconv.lora.mindspeed import merge_mindspeed
 from fastconv.lora.peft import peft_adapter, read_peft
-from fastconv.lora.settings import Settings
-from fastconv.pipeline.reading import Opened
+from fastconv.lora.adapter_config import Settings
+from fastconv.pipeline.source import Opened
 
 
 def with_adapter(

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.families import FAMILIES, class_of, describe, may_not_fit, passthrough
+from fastconv.families import FAMILIES, class_of, describe, may_not_fit, untabled
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Notes, Options, Source
 from fastconv.formats.folders import renamed
@@ -28,7 +28,7 @@ from fastconv.planning.layout import Layout
 from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
 from fastconv.planning.table import Table
 from fastconv.quant.packed import idle_biases
-from fastconv.quant.settings import find_settings
+from fastconv.quant.quantization_config import find_settings
 from fastconv.quant.stored import Packing, unpacked
 
 
@@ -131,7 +131,7 @@ def open_stored(
         if headers.table != HF or not may_not_fit(checkpoint.config):
             raise
         misfit = str(error).splitlines()[0].removesuffix(".")
-        model = passthrough.describe(checkpoint.config, headers, f"like this one ({misfit})")
+        model = untabled.describe(checkpoint.config, headers, f"like this one ({misfit})")
         layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
         source.notes.warnings.append(f"{misfit}. So its tensors are carried over as they are, unchecked.")
     _note_unknown_class(model, origin, source.notes)
@@ -148,7 +148,7 @@ def _bound(
     format.check(model)
     if model.generic and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
         checkpoint, headers = respelled, _headers(format, respelled)
-        model = passthrough.describe(checkpoint.config, headers, model.unsupported_reason)
+        model = untabled.describe(checkpoint.config, headers, model.unsupported_reason)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
     shards = [
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards

@@ -17,7 +17,7 @@ from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
 from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer, settings_files
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
 from fastconv.pipeline.tokenizers import files_to_copy
 from fastconv.planning.binding import Weights

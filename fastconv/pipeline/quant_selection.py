@@ -10,9 +10,9 @@ from typing import Any
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Notes
 from fastconv.io.dtypes import BF16, CASTABLE, DType
-from fastconv.pipeline import module_lists
-from fastconv.pipeline.loader_limits import is_packed, limits, needs_experts_apart, plain_in_vllm
-from fastconv.pipeline.module_lists import BITSANDBYTES, COMPRESSED_TENSORS
+from fastconv.pipeline import ignore_lists
+from fastconv.consumers.transformers import is_packed, limits, needs_experts_apart, plain_in_vllm
+from fastconv.pipeline.ignore_lists import BITSANDBYTES, COMPRESSED_TENSORS
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
@@ -21,8 +21,8 @@ from fastconv.planning.plan import Output
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import check_fits
 from fastconv.structure import Kind, module_of, structure_of
-from fastconv.structure.answer import Region, Structure
-from fastconv.structure.names import experts_of, in_block
+from fastconv.structure.structure import Region, Structure
+from fastconv.structure.from_names import experts_of, in_block
 
 _ADVICE = "Leave it out with --skip, or choose another scheme."
 _NO_NF4_EXPERTS = "an expert's matrix, which loaders cannot take in NF4"
@@ -169,14 +169,14 @@ class Choice:
     def _settle_entries(self, dtype: DType) -> list[str]:
         """transformers takes an entry for any name that ends with it, so one entry may cover two modules."""
         while True:
-            entries = module_lists.entries(self.structure, self.keys, self.method)
+            entries = ignore_lists.entries(self.structure, self.keys, self.method)
             config = self.scheme.config(dtype, entries)
-            wrong = list(module_lists.compare(self.structure, self.keys, config))
+            wrong = list(ignore_lists.compare(self.structure, self.keys, config))
             covered = [key for mismatch in wrong for key in mismatch.keys if key in self.keys]
             if not wrong:
                 return entries
             if not covered:
-                raise FastconvError(f"{module_lists.sentences(wrong)[0]} Choose another scheme.")
+                raise FastconvError(f"{ignore_lists.sentences(wrong)[0]} Choose another scheme.")
             self._leave(covered, "named too like a layer that is left alone for loaders to tell them apart")
 
     def _warnings(self, outputs: dict[str, Output], total: int) -> list[str]:

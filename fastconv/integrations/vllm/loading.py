@@ -13,8 +13,8 @@ import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.families import all_families
-from fastconv.integrations import vllm_checks
-from fastconv.integrations.vllm_sources import Checkpoint
+from fastconv.integrations.vllm import checks
+from fastconv.integrations.vllm.sources import Checkpoint
 from fastconv.lazy_tensors.guard import guarded
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.tensor import LazyTensor, lazy_tensor
@@ -54,23 +54,23 @@ def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str 
 
 def load_lazily(model: Any, model_config: Any, checkpoint: Checkpoint) -> list[str]:
     """Returns the parameters that were left unfilled."""
-    reader, coverage = checkpoint.reader(model_config.hf_config.to_dict()), vllm_checks.Coverage(model)
+    reader, coverage = checkpoint.reader(model_config.hf_config.to_dict()), checks.Coverage(model)
     with guarded(reader) as guard:
         guard.on_write = coverage.note
         loaded = model.load_weights(chain(_tensors(reader), _secondary_weights(model, model_config, checkpoint)))
         _replace_lazy_attributes(model)
     _check_casts(reader)
-    if _computes_logits(model_config) and (vllm_checks.has_tied_head(model) or not vllm_checks.has_used_head(reader)):
-        vllm_checks.check_head_is_spare(reader)
+    if _computes_logits(model_config) and (checks.has_tied_head(model) or not checks.has_used_head(reader)):
+        checks.check_head_is_spare(reader)
     return coverage.unfilled(loaded, model_config)
 
 
 def weights_for_reload(model: Any, model_config: Any, checkpoint: Checkpoint) -> Pairs:
     """The server goes on using these after the last, so there is no block: each copy is made at once."""
     reader = checkpoint.reader(model_config.hf_config.to_dict())
-    is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False) or vllm_checks.has_tied_head(model)
+    is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False) or checks.has_tied_head(model)
     if _computes_logits(model_config) and is_tied:
-        vllm_checks.check_head_is_spare(reader)
+        checks.check_head_is_spare(reader)
 
     def pairs() -> Pairs:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastconv.errors import listed
 from fastconv.io.dtypes import BF16, DType
-from fastconv.pipeline.module_lists import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
+from fastconv.consumers.quant_methods import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
 from fastconv.planning.model import Config, Model
 from fastconv.structure import Kind, Structure, module_of
 

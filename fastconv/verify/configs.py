@@ -11,7 +11,7 @@ from fastconv.families.config import spelled_scaling
 from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Config, Model
 
 # These say nothing about what a model computes, or the tensors say it better.

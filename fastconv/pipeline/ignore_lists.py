@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from fastconv.consumers.quant_methods import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
 from fastconv.errors import FastconvError, listed
-from fastconv.pipeline.reading import Opened
+from fastconv.pipeline.source import Opened
 from fastconv.planning.plan import Dequantized
 from fastconv.structure import Kind, Structure, module_of, structure_of
-from fastconv.structure.names import experts_of, in_block
+from fastconv.structure.from_names import experts_of, in_block
 
-COMPRESSED_TENSORS, BLOCK_FP8, BITSANDBYTES = "compressed-tensors", "fp8", "bitsandbytes"
 LIST_FIELDS = {COMPRESSED_TENSORS: "ignore", BLOCK_FP8: "modules_to_not_convert", BITSANDBYTES: "llm_int8_skip_modules"}
 
 _OUTSIDE_BLOCKS = r"(?!(.*\.)?[0-9]+\.).*"

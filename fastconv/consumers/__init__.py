@@ -1,0 +1,1 @@
+"""What each program that loads the output accepts."""

@@ -1,0 +1,1 @@
+"""A destination on a file system: staged, journalled and renamed into place."""
