@@ -20,9 +20,9 @@ from fastconv.pipeline.target import Plan, Request, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
+from fastconv.run.rank_group import RankGroup
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.rank_group import RankGroup
 from fastconv.text import one_line
 from fastconv.units import format_size
 

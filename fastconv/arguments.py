@@ -16,8 +16,8 @@ from fastconv.io.location import Location
 from fastconv.lora.folders import base_of, holds_adapter, is_adapter
 from fastconv.pipeline.locate import SourceName, locate, locate_revision
 from fastconv.pipeline.source import Opened, open_checkpoint
-from fastconv.pipeline.tokenizers import tokenizer_folder
 from fastconv.pipeline.target import Request
+from fastconv.pipeline.tokenizers import tokenizer_folder
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config
 from fastconv.quant.schemes import scheme_named

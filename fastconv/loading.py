@@ -27,10 +27,11 @@ from fastconv.api import log
 from fastconv.arguments import ConfigLike, Origin, StrPath, given_config, make_request
 from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.formats import format_named
-from fastconv.formats.base import Checkpoint, Notes, Source
+from fastconv.formats.base import Checkpoint, Source
 from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
+from fastconv.notes import Notes
 from fastconv.pipeline.source import Opened, open_stored
 from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
 from fastconv.planning.binding import Shard, Stored

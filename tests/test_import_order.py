@@ -8,7 +8,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # From the bottom up.
 LAYERS = [
-    "_native descriptors errors limits text units version",
+    "_native descriptors errors limits notes text units version",
     "io",
     "planning",
     "families",

@@ -20,8 +20,8 @@ from fastconv.arguments import Origin
 from fastconv.bench import system
 from fastconv.bench.models import write_adapter
 from fastconv.bench.plain import Tensors, same_bits
-from fastconv.bench.workload import Model, Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.bench.workload import Model, Settings
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.pipeline.target import Plan
 from fastconv.run.to_files.local.disk import free_space

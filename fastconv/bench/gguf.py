@@ -13,8 +13,8 @@ from typing import Any
 from fastconv import api
 from fastconv.bench import system
 from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
-from fastconv.bench.workload import Model, Settings
 from fastconv.bench.timing import Contender, Section, race
+from fastconv.bench.workload import Model, Settings
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import read_json
 from fastconv.io.view import File

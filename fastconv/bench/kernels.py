@@ -18,8 +18,8 @@ from fastconv.bench import plain
 from fastconv.bench.dequantizing import dequantizers
 from fastconv.bench.events import GpuTimer
 from fastconv.bench.models import random_weights
-from fastconv.bench.workload import Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
+from fastconv.bench.workload import Settings
 from fastconv.io.dtypes import BF16
 from fastconv.planning.plan import Output
 from fastconv.quant.schemes import scheme_named

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from fastconv.bench import plain, system
 from fastconv.bench.loads import Track
 from fastconv.bench.plain import Tensors
-from fastconv.bench.workload import Settings
 from fastconv.bench.timing import OURS, Section, race
+from fastconv.bench.workload import Settings
 from fastconv.lazy_tensors.block import lazy
 
 _TP, _RANK = 4, 1

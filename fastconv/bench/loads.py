@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from fastconv import api, loading
 from fastconv.bench import plain, system
 from fastconv.bench.plain import Tensors
-from fastconv.bench.workload import Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
+from fastconv.bench.workload import Settings
 from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output
 from fastconv.run.machine import Machine

@@ -12,9 +12,9 @@ from pathlib import Path
 from fastconv import loading
 from fastconv.arguments import Origin, make_request
 from fastconv.bench import system
-from fastconv.bench.workload import Settings
 from fastconv.bench.sparse import write_sparse
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.bench.workload import Settings
 from fastconv.errors import FastconvError
 from fastconv.pipeline.target import plan_tensors
 from fastconv.planning.layout import Layout, Rank

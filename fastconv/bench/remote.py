@@ -10,8 +10,8 @@ from importlib.util import find_spec
 
 from fastconv.bench import system
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
-from fastconv.bench.workload import Model, Settings
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.bench.workload import Model, Settings
 
 _BUCKET = "models"
 _DELAY_SECONDS = 0.02

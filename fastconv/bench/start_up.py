@@ -9,9 +9,9 @@ from functools import partial
 from fastconv import api
 from fastconv.bench import models, system
 from fastconv.bench.conversions import COMMAND
-from fastconv.bench.workload import Settings
 from fastconv.bench.sparse import LLAMA_405B, write_sparse
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.bench.workload import Settings
 
 _PLAN = "import sys, fastconv; fastconv.plan(sys.argv[1], 'meta', tp=16)"
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system, training
-from fastconv.bench.workload import Settings
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
+from fastconv.bench.workload import Settings
 from fastconv.errors import FastconvError
 from fastconv.run.cores import cpu_count
 from fastconv.run.machine import gpu_names, instruction_set

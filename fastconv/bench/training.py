@@ -16,8 +16,8 @@ from fastconv.arguments import Origin
 from fastconv.bench import system
 from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
 from fastconv.bench.plain import same_bits
-from fastconv.bench.workload import Settings
 from fastconv.bench.timing import Section, race
+from fastconv.bench.workload import Settings
 from fastconv.io.distcp import INDEX, Chunk, Chunked, Item, index_bytes
 from fastconv.io.json_files import json_bytes
 from fastconv.loading import load

@@ -15,8 +15,8 @@ from fastconv.cli.terminal import progress_bar, say, say_json, warn
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.pipeline.summary import exception_lines
 from fastconv.run.machine import Machine
-from fastconv.run.to_files.destination import Destination
 from fastconv.run.rank_group import LostContact, torchrun_rank
+from fastconv.run.to_files.destination import Destination
 
 Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file, a model id or a URL.")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the hub.")]

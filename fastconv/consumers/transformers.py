@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from fastconv.consumers.quant_methods import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
 from fastconv.errors import listed
 from fastconv.io.dtypes import BF16, DType
-from fastconv.consumers.quant_methods import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS
 from fastconv.planning.model import Config, Model
 from fastconv.structure import Kind, Structure, module_of
 

@@ -17,12 +17,12 @@ from fastconv.families import (
     minimax,
     mistral3,
     mixtral,
-    untabled,
     phi3,
     qwen,
     qwen3_next,
     qwen_vl,
     smollm3,
+    untabled,
     video,
 )
 from fastconv.families.base import Family

@@ -12,6 +12,7 @@ from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.view import View
+from fastconv.notes import Notes
 from fastconv.planning.binding import Shard
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
@@ -58,18 +59,6 @@ def one_of(*choices: str) -> Callable[[Any], str]:
 
 
 REPLICAS = Option("replicas", "check", "check or first: copies across ranks", one_of("check", "first"), writing=False)
-
-
-@dataclass
-class Notes:
-    """What the user should know about a conversion that goes ahead."""
-
-    warnings: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)  # Made because only headers were read.
-    dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
-    replaced: dict[str, str] = field(default_factory=dict)  # Side files, and where they come from instead.
-    unquantized: dict[str, str] = field(default_factory=dict)  # Keys that --quant leaves alone, and why.
-    quantized_share: float | None = None  # Of the bytes that the model would take without --quant.
 
 
 @dataclass(frozen=True)

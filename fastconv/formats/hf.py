@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from fastconv.errors import FastconvError
 from fastconv.families.untabled import is_base_model
-from fastconv.formats.base import Checkpoint, Format, Notes, Source, Target
+from fastconv.formats.base import Checkpoint, Format, Source, Target
 from fastconv.formats.folders import (
     CONFIG,
     config_file,
@@ -21,6 +21,7 @@ from fastconv.formats.spellings import with_base_prefix
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.weights import without_wrappers
+from fastconv.notes import Notes
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model

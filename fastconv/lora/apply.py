@@ -10,11 +10,11 @@ from fastconv.formats.base import Compare, InnerAdapter, Source
 from fastconv.formats.megatron.rank_files import first_rank_file
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
+from fastconv.lora.adapter_config import Settings
 from fastconv.lora.folders import ADAPTER_CONFIG, holds_adapter, weights_in
 from fastconv.lora.merge import merge
 from fastconv.lora.mindspeed import merge_mindspeed
 from fastconv.lora.peft import peft_adapter, read_peft
-from fastconv.lora.adapter_config import Settings
 from fastconv.pipeline.source import Opened
 
 

@@ -12,9 +12,9 @@ from fastconv.formats.base import Compare
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import View
 from fastconv.lora.adapter import Adapter, Tokens
-from fastconv.lora.weight_edits import Parameter, Parameters
 from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
 from fastconv.lora.updates import Update, find_updates, idle_warnings, updated, updated_bias
+from fastconv.lora.weight_edits import Parameter, Parameters
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
 from fastconv.planning.plan import Output

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Compare, Notes
+from fastconv.formats.base import Compare
 from fastconv.formats.megatron.rank_files import Ranks, iteration_folder, read_ranks
 from fastconv.formats.mindspeed.format import ADAPTER_KEY, MindSpeedMM
 from fastconv.io.dtypes import DType
@@ -15,6 +15,7 @@ from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.lora.merge import check_mergeable
 from fastconv.lora.updates import idle_warnings, merged
+from fastconv.notes import Notes
 from fastconv.pipeline.source import Opened
 from fastconv.planning.binding import Shard, Stored, rebind
 from fastconv.planning.compose import Composer

@@ -12,8 +12,8 @@ from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.lora.adapter import Adapter, Factors, Tokens
-from fastconv.lora.folders import ADAPTER_CONFIG
 from fastconv.lora.adapter_config import Settings
+from fastconv.lora.folders import ADAPTER_CONFIG
 
 # A state dict that peft did not save still has the adapter's own name in its keys.
 _ADAPTER_NAME = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.default(?![^.])")

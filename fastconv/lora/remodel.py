@@ -12,10 +12,10 @@ from math import prod
 
 from fastconv.errors import FastconvError
 from fastconv.families import untabled
-from fastconv.formats.base import Notes
 from fastconv.io.view import Shape
 from fastconv.lora.adapter import Adapter
 from fastconv.lora.weight_edits import Parameters, narrowed
+from fastconv.notes import Notes
 from fastconv.planning.binding import Weights
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, TensorId

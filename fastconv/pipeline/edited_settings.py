@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.families.settings import HARMLESS
-from fastconv.formats.base import Checkpoint, Format, Notes, Target
+from fastconv.formats.base import Checkpoint, Format, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.io.dtypes import BF16
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
+from fastconv.notes import Notes
 from fastconv.planning.model import Config
 
 _BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "_diffusers_version")

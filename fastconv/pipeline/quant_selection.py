@@ -7,12 +7,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Notes
-from fastconv.io.dtypes import BF16, CASTABLE, DType
-from fastconv.pipeline import ignore_lists
+from fastconv.consumers.quant_methods import BITSANDBYTES, COMPRESSED_TENSORS
 from fastconv.consumers.transformers import is_packed, limits, needs_experts_apart, plain_in_vllm
-from fastconv.pipeline.ignore_lists import BITSANDBYTES, COMPRESSED_TENSORS
+from fastconv.errors import FastconvError, listed
+from fastconv.io.dtypes import BF16, CASTABLE, DType
+from fastconv.notes import Notes
+from fastconv.pipeline import ignore_lists
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
@@ -21,8 +21,8 @@ from fastconv.planning.plan import Output
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import check_fits
 from fastconv.structure import Kind, module_of, structure_of
-from fastconv.structure.structure import Region, Structure
 from fastconv.structure.from_names import experts_of, in_block
+from fastconv.structure.structure import Region, Structure
 
 _ADVICE = "Leave it out with --skip, or choose another scheme."
 _NO_NF4_EXPERTS = "an expert's matrix, which loaders cannot take in NF4"

@@ -20,9 +20,9 @@ from fastconv.planning.pattern import with_whole_rows
 from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.module import Unsplittable
+from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.quant.reshard import is_packed, repacked
 from fastconv.quant.scheme import Scheme
-from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.quant.stored import check_not_quantized
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.

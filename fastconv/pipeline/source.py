@@ -11,7 +11,7 @@ from pathlib import Path
 from fastconv.errors import FastconvError
 from fastconv.families import FAMILIES, class_of, describe, may_not_fit, untabled
 from fastconv.formats import detect, format_named
-from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Notes, Options, Source
+from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Options, Source
 from fastconv.formats.folders import renamed
 from fastconv.formats.record import RECORD, Record, read_record
 from fastconv.formats.spellings import as_stored
@@ -20,6 +20,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.view import Deflated, File
+from fastconv.notes import Notes
 from fastconv.pipeline.edited_settings import Edit, overruled_settings, warn_of_overruled
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastconv.errors import listed
-from fastconv.formats.base import Notes
 from fastconv.io import gguf
 from fastconv.io.view import Shape
+from fastconv.notes import Notes
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.text import one_line, table

@@ -10,12 +10,13 @@ from typing import Any
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.families.base import Family
-from fastconv.formats.base import Format, Notes, Options, Target
+from fastconv.formats.base import Format, Options, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
+from fastconv.notes import Notes
 from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer, settings_files
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table

@@ -11,8 +11,8 @@ from fastconv.io.gguf import Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Entry, Te
 from fastconv.io.view import Computed, View, dense_strides, dense_view
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Decoding, Dequantized, ErrorBound, Output, Quantization
-from fastconv.quant.scheme import product
 from fastconv.quant.quantization_config import Found
+from fastconv.quant.scheme import product
 from fastconv.quant.stored import Packing, declared_dtype
 
 # The largest multiple of the fp16 scale, and the worst error as a share of a block's largest weight. Each share allows

@@ -15,9 +15,9 @@ from fastconv.planning.binding import Stored
 from fastconv.planning.model import Config
 from fastconv.quant.module import Damaged, Module, Settings, Unsupported
 from fastconv.quant.packed import Form, Packed
+from fastconv.quant.quantization_config import Found, is_all_floats
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import READABLE
-from fastconv.quant.quantization_config import Found, is_all_floats
 from fastconv.structure.from_names import conv1d_weights
 
 Tensors = Mapping[str, Stored]

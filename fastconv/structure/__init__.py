@@ -15,8 +15,8 @@ from fastconv.planning.model import Model
 from fastconv.planning.placement import RankMap
 from fastconv.planning.table import Table
 from fastconv.structure import from_names
-from fastconv.structure.structure import Kind, Structure, module_of
 from fastconv.structure.from_table import from_table
+from fastconv.structure.structure import Kind, Structure, module_of
 
 __all__ = ["Kind", "Structure", "module_of", "structure_of"]
 

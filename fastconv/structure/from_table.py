@@ -9,8 +9,8 @@ from fastconv.io.view import Shape
 from fastconv.planning.model import Model, TensorId
 from fastconv.planning.placement import Slot
 from fastconv.planning.table import Row
-from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
 from fastconv.structure.from_names import kind_by_name
+from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
 
 _NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",)}  # See `Structure`.
 

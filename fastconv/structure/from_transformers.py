@@ -12,11 +12,11 @@ import torch
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.structure import Kind, Structure, matching, matrices_among, module_of
 from fastconv.structure.from_names import experts_of, is_router
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
+from fastconv.structure.structure import Kind, Structure, matching, matrices_among, module_of
 from fastconv.structure.weight_uses import needed_to_load, read_directly
 
 _ROUTER_CLASS = re.compile(r"Router|(Gating|Mo[Ee]Gate)$")

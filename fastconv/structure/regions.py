@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastconv.io.view import Shape
-from fastconv.structure.structure import Region
 from fastconv.structure.routes import Route
+from fastconv.structure.structure import Region
 
 
 class _Tensor(NamedTuple):

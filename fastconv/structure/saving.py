@@ -12,10 +12,10 @@ import torch
 from fastconv.errors import listed
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.structure import Region
 from fastconv.structure.from_transformers import best_fit, guarded, shared_names
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
+from fastconv.structure.structure import Region
 
 
 @dataclass

@@ -22,8 +22,8 @@ from fastconv.planning.plan import Copy, Dequantized, Output
 from fastconv.planning.tensors import copies_into
 from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
-from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.configs import SettingDifference, differing_settings
+from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, ToleranceReader, bits, tiles
 
 Progress = Callable[[int, int], None]  # The bytes done, and the total.

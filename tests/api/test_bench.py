@@ -10,8 +10,8 @@ import torch
 import fastconv
 from fastconv.bench import conversions, kernels, loads, models, system
 from fastconv.bench.report import section_text
-from fastconv.bench.workload import Settings
 from fastconv.bench.timing import Contender, Effort, Sample, race
+from fastconv.bench.workload import Settings
 from tests.support.checkpoints import DATA
 from tests.support.command import run
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastconv
-from fastconv.formats.base import Notes
 from fastconv.lora.mindspeed import open_adapter
+from fastconv.notes import Notes
 from fastconv.pipeline.source import open_checkpoint
 from fastconv.planning.layout import Layout, Rank
 from tests.support.checkpoints import DATA, assert_same_bits

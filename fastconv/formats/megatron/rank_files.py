@@ -13,13 +13,14 @@ from itertools import product
 from typing import Any, NamedTuple, TypeGuard
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Notes, Option, Target
+from fastconv.formats.base import Option, Target
 from fastconv.formats.folders import torch_file
 from fastconv.formats.ranks import check_ranks
 from fastconv.io.json_files import read_marker
 from fastconv.io.location import Location, is_listed
 from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.weights import read_torch, without_wrappers
+from fastconv.notes import Notes
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.plan import Document, OutputFile

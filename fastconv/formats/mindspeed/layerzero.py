@@ -11,7 +11,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Checkpoint, Format, Notes, Option, Source, Target, flag
+from fastconv.formats.base import Checkpoint, Format, Option, Source, Target, flag
 from fastconv.formats.chunks import flat_chunks
 from fastconv.formats.folders import CONFIG, optional_config
 from fastconv.formats.megatron.rank_files import ITERATION, TRACKER, iteration_folder, note_training_state
@@ -21,6 +21,7 @@ from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.torch_files import TorchFile
 from fastconv.io.view import Shape, View, is_shape
 from fastconv.io.weights import read_torch
+from fastconv.notes import Notes
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import MINDSPEED_MM

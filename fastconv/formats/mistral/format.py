@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.config import check_head_count
-from fastconv.formats.base import Checkpoint, Format, Notes, Options, Source, Target
+from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, folder_config, read_indexed, read_stored, safetensors_files
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.meta.format import as_shards, meta_table, read_ranks, shard_files, stored_embedding_split
@@ -15,6 +15,7 @@ from fastconv.formats.mistral.params import Settings, config_from, lost_settings
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import without_wrappers
+from fastconv.notes import Notes
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HEAD, Config, Model

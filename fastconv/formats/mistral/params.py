@@ -8,9 +8,10 @@ from fastconv.errors import FastconvError
 from fastconv.families.config import describe_scaling, flag_field, number_field, size_field, spelled_scaling
 from fastconv.families.settings import switched_on, unusual_settings
 from fastconv.families.windows import WINDOW_FIELDS, Window, WindowRule
-from fastconv.formats.base import Notes, Options
+from fastconv.formats.base import Options
 from fastconv.formats.meta.params import PARAMS
 from fastconv.limits import MAX_LAYERS
+from fastconv.notes import Notes
 from fastconv.planning.model import Config, Model
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Notes
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.rank_files import TRACKER
 from fastconv.io.json_files import read_marker
 from fastconv.io.location import Location
+from fastconv.notes import Notes
 
 Holds = Callable[[Location], bool]
 

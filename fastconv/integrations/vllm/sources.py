@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
-from fastconv.formats.base import Notes, Source
+from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG
 from fastconv.integrations.stub import read_pointer
 from fastconv.io.json_files import read_json
@@ -17,6 +17,7 @@ from fastconv.io.view import View
 from fastconv.lazy_tensors.block import open_reader
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.loading import Call
+from fastconv.notes import Notes
 from fastconv.pipeline.locate import locate
 from fastconv.planning.model import HF
 from fastconv.planning.plan import Output

@@ -12,11 +12,11 @@ from fastconv.pipeline.provenance import Provenance, done_already
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
-from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.local.disk import free_space
-from fastconv.run.to_files.files import write_files
-from fastconv.run.to_files.local.journal import Journal, fingerprint
 from fastconv.run.rank_group import RankGroup
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.files import write_files
+from fastconv.run.to_files.local.disk import free_space
+from fastconv.run.to_files.local.journal import Journal, fingerprint
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 from fastconv.units import format_size
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.formats import detect
-from fastconv.formats.base import Notes, Source
+from fastconv.formats.base import Source
 from fastconv.formats.record import read_record
 from fastconv.io.location import Location
+from fastconv.notes import Notes
 from fastconv.pipeline.locate import is_url
 from fastconv.run.to_files.local import disk
 

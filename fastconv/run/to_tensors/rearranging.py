@@ -25,10 +25,10 @@ from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
 from fastconv.run.to_tensors.tensors import dtype_of
-from fastconv.structure.structure import Region, module_of
 from fastconv.structure.from_names import in_block
 from fastconv.structure.regions import numbers_in, regions_of
 from fastconv.structure.routes import Routes
+from fastconv.structure.structure import Region, module_of
 
 log = logging.getLogger("fastconv")
 

@@ -22,8 +22,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.run.to_files.local import disk, in_place
 from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local import disk, in_place
 from fastconv.run.to_files.local.journal import Journal
 
 _QUICKLY_DELETED = 1 << 30  # Bytes. Deleting more would keep Ctrl-C waiting.

@@ -1,0 +1,52 @@
+"""What planning has to tell the user: objections that stop a conversion, warnings, and lines for the report."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from fastconv.errors import FastconvError
+
+
+class Risk(str, Enum):
+    """A way in which a result may not be the same model. Its value is the name that `--accept` takes."""
+
+    LOST_SETTINGS = "lost-settings"  # The target cannot hold a setting that changes what is computed.
+    LOST_WEIGHTS = "lost-weights"  # Tensors that take part in the computation are left behind.
+    GUESSES = "guesses"  # The files allow two readings, and the likelier one is taken.
+    ROUNDING = "rounding"  # Values are rounded in a way that no flag asked for.
+    UNLOADABLE = "unloadable"  # No consumer that fastconv knows can load the result as it is.
+
+
+class Objection(NamedTuple):
+    risk: Risk
+    message: str
+
+
+@dataclass
+class Notes:
+    """A warning never stands for a wrong model. That is an objection, which stops the run unless it is accepted."""
+
+    warnings: list[str] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # For the report: nothing that is computed changes.
+    assumptions: list[str] = field(default_factory=list)  # Made because only headers were read.
+    dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
+    replaced: dict[str, str] = field(default_factory=dict)  # Side files, and where they come from instead.
+    unquantized: dict[str, str] = field(default_factory=dict)  # Keys that --quant leaves alone, and why.
+    quantized_share: float | None = None  # Of the bytes that the model would take without --quant.
+
+    def refuse_unless_accepted(self, risk: Risk, message: str) -> None:
+        """The message says what is wrong, and names any option that settles it. `check_accepted` adds the rest."""
+        self.objections.append(Objection(risk, message))
+
+    def check_accepted(self, accepted: Collection[Risk]) -> None:
+        """Raises every open objection at once, so that one more run is enough."""
+        open_ones = [objection for objection in dict.fromkeys(self.objections) if objection.risk not in accepted]
+        if not open_ones:
+            return
+        messages = [objection.message for objection in open_ones]
+        flags = dict.fromkeys(f"--accept {objection.risk.value}" for objection in open_ones)
+        raise FastconvError("\n  ".join([*messages, f"To take the result all the same, pass {' '.join(flags)}"]))
