@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fastconv.arguments import ConfigLike, Origin, StrPath, make_request
+from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, make_request
 from fastconv.errors import as_callers_own, translated_os_errors
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.locate import locate, locate_revision
@@ -33,8 +33,7 @@ def _as_one_line(record: logging.LogRecord) -> bool:
     return True
 
 
-log = logging.getLogger("fastconv")
-log.addHandler(logging.NullHandler())
+log = logging.getLogger("fastconv")  # It has no handler, so that Python prints warnings where no logging is set up.
 log.addFilter(_as_one_line)
 
 
@@ -67,6 +66,8 @@ class Report:
     skipped: bool = False
     usage: str | None = None
     replaced: dict[str, str] = field(default_factory=dict)  # Side files that come from an adapter or `tokenizer`.
+    remarks: list[str] = field(default_factory=list)  # Worth knowing, but nothing that is computed changes.
+    accepted: list[str] = field(default_factory=list)  # The names in `accept` that were needed.
 
     def __str__(self) -> str:
         if self.skipped:
@@ -98,6 +99,7 @@ def _digest(origin: Origin, opened: Opened, request: Request) -> str:
     """Of everything that decides the output, and of nothing that only decides how it is made."""
     target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
     del target["tokenizer"]  # Its files count, not its path.
+    target["accepted"] = sorted(risk.value for risk in request.accepted)
     settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
     named = [locate(place) for place in (origin.lora, request.tokenizer) if place is not None]
     return digest_of(opened, settings, [*opened.adapters, *named])
@@ -124,11 +126,11 @@ def plan(
     options: Mapping[str, Any] | None = None,
     src_options: Mapping[str, Any] | None = None,
     max_shard_size: int | str | None = None,
+    accept: Accept = None,
 ) -> Plan:
     """Works out from headers alone what `convert` would write, or raises what it would refuse."""
-    request = make_request(
-        to, Layout.requested(tp, pp, vpp, ep, pp_layers), options, dtype, quant, skip, max_shard_size, tokenizer
-    )
+    layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
+    request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
         opened = origin.open(request.dtype, None)
@@ -158,6 +160,7 @@ def convert(
     options: Mapping[str, Any] | None = None,
     src_options: Mapping[str, Any] | None = None,
     max_shard_size: int | str | None = None,
+    accept: Accept = None,
     device: object = "auto",
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -178,7 +181,7 @@ def convert(
     """
     with translated_os_errors(), _join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer)
+        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
         machine = Machine.choose(device, threads, max_memory)
         destination = Destination.at(dst, overwrite)
         origin = Origin(locate_revision(src, revision), source, config, src_options, lora, lora_alpha)
@@ -213,6 +216,8 @@ def convert(
         _report(provenance, dst, destination, request, machine, started),
         dropped=planned.notes.dropped,
         replaced=planned.notes.replaced,
+        remarks=list(dict.fromkeys(planned.notes.remarks)),
+        accepted=planned.notes.accepted,
         unquantized=planned.notes.unquantized,
         warnings=planned.notes.warnings + late_warnings,
         verified=verify,

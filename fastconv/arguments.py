@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
 from fastconv.io.location import Location
 from fastconv.lora.folders import base_of, holds_adapter, is_adapter
+from fastconv.notes import risks_named
 from fastconv.pipeline.locate import SourceName, locate, locate_revision
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
@@ -25,6 +26,7 @@ from fastconv.units import parse_size
 
 StrPath = str | os.PathLike[str]
 ConfigLike = StrPath | Mapping[str, Any]
+Accept = str | Iterable[str] | None
 
 
 def given_config(config: ConfigLike | None) -> Config | Path | None:
@@ -89,6 +91,7 @@ def make_request(
     skip: str | None,
     max_shard_size: int | str | None = None,
     tokenizer: StrPath | None = None,
+    accept: Accept = None,
 ) -> Request:
     format = format_named(to, "--to")
     if quant is not None:
@@ -109,6 +112,7 @@ def make_request(
         skip,
         mix=quant if format.mixes else None,
         tokenizer=None if tokenizer is None else tokenizer_folder(tokenizer),
+        accepted=risks_named(accept),
     )
 
 

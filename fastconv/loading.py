@@ -8,7 +8,7 @@ device: Where results go, and where the kernels run.
 max_memory: The limit for buffers, on the host and again on a GPU.
 progress: Called with the bytes made so far and the total.
 
-Nothing is printed and no process-wide setting changes. Warnings go to the `fastconv` logger.
+No process-wide setting changes. Warnings go to the `fastconv` logger.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import torch
 from typing_extensions import Unpack
 
 from fastconv.api import log
-from fastconv.arguments import ConfigLike, Origin, StrPath, given_config, make_request
+from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, given_config, make_request
 from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Source
@@ -45,6 +45,7 @@ from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_devi
 
 class SourceKeywords(TypedDict, total=False):
     revision: str | None
+    accept: Accept
     dtype: object
     device: object
     quant: str | None
@@ -82,7 +83,9 @@ class Call(NamedTuple):
         for axis, size, at in (("tp", layout.tp, rank.tp), ("pp", layout.pp, rank.pp)):
             if type(at) is not int or not 0 <= at < size:
                 raise FastconvError(f"{axis}_rank is {at!r}, but with {axis}={size} it must be from 0 to {size - 1}.")
-        request = make_request(to, layout, get("options"), get("dtype"), get("quant"), get("skip"))
+        request = make_request(
+            to, layout, get("options"), get("dtype"), get("quant"), get("skip"), accept=get("accept")
+        )
         return cls(
             request,
             rank,
@@ -98,8 +101,11 @@ class Call(NamedTuple):
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
         outputs = plan_tensors(opened, self.request, runner.measure, [self.rank]).outputs[self.rank]
+        opened.notes.check_accepted(self.request.accepted)
         for warning in opened.notes.warnings:
             log.warning("%s", warning)
+        for remark in opened.notes.remarks:
+            log.info("%s", remark)
         opened.download()
         runner.check(checks_for_rank(opened, self.request, self.rank))
         return outputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -20,9 +20,22 @@ class Risk(str, Enum):
     UNLOADABLE = "unloadable"  # No consumer that fastconv knows can load the result as it is.
 
 
+def risks_named(names: str | Iterable[str] | None) -> frozenset[Risk]:
+    """What `--accept` or `accept=` was given: one name, or several."""
+    given = [names] if isinstance(names, str) or not isinstance(names, Iterable | None) else list(names or ())
+    known = [risk.value for risk in Risk]
+    for name in given:
+        if name not in known:
+            raise FastconvError(f"--accept {name}: there is no such name. Choose from {', '.join(known)}.")
+    return frozenset(map(Risk, given))
+
+
 class Objection(NamedTuple):
     risk: Risk
     message: str
+
+    def __str__(self) -> str:
+        return f"needs --accept {self.risk.value}: {self.message}"
 
 
 @dataclass
@@ -31,6 +44,7 @@ class Notes:
 
     warnings: list[str] = field(default_factory=list)
     objections: list[Objection] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)  # The names that lifted an objection.
     remarks: list[str] = field(default_factory=list)  # For the report: nothing that is computed changes.
     assumptions: list[str] = field(default_factory=list)  # Made because only headers were read.
     dropped: dict[str, str] = field(default_factory=dict)  # Key, and why.
@@ -43,10 +57,12 @@ class Notes:
         self.objections.append(Objection(risk, message))
 
     def check_accepted(self, accepted: Collection[Risk]) -> None:
-        """Raises every open objection at once, so that one more run is enough."""
-        open_ones = [objection for objection in dict.fromkeys(self.objections) if objection.risk not in accepted]
-        if not open_ones:
-            return
-        messages = [objection.message for objection in open_ones]
-        flags = dict.fromkeys(f"--accept {objection.risk.value}" for objection in open_ones)
-        raise FastconvError("\n  ".join([*messages, f"To take the result all the same, pass {' '.join(flags)}"]))
+        """Raises every open objection at once, so that one more run is enough. Accepted ones become warnings."""
+        objections = list(dict.fromkeys(self.objections))
+        if open_ones := [objection for objection in objections if objection.risk not in accepted]:
+            messages = [objection.message for objection in open_ones]
+            flags = dict.fromkeys(f"--accept {objection.risk.value}" for objection in open_ones)
+            raise FastconvError("\n  ".join([*messages, f"To take the result all the same, pass {' '.join(flags)}"]))
+        self.warnings += [objection.message for objection in objections]
+        self.accepted = sorted({*self.accepted, *(objection.risk.value for objection in objections)})
+        self.objections.clear()

@@ -1,6 +1,7 @@
 """`fastconv convert`."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,8 @@ from fastconv import api
 from fastconv.cli.signals import Stopped
 from fastconv.cli.terminal import progress_bar, say, say_json, warn
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.pipeline.summary import exception_lines
+from fastconv.notes import Risk
+from fastconv.pipeline.summary import exception_lines, remark_lines
 from fastconv.run.machine import Machine
 from fastconv.run.rank_group import LostContact, torchrun_rank
 from fastconv.run.to_files.destination import Destination
@@ -25,6 +27,8 @@ ConfigFile = Annotated[str | None, Option(metavar="FILE", help="A Hugging Face c
 SrcOpt = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the source format.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, at most 8.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+_RISKS = f"Take a result that is refused as another model: {', '.join(risk.value for risk in Risk)}."
+Accept = Annotated[list[str] | None, Option(metavar="NAME", help=_RISKS)]
 _SCHEMES = "fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double. For gguf, such as q8_0 or q4_k_m."
 
 
@@ -68,6 +72,7 @@ def convert(
     tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="A tokenizer to put in DST instead.")] = None,
     opt: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target format.")] = None,
     src_opt: SrcOpt = None,
+    accept: Accept = None,
     device: Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the kernels run.")] = "auto",
     threads: Threads = None,
     max_memory: Annotated[str | None, Option(metavar="SIZE", help="The limit for buffers. Default: 256M.")] = None,
@@ -99,6 +104,7 @@ def convert(
         "options": parse_options(opt, "--opt"),
         "src_options": parse_options(src_opt, "--src-opt"),
         "max_shard_size": max_shard_size,
+        "accept": accept,
     }
     rank, destination = torchrun_rank(), Destination.at(dst, overwrite)
     if dry_run:
@@ -111,7 +117,7 @@ def convert(
                 destination.check()
             show_plan(plan, destination, machine, as_json)
         return
-    with _silent_failure() if rank else _noting_left_overs(destination), progress_bar(not rank) as bar:
+    with _silent_failure() if rank else _noting_left_overs(destination), _log_silenced(), progress_bar(not rank) as bar:
         report = api.convert(
             src,
             dst,
@@ -138,9 +144,21 @@ def _show_report(report: api.Report, as_json: bool) -> None:
     if as_json:
         say_json(asdict(report))
     else:
-        say("\n".join([*exception_lines(report.dropped, report.replaced, report.unquantized), str(report)]))
+        exceptions = exception_lines(report.dropped, report.replaced, report.unquantized)
+        say("\n".join([*exceptions, *remark_lines(report.remarks), str(report)]))
         if report.usage:
             say(f"Serve it with: {report.usage}")
+
+
+@contextmanager
+def _log_silenced() -> Iterator[None]:
+    """The command prints the report's warnings itself. Without a handler, Python would print them too."""
+    handler = logging.NullHandler()
+    api.log.addHandler(handler)
+    try:
+        yield
+    finally:
+        api.log.removeHandler(handler)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from fastconv.errors import FastconvError
 from fastconv.formats import FORMATS
 from fastconv.formats.base import Format
 from fastconv.pipeline.source import Opened
-from fastconv.pipeline.summary import notes_text
+from fastconv.pipeline.summary import notes_data, notes_text
 from fastconv.pipeline.target import fitting_tp_sizes
 from fastconv.planning.compose import logical_output
 from fastconv.planning.inputs import input_files
@@ -35,7 +35,7 @@ def inspect(
     opened = Origin(src, source, config, parse_options(src_opt, "--src-opt"), revision=revision).open(None, None)
     facts = _facts(opened)
     if as_json:
-        say_json(facts | asdict(opened.notes))
+        say_json(facts | notes_data(opened.notes))
         return
     stages = opened.layout.layers or ()
     counts = "".join(f", {count} {axis}s" for axis, count in facts["counts"].items())

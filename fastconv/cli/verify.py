@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from fastconv.arguments import Origin
-from fastconv.cli.convert import Json, parse_options
+from fastconv.cli.convert import Accept, Json, parse_options
 from fastconv.cli.terminal import progress_bar, say, say_json, say_table, warn
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
 from fastconv.formats.base import REPLICAS, Compare, Options
 from fastconv.io.dtypes import FP32
 from fastconv.lora.folders import base_of, is_adapter
+from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.locate import locate
 from fastconv.pipeline.source import Opened
 from fastconv.run.machine import Machine
@@ -31,19 +32,26 @@ def verify(
     b: Annotated[str, Argument(metavar="B", help="Another, in any format and layout.")],
     config: Annotated[str | None, Option(metavar="FILE", help="A config.json for whichever has none.")] = None,
     src_opt: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="For whichever format has it.")] = None,
+    accept: Accept = None,
     as_json: Json = False,
 ) -> None:
     """Check that two checkpoints are the same model. Exits with 1 if they are not."""
     from fastconv.verify.comparison import PlainRunner, compare
 
-    options = parse_options(src_opt, "--src-opt")
+    options, accepted = parse_options(src_opt, "--src-opt"), risks_named(accept)
     with translated_os_errors(), PlainRunner(Machine.choose()) as runner, progress_bar() as bar:
         opened = [_open(source, config, options, runner.same) for source in (a, b)]
         known = {REPLICAS.name, *(option.name for side in opened for option in side.format.options)}
         if unknown := [name for name in options if name not in known]:
             raise FastconvError(f"--src-opt {unknown[0]}: neither format has this option.")
         result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
-    warnings = list(dict.fromkeys(warning for side in opened for warning in side.notes.warnings))
+    notes = Notes(
+        warnings=[warning for side in opened for warning in side.notes.warnings],
+        objections=[objection for side in opened for objection in side.notes.objections],
+    )
+    if result.same:  # As they were read, which an objection puts in doubt.
+        notes.check_accepted(accepted)
+    warnings = list(dict.fromkeys([*notes.warnings, *(objection.message for objection in notes.objections)]))
     warn(warnings)
     if as_json:
         lists: dict[str, Sequence[Any]] = {

@@ -61,5 +61,6 @@ def record_file(format_name: str, target: Target, weights: Weights, dtype: DType
         "dtype": dtype.name if dtype else None,
         "source_dtypes": {_OTHERS: main.name, **unusual},
         "config": target.config,
+        "accepted": target.notes.accepted,
     }
     return Document(RECORD, json_bytes(record))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from fastconv.errors import listed
 from fastconv.io import gguf
 from fastconv.io.view import Shape
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Objection
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.text import one_line, table
@@ -72,9 +73,24 @@ def exception_lines(dropped: dict[str, str], replaced: dict[str, str], unquantiz
     ]
 
 
+def remark_lines(remarks: Iterable[str]) -> list[str]:
+    return [one_line(f"note: {text}") for text in dict.fromkeys(remarks)]
+
+
 def notes_text(notes: Notes) -> str:
     lines = exception_lines(notes.dropped, notes.replaced, notes.unquantized)
+    lines += remark_lines(notes.remarks)
     lines += [f"assumed: {text}" for text in notes.assumptions[:_MOST_ASSUMPTIONS]]
     if (more := len(notes.assumptions) - _MOST_ASSUMPTIONS) > 0:
         lines.append(f"assumed: {more} more, which --json lists.")
-    return "\n".join(map(one_line, lines + [f"warning: {text}" for text in notes.warnings]))
+    lines += [f"warning: {text}" for text in notes.warnings]
+    lines += map(str, dict.fromkeys(notes.objections))
+    return "\n".join(map(one_line, lines))
+
+
+def notes_data(notes: Notes) -> dict[str, Any]:
+    return asdict(notes) | {"objections": objections_data(notes.objections)}
+
+
+def objections_data(objections: Iterable[Objection]) -> list[dict[str, str]]:
+    return [{"accept": risk.value, "message": message} for risk, message in dict.fromkeys(objections)]

@@ -16,7 +16,7 @@ from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer, settings_files
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
@@ -55,6 +55,7 @@ class Request:
     skip: str | None = None
     mix: str | None = None  # Instead of `quant`, one of the format's own.
     tokenizer: Location | None = None
+    accepted: frozenset[Risk] = frozenset()
 
 
 @dataclass(frozen=True, repr=False)
@@ -270,8 +271,10 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     if request.mix is not None and opened.packing is not None:
         notes.warnings.append(REQUANTIZED)
     target = replace(target, side_files=copied, mix=request.mix, skip=request.skip)
-    files = [*format.files(target), *copied, record_file(format.name, target, weights, request.dtype)]
+    files = [*format.files(target), *copied]
     _note_other_files(opened, copied)
+    notes.check_accepted(request.accepted)
+    files.append(record_file(format.name, target, weights, request.dtype))
     return Plan(
         weights.model.family, opened.format.name, opened.layout, format.name, layout, files, weights.equalities, notes
     )
