@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats import FORMATS, format_named
+from fastconv.formats import all_formats, format_named
 from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
 from fastconv.io.location import Location
@@ -21,7 +21,7 @@ from fastconv.pipeline.target import Request
 from fastconv.pipeline.tokenizers import tokenizer_folder
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config
-from fastconv.quant.schemes import scheme_named
+from fastconv.quant.schemes import SCHEMES, scheme_named
 from fastconv.units import parse_size
 
 StrPath = str | os.PathLike[str]
@@ -121,5 +121,7 @@ def _check_mix(format: Format, quant: str) -> None:
         return
     if format.mixes:
         raise FastconvError(f"--quant {quant}: for {format.name}, choose from {', '.join(format.mixes)}.")
-    if owner := next((other for other in FORMATS if quant in other.mixes), None):
+    if quant in SCHEMES:
+        return
+    if owner := next((other for other in all_formats() if quant in other.mixes), None):
         raise FastconvError(f"--quant {quant}: {format.name} has no such scheme. It needs --to {owner.name}.")

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families import FAMILIES
+from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
 from fastconv.families.decoder import DEFAULTS, SAMPLE, Blocks, Decoder
 from fastconv.families.measured import measured
-from fastconv.formats import FORMATS
+from fastconv.formats import all_formats
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
@@ -61,20 +61,20 @@ def register(
             raise FastconvError("give either blocks and defaults, or whole tables with settings, sizes and optional.")
         else:
             family = _language_model(name, types or (name,), tables, blocks, dict(defaults or {}))
-        namesake = next((other for other in FAMILIES if other.name == name), None)
+        namesake = family_named(name)
         # A package may be registered twice: by its user, and through its entry point.
         if namesake is not None and repr(namesake) != repr(family):
             raise FastconvError("another family has that name already.")
     except FastconvError as error:
         raise FastconvError(f"cannot register {name}: {error}") from None
     if namesake is None:
-        FAMILIES.append(family)
+        REGISTERED.append(family)
 
 
 def _language_model(
     name: str, types: Sequence[str], tables: _Tables, blocks: Blocks, defaults: Mapping[str, Any]
 ) -> Family:
-    known = {format.family_table or format.name for format in FORMATS if format.language_models}
+    known = {format.family_table or format.name for format in all_formats() if format.language_models}
     dialects = {}
     for format, entries in tables.items():
         if format not in known:

@@ -6,9 +6,9 @@ import platform
 from fastconv import _native
 from fastconv.cli.terminal import say, say_table
 from fastconv.errors import FastconvError
-from fastconv.families import all_families
+from fastconv.families import each_family
 from fastconv.families.base import Family
-from fastconv.formats import FORMATS
+from fastconv.formats import all_formats
 from fastconv.formats.base import REPLICAS, Format
 from fastconv.pipeline.target import holds
 from fastconv.run.machine import gpu_names, instruction_set, thread_count
@@ -17,8 +17,8 @@ from fastconv.version import __version__
 
 def formats() -> None:
     """List the formats, the families that each holds, and their options."""
-    ordered = sorted(FORMATS, key=lambda format: format.name)
-    marks = [[family.name, *(_mark(format, family) for format in ordered)] for family in all_families()]
+    ordered = sorted(all_formats(), key=lambda format: format.name)
+    marks = [[family.name, *(_mark(format, family) for format in ordered)] for family in each_family()]
     say_table([["", *(format.name for format in ordered)], *marks])
     for format in ordered:
         say(f"\n{format.name}: {format.summary}")

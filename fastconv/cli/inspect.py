@@ -9,7 +9,7 @@ from fastconv.arguments import Origin
 from fastconv.cli.convert import ConfigFile, From, Json, Revision, Src, SrcOpt, parse_options
 from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.errors import FastconvError
-from fastconv.formats import FORMATS
+from fastconv.formats import all_formats
 from fastconv.formats.base import Format
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import notes_data, notes_text
@@ -62,7 +62,7 @@ def _facts(opened: Opened) -> dict[str, Any]:
     weights, model = opened.weights, opened.weights.model
     outputs = [logical_output(weights, id) for id in weights.tensors]
     files = input_files([*outputs, *(equality.second for equality in weights.equalities)])
-    fitting = {format.name: _tp_sizes(format, model) for format in FORMATS if format.writable}
+    fitting = {format.name: _tp_sizes(format, model) for format in all_formats() if format.writable}
     return {
         "format": opened.format.name,
         "family": model.family,

@@ -2,29 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
+from pkgutil import resolve_name
 
 from fastconv.errors import FastconvError
-from fastconv.families import (
-    bloom,
-    deepseek,
-    gemma,
-    glm,
-    gpt_oss,
-    granite,
-    llama,
-    llama4,
-    minimax,
-    mistral3,
-    mixtral,
-    phi3,
-    qwen,
-    qwen3_next,
-    qwen_vl,
-    smollm3,
-    untabled,
-    video,
-)
+from fastconv.families import untabled
 from fastconv.families.base import Family
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import HF, Config, Model
@@ -32,23 +15,77 @@ from fastconv.planning.model import HF, Config, Model
 ENTRY_POINT = "fastconv.families"
 _MOST = 0.5  # Of a checkpoint's tensors.
 
-FAMILIES: list[Family] = [
-    llama.LLAMA, llama4.LLAMA4_TEXT, llama4.LLAMA4,
-    llama.MISTRAL, mixtral.MIXTRAL, mistral3.MINISTRAL3, mistral3.MISTRAL3,
-    qwen.QWEN2, qwen.QWEN2_MOE, qwen.QWEN3, qwen.QWEN3_MOE,
-    qwen3_next.QWEN3_NEXT, qwen3_next.QWEN3_5_TEXT, qwen3_next.QWEN3_5_MOE_TEXT,
-    qwen_vl.QWEN2_5_VL, qwen_vl.QWEN3_VL, qwen_vl.QWEN3_VL_MOE, qwen_vl.QWEN3_5, qwen_vl.QWEN3_5_MOE,
-    deepseek.DEEPSEEK_V3, deepseek.KIMI_K2, glm.GLM4_MOE, minimax.MINIMAX_M2, gpt_oss.GPT_OSS,
-    gemma.GEMMA2, gemma.GEMMA3_TEXT, gemma.GEMMA3,
-    phi3.PHI3, granite.GRANITE, smollm3.SMOLLM3, bloom.BLOOM,
-    *video.FAMILIES,
-]  # fmt: skip
+# Each family's name, and where it is in this package. One that is named for its `model_type` is found at once.
+FAMILIES = {
+    "llama": "llama:LLAMA",
+    "llama4_text": "llama4:LLAMA4_TEXT",
+    "llama4": "llama4:LLAMA4",
+    "mistral": "llama:MISTRAL",
+    "mixtral": "mixtral:MIXTRAL",
+    "ministral3": "mistral3:MINISTRAL3",
+    "mistral3": "mistral3:MISTRAL3",
+    "qwen2": "qwen:QWEN2",
+    "qwen2_moe": "qwen:QWEN2_MOE",
+    "qwen3": "qwen:QWEN3",
+    "qwen3_moe": "qwen:QWEN3_MOE",
+    "qwen3_next": "qwen3_next:QWEN3_NEXT",
+    "qwen3_5_text": "qwen3_next:QWEN3_5_TEXT",
+    "qwen3_5_moe_text": "qwen3_next:QWEN3_5_MOE_TEXT",
+    "qwen2_5_vl": "qwen_vl:QWEN2_5_VL",
+    "qwen3_vl": "qwen_vl:QWEN3_VL",
+    "qwen3_vl_moe": "qwen_vl:QWEN3_VL_MOE",
+    "qwen3_5": "qwen_vl:QWEN3_5",
+    "qwen3_5_moe": "qwen_vl:QWEN3_5_MOE",
+    "deepseek_v3": "deepseek:DEEPSEEK_V3",
+    "kimi_k2": "deepseek:KIMI_K2",
+    "glm4_moe": "glm:GLM4_MOE",
+    "minimax_m2": "minimax:MINIMAX_M2",
+    "gpt_oss": "gpt_oss:GPT_OSS",
+    "gemma2": "gemma:GEMMA2",
+    "gemma3_text": "gemma:GEMMA3_TEXT",
+    "gemma3": "gemma:GEMMA3",
+    "phi3": "phi3:PHI3",
+    "granite": "granite:GRANITE",
+    "smollm3": "smollm3:SMOLLM3",
+    "bloom": "bloom:BLOOM",
+    "wan": "video.wan:FAMILY",
+    "cogvideox": "video.cogvideox:COGVIDEOX",
+    "cogvideox-1.5": "video.cogvideox:COGVIDEOX_1_5",
+    "opensoraplan-v1.3": "video.pixart:OPEN_SORA_PLAN",
+    "hunyuanvideo": "video.hunyuan:FAMILY",
+    "stepvideo": "video.pixart:STEP_VIDEO",
+}
+REGISTERED: list[Family] = []
 
 
-def all_families() -> list[Family]:
-    """Also those of installed packages. Finding them takes time, so ask only when the others do not suffice."""
+def each_family() -> Iterator[Family]:
+    """Imports each when its turn comes, and those of installed packages last. That takes time, so stop early."""
+    yield from map(_imported, FAMILIES)
+    known = len(REGISTERED)
+    yield from REGISTERED[:known]
     _load_entry_points()
-    return FAMILIES
+    yield from REGISTERED[known:]
+
+
+def family_named(name: object) -> Family | None:
+    """Among those that are built in, or registered so far."""
+    if isinstance(name, str) and name in FAMILIES:
+        return _imported(name)
+    return next((family for family in REGISTERED if family.name == name), None)
+
+
+def families_named_by(config: Config) -> Iterator[Family]:
+    """The likeliest comes first, without the others being imported."""
+    namesake = family_named(class_of(config))
+    if namesake is not None and namesake.is_named_by(config):
+        yield namesake
+    yield from (family for family in each_family() if family is not namesake and family.is_named_by(config))
+
+
+@cache
+def _imported(name: str) -> Family:
+    family: Family = resolve_name(f"{__name__}.{FAMILIES[name]}")
+    return family
 
 
 @cache
@@ -73,12 +110,12 @@ def class_of(config: Config) -> object:
 
 def family_of(config: Config, headers: Headers) -> Family | None:
     """The family that the config names, else the one whose table accounts for most of the tensors."""
-    for family in FAMILIES:
-        if family.is_named_by(config) and (not family.tables or family.share_of(headers) == 1):
+    for family in families_named_by(config):
+        if not family.tables or family.share_of(headers) == 1:
             return family
-    named = [family for family in all_families() if family.is_named_by(config)]
-    shares = {family.name: family.share_of(headers) for family in FAMILIES}
-    likeliest = max(FAMILIES, key=lambda family: shares[family.name])
+    named = list(families_named_by(config))
+    shares = {family.name: family.share_of(headers) for family in each_family()}
+    likeliest = max(each_family(), key=lambda family: shares[family.name])
     recognized = shares[likeliest.name] > _MOST
     if named:
         best = max(named, key=lambda family: shares[family.name])
@@ -96,7 +133,8 @@ def family_of(config: Config, headers: Headers) -> Family | None:
 
 def may_not_fit(config: Config) -> bool:
     """Whether a sound checkpoint of this config may differ from its family's table."""
-    return any(family.is_named_by(config) and not family.exhaustive for family in FAMILIES)
+    family = next(families_named_by(config), None)
+    return family is not None and not family.exhaustive
 
 
 def describe(config: Config, origin: object, headers: Headers | None = None, opaque: bool = False) -> Model:
@@ -123,5 +161,5 @@ def _unknown(config: Config, origin: object, headers: Headers) -> FastconvError:
             "Pass its config with --config. For a model of your own, see fastconv.register."
         )
     field = "_class_name" if "_class_name" in config else "model_type"
-    known = ", ".join(family.name for family in FAMILIES)
+    known = ", ".join(family.name for family in each_family())
     return FastconvError(f"{origin}: fastconv has no table for {field} {class_of(config)!r}. It knows {known}.")

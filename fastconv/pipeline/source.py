@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.families import FAMILIES, class_of, describe, may_not_fit, untabled
+from fastconv.families import class_of, describe, family_named, may_not_fit, untabled
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Options, Source
 from fastconv.formats.folders import renamed
@@ -199,7 +199,7 @@ def _stored_layout(format: Format, model: Model, layout: Layout, headers: Header
 
 
 def _note_unknown_class(model: Model, origin: str, notes: Notes) -> None:
-    family = next((family for family in FAMILIES if family.name == model.family), None)
+    family = family_named(model.family)
     if family and model.config and family.model_types and not family.is_named_by(model.config):
         notes.warnings.append(
             f"{origin} is for the unknown class {class_of(model.config)}. The tensors are named like those of "

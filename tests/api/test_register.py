@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import fastconv
 from fastconv import Row, blocks
-from fastconv.families import FAMILIES
+from fastconv.families import REGISTERED
 from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_files, read_hf, read_json
 from tests.support.command import refusal, run
 from tests.support.models import save_hf, write_llama
@@ -22,9 +22,9 @@ LANGUAGE_MODEL, EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 @pytest.fixture(autouse=True)
 def _forget_families():
-    before = list(FAMILIES)
+    before = list(REGISTERED)
     yield
-    FAMILIES[:] = before
+    REGISTERED[:] = before
 
 
 def register_example():
@@ -162,4 +162,4 @@ W = Row("w", "w", "a b")
 def test_a_faulty_table_is_refused_at_once(tables, keywords, text):
     with pytest.raises(fastconv.FastconvError, match=text):
         fastconv.register(**{"name": "faulty", "tables": tables, **keywords})
-    assert "faulty" not in [family.name for family in FAMILIES]
+    assert "faulty" not in [family.name for family in REGISTERED]

@@ -8,7 +8,7 @@ import torch
 
 import fastconv
 from fastconv.families import family_of
-from fastconv.formats import FORMATS
+from fastconv.formats import all_formats
 from fastconv.pipeline.target import holds
 from fastconv.planning.infer_sizes import Headers
 from tests.support.checkpoints import assert_same_tensors, read_hf, read_json
@@ -95,7 +95,7 @@ def test_a_chain_of_formats_and_layouts_returns_the_starting_bits(seed, tmp_path
     for key in [key for key, tensor in tensors.items() if tensor.ndim == 1 or key.endswith(widened)]:
         tensors[key] = tensors[key].masked_fill(tensors[key].isnan(), 0)
     save_hf(start, config, tensors)
-    formats = [format for format in FORMATS if must_hold(format, config)]
+    formats = [format for format in all_formats() if must_hold(format, config)]
 
     folder, previous = start, "hf"
     for format in rng.sample(formats, k=len(formats)):

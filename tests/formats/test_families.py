@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fastconv
-from fastconv.families import FAMILIES
+from fastconv.families import each_family
 from fastconv.formats import format_named
 from fastconv.pipeline.target import holds
 from tests.support.checkpoints import (
@@ -235,7 +235,7 @@ def test_llamas_tensors_do_not_make_a_llama(tmp_path):
 
 def test_the_manual_lists_every_family_with_formats_that_hold_it():
     page = (Path(__file__).resolve().parents[2] / "docs/families.md").read_text()
-    for family in (family for family in FAMILIES if family.sample):
+    for family in (family for family in each_family() if family.sample):
         names = re.search(rf"^\| `{family.name}` \|.*\| ([\w, -]+) \|$", page, re.MULTILINE)[1].split(", ")
         assert all(holds(format_named(name, "--to"), family) for name in names)
 

@@ -143,7 +143,7 @@ def test_a_family_from_outside_needs_no_settings_but_its_layers_must_be_megatron
         mlps = [mlp(config).on([0]), experts(config).on([1])]
         return [norms(), plain, Block(normed.rows[len(plain.rows) :]).on(config["normed"]), *mlps]
 
-    monkeypatch.setattr(families, "FAMILIES", [*families.FAMILIES, decoder("own", "OwnForCausalLM", blocks)])
+    monkeypatch.setattr(families, "REGISTERED", [decoder("own", "OwnForCausalLM", blocks)])
     sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}
     write_with_transformers(hf := tmp_path / "hf", "qwen3_moe", **sizes)
     edit_json(hf / "config.json", model_type="own", normed=[0, 1])

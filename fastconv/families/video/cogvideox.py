@@ -77,7 +77,5 @@ def _family(name: str, patch: str, sizes: Mapping[str, int], optional: Mapping[s
     )
 
 
-FAMILIES = (
-    _family("cogvideox", "in patch_h patch_w", {"patch_t": 1}, {"patch_embed.proj.bias": "patch_bias"}),
-    _family("cogvideox-1.5", "(in patch_t patch_h patch_w)", {}, {"patch_embed.proj.*": "patch_size_t"}),
-)
+COGVIDEOX = _family("cogvideox", "in patch_h patch_w", {"patch_t": 1}, {"patch_embed.proj.bias": "patch_bias"})
+COGVIDEOX_1_5 = _family("cogvideox-1.5", "(in patch_t patch_h patch_w)", {}, {"patch_embed.proj.*": "patch_size_t"})

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families import FAMILIES
+from fastconv.families import each_family
 from fastconv.families.base import Family
 from fastconv.families.config import LLAMA3_ROPE, number_field, size_field
 from fastconv.formats.gguf import rope
@@ -33,13 +33,18 @@ def own_settings(settings: Mapping[str, Value]) -> dict[str, Any]:
 
 def family_for(settings: Mapping[str, Value]) -> tuple[Family, Architecture]:
     """The first that llama.cpp knows by the file's name, and that has experts if the file does."""
-    held = [(family, Architecture(**family.dialects[NAME].settings)) for family in FAMILIES if NAME in family.dialects]
     name, has_experts = settings.get(ARCHITECTURE), bool(own_settings(settings).get("expert_count"))
-    for family, architecture in held:
+    for family, architecture in _architectures():
         if architecture.name == name and ("expert_count" in architecture.counts) == has_experts:
             return family, architecture
-    known = ", ".join(dict.fromkeys(architecture.name for _, architecture in held))
+    known = ", ".join(dict.fromkeys(architecture.name for _, architecture in _architectures()))
     raise FastconvError(f"{ARCHITECTURE} is {name!r}, and fastconv reads only {known}.")
+
+
+def _architectures() -> Iterator[tuple[Family, Architecture]]:
+    for family in each_family():
+        if NAME in family.dialects:
+            yield family, Architecture(**family.dialects[NAME].settings)
 
 
 def config_from(

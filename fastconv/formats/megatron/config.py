@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families import FAMILIES, all_families
+from fastconv.families import each_family
 from fastconv.families.base import Family
 from fastconv.families.config import check_head_count, number_field, size_field
 from fastconv.families.megatron_args import MEGATRON, Args
@@ -150,12 +150,7 @@ def _config_of_first_family(args: Args, common: Config) -> Config:
 
 
 def _readable_families() -> Iterator[Family]:
-    def in_order() -> Iterator[Family]:
-        known = len(FAMILIES)
-        yield from FAMILIES[:known]
-        yield from all_families()[known:]
-
-    return (f for f in in_order() if MEGATRON in f.dialects and "translations" in f.dialects[MEGATRON].settings)
+    return (f for f in each_family() if MEGATRON in f.dialects and "translations" in f.dialects[MEGATRON].settings)
 
 
 def comparable_args(args: Args, model: Model) -> tuple[Config, Config]:

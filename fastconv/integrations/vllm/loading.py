@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
-from fastconv.families import all_families
+from fastconv.families import families_named_by
 from fastconv.integrations.vllm import checks
 from fastconv.integrations.vllm.sources import Checkpoint
 from fastconv.lazy_tensors.guard import guarded
@@ -31,7 +31,7 @@ def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str 
         return f"the model is quantized with {model_config.quantization}."
     if model_config.runner_type != "generate" or getattr(model, "secondary_weights", None):
         return "the model is more or less than its checkpoint."
-    if not any(family.is_named_by(config) for family in all_families()):
+    if not any(families_named_by(config)):
         return f"fastconv has no table for {config.get('model_type')}."
     if tp.world_size > 1 and config.get("model_type") == "phi3":
         return "vLLM has two ways to split Phi-3's MLP, with the same names and shapes."
