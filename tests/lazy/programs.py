@@ -40,6 +40,15 @@ def joined(rng, x):
     return torch.cat(x.chunk(3, axis)[::-1], axis)
 
 
+def may_overlap_itself(x):
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
 DERIVED = [
     *[narrowed, reshaped] * 4,
     stepped,
@@ -83,6 +92,7 @@ READS = [
 class Program:
     def __init__(self, seed, weights, device):
         self.rng, self.weights, self.device = random.Random(seed), weights, device
+        self.is_ordered = device == "cpu"  # A GPU writes in any order, so overlapping writes have no one answer.
         self.names = self.rng.sample(sorted(weights), 2)
         self.sources, self.targets, self.seen = [], [], []
 
@@ -126,10 +136,15 @@ class Program:
         for axis in range(-x.dim(), 0):
             count = min(x.shape[axis], target.shape[axis])
             x, target = (t.narrow(axis, self.rng.randint(0, t.shape[axis] - count), count) for t in (x, target))
-        target[...] = x
+        if self.is_ordered:
+            target[...] = x
+        elif not may_overlap_itself(target):
+            target[...] = x.clone()  # The two may share a storage.
 
     def write(self):
-        self.rng.choice(WRITES)(self.rng, self.any_tensor())
+        change, x = self.rng.choice(WRITES), self.any_tensor()
+        if self.is_ordered or not may_overlap_itself(x):
+            change(self.rng, x)
 
     def read(self):
         self.seen.append(self.rng.choice(READS)(self.any_tensor()))
