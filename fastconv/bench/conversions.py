@@ -207,7 +207,9 @@ def expert_conversions(settings: Settings) -> Section:
     """On a model of its own, with many small tensors."""
     with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
         own = replace(settings, scratch=Path(scratch), source=None, experts=True)
-        return _warm("experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8})])
+        return _warm(
+            "experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8, "options": {"moe_backend": "triton"}})]
+        )
 
 
 def no_room_in_memory(model: Model) -> list[str]:

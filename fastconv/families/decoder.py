@@ -42,6 +42,7 @@ class Decoder:
 
     theta, defaults: Those of the family's config class in transformers.
     rope: Spells out a config's rope settings, given `theta`.
+    others: The renames of any other spelling that transformers reads.
     """
 
     name: str
@@ -50,10 +51,13 @@ class Decoder:
     defaults: Mapping[str, Any]
     dialects: Mapping[str, Dialect]
     rope: Callable[[Config, float], Config] = with_both_rope_spellings
+    others: Sequence[Mapping[str, str]] = ()
 
     def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
         try:
-            return assemble(self.name, *self.compose(config))
+            config, whole = self.compose(config)
+            saved = whole.dialects.get(HF, Dialect())
+            return assemble(self.name, config, whole, others=[replace(saved, renames=names) for names in self.others])
         except FastconvError as error:
             raise FastconvError(f"{origin}: {error}") from None
 
@@ -103,6 +107,7 @@ def decoder(
     *,
     theta: float = 1e4,
     rope: Callable[[Config, float], Config] = with_both_rope_spellings,
+    others: Sequence[Mapping[str, str]] = (),
     sample: Config | None = None,
     exhaustive: bool = False,
     **defaults: Any,
@@ -110,6 +115,6 @@ def decoder(
     """`name` is its `model_type`. See `Decoder` and `Family` for the rest."""
     defaults = {"architectures": [architecture], **DEFAULTS, **defaults}
     dialects = merged(dialects or {})
-    describe = Decoder(name, blocks, theta, defaults, dialects, rope)
+    describe = Decoder(name, blocks, theta, defaults, dialects, rope, others)
     sample = SAMPLE | (sample or {}) | {"model_type": name}
     return Family(name, (name,), describe, dialects, sample=sample, exhaustive=exhaustive)

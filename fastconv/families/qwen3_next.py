@@ -15,6 +15,7 @@ from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.config import flag_field, size_field
 from fastconv.families.decoder import decoder
+from fastconv.families.multimodal import INSIDE
 from fastconv.families.qwen import GATED_MIXTURE_ARGS, gated_mixture, sparse_layers
 from fastconv.planning.model import Config
 
@@ -83,7 +84,16 @@ QWEN3_NEXT = decoder(
     num_experts_per_tok=10,
     norm_topk_prob=True,
 )
-QWEN3_5_TEXT = decoder("qwen3_5_text", "Qwen3_5ForCausalLM", _dense, **_DEFAULTS, num_key_value_heads=4)
+# Loaded from a multimodal release and saved again, the language model keeps the keys that it had there.
+QWEN3_5_TEXT = decoder(
+    "qwen3_5_text", "Qwen3_5ForCausalLM", _dense, others=[INSIDE], **_DEFAULTS, num_key_value_heads=4
+)
 QWEN3_5_MOE_TEXT = decoder(
-    "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", _sparse, **_DEFAULTS, **_EXPERTS, num_experts_per_tok=8
+    "qwen3_5_moe_text",
+    "Qwen3_5MoeForCausalLM",
+    _sparse,
+    others=[INSIDE],
+    **_DEFAULTS,
+    **_EXPERTS,
+    num_experts_per_tok=8,
 )

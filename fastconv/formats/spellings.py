@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
+from fastconv.families.blocks.prediction import declaring_at_most
 from fastconv.io.view import Shape
 from fastconv.planning.model import Model
 from fastconv.planning.pattern import extents
@@ -28,7 +29,7 @@ def stored_spelling(model: Model, shapes: Mapping[str, Shape]) -> Table:
 
 
 def as_stored(model: Model, table: Table, ranks: Sequence[Container[str]], with_copies: bool) -> Model:
-    """Without the optional groups of which no rank has a key.
+    """Without the optional groups of which no rank has a key. Its config no longer declares them.
 
     with_copies: The format has rows for the copies within such a group, so one that is absent should stay so.
     """
@@ -40,6 +41,7 @@ def as_stored(model: Model, table: Table, ranks: Sequence[Container[str]], with_
         keys = [row.global_key.format(**dict.fromkeys(row.fields, 0)) for row in rows]
         if not any(key in rank for rank in ranks for key in keys):
             model = model.without(start)
+            model = replace(model, config=declaring_at_most(model.config, len(model.optional)))
     return model
 
 

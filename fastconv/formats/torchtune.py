@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families import describe
 from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling
 from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
@@ -15,6 +16,7 @@ from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import mentions, without_wrappers
+from fastconv.notes import Risk
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
@@ -68,7 +70,7 @@ class Torchtune(Format):
     name = "torchtune"
     summary = "torchtune: one state dict, and config.json"
     options = (
-        Option("triton_kernel", False, "q and k keep the rotary order of transformers", flag),
+        Option("triton_kernel", None, "q and k keep the rotary order of transformers; false when writing", flag),
         Option(
             "lora_attn_modules",
             None,
@@ -92,7 +94,19 @@ class Torchtune(Format):
         if (source.folder / "recipe_state.pt").exists():
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
         shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
-        return Checkpoint(Layout(), [shard], folder_config(source), str(source.folder / CONFIG))
+        config = folder_config(source)
+        interleaved = self._settings(describe(config, source.folder / CONFIG)).interleaved
+        if interleaved and source.options["triton_kernel"] is None:
+            source.notes.refuse_unless_accepted(
+                Risk.GUESSES,
+                f"{path}: the rotary order of q and k depends on how the model was built, and the file does not show "
+                "it. Pass --src-opt triton_kernel=false for torchtune's own builders, or true if that option was on.",
+            )
+        return Checkpoint(Layout(), [shard], config, str(source.folder / CONFIG))
+
+    def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
+        """The record must state the order, for the way back."""
+        return layout, {**options, "triton_kernel": bool(options["triton_kernel"])}
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
         return {key: re.sub(r"\.base(\.weight|\.bias)$", r"\1", key) for key in keys}

@@ -10,6 +10,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.families.base import Family
+from fastconv.families.blocks.prediction import declaring_at_most
 from fastconv.formats.base import Format, Options, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
@@ -197,6 +198,8 @@ def plan_tensors(
         _warn_of_rounded_shifts(opened, outputs.values())
     dtype = composer.main_dtype
     config = quantizer.config(weights.model.config_as_written(dtype), dtype)
+    if weights.model.left_out_by(table):
+        config = declaring_at_most(config, 0)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
     return target

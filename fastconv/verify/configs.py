@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from fastconv.families import describe
+from fastconv.families.blocks.prediction import COUNT_FIELDS
 from fastconv.families.config import spelled_scaling
 from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
@@ -16,7 +17,7 @@ from fastconv.planning.model import Config, Model
 
 # These say nothing about what a model computes, or the tensors say it better.
 _BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}
-_IGNORED = {*_BOOKKEEPING, "architectures", "tie_word_embeddings", "transformers_weights", "auto_map"}
+_IGNORED = {*_BOOKKEEPING, *COUNT_FIELDS, "architectures", "tie_word_embeddings", "transformers_weights", "auto_map"}
 # A format without a Hugging Face config does not record these, so they are guessed when it is read.
 _GUESSED = {"model_type", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
 _OPTIONAL = ("sliding_window", "partial_rotary_factor")

@@ -20,6 +20,7 @@ OPTIONS = {
     "context_length": (64,),
     "llama_version": ("2", "3"),
     "rope_interleaved": (False, True),
+    "version": ("0.35.0",),
     "triton_kernel": (False, True),
     "lora_attn_modules": ([], ["k_proj", "output_proj"]),
     "apply_lora_to_mlp": (False, True),

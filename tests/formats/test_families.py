@@ -44,7 +44,7 @@ def test_both_directions_match_what_vllm_saved(case, tmp_path):
     layout = {axis: variant[axis] for axis in ("tp", "pp", "ep") if axis in variant}
 
     fastconv.convert(case / "hf", tmp_path / "vllm", "vllm", **layout, options=variant["options"], sync=False)
-    report = fastconv.convert(case / name, tmp_path / "hf", "hf", sync=False)
+    report = fastconv.convert(case / name, tmp_path / "hf", "hf", src_options={"moe_backend": "triton"}, sync=False)
 
     assert_same_tensors(read_files(tmp_path / "vllm"), read_files(case / name))
     assert_same_tensors(read_hf(tmp_path / "hf"), read_hf(case / "hf"))
@@ -165,6 +165,28 @@ def test_a_prediction_layer_stays_in_hf_and_is_left_out_of_vllm_with_a_warning(c
     assert_same_tensors(read_files(tmp_path / "vllm"), read_files(CASES / "deepseek-v3/vllm-tp2"))
     assert "multi-token prediction" in served.warnings[0]
     assert "model.layers.3.eh_proj.weight" in served.dropped
+    declared = [read_json(tmp_path / name / "config.json")["num_nextn_predict_layers"] for name in ("out", "vllm")]
+    assert declared == [1, 0]
+
+
+@pytest.mark.parametrize(("layers", "declared"), [({}, 0), (prediction_layer(1), 1)], ids=["both gone", "one gone"])
+def test_prediction_layers_that_are_gone_are_no_longer_declared(layers, declared, tmp_path):
+    edited("deepseek-v3", tmp_path / "hf", layers, num_nextn_predict_layers=2)
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", verify=True)
+    assert read_json(tmp_path / "out/config.json")["num_nextn_predict_layers"] == declared
+
+
+def test_qwen3_5s_language_model_may_keep_the_keys_and_promises_of_its_release(tmp_path):
+    text = read_json(CASES / "qwen3-5/hf/config.json")["text_config"] | {"mtp_num_hidden_layers": 1}
+    tensors = {key: value for key, value in read_hf(CASES / "qwen3-5/hf").items() if "visual" not in key}
+    save_hf(tmp_path / "hf", text, tensors)
+
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf")
+
+    assert not report.warnings
+    assert fastconv.plan(tmp_path / "hf", "vllm", tp=2).family == text["model_type"]
+    assert torch.equal(logits(tmp_path / "out"), logits(tmp_path / "hf"))
+    assert read_json(tmp_path / "out/config.json")["mtp_num_hidden_layers"] == 0
 
 
 def test_qwens_prediction_module_may_stack_its_experts_although_the_model_does_not(tmp_path):

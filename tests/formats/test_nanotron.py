@@ -171,3 +171,12 @@ def test_rope_scaling_and_further_end_tokens_are_reported(tmp_path):
 
     assert "rope scaling linear" in scaling and "[5, 6]" in ends
     assert read_json(tmp_path / "out/model_config.json")["eos_token_id"] == 5
+
+
+def test_the_rotary_order_of_an_imported_llama_is_asked_for(tmp_path):
+    fastconv.convert(HF, folder := tmp_path / "imported", "nanotron", options={"rope_interleaved": True})
+    edit_json(folder / "model_config.json", rope_interleaved=False)  # As the faulty importer left it.
+    (folder / "fastconv.json").unlink()
+
+    assert "--src-opt rope_interleaved=true" in refusal(folder)
+    assert_same_tensors(fastconv.load(folder, src_options={"rope_interleaved": True}), read_hf(HF))

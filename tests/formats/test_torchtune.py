@@ -19,6 +19,7 @@ from tests.support.models import write_with_transformers
 
 HF, SAVED = DATA / "llama-tied/hf", DATA / "llama-tied/torchtune"
 WEIGHTS = "model-00001-of-00001.bin"
+OWN_ORDER = {"triton_kernel": False}
 
 
 def convert(tmp_path, family, options=None, **settings):
@@ -43,7 +44,7 @@ def test_reads_what_torchtune_saved_under_any_name(name, tmp_path):
     (folder / WEIGHTS).rename(folder / name)
     torch.save({"optimizer": {"layers.0.sa_norm.scale": torch.ones(1)}}, folder / "recipe_state.pt")
 
-    assert "recipe_state.pt" in assert_reads_as(folder, HF, tmp_path / "out").dropped
+    assert "recipe_state.pt" in assert_reads_as(folder, HF, tmp_path / "out", src_options=OWN_ORDER).dropped
 
 
 @pytest.mark.parametrize(
@@ -120,4 +121,11 @@ def test_the_config_and_the_choice_among_files_are_never_guessed(tmp_path):
 
     shutil.copy(folder / WEIGHTS, folder / "torchtune_model_1.pt")
     assert "Pass the file as SRC" in refusal(folder, config=HF / "config.json")
-    assert_reads_as(folder / WEIGHTS, HF, tmp_path / "out", config=HF / "config.json")
+    assert_reads_as(folder / WEIGHTS, HF, tmp_path / "out", config=HF / "config.json", src_options=OWN_ORDER)
+
+
+def test_a_rotary_order_that_nothing_records_is_asked_for(tmp_path):
+    assert "--src-opt triton_kernel=false" in refusal(copied(SAVED, tmp_path))
+    convert(tmp_path, "qwen2")  # It has only one order.
+    (tmp_path / "tune/fastconv.json").unlink()
+    assert_same_tensors(fastconv.load(tmp_path / "tune"), read_hf(tmp_path / "hf"))

@@ -9,6 +9,7 @@ from tests.support.golden import assert_reads_as, copied, variants
 from tests.support.models import write_llama, write_with_transformers
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PLAIN_EXPERTS = {"moe_backend": "triton"}
 
 
 @pytest.mark.parametrize("variant", variants("vllm"))
@@ -19,7 +20,7 @@ def test_writes_what_vllm_saved(variant, tmp_path, backend):
 
 @pytest.mark.parametrize("variant", variants("vllm"))
 def test_reads_what_vllm_saved(variant, tmp_path, backend):
-    assert_reads_as(variant.folder, variant.hf, tmp_path, device=backend.device)
+    assert_reads_as(variant.folder, variant.hf, tmp_path, device=backend.device, src_options=PLAIN_EXPERTS)
 
 
 @pytest.mark.parametrize("variant", variants("vllm"))
@@ -72,7 +73,8 @@ def test_the_version_decides_how_phi3s_mlp_is_split(version, quarters, tmp_path)
 
     for file in (tmp_path / "out").glob("*.safetensors"):  # Without metadata, as vLLM saves them.
         save_file({key: tensor.clone() for key, tensor in load_file(file).items()}, file)
-    assert "--src-opt version" in str(fastconv.plan(tmp_path / "out", "hf"))
+    with pytest.raises(fastconv.FastconvError, match="--src-opt version"):
+        fastconv.plan(tmp_path / "out", "hf")
     assert_reads_as(tmp_path / "out", tmp_path / "hf", tmp_path / "told", src_options={"version": version})
 
 
@@ -182,12 +184,34 @@ def test_the_command_does_not_take_version_0_30_for_0_3(tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.routed_experts.w13_weight" in read_hf(tmp_path / "out")
 
 
-def test_splitting_phi3_for_an_unnamed_release_is_warned_of_on_disk_and_in_memory(tmp_path, caplog):
+def test_splitting_phi3_for_an_unnamed_release_is_refused_on_disk_and_in_memory(tmp_path):
     write_with_transformers(hf := tmp_path / "hf", "phi3")
-    fastconv.load(hf, "vllm", tp=2)
-    assert "gate_up_proj" in caplog.text
-    (warning,) = fastconv.convert(hf, tmp_path / "out", "vllm", tp=2).warnings
-    assert "--opt version" in warning
-    assert not assert_reads_as(tmp_path / "out", hf, tmp_path / "back").warnings
+    with pytest.raises(fastconv.FastconvError, match="gate_up_proj"):
+        fastconv.load(hf, "vllm", tp=2)
+    assert "--opt version" in refusal(hf, "vllm", tp=2)
     assert not fastconv.plan(hf, "vllm").notes.warnings
     assert not fastconv.plan(hf, "vllm", tp=2, options={"version": "0.35.0"}).notes.warnings
+
+
+def test_experts_that_vllm_saved_are_refused_until_the_back_end_is_named(tmp_path):
+    assert "--src-opt moe_backend=triton" in refusal(copied("vllm-mixtral/vllm-tp1-pp2", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "flag"),
+    [
+        ({"tp": 2}, "--tensor-parallel-size 2"),
+        ({"tp": 4, "options": {"enable_expert_parallel": True}}, "--enable-expert-parallel"),
+        ({"tp": 4, "options": PLAIN_EXPERTS}, "--moe-backend triton"),
+    ],
+)
+def test_experts_that_a_gpu_would_pad_are_refused_and_each_remedy_works(keywords, flag, tmp_path):
+    settings = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 256}
+    write_with_transformers(hf := tmp_path / "hf", "qwen3_moe", **settings)
+    assert "64 wide" in refusal(hf, "vllm", tp=4)
+    assert fastconv.load(hf, "vllm", tp=4)  # A tensor in memory is not filled from its corner.
+
+    report = fastconv.convert(hf, tmp_path / "out", "vllm", **keywords)
+
+    assert report.usage.endswith(flag)
+    assert_same_tensors(fastconv.load(tmp_path / "out"), read_hf(hf))

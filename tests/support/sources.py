@@ -15,7 +15,7 @@ LAYOUTS = {
     "hf": {"max_shard_size": "40KB"},
     "meta": {"tp": 2},
     "torchtune": {},
-    "nanotron": {"tp": 2},
+    "nanotron": {"tp": 2, "options": {"rope_interleaved": True}},
     "megatron": {"tp": 2},
     "megatron-dist": {"tp": 2},
     "rtp-llm": {"tp": 2},
@@ -28,7 +28,8 @@ def write_source(format, folder):
     if format in LAYOUTS:
         tensors = write_llama(folder.parent / "original")
         fastconv.convert(folder.parent / "original", folder, format, sync=False, **LAYOUTS[format])
-        (folder / "fastconv.json").unlink()
+        if format != "torchtune":  # Nothing else records its rotary order.
+            (folder / "fastconv.json").unlink()
         return tensors
     case = DATA / "mm-wan-t2v"
     if format == "layerzero":

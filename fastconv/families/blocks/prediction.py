@@ -14,6 +14,7 @@ from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Config
 from fastconv.planning.table import Row
 
+COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MOST = 16
 _JOIN = "dim (mtp_input hidden)"  # Of the next token's embedding and the last hidden state.
 
@@ -68,3 +69,12 @@ def prediction_module(config: Config, blocks: Sequence[Block]) -> Block:
         Row("mtp.norm.weight",                  "final_norm.weight",  "dim"),
     )  # fmt: skip
     return _prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
+
+
+def declaring_at_most(config: Config, layers: int) -> Config:
+    """A server that is promised a prediction layer looks for it, and fails if it is gone."""
+    declared = {name: config[name] for name in COUNT_FIELDS if isinstance(config.get(name), int)}
+    config = config | {name: min(count, layers) for name, count in declared.items()}
+    if isinstance(nested := config.get("text_config"), dict):
+        config["text_config"] = declaring_at_most(nested, layers)
+    return config

@@ -29,8 +29,10 @@ from fastconv.formats.nanotron.files import (
     read_parameters,
     shard_metadata,
 )
+from fastconv.formats.record import RECORD
 from fastconv.io.json_files import json_bytes, read_marker
 from fastconv.io.location import Location
+from fastconv.notes import Risk
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Config, Model
@@ -89,6 +91,8 @@ class Nanotron(Format):
             config = config_from(stored, any(key.endswith("qkv_proj.bias") for key in parameters), source.notes)
         elif stored:
             check_head_count(config, stored["num_attention_heads"], f"{path}: num_attention_heads")
+        if interleaved is None:
+            _check_rotary_order(folder, stored, source)
         options = {"rope_interleaved": stored["rope_interleaved"] if interleaved is None else interleaved}
         if (folder / "optimizer").is_dir():
             note_training_state({"optimizer": True}, source.notes)
@@ -129,6 +133,18 @@ class Nanotron(Format):
                 elif rank.tp == 0:
                     files.append(safetensors_file(file_name(output.key, None), data, {}))
         return [*files, Document(MODEL_CONFIG, json_bytes(model_config_for(target)))]
+
+
+def _check_rotary_order(folder: Location, stored: Config, source: Source) -> None:
+    """A trainer's files say what it computed with. Those of an importer that wrote Llama's class may not."""
+    imported = not any((folder / name).exists() for name in (RECORD, "checkpoint_metadata.json", "config.yaml"))
+    if imported and stored.get("is_llama_config") and not stored["rope_interleaved"]:
+        source.notes.refuse_unless_accepted(
+            Risk.GUESSES,
+            f"{folder / MODEL_CONFIG}: rope_interleaved is false, but from September 2024 to March 2025 nanotron's "
+            "importer wrote that for interleaved weights. Pass --src-opt rope_interleaved=true if it made this folder "
+            "then, and otherwise false.",
+        )
 
 
 def _own_placement(model: Model, stages: int) -> tuple[tuple[int, ...], int]:

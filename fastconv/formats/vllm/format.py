@@ -12,11 +12,13 @@ from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
 from fastconv.formats.ranks import check_ranks
+from fastconv.formats.vllm.moe_backends import MOE_BACKEND, check_kernel_order, check_padding
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
 from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
 from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
+from fastconv.notes import Risk
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, Model
@@ -58,6 +60,7 @@ class Vllm(Format):
         ),
         Option("version", None, "the release that saved it, where the cuts differ", _parse_version, writing=False),
         Option("enable_expert_parallel", False, "each TP rank holds whole experts", flag, reading=False),
+        MOE_BACKEND,
     )
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
@@ -82,6 +85,8 @@ class Vllm(Format):
                     f"{path}: vLLM saves quantized weights as its kernels have repacked them, which cannot be undone. "
                     "Start from the checkpoint that it loaded."
                 )
+            if "version" not in metadata:
+                check_kernel_order(source, views)
             tp, pp = max(tp, rank.tp + 1, _stated(metadata, "tp")), max(pp, rank.pp + 1, _stated(metadata, "pp"))
             if version is None and _VERSION.fullmatch(str(metadata.get("version"))):
                 version = metadata["version"]
@@ -99,9 +104,10 @@ class Vllm(Format):
         if pp > 1:
             layout = replace(layout, layers=tuple(_layer_count(ranks[Rank(pp=stage)]) for stage in range(pp)))
         if version is None and self._cut_varies(describe(config, source.folder / CONFIG), layout):
-            source.notes.warnings.append(
-                f"the files are taken to be from vLLM {NEWEST}. Earlier releases split this model's MLP differently, "
-                "and would be read wrongly: for those, pass --src-opt version=..."
+            source.notes.refuse_unless_accepted(
+                Risk.GUESSES,
+                f"{source.folder}: vLLM {NEWEST} and earlier releases split this model's MLP differently, and the "
+                f"files do not show which saved them. Name the release, as in --src-opt version={NEWEST}.",
             )
         return Checkpoint(layout, shards, config, str(source.folder / CONFIG), {"version": version})
 
@@ -149,13 +155,14 @@ class Vllm(Format):
     def caveats(self, target: Target) -> list[str]:
         model, version = target.model, target.options["version"]
         if version is None and self._cut_varies(model, target.layout):
-            return [
-                f"{model.family}'s gate_up_proj is cut for vLLM {NEWEST}. Earlier releases and SGLang cut it "
-                "differently, and would load it without an error but compute nonsense. "
-                "Name the release with --opt version=..."
-            ]
+            target.notes.refuse_unless_accepted(
+                Risk.GUESSES,
+                f"vLLM {NEWEST} cuts {model.family}'s gate_up_proj in one way, and earlier releases and SGLang in "
+                "another. Each loads the other's cut without an error, and computes nonsense. "
+                f"Name the release, as in --opt version={NEWEST}.",
+            )
         if version is not None and _release(version) < _release(NEWEST) and self.dialect(model).rows:
-            return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may differ."]
+            return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may refuse it."]
         return []
 
     def files(self, target: Target) -> list[OutputFile]:
@@ -170,6 +177,7 @@ class Vllm(Format):
             target.notes.warnings.append(f"start vLLM with VLLM_PP_LAYER_PARTITION={partition} to load these stages.")
         if target.options["enable_expert_parallel"] and layout.tp > 1:
             target.notes.warnings.append("start vLLM with --enable-expert-parallel to load these files.")
+        check_padding(target)
         # vLLM records no layout, and loads the files of more ranks into fewer with only a warning.
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []

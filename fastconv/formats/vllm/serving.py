@@ -20,6 +20,8 @@ def serve_flags(layout: Layout, options: Options) -> list[str]:
         flags += ["--pipeline-parallel-size", str(layout.pp)]
     if options["enable_expert_parallel"]:
         flags.append("--enable-expert-parallel")
+    if options["moe_backend"]:
+        flags += ["--moe-backend", options["moe_backend"]]
     return flags
 
 

@@ -14,6 +14,7 @@ from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODEL
 
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
 WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
+PLAIN_EXPERTS = {"moe_backend": "triton"}
 LAYOUTS = {
     "tp2": (2, 1, {}, NEWER_FAMILIES),
     "pp2": (1, 2, {}, NEWER_FAMILIES),
@@ -60,7 +61,7 @@ def results(root, layout):
         hf, ours = released(root, family), folder / family / "ours"
         (folder / family / "theirs").mkdir(parents=True)
         try:
-            fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp, options=options)
+            fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp, options=options | PLAIN_EXPERTS)
             starts = {"auto": hf, "fastconv": hf, "sharded_state": ours}
             jobs[family] = [ranks._config(tp, pp, path, load_format=how, **options) for how, path in starts.items()]
         except Exception:
@@ -75,5 +76,7 @@ def test_the_files_and_the_plug_in_match_the_default_loader(layout, family, root
 
     assert_same_tensors(read_files(folder / "ours"), read_files(folder / "theirs"))
     assert [path.read_text() for path in folder.glob("error-*")] == []
-    fastconv.convert(folder / "theirs", folder / "back", "hf", config=root / family / "config.json")
+    fastconv.convert(
+        folder / "theirs", folder / "back", "hf", config=root / family / "config.json", src_options=PLAIN_EXPERTS
+    )
     assert_same_tensors(read_hf(folder / "back"), read_hf(root / family))

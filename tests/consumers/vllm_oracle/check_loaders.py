@@ -33,7 +33,7 @@ def plug_in(model, **arguments):
 def test_the_plug_in_and_sharded_state_give_the_parameters_of_the_default_loader(family, tp, pp, tmp_path):
     hf, ours, theirs = tmp_path / "hf", tmp_path / "ours", tmp_path / "theirs"
     write_with_transformers(hf, family, **SIZES, **MODELS[family])
-    fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp)
+    fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp, options={"version": "0.35.0", "moe_backend": "triton"})
     theirs.mkdir()
 
     starts = [{"model": hf}, plug_in(hf), {"model": ours, "load_format": "sharded_state"}]

@@ -95,7 +95,7 @@ def results(tmp_path_factory):
             folder = root / f"{family}-{scheme}"
             folder.mkdir()
             fastconv.convert(root / family, folder / "hf", "hf", quant=scheme)
-            fastconv.convert(root / family, folder / "ours", "vllm", tp=TP, quant=scheme)
+            fastconv.convert(root / family, folder / "ours", "vllm", tp=TP, quant=scheme, options={"version": "0.35.0"})
             starts = {"auto": folder / "hf", "sharded_state": folder / "ours"}
             jobs[folder.name] = [ranks._config(TP, 1, path, load_format=how) for how, path in starts.items()]
         in_ranks(partial(_check_all, jobs, root), jobs["qwen3_moe-fp8"][0], root)
