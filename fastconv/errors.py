@@ -24,6 +24,15 @@ class TargetMismatch(FastconvError):
     """The target's names or shapes do not fit the model. Raised before anything is written; not public."""
 
 
+class Misfit(FastconvError):
+    """A source's config or tensors are not those that its family's table describes. Not public."""
+
+    @property
+    def finding(self) -> str:
+        """The message without its advice."""
+        return str(self).splitlines()[0].removesuffix(".")
+
+
 _CAUSED_BY_USER = {
     errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG,
     errno.EROFS, errno.EEXIST, errno.ENOTEMPTY,

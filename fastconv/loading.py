@@ -100,15 +100,15 @@ class Call(NamedTuple):
         return TensorRunner(chosen, threads, max_memory, shares_sources=self.request.layout.tp > 1)
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
-        outputs = plan_tensors(opened, self.request, runner.measure, [self.rank]).outputs[self.rank]
-        opened.notes.check_accepted(self.request.accepted)
-        for warning in opened.notes.warnings:
+        target = plan_tensors(opened, self.request, runner.measure, [self.rank])
+        target.notes.check_accepted(self.request.accepted)
+        for warning in target.notes.warnings:
             log.warning("%s", warning)
-        for remark in opened.notes.remarks:
+        for remark in target.notes.remarks:
             log.info("%s", remark)
         opened.download()
         runner.check(checks_for_rank(opened, self.request, self.rank))
-        return outputs
+        return target.outputs[self.rank]
 
     def progress(self, total: int, before: int = 0) -> Progress:
         callback = as_callers_own(self.keywords.get("progress"))
@@ -187,9 +187,9 @@ def load_into(
         call = call._replace(request=replace(call.request, dtype=parameters.main_dtype(found)))
     with translated_os_errors(), call.runner() as runner:
         opened = call.origin.open(call.request.dtype, runner.same)
-        if to == HF and opened.weights.model.spellings and not parameters.holds_quantized(found):
+        if to == HF and not parameters.holds_quantized(found):
             shapes = {name: parameter.shape for parameter in found for name in parameter.names}
-            opened.weights.model = respelled(opened.weights.model, shapes)
+            opened = opened.with_model(respelled(opened.weights.model, shapes))
         outputs = _with_tied_names(opened, call.outputs(opened, runner))
         generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
         matching = rearranging.Matching(found, outputs)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import NamedTuple
 
@@ -51,6 +52,9 @@ class Notes:
     replaced: dict[str, str] = field(default_factory=dict)  # Side files, and where they come from instead.
     unquantized: dict[str, str] = field(default_factory=dict)  # Keys that --quant leaves alone, and why.
     quantized_share: float | None = None  # Of the bytes that the model would take without --quant.
+
+    def copy(self) -> Notes:
+        return Notes(**{field.name: copy(getattr(self, field.name)) for field in fields(self)})
 
     def refuse_unless_accepted(self, risk: Risk, message: str) -> None:
         """The message says what is wrong, and names any option that settles it. `check_accepted` adds the rest."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from pkgutil import resolve_name
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, Misfit
 from fastconv.families import untabled
 from fastconv.families.base import Family
 from fastconv.planning.infer_sizes import Headers
@@ -120,7 +120,7 @@ def family_of(config: Config, headers: Headers) -> Family | None:
     if named:
         best = max(named, key=lambda family: shares[family.name])
         if recognized and shares[best.name] <= _MOST:
-            raise FastconvError(
+            raise Misfit(
                 f"{headers.origin}: these are the tensors of a {likeliest.name} model, but the config is a "
                 f"{best.name} model's. Pass the right one with --config."
             )
@@ -148,7 +148,10 @@ def describe(config: Config, origin: object, headers: Headers | None = None, opa
         return untabled.describe(config, headers)
     if family is None:
         raise _unknown(config, origin, headers)
-    model = family.describe(config, origin, headers)
+    try:
+        model = family.describe(config, origin, headers)
+    except FastconvError as error:
+        raise Misfit(str(error)) from None
     if headers.table == HF and (reason := untabled.why_no_table(model, headers)):
         return untabled.describe(config, headers, reason)
     return model

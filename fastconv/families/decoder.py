@@ -13,7 +13,7 @@ from fastconv.families.config import flag_field, number_field, size_field, with_
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.infer_sizes import Headers
-from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
+from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, Spellings
 from fastconv.planning.table import Drop, Row, Table
 
 # Given a copy of the config, in which it may spell out what it derives.
@@ -91,7 +91,9 @@ def assemble(name: str, config: Config, whole: Block, prefix: str = "model.", ot
         own,
         whole.ties,
         prefix,
-        spellings=[*(spelling.applied(plain) for spelling in (saved, loaded, *others)), own],
+        spellings=Spellings(
+            saved.applied(plain), loaded.applied(plain), [*(other.applied(plain) for other in others), own]
+        ),
         dialects=dialects,
         features=whole.features,
         full_precision=whole.full_precision,

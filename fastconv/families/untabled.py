@@ -32,7 +32,7 @@ def why_no_table(model: Model, headers: Headers) -> str:
     if EMBED not in model.parts or HEAD not in model.parts:
         return ""
     stored = headers.chunks[0].keys()
-    rows = [row for table in (model.table, *model.spellings) for row in table.rows]
+    rows = [row for table in (model.table, *(model.spellings or ())) for row in table.rows]
     known = tuple({f"{_top(key)}." for row in rows for key in (row.key, row.key.removeprefix(model.prefix))})
     others = [key for key in stored if not key.startswith(known) and key.endswith(".weight")]
     architectures = model.config.get("architectures")
@@ -50,7 +50,7 @@ def _top(key: str) -> str:
     return key.partition(".")[0]
 
 
-def describe(config: Config, headers: Headers, unsupported_reason: str = "") -> Model:
+def describe(config: Config, headers: Headers, why_untabled: str = "") -> Model:
     rows = []
     sizes: dict[str, int] = {}
     for key, shape in headers.chunks[0].items():
@@ -69,6 +69,6 @@ def describe(config: Config, headers: Headers, unsupported_reason: str = "") -> 
         sizes,
         table,
         tables={HF: table},
-        generic=True,
-        unsupported_reason=unsupported_reason,
+        untabled=True,
+        why_untabled=why_untabled,
     )

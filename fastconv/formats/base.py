@@ -82,7 +82,7 @@ class Source:
         """Settles a question of layout by shared storage, else by comparison, else by assuming `otherwise`."""
         if any(a.shape != b.shape for a, b in pairs):
             return False
-        if all(a[1:] == b[1:] for a, b in pairs):
+        if all(a.contents == b.contents for a, b in pairs):
             return True
         if self.compare is not None:
             return self.compare(pairs)
@@ -184,13 +184,13 @@ class Format(ABC):
         """What to write: here, the family's own. A format with rows of its own applies `dialect` to them."""
         if self.family_table in model.tables:
             return model.tables[self.family_table]
-        return model.spellings[0] if model.spellings else model.table
+        return model.released
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         """What to read. It differs from `table` where a checkpoint's names and shapes reveal one of several ways."""
         if self.family_table == HF and model.spellings:
             shapes = {key: stored.shape for shard in checkpoint.shards for key, stored in shard.tensors.items()}
-            return stored_spelling(model, shapes)
+            return stored_spelling(model, model.spellings, shapes)
         return self.table(model, layout, options)
 
     def dialect(self, model: Model) -> Dialect:
@@ -207,8 +207,8 @@ class Format(ABC):
     def check(self, model: Model) -> None:
         """Refuses a model that the format cannot express for reasons that its table does not show."""
         held = self.family_table in model.tables if model.tables else self.language_models
-        if model.generic and not held:
-            kind = f"{model.family} models {model.unsupported_reason}".rstrip()
+        if model.untabled and not held:
+            kind = f"{model.family} models {model.why_untabled}".rstrip()
             raise TargetMismatch(
                 f"fastconv has no table for {kind}, so they can go only to hf, not to {self.name}. "
                 "`fastconv formats` lists the families that it knows, and fastconv.register adds one."

@@ -109,7 +109,9 @@ def in_shards(outputs: Sequence[Output], limit: int) -> list[list[Output]]:
 
 
 def safetensors_file(name: str, outputs: Sequence[Output], metadata: Mapping[str, str] | None) -> TensorFile:
-    return TensorFile(name, frame_safetensors([output[:3] for output in outputs], metadata), outputs)
+    return TensorFile(
+        name, frame_safetensors([(output.key, output.dtype, output.shape) for output in outputs], metadata), outputs
+    )
 
 
 def safetensors_files(stem: str, outputs: Sequence[Output], limit: int | None) -> list[OutputFile]:
@@ -131,10 +133,11 @@ def torch_file(
     name: str, state_dicts: Sequence[Sequence[Output]], root: Callable[[list[dict[str, Instance]]], object]
 ) -> TensorFile:
     """`root` builds the saved object from the state dicts. Tensors with the same contents share a storage."""
-    distinct = {output[1:]: output for outputs in state_dicts for output in outputs}
+    distinct = {output.contents: output for outputs in state_dicts for output in outputs}
 
     def build(stand_ins: list[Instance]) -> object:
         tensors = dict(zip(distinct, stand_ins, strict=True))
-        return root([{output.key: tensors[output[1:]] for output in outputs} for outputs in state_dicts])
+        return root([{output.key: tensors[output.contents] for output in outputs} for outputs in state_dicts])
 
-    return TensorFile(name, frame_torch([output[1:3] for output in distinct.values()], build), list(distinct.values()))
+    stored = list(distinct.values())
+    return TensorFile(name, frame_torch([(output.dtype, output.shape) for output in stored], build), stored)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fastconv.families.blocks.prediction import declaring_at_most
@@ -12,10 +12,12 @@ from fastconv.planning.pattern import extents
 from fastconv.planning.table import Row, Table
 
 
-def stored_spelling(model: Model, shapes: Mapping[str, Shape]) -> Table:
-    """The table that takes each part from the spelling in which it is stored, else from the released one."""
-    released = model.spellings[0]
-    rows = [row for table in model.spellings for row in table.rows if all(part in model.parts for part in row.parts)]
+def stored_spelling(model: Model, spellings: Iterable[Table], shapes: Mapping[str, Shape]) -> Table:
+    """The table that takes each part from the spelling in which it is stored, else from the first."""
+    released, *others = spellings
+    rows = [
+        row for table in (released, *others) for row in table.rows if all(part in model.parts for part in row.parts)
+    ]
     stored = [row for row in rows if _first_key(model, row) in shapes]
     # Two spellings may share a key, and then the shape decides.
     fitting = [row for row in stored if shapes[_first_key(model, row)] == _shape(model, row)]
@@ -47,10 +49,12 @@ def as_stored(model: Model, table: Table, ranks: Sequence[Container[str]], with_
 
 def respelled(model: Model, shapes: Mapping[str, Shape]) -> Model:
     """The model as `hf` should give it to a target that has these tensors."""
-    table = stored_spelling(model, shapes)
+    if model.spellings is None:
+        return model
+    table = stored_spelling(model, model.spellings, shapes)
     keys = {row.part: row.key for row in table.rows if not row.fields}  # So that a tied pair is named as there.
     own = replace(model.table, rows=[replace(row, key=keys.get(row.part, row.key)) for row in model.table.rows])
-    model = replace(model, table=own, spellings=[table, *model.spellings[1:]])
+    model = replace(model, table=own, spellings=replace(model.spellings, released=table))
     return as_stored(model, table, [shapes], with_copies=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
@@ -17,8 +17,23 @@ from fastconv.limits import MAX_AXES
 Shape = tuple[int, ...]
 
 
+class Storage:
+    """Bytes that a copy can read."""
+
+    def stored_in(self) -> File | None:
+        return None
+
+    def inputs(self) -> Sequence[Any]:
+        """The outputs that it is worked out from."""
+        return ()
+
+    def identity(self) -> tuple[object, ...]:
+        """All that decides its bytes: plain values, and its inputs."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
-class File:
+class File(Storage):
     """A file as it was when its header was read.
 
     absolute: The path for reading it later, when the working folder may be another.
@@ -38,6 +53,13 @@ class File:
         """Differs once the path names another file, or this one has been written to."""
         return self.size, self.modified, self.changed, self.device, self.inode
 
+    def stored_in(self) -> File:
+        return self
+
+    def identity(self) -> tuple[object, ...]:
+        """Every node of a cluster gives the same. The change time reveals an edit whose other time was set back."""
+        return str(self.path.resolve()), self.size, self.modified, self.path.stat().st_ctime_ns
+
     @classmethod
     def at(cls, path: Location) -> File:
         try:
@@ -52,7 +74,7 @@ class File:
 
 
 @dataclass(frozen=True, eq=False)
-class Deflated:
+class Deflated(Storage):
     """A compressed zip record, which must be inflated before it can be addressed."""
 
     file: File
@@ -62,9 +84,15 @@ class Deflated:
     size: int
     crc: int
 
+    def stored_in(self) -> File:
+        return self.file
+
+    def identity(self) -> tuple[object, ...]:
+        return *self.file.identity(), self.offset
+
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class Memory(Storage):
     """Host or GPU memory, which stays valid for as long as `owner` lives."""
 
     address: int
@@ -73,13 +101,17 @@ class Memory:
     owner: object
 
 
-class Computed:
+class Computed(Storage):
     """A matrix that is stored nowhere. Any box of it is worked out when it is read."""
 
     PITCH = 1 << 32  # Bytes between rows, so that an offset tells its row from its column.
 
 
-Storage = File | Deflated | Memory | Computed | bytes
+class Constant(bytes, Storage):
+    """Values that planning itself supplies."""
+
+    def identity(self) -> tuple[object, ...]:
+        return (bytes(self),)
 
 
 class View(NamedTuple):

@@ -44,7 +44,7 @@ def _with_field(config: Config, name: str, value: object) -> Config:
 
 
 def _untabled(config: Config, shapes: Mapping[str, Shape], like: Model) -> Model:
-    return untabled.describe(config, Headers("the adapted model", HF, [shapes]), like.unsupported_reason)
+    return untabled.describe(config, Headers("the adapted model", HF, [shapes]), like.why_untabled)
 
 
 def _fitted(tensor: Tensor, model: Model, part: str) -> Tensor:
@@ -61,7 +61,7 @@ def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new
     size = old.text_config.get("vocab_size")
     size = size + new_rows - rows if isinstance(size, int) else new_rows
     config = _with_field(old.config, "vocab_size", size)
-    if old.generic:
+    if old.untabled:
         structure = structure_of(replace(old, config=config), notes.warnings)
         model = _untabled(config, _resized(shapes, structure, rows, new_rows), old)
     else:
@@ -89,7 +89,7 @@ def untie(weights: Weights, shapes: dict[str, Shape], ties: Mapping[str, str], n
     """`ties` are the keys of tied copies, and of their originals."""
     old = weights.model
     config = _with_field(old.config, "tie_word_embeddings", False)
-    if old.generic:
+    if old.untabled:
         copies = {copy: original for copy, original in ties.items() if copy not in shapes}
         model = _untabled(config, shapes | {copy: shapes[original] for copy, original in copies.items()}, old)
         if remaining := structure_of(model, notes.warnings).ties:
@@ -148,7 +148,7 @@ def become_classifier(weights: Weights, adapter: Adapter, notes: Notes) -> None:
     for key in model.parts:  # Without a table, a model's parts are its keys.
         if key not in kept:
             weights.tensors[TensorId(key, ())] = Tensor(dtype)
-        elif old.generic:
+        elif old.untabled:
             weights.tensors[TensorId(key, ())] = old_tensors[TensorId(kept[key], ())]
         else:
             weights.tensors[TensorId(key, ())] = _as_stored(before.stored_as(kept[key]).read())

@@ -132,7 +132,7 @@ def _square_is_transposed(adapter: Adapter, factors: Factors, parameters: Parame
 
 def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, warnings: list[str]) -> bool:
     """peft follows a mark on the module."""
-    structure = structure_of(model, warnings, ask=True, table=next(iter(model.spellings), None))
+    structure = structure_of(model, warnings, ask=True, table=model.released)
     if parameter.name not in structure.in_memory:
         raise FastconvError(
             f"{adapter.origin}: the matrices of {parameter.name} are square, and only transformers, which cannot build "

@@ -125,7 +125,7 @@ class Parameters:
 
     def __init__(self, weights: Weights, warnings: list[str]) -> None:
         self._weights, model = weights, weights.model
-        released, *others = model.spellings or [model.table]
+        released, *others = model.spellings or (model.table,)
         self.structure: Structure = structure_of(model, warnings, table=released)
         self._stored = _slots(model, released)
         self._keys = self.structure.keys_by_name()

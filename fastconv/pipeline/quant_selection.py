@@ -16,7 +16,7 @@ from fastconv.pipeline import ignore_lists
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
-from fastconv.planning.model import Model, TensorId
+from fastconv.planning.model import Model, Spellings, TensorId
 from fastconv.planning.plan import Output
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import check_fits
@@ -43,9 +43,9 @@ def method_of(scheme: Scheme) -> str:
 
 def spelled_for(model: Model, method: object) -> Model:
     """The model, to be written as loaders expect it under this `quant_method`."""
-    if model.generic or not needs_experts_apart(model, method):
+    if model.untabled or not needs_experts_apart(model, method):
         return model
-    return replace(model, spellings=[model.table, model.table])
+    return replace(model, spellings=Spellings(model.table, model.table))
 
 
 def _fused_group(key: str) -> str | None:
@@ -67,7 +67,7 @@ class Choice:
 
     def __init__(self, weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> None:
         model = weights.model
-        self.table = table = model.spellings[0] if model.spellings else model.table
+        self.table = table = model.released
         self.model, self.scheme, self.skip = model, scheme, skip
         self.method = method_of(scheme)
         self.packed = is_packed(scheme.config(BF16, []))

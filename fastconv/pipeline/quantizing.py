@@ -40,12 +40,12 @@ class _Planned(NamedTuple):
 
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
-        self.opened, self.scheme = opened, scheme
+        self.scheme = scheme
         self.dtype = dtype or opened.weights.main_dtype()
         self.kept = opened.packing if dtype is None else None
         _check_source(opened, scheme, dtype)
         method = method_of(scheme) if scheme else self.kept.config.get("quant_method") if self.kept else None
-        opened.weights.model = spelled_for(opened.weights.model, method)
+        self.opened = opened = opened.with_model(spelled_for(opened.weights.model, method))
         self.choice = Choice(opened.weights, scheme, skip, opened.notes) if scheme else None
         self._largest: dict[str, float] = {}  # By fused group.
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from fastconv.errors import FastconvError
+from fastconv.errors import Misfit
 from fastconv.families import class_of, describe, family_named, may_not_fit, untabled
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Options, Source
@@ -19,7 +19,6 @@ from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
 from fastconv.io.remote.path import RemotePath, local_file
-from fastconv.io.view import Deflated, File
 from fastconv.notes import Notes
 from fastconv.pipeline.edited_settings import Edit, overruled_settings, warn_of_overruled
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
@@ -63,7 +62,11 @@ class Opened:
         """Those that hold tensors."""
         tensors = (stored for shard in self.shards for stored in shard.tensors.values())
         storages = {view.storage for stored in tensors for _, view in stored.chunks}
-        return {(s if isinstance(s, File) else s.file).path for s in storages if isinstance(s, File | Deflated)}
+        return {file.path for storage in storages if (file := storage.stored_in())}
+
+    def with_model(self, model: Model) -> Opened:
+        """The same tensors, for a target that spells or casts them in a way of its own."""
+        return replace(self, weights=replace(self.weights, model=model))
 
     def download(self) -> None:
         """Fetches the weights of model ids into the hub's cache, several files at a time."""
@@ -128,13 +131,12 @@ def open_stored(
     try:
         model = describe(checkpoint.config, origin, headers, opaque)
         layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
-    except FastconvError as error:
+    except Misfit as misfit:
         if headers.table != HF or not may_not_fit(checkpoint.config):
             raise
-        misfit = str(error).splitlines()[0].removesuffix(".")
-        model = untabled.describe(checkpoint.config, headers, f"like this one ({misfit})")
+        model = untabled.describe(checkpoint.config, headers, f"like this one ({misfit.finding})")
         layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
-        source.notes.warnings.append(f"{misfit}. So its tensors are carried over as they are, unchecked.")
+        source.notes.warnings.append(f"{misfit.finding}. So its tensors are carried over as they are, unchecked.")
     _note_unknown_class(model, origin, source.notes)
     widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
     _settle_ties(weights, widened, source)
@@ -147,9 +149,9 @@ def _bound(
     format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source, packing: Packing | None
 ) -> tuple[Layout, Table, Weights]:
     format.check(model)
-    if model.generic and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
+    if model.untabled and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
         checkpoint, headers = respelled, _headers(format, respelled)
-        model = untabled.describe(checkpoint.config, headers, model.unsupported_reason)
+        model = untabled.describe(checkpoint.config, headers, model.why_untabled)
     layout = _stored_layout(format, model, checkpoint.layout, headers)
     shards = [
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from math import prod
 from typing import Any
@@ -32,8 +32,8 @@ from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Document, EqualityCheck, Output, OutputFile, TensorFile
 from fastconv.planning.replicas import within_share
-from fastconv.planning.shift import may_round
 from fastconv.planning.table import Table
+from fastconv.planning.transformed import may_round
 from fastconv.quant.module import Unsplittable
 from fastconv.quant.scheme import Scheme
 from fastconv.structure.precision import sparing_fp32
@@ -167,11 +167,13 @@ def plan_tensors(
 ) -> Target:
     """The tensors of `ranks`, to be held in memory; by default those of all ranks, to be written.
 
+    `opened` stays as it is: the result has notes of its own, which begin with the source's.
+
     measure: Reads weights for a scheme's first pass. Without it, a placeholder stands in.
     """
-    weights, notes, format = opened.weights, opened.notes, request.format
-    weights.model = sparing_fp32(weights, request.dtype)
+    opened = replace(opened.with_model(sparing_fp32(opened.weights, request.dtype)), notes=opened.notes.copy())
     quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
+    weights, notes, format = quantizer.opened.weights, opened.notes, request.format
     quantizer.check_target(format, "files" if ranks is None else "memory")
     if request.mix is not None and ranks is not None:
         raise FastconvError(f"{request.mix} can only be written to a file. Use convert.")
@@ -194,8 +196,8 @@ def plan_tensors(
         notes.warnings.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
     if ranks is None:
         _note_left_out(weights.model, table, format, notes)
-    if ranks is None and request.dtype is None:
-        _warn_of_rounded_shifts(opened, outputs.values())
+    if request.dtype is None:
+        outputs = _unrounded(opened, outputs)
     dtype = composer.main_dtype
     config = quantizer.config(weights.model.config_as_written(dtype), dtype)
     if weights.model.left_out_by(table):
@@ -205,16 +207,23 @@ def plan_tensors(
     return target
 
 
-def _warn_of_rounded_shifts(opened: Opened, ranks: Iterable[Sequence[Output]]) -> None:
+def _unrounded(opened: Opened, ranks: dict[Rank, list[Output]]) -> dict[Rank, list[Output]]:
+    """With each transformed tensor in fp32, if its own dtype cannot hold every result."""
+    narrowed = [output for outputs in ranks.values() for output in outputs if may_round(output)]
+    if not narrowed:
+        return ranks
     if opened.compare is None:
-        return
-    narrowed = [output for outputs in ranks for output in outputs if may_round(output)]
-    rounded = [output.key for output in narrowed if not opened.compare([(output._replace(dtype=FP32), output)])]
+        opened.notes.assumptions.append(f"{narrowed[0].key} and its like need no fp32. A conversion checks that.")
+        return ranks
+    rounded = {output.key for output in narrowed if not opened.compare([(output._replace(dtype=FP32), output)])}
     if rounded:
-        opened.notes.warnings.append(
-            f"{listed(list(dict.fromkeys(rounded)))} is rounded: one format stores this norm's weight less 1, and "
-            "its dtype cannot hold every result. --dtype fp32 keeps them."
+        opened.notes.remarks.append(
+            f"{listed(sorted(rounded))} is fp32: the two formats store different functions of it, which would round."
         )
+    return {
+        rank: [output._replace(dtype=FP32) if output.key in rounded else output for output in outputs]
+        for rank, outputs in ranks.items()
+    }
 
 
 def _note_left_out(model: Model, table: Table, format: Format, notes: Notes) -> None:
@@ -264,8 +273,9 @@ def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
 
 
 def plan_files(opened: Opened, request: Request, measure: Measure | None = None) -> Plan:
-    weights, notes, format = opened.weights, opened.notes, request.format
     target = plan_tensors(opened, request, measure)
+    opened = replace(opened.with_model(target.model), notes=target.notes)
+    weights, notes, format = opened.weights, opened.notes, request.format
     layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")

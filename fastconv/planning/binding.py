@@ -12,18 +12,18 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv._native import acyclic
-from fastconv.errors import FastconvError, listed
+from fastconv.errors import FastconvError, Misfit, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP32, DType
-from fastconv.io.view import Computed, File, Shape, View, dense_strides
+from fastconv.io.view import Computed, Constant, Shape, View, dense_strides
 from fastconv.limits import MAX_TENSORS
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import ZEROS, Indivisible
 from fastconv.planning.placement import Box, Position, RankMap, Slot, volume
 from fastconv.planning.plan import EqualityCheck, Output
-from fastconv.planning.shift import Shifted, shifted
 from fastconv.planning.table import Row, Table
 from fastconv.planning.tensors import Alike, Piece, Series, Tensor, Tensors
+from fastconv.planning.transformed import transformed
 
 _REPLICAS_ADVICE = "These copies should be equal. To go on from the first, pass --src-opt replicas=first."
 
@@ -76,14 +76,13 @@ class Weights:
 
 def is_computed(tensor: Tensor) -> bool:
     """Whether it is dequantized or merged."""
-    storages = (piece.storage for piece in tensor.pieces.values())
-    return any(isinstance(storage, Computed) and not isinstance(storage, Shifted) for storage in storages)
+    return any(isinstance(piece.storage, Computed) for piece in tensor.pieces.values())
 
 
 def generated(row: Row, part: Part) -> Piece:
     """The piece that holds a row's own values."""
     values = row.values or ()
-    data = struct.pack(f"<{len(values)}f", *values)
+    data = Constant(struct.pack(f"<{len(values)}f", *values))
     box = tuple((0, size) for size in part.shape)
     return Piece(box, data, 0, dense_strides(part.shape, FP32.size), FP32, "the values that fastconv expects", row.key)
 
@@ -136,7 +135,7 @@ def _take_stock(weights: Weights, table: Table, layout: Layout, shard: Shard) ->
             weights.dropped[key] = drop.why
             del unused[key]
     if unused:
-        raise FastconvError(
+        raise Misfit(
             f"{next(iter(unused.values())).origin}: {listed(list(unused))} would be lost: this config's "
             f"{weights.model.family} model has no such tensor.\n"
             "  Check that the config belongs to these weights, or remove what is not part of the model."
@@ -151,7 +150,7 @@ def _check_optional(rank_map: RankMap, row: Row, key: str, shard: Shard) -> None
     advice = "Check that the checkpoint is complete and that the config belongs to it."
     if row.unless_tied:
         advice = "The config does not set tie_word_embeddings. Set it if the model shares its embedding and head."
-    raise FastconvError(f"{shard.origin}: {key} is missing; a {model.family} model needs it.\n  {advice}")
+    raise Misfit(f"{shard.origin}: {key} is missing; a {model.family} model needs it.\n  {advice}")
 
 
 def _shape(rank_map: RankMap, row: Row, key: str, origin: str) -> Shape:
@@ -170,7 +169,7 @@ def _check_shapes(stock: _Stock) -> None:
     for key, stored in zip(stock.keys, stock.tensors, strict=True):
         if stored.shape != expected:
             sharing = f" over {rank_map.layout.tp} shards" if rank_map.layout.tp > 1 else ""
-            raise FastconvError(
+            raise Misfit(
                 f"{stored.origin}: {key} has shape {list(stored.shape)}\n"
                 f"  expected {list(expected)}, from {rank_map.describe_sizes(row)}{sharing}.\n"
                 "  Check that the config belongs to these weights."
@@ -185,7 +184,7 @@ def _bind_alike(weights: Weights, stocks: Sequence[_Stock]) -> set[str]:
     rows_per_part = Counter(part for row in by_row for part in row.parts)
     bound: set[str] = set()
     for row, of_row in by_row.items():
-        plain = row.fields and row.values is None and not row.shift
+        plain = row.fields and row.values is None and not row.transform
         if not plain or any(rows_per_part[part] > 1 for part in row.parts):
             continue
         # Tensor-parallel ranks hold the same positions; pipeline stages and expert ranks hold others.
@@ -227,10 +226,10 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
     row = slot.row
     for start, view in stored.chunks:
         dtype, origin = view.dtype, stored.origin
-        if view is not stored.content and isinstance(view.storage, File):  # Each chunk may be in another file.
-            origin = str(view.storage.path)
-        if row.shift:
-            view = shifted(Output.of(slot.key, view), -row.shift)
+        if view is not stored.content and (file := view.storage.stored_in()):  # Each chunk may be in another file.
+            origin = str(file.path)
+        if row.transform:
+            view = transformed(Output.of(slot.key, view), row.transform, reading=True)
         for placed in rank_map.placements(row, start, view.shape, view.strides):
             if placed.part == ZEROS:  # Padding, which training fills with anything.
                 continue
@@ -274,7 +273,7 @@ def _check_coverage(weights: Weights, origin: str) -> None:
                 continue
             if tensor is None or not tiles(tuple(tensor.pieces), part.shape):
                 fault = "is missing" if tensor is None else "has pieces that overlap or leave gaps"
-                raise FastconvError(
+                raise Misfit(
                     f"{next(iter(tensor.pieces.values())).origin if tensor else origin}: "
                     f"{model.key_of(TensorId(name, position))} {fault}.\n"
                     "  Check that no shard is missing or left over, and that the config belongs to these weights."

@@ -6,7 +6,7 @@ from collections import Counter
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP16, FP32, DType
-from fastconv.io.view import dense_strides
+from fastconv.io.view import Constant, dense_strides
 from fastconv.planning.binding import Weights, generated
 from fastconv.planning.interleaving import interleaved
 from fastconv.planning.layout import Layout, Rank
@@ -14,11 +14,11 @@ from fastconv.planning.model import Model, TensorId
 from fastconv.planning.pattern import ZEROS
 from fastconv.planning.placement import Placement, RankMap, Slot, Stack, volume
 from fastconv.planning.plan import Copy, Output
-from fastconv.planning.shift import shifted
 from fastconv.planning.table import Table
 from fastconv.planning.tensors import copies_into
+from fastconv.planning.transformed import transformed
 
-_ZERO = bytes(8)
+_ZERO = Constant(8)
 
 
 def check_table(model: Model, table: Table, layout: Layout, format_name: str) -> None:
@@ -83,8 +83,8 @@ class Composer:
             if stack.placed.part == ZEROS:
                 copies += _zeros(stack, dtype)
         output = Output(slot.key, dtype, rank_map.shape(slot.row), tuple(copies))
-        if slot.row.shift:
-            return Output.of(slot.key, shifted(output, slot.row.shift))._replace(dtype=dtype)
+        if slot.row.transform:
+            return Output.of(slot.key, transformed(output, slot.row.transform, reading=False))._replace(dtype=dtype)
         return output
 
     def _untied(self, part: str) -> str:

@@ -5,30 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fastconv.io.location import Location
-from fastconv.io.view import Computed, Deflated, File
-from fastconv.planning.plan import Output, Quantization, fields_of
+from fastconv.io.view import Storage
+from fastconv.planning.plan import Output, Quantization
 
 
-def stored_inputs(outputs: Iterable[Output]) -> list[File | Deflated]:
-    """Each once, including those behind quantizers and computed matrices."""
-    seen: dict[object, None] = {}
+def stored_inputs(outputs: Iterable[Output]) -> list[Storage]:
+    """Each storage that lies in a file, once, including those behind quantizers and computed matrices."""
+    seen: dict[Storage | Quantization, None] = {}
 
     def visit(output: Output) -> None:
-        sources = [output.quantized_from[0]] if output.quantized_from else [copy.storage for copy in output.copies]
-        for source in sources:
-            if source in seen:
-                continue
-            seen[source] = None
-            for field in fields_of(source) if isinstance(source, Computed | Quantization) else ():
-                if isinstance(field, Output):
-                    visit(field)
+        sources: list[Storage | Quantization] = [copy.storage for copy in output.copies]
+        for source in output.quantized_from[:1] if output.quantized_from else sources:
+            if source not in seen:
+                seen[source] = None
+                for behind in source.inputs():
+                    visit(behind)
 
     for output in outputs:
         visit(output)
-    return [storage for storage in seen if isinstance(storage, File | Deflated)]
+    return [source for source in seen if isinstance(source, Storage) and source.stored_in()]
 
 
 def input_files(outputs: Iterable[Output]) -> dict[Location, int]:
     """The size of each file that is read."""
-    files = (stored if isinstance(stored, File) else stored.file for stored in stored_inputs(outputs))
-    return {file.path: file.size for file in files}
+    return {file.path: file.size for stored in stored_inputs(outputs) if (file := stored.stored_in())}

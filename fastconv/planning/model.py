@@ -36,6 +36,18 @@ class TensorId(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Spellings:
+    """The ways in which transformers stores a model. They may stack experts, which its own table never does."""
+
+    released: Table
+    loaded: Table  # As a model in memory holds it.
+    others: Sequence[Table] = ()
+
+    def __iter__(self) -> Iterator[Table]:
+        return iter((self.released, self.loaded, *self.others))
+
+
+@dataclass(frozen=True)
 class Model:
     """A model is whatever its own, Hugging Face, table holds.
 
@@ -46,10 +58,9 @@ class Model:
     tables: The family's whole table for each format that holds it. Without any, formats use theirs.
     inferred_config: What the tensors reveal, if there is no config and that is enough for one.
     guessed: Axes whose lengths nothing revealed, and on which no layout depends.
-    generic: Whether it is just the tensors that were found, for want of a family.
-    unsupported_reason: Why its family's table does not fit it, if it has a family and is generic all the same.
-    spellings: The ways in which transformers stores it: as it is released, as a loaded model holds it, and any others.
-        They may stack experts, which `table` never does.
+    untabled: Whether it is just the tensors that were found, for want of a family.
+    why_untabled: Why its family's table does not fit it, if it has a family and is untabled all the same.
+    spellings: None if `table` is the only one.
     dialects: How it differs from a Llama in each format.
     features: What it computes that a Llama does not, and that its parts do not show. A format must express them all.
     full_precision: Parts that a cast spares if they are stored in fp32.
@@ -65,9 +76,9 @@ class Model:
     tables: Mapping[str, Table] = field(default_factory=dict)
     inferred_config: Config | None = None
     guessed: Sequence[str] = ()
-    generic: bool = False
-    unsupported_reason: str = ""
-    spellings: Sequence[Table] = ()
+    untabled: bool = False
+    why_untabled: str = ""
+    spellings: Spellings | None = None
     dialects: Mapping[str, Dialect] = field(default_factory=dict)
     features: Collection[str] = ()
     full_precision: Collection[str] = ()
@@ -78,6 +89,11 @@ class Model:
         """The language model's settings, which a multimodal model nests."""
         nested = self.config.get("text_config")
         return nested if isinstance(nested, dict) else self.config
+
+    @property
+    def released(self) -> Table:
+        """The table of its Hugging Face files."""
+        return self.spellings.released if self.spellings else self.table
 
     @property
     def tied(self) -> bool:
@@ -147,10 +163,13 @@ class Model:
         def kept(table: Table) -> Table:
             return replace(table, rows=[row for row in table.rows if not row.part.startswith(start)])
 
+        spellings = self.spellings
+        if spellings:
+            spellings = Spellings(kept(spellings.released), kept(spellings.loaded), list(map(kept, spellings.others)))
         return replace(
             self,
             table=kept(self.table),
-            spellings=[kept(table) for table in self.spellings],
+            spellings=spellings,
             ties={copy: of for copy, of in self.ties.items() if not copy.startswith(start)},
             optional={other: what for other, what in self.optional.items() if other != start},
         )

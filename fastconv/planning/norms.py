@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastconv.io.dtypes import FP32
-from fastconv.io.view import dense_view
+from fastconv.io.view import Constant, dense_view
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
 
 # The terms of one sum, for rows and for columns. So a box that fits the engine's buffers has long runs either way.
@@ -34,7 +34,7 @@ def partial_sums(matrix: Normalized) -> Iterator[PartialSums]:
             yield PartialSums(first, Output.of(key, sums.narrow(1, first, min(_LINES, lines - first))))
 
 
-def scaled(matrix: Normalized, factors: bytes) -> Merged:
+def scaled(matrix: Normalized, factors: Constant) -> Merged:
     """`factors` are each magnitude over its norm, in fp32."""
     key, (rows, columns) = matrix.base.key, matrix.shape
     unscaled = Merged(FP32, matrix.shape, matrix.base, matrix.b, matrix.a, matrix.scale)

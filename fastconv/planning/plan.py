@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from math import prod
 from typing import Literal, NamedTuple
 
 from fastconv.io.dtypes import FP32, DType
 from fastconv.io.location import Location
-from fastconv.io.view import Computed, Frame, Shape, Storage, View, dense_strides, dense_view
+from fastconv.io.view import Computed, Constant, Frame, Shape, Storage, View, dense_strides, dense_view
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Box
 
@@ -49,10 +49,25 @@ class Output(NamedTuple):
     def size(self) -> int:
         return prod(self.shape) * self.dtype.size
 
+    @property
+    def contents(self) -> tuple[object, ...]:
+        """Outputs that agree in this are equal, whatever their keys."""
+        return self.dtype, self.shape, self.copies, self.quantized_from
+
     def view(self) -> View:
         """The inverse of `of`."""
         (copy,) = self.copies
         return View(copy.storage, copy.source, copy.dtype, self.shape, tuple(stride for _, stride, _ in copy.axes))
+
+
+class Step:
+    """Something that is worked out from outputs. A dataclass need not list its fields again."""
+
+    def identity(self) -> tuple[object, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+
+    def inputs(self) -> list[Output]:
+        return [value for value in self.identity() if isinstance(value, Output)]
 
 
 class ErrorBound(NamedTuple):
@@ -99,7 +114,7 @@ class Decoding(NamedTuple):
     offset: float = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
 
-class Dequantized(Computed):
+class Dequantized(Step, Computed):
     """A decoding's weights, rounded to `dtype`. `scheme` is the nearest name that --quant has, or else a method's."""
 
     def __init__(self, dtype: DType, shape: Shape, scheme: str, decoding: Decoding) -> None:
@@ -109,9 +124,12 @@ class Dequantized(Computed):
     def decoding(self) -> Decoding:
         return self._decoding
 
+    def identity(self) -> tuple[object, ...]:
+        return self.dtype, self.shape, *self.decoding
+
 
 @dataclass(frozen=True, eq=False)
-class Merged(Computed):
+class Merged(Step, Computed):
     """round(base + (b @ a) * scale), computed in fp32.
 
     operation: "square" squares that sum. "multiply" gives base * (b @ a), element by element.
@@ -136,7 +154,7 @@ class Normalized(Merged):
 
 
 @dataclass(frozen=True, eq=False)
-class Gathered(Computed):
+class Gathered(Step, Computed):
     """The copies of `source`, as one matrix."""
 
     dtype: DType
@@ -164,11 +182,11 @@ def transposed(view: View) -> View:
 
 
 def filled(shape: Shape, value: float) -> Output:
-    return Output.of(str(value), View(struct.pack("<f", value), 0, FP32, shape, (0,) * len(shape)))
+    return Output.of(str(value), View(Constant(struct.pack("<f", value)), 0, FP32, shape, (0,) * len(shape)))
 
 
 @dataclass(frozen=True, eq=False)
-class Quantization:
+class Quantization(Step):
     """Quantizes whole rows of `weights`, and stores the values of the columns in `keep`.
 
     kernel: The name of one in csrc/schemes.
@@ -186,13 +204,6 @@ class Quantization:
 
 # What a first pass finds: the largest magnitude, or the mean of the largest among every 64 weights.
 Statistic = Literal["largest", "mean"]
-
-
-def fields_of(step: Computed | Quantization) -> list[object]:
-    """All that decides its result. Its inputs are the outputs among them."""
-    if isinstance(step, Dequantized):
-        return [step.dtype, step.shape, *step.decoding]
-    return list(vars(step).values())
 
 
 class EqualityCheck(NamedTuple):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from copy import copy as shallow_copy
+from dataclasses import replace
 
 from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.io.view import Computed
-from fastconv.planning.plan import Copy, Gathered, Merged, Output
+from fastconv.planning.plan import Copy, Dequantized, Gathered, Merged, Output
 
 
 def in_dtype(output: Output, dtype: DType) -> Output:
@@ -19,13 +20,14 @@ def _is_computed(output: Output) -> bool:
 
 
 def _matrix_in(matrix: Computed, dtype: DType) -> Computed:
-    changes: dict[str, object] = {"dtype": dtype}
-    if isinstance(matrix, Merged) and _is_computed(matrix.base):
-        changes["base"] = in_dtype(matrix.base, dtype)
     if isinstance(matrix, Gathered):
-        changes["source"] = in_dtype(matrix.source, dtype)
+        return replace(matrix, dtype=dtype, source=in_dtype(matrix.source, dtype))
+    if isinstance(matrix, Merged):
+        base = in_dtype(matrix.base, dtype) if _is_computed(matrix.base) else matrix.base
+        return replace(matrix, dtype=dtype, base=base)
+    assert isinstance(matrix, Dequantized)
     changed = shallow_copy(matrix)
-    vars(changed).update(changes)
+    changed.dtype = dtype
     return changed
 
 

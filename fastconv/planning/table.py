@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from fastconv.io.dtypes import DType
 from fastconv.planning.pattern import labels
+from fastconv.planning.transforms import Transform, plus
 
 Stage = Literal["first", "last"]
 
@@ -26,7 +27,8 @@ class Row:
     values: Contents that no model holds, in row-major order before sharding. Written, and checked when read.
     unless_tied: Not written when its part is tied to another.
     layers: The only layers that have it. By default, those that have its parts.
-    shift: What the format adds to every value. It is subtracted when reading.
+    transform: What the format stores instead of each value. Only for small tensors.
+    shift: Short for a transform that adds this.
     """
 
     key: str
@@ -37,7 +39,12 @@ class Row:
     values: Sequence[float] | None = None
     unless_tied: bool = False
     layers: Collection[int] | None = None
-    shift: float = 0.0
+    shift: InitVar[float] = 0.0
+    transform: Transform | None = None
+
+    def __post_init__(self, shift: float) -> None:
+        if shift:
+            object.__setattr__(self, "transform", plus(shift))
 
     @cached_property
     def parts(self) -> tuple[str, ...]:

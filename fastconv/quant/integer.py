@@ -5,16 +5,16 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 
-from fastconv.io.dtypes import FP8, FP32, INT8, INT32, INT64
-from fastconv.io.view import Shape, dense_view
-from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization
+from fastconv.io.dtypes import FP8, INT8, INT32, INT64
+from fastconv.io.view import Shape
+from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization, filled
 from fastconv.quant.compressed_tensors import CompressedTensors, declared_block, declared_weights
 from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded, transposed
 from fastconv.quant.scheme import constant, product
 
 INT8_ERROR = ErrorBound(half_step=0.5, largest=128, share=0.02)
 INT4_ERROR = ErrorBound(half_step=0.5, largest=8, share=0.085)
-_ONE = Output.of("one", dense_view(struct.pack("<f", 1), 0, FP32, (1, 1)))
+_ONE = filled((1, 1), 1)
 
 
 class Int8(CompressedTensors):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, E8M0, FP32, INT32, UINT8, DType
-from fastconv.io.view import Deflated, File, Memory, Shape, Storage, View, dense_strides, dense_view
+from fastconv.io.view import Constant, Deflated, File, Memory, Shape, Storage, View, dense_strides, dense_view
 from fastconv.io.zips import Record, read_record
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, computed_view
 
@@ -184,7 +184,7 @@ class Module(NamedTuple):
         decoding = Decoding(values.code, self.output(codes), error, self.floats(scale_suffix, scales), (down, across))
         if stack and rows % down:  # Each matrix begins a block of its own.
             groups = [matrix * grid[0] + row // down for matrix in range(prod(stack)) for row in range(rows)]
-            column = dense_view(struct.pack(f"<{len(groups)}i", *groups), 0, INT32, (len(groups), 1))
+            column = dense_view(Constant(struct.pack(f"<{len(groups)}i", *groups)), 0, INT32, (len(groups), 1))
             decoding = decoding._replace(groups=self.output(column))
         return Reading(scheme, (codes.shape[0], columns), decoding, stack, grids=grids)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastconv.io.dtypes import DType
-from fastconv.io.view import Shape, dense_view
+from fastconv.io.view import Constant, Shape, dense_view
 from fastconv.planning.plan import ErrorBound, Output, Quantization, Statistic
 from fastconv.quant.module import Module, Reading, Settings
 
@@ -78,4 +78,4 @@ def product(quantization: Quantization, index: int, suffix: str, dtype: DType, *
 
 
 def constant(key: str, dtype: DType, data: bytes) -> Output:
-    return Output.of(key, dense_view(data, 0, dtype, (len(data) // dtype.size,)))
+    return Output.of(key, dense_view(Constant(data), 0, dtype, (len(data) // dtype.size,)))

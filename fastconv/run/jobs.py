@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from fastconv._native import acyclic
 from fastconv.descriptors import Lender, Place, Read
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
-from fastconv.io.view import Deflated, File, Memory, Storage
+from fastconv.io.view import Constant, Deflated, File, Memory, Storage
 from fastconv.planning.norms import partial_sums, scaled
 from fastconv.planning.plan import (
     Dequantized,
@@ -26,6 +27,7 @@ from fastconv.planning.plan import (
     Statistic,
 )
 from fastconv.planning.replicas import bundled
+from fastconv.planning.transformed import Transformed
 from fastconv.run.codes import element, fault_message
 from fastconv.run.machine import Machine, translated_native_errors
 from fastconv.run.schemes import add_dequantized, first_pass, measured, native_quantization
@@ -43,7 +45,7 @@ class Runner(ExitStack):
         self.sources = self.enter_context(Sources())
         self.workers = machine.workers(lender)
         self.callback(self.workers.release)
-        self._factors: dict[Normalized, bytes] = {}
+        self._factors: dict[Normalized, Constant] = {}
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
         return job.add_memory(memory.address, memory.size, memory.gpu is not None)
@@ -55,7 +57,7 @@ class Runner(ExitStack):
         for pair, wanted in zip(pairs, comparable, strict=True):
             for output in pair if wanted else ():
                 job.add_tensor(output, None, [])
-        with job.translated_errors():
+        with job.running():
             found = iter(self.workers.compare(job.native, None) if any(comparable) else ())
         return [next(found) if wanted else 0 for wanted in comparable]
 
@@ -66,7 +68,7 @@ class Runner(ExitStack):
         if self.same(bundled(equalities)):
             return
         for equality, index in zip(
-            equalities, self.differences([equality[:2] for equality in equalities]), strict=True
+            equalities, self.differences([(equality.first, equality.second) for equality in equalities]), strict=True
         ):
             if index >= 0:
                 raise FastconvError(
@@ -79,10 +81,10 @@ class Runner(ExitStack):
         job = Job(self)
         for output in weights:
             job.add_tensor(output, first_pass(statistic, output), [])
-        with job.translated_errors():
+        with job.running():
             return [measured(statistic, summary) for summary in self.workers.summarize(job.native, None)]
 
-    def norm_factors(self, matrix: Normalized) -> bytes:
+    def norm_factors(self, matrix: Normalized) -> Constant:
         """Each magnitude over the norm of its row or column, in fp32. The first call reads the whole matrix."""
         import numpy as np  # Slow to import, and only DoRA needs it.
 
@@ -90,16 +92,16 @@ class Runner(ExitStack):
             return self._factors[matrix]
         parts = list(partial_sums(matrix))
         outputs = [matrix.magnitudes._replace(dtype=FP32), *(part.sums for part in parts)]
-        magnitudes, *sums = (np.frombuffer(data, np.float32) for data in self._made_on_host(outputs))
+        magnitudes, *sums = (np.frombuffer(data, np.float32) for data in self.made_on_host(outputs))
         squares = np.zeros(len(magnitudes), np.float64)
         for part, values in zip(parts, sums, strict=True):
             squares[part.first : part.first + len(values)] += values
         if not (np.isfinite(squares).all() and squares.all()):
             raise FastconvError(f"{matrix.base.key}: DoRA cannot scale it, since a norm is zero or not finite.")
-        self._factors[matrix] = (magnitudes / np.sqrt(squares)).astype(np.float32).tobytes()
+        self._factors[matrix] = Constant((magnitudes / np.sqrt(squares)).astype(np.float32).tobytes())
         return self._factors[matrix]
 
-    def _made_on_host(self, outputs: Sequence[Output]) -> list[bytearray]:
+    def made_on_host(self, outputs: Sequence[Output]) -> list[bytearray]:
         """Through writers, since a GPU's kernels cannot address the host's memory."""
 
         def write(result: bytearray, offset: int, data: memoryview) -> None:
@@ -125,6 +127,7 @@ class Job:
         self._tensors: list[Output] = []
         self._added: list[int | None] = []  # For each output, its tensor unless it is a product.
         self._products: dict[Quantization, dict[int, Place]] = {}
+        self._transformed: dict[Transformed, array[float]] = {}
 
     def add(self, output: Output, place: Place) -> None:
         """All products of one quantization must go into the same job."""
@@ -139,7 +142,7 @@ class Job:
         """Returns the CRC32 of each output, in the order in which they were added."""
         for quantization, places in self._products.items():
             self.add_tensor(quantization.weights, quantization, [places[index] for index in sorted(places)])
-        with self.translated_errors():
+        with self.running():
             crcs = self._runner.workers.write(self.native, checksums, write_back, progress)
         return [0 if index is None else crcs[index] for index in self._added]
 
@@ -175,6 +178,9 @@ class Job:
             return self.native.add_bytes(storage)
         if isinstance(storage, Memory):
             return self._runner.add_memory(self.native, storage)
+        if isinstance(storage, Transformed):
+            values = self._transformed[storage] = array("f", bytes(FP32.size * prod(storage.source.shape)))
+            return self.native.add_memory(values.buffer_info()[0], FP32.size * len(values), False)
         if isinstance(storage, Gathered):
             return self._matrix(storage.source)
         if isinstance(storage, Normalized):
@@ -186,8 +192,17 @@ class Job:
         assert isinstance(storage, Dequantized)
         return add_dequantized(self.native, storage, self._matrix)
 
+    def _apply_transforms(self) -> None:
+        """One job reads the inputs of all, so that many small tensors cost few requests."""
+        inputs = self._runner.made_on_host([storage.source._replace(dtype=FP32) for storage in self._transformed])
+        for (storage, values), data in zip(self._transformed.items(), inputs, strict=True):
+            memoryview(values)[:] = storage.apply(array("f", data))
+
     @contextmanager
-    def translated_errors(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        """Surrounds the native call that runs the job."""
+        if self._transformed:
+            self._apply_transforms()
         try:
             with translated_native_errors():
                 yield

@@ -55,7 +55,7 @@ class Sources(ExitStack):
 
     def file_of(self, storage: File | Deflated) -> tuple[File, int]:
         """The file that holds a storage's plain bytes, and where in it they begin."""
-        self._files.add(storage if isinstance(storage, File) else storage.file)
+        self._files.add(storage.stored_in())
         if isinstance(storage, File):
             return storage, 0
         if storage not in self._inflated:

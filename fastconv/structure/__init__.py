@@ -31,11 +31,11 @@ def structure_of(model: Model, warnings: list[str], ask: bool = False, table: Ta
     slots = list(rank_map.slots())
     shapes = {slot.key: rank_map.shape(slot.row) for slot in slots}
     answer: Structure | str = "it is not a transformers model"
-    if (model.generic or ask) and not model.is_diffusers:
+    if (model.untabled or ask) and not model.is_diffusers:
         answer = _answer(json.dumps(model.config), tuple(shapes.items()))
     if isinstance(answer, Structure):
         return answer
-    if not model.generic:
+    if not model.untabled:
         return from_table(model, slots, shapes)
     warning = (
         f"fastconv has no table for {model.family}, and {answer}. So which of its layers are linear or tied "

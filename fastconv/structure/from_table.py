@@ -17,7 +17,7 @@ _NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",
 
 def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
     loaded_rows: dict[str, list[Row]] = defaultdict(list)
-    for row in model.spellings[1].rows if model.spellings else ():
+    for row in model.spellings.loaded.rows if model.spellings else ():
         for part in row.parts:
             loaded_rows[part].append(row)
     kind_of: dict[Row, Kind] = {}

@@ -27,7 +27,7 @@ _ENTRY = re.compile(r'"([\w.*]+)"')
 def sparing_fp32(weights: Weights, dtype: DType | None) -> Model:
     """The model, with the tensors that a cast to `dtype` must spare. A family's table names those itself."""
     model = weights.model
-    if not model.generic or dtype not in (BF16, FP16) or not weights.tensors.with_dtype(FP32):
+    if not model.untabled or dtype not in (BF16, FP16) or not weights.tensors.with_dtype(FP32):
         return model
     files = {model_type: _files(model_type) for model_type in _model_types(model.config)}
     entries, keys = _entries({path for paths in files.values() for path in paths or ()}, dtype), list(model.parts)

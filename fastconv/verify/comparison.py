@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastconv.io.dtypes import CASTABLE, FP32, DType
-from fastconv.io.view import Computed, Shape, dense_strides
+from fastconv.io.view import Shape, Storage, dense_strides
 from fastconv.pipeline.ignore_lists import mismatches
 from fastconv.pipeline.source import Opened
 from fastconv.planning.binding import Weights
@@ -20,6 +20,7 @@ from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
 from fastconv.planning.plan import Copy, Dequantized, Output
 from fastconv.planning.tensors import copies_into
+from fastconv.planning.transformed import Transformed
 from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.verify.configs import SettingDifference, differing_settings
@@ -191,7 +192,7 @@ class _Side(NamedTuple):
 
     copies: list[Copy]
     dtype: DType
-    computed: Computed | None
+    computed: Storage | None
 
     @classmethod
     def of(cls, weights: Weights, rank_map: RankMap, slot: Slot, placements: Sequence[Placement]) -> _Side:
@@ -201,13 +202,15 @@ class _Side(NamedTuple):
             tensor = weights.tensors[TensorId(weights.model.ties.get(part, part), position)]
             copies += list(copies_into(placed, tensor.pieces.values()))
             dtypes.add(tensor.dtype)
-        computed = next((copy.storage for copy in copies if isinstance(copy.storage, Computed)), None)
+        computed = next((copy.storage for copy in copies if copy.storage.inputs()), None)
         return cls(copies, dtypes.pop() if len(dtypes) == 1 else FP32, computed)
 
     @property
     def kind(self) -> str:
         if isinstance(self.computed, Dequantized):
             return self.computed.scheme
+        if isinstance(self.computed, Transformed):
+            return f"{self.computed.transform.name} in {self.computed.source.dtype}"
         return "merged" if self.computed else self.dtype.name
 
     def is_stored_like(self, other: _Side) -> bool:

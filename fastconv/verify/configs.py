@@ -31,7 +31,7 @@ class SettingDifference(NamedTuple):
 
 def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
     first, second = _settings(a, _counterpart(a, b)), _settings(b, _counterpart(b, a))
-    if first.keys() != second.keys() and a.weights.model.generic and b.weights.model.generic:
+    if first.keys() != second.keys() and a.weights.model.untabled and b.weights.model.untabled:
         first, second = _defaults(a.weights.model.config) | first, _defaults(b.weights.model.config) | second
     # A consumer reads its format's own files, not the record.
     for edited, settings, other in ((a, first, second), (b, second, first)):
@@ -50,7 +50,7 @@ def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
 def _counterpart(opened: Opened, other: Opened) -> Model:
     """Its model; or just the language model inside, if `other` is only that, as a GGUF file is."""
     model, kind = opened.weights.model, other.weights.model.config.get("model_type")
-    have_tables = not model.generic and not other.weights.model.generic
+    have_tables = not model.untabled and not other.weights.model.untabled
     wraps_other = model.text_config is not model.config and model.text_config.get("model_type", kind) == kind
     if have_tables and wraps_other and model.config.get("model_type") != kind:
         return describe({"model_type": kind} | model.text_config, "text_config")
@@ -59,7 +59,7 @@ def _counterpart(opened: Opened, other: Opened) -> Model:
 
 def _settings(opened: Opened, model: Model) -> Config:
     settings = _flattened(model.config)
-    if model.generic:  # Its tensors do not show whether a head that is not stored is the embedding.
+    if model.untabled:  # Its tensors do not show whether a head that is not stored is the embedding.
         settings |= {name: value for name, value in model.config.items() if name == "tie_word_embeddings"}
     elif "rope_theta" in settings:
         active = {setting.partition("=")[0] for setting in unusual_settings(model.config)}

@@ -16,10 +16,9 @@ from fastconv.io import distcp
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.io.safetensors import read_safetensors
-from fastconv.io.view import Computed, File, Storage
+from fastconv.io.view import File, Storage
 from fastconv.io.zips import failing_records
 from fastconv.planning.binding import Weights
-from fastconv.planning.plan import Output, fields_of
 from fastconv.verify.torch_executor import PlainReader, bits
 
 
@@ -33,8 +32,8 @@ def _files(weights: Weights) -> dict[File, list[int]]:
     offsets: dict[Storage, list[int]] = defaultdict(list)
     while pending:
         for copy in pending.pop().copies:
-            if isinstance(copy.storage, Computed) and copy.storage not in offsets:
-                pending += [field for field in fields_of(copy.storage) if isinstance(field, Output)]
+            if copy.storage not in offsets:
+                pending += copy.storage.inputs()
             offsets[copy.storage].append(copy.source)
     return {storage: sorted(starts) for storage, starts in reversed(offsets.items()) if isinstance(storage, File)}
 

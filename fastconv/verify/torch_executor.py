@@ -14,6 +14,7 @@ from fastconv.io.dtypes import FP32, DType
 from fastconv.io.remote.path import local_file
 from fastconv.io.view import Computed, Deflated, File, Shape, View
 from fastconv.planning.plan import Copy, Dequantized, Gathered, Merged, Output
+from fastconv.planning.transformed import Transformed
 from fastconv.run.jobs import Runner
 from fastconv.run.to_tensors.tensors import torch_dtype
 from fastconv.verify import merged, quantized
@@ -89,6 +90,9 @@ class PlainReader:
         return self.assemble(moved, (len(rows), len(columns)), output.dtype)
 
     def read(self, view: View) -> Tensor:
+        if isinstance(view.storage, Transformed):
+            strides = [stride // FP32.size for stride in view.strides]
+            return self._transformed(view.storage).as_strided(view.shape, strides, view.offset // FP32.size)
         if not isinstance(view.storage, Computed):
             return self._stored(view)
 
@@ -112,6 +116,10 @@ class PlainReader:
             return quantized.values(matrix, rows, columns, self.box).to(torch_dtype(matrix.dtype))
         assert isinstance(matrix, Merged)
         return merged.values(matrix, rows, columns, self.box).to(torch_dtype(matrix.dtype))
+
+    def _transformed(self, storage: Transformed) -> Tensor:
+        source = storage.source
+        return _applied(storage, self.assemble(source.copies, source.shape, FP32))
 
     def _stored(self, view: View) -> Tensor:
         """One read if the elements lie close together; else one for each step along the widest axis."""
@@ -168,8 +176,22 @@ class ToleranceReader(PlainReader):
         assert isinstance(matrix, Merged)
         return merged.tolerance(matrix, rows, columns, self._values.box)
 
+    def _transformed(self, storage: Transformed) -> Tensor:
+        """What one step of the stored value's dtype does to the result, and one step of the result itself."""
+        source = storage.source
+        values, step = (
+            self._values.assemble(source.copies, source.shape, FP32),
+            torch.finfo(torch_dtype(source.dtype)).eps,
+        )
+        result = _applied(storage, values)
+        return (_applied(storage, values * (1 + step)) - result).abs() + result.abs() * step
+
     def _stored(self, view: View) -> Tensor:
         return torch.zeros(view.shape)
+
+
+def _applied(storage: Transformed, values: Tensor) -> Tensor:
+    return torch.tensor(storage.apply(values.flatten().tolist()), dtype=torch.float32)
 
 
 def _size(view: View) -> int:

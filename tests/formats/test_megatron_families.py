@@ -74,27 +74,28 @@ def test_the_prediction_layer_is_read_under_its_newer_name_and_may_be_absent(tmp
     )
 
 
-def test_a_small_delta_norm_weight_rounds_with_a_warning_unless_widened(tmp_path):
+def test_a_small_delta_norm_weight_is_widened_instead_of_rounded(tmp_path):
     folder, tensors = copied(NEXT, tmp_path), read_hf(NEXT)
     tensors[DELTA_NORM][0] = 0.01
     save_file(tensors, folder / "model.safetensors")
 
-    (warning,) = fastconv.convert(folder, tmp_path / "narrow", "megatron").warnings
-    assert f"{OUT_NORM} is rounded" in warning
-    assert not fastconv.convert(folder, tmp_path / "wide", "megatron", dtype="fp32").warnings
+    report = fastconv.convert(folder, tmp_path / "wide", "megatron", verify=True)
+
+    assert not report.warnings and f"{OUT_NORM} is fp32" in " ".join(report.remarks)
     assert_same_bits(load_torch(tmp_path / "wide" / RANK_FILE)["model"][OUT_NORM], tensors[DELTA_NORM].float() - 1)
+    assert_same_tensors(fastconv.load(tmp_path / "wide"), tensors)
+    fastconv.convert(folder, tmp_path / "narrow", "megatron", dtype="bf16", verify=True)
+    assert_same_bits(load_torch(tmp_path / "narrow" / RANK_FILE)["model"][OUT_NORM], tensors[DELTA_NORM] - 1)
 
 
-def test_a_trained_delta_norm_survives_resharding_and_is_warned_of_on_the_way_to_hf(tmp_path):
+def test_a_trained_delta_norm_survives_resharding_and_the_way_to_hf(tmp_path):
     folder = written(NEXT, tmp_path / "run")
     trained = torch.tensor([0.01, 1e-9, -0.0, -0.3, 2], dtype=torch.bfloat16)
     edited(folder / RANK_FILE, lambda saved: saved["model"].update({OUT_NORM: trained}))
 
-    resharded = fastconv.convert(folder, tmp_path / "tp2", "megatron", tp=2, verify=True)
-    assert "rounded" not in " ".join(resharded.warnings)
+    fastconv.convert(folder, tmp_path / "tp2", "megatron", tp=2, verify=True)
     assert_same_bits(load_torch(tmp_path / "tp2" / RANK_FILE)["model"][OUT_NORM], trained)
-    assert f"{DELTA_NORM} is rounded" in " ".join(fastconv.convert(folder, tmp_path / "hf", "hf").warnings)
-    fastconv.convert(folder, tmp_path / "wide", "hf", dtype="fp32")
+    fastconv.convert(folder, tmp_path / "wide", "hf", verify=True)
     assert_same_bits(read_hf(tmp_path / "wide")[DELTA_NORM], trained.float() + 1)
 
 

@@ -7,8 +7,9 @@ from fastconv.families.blocks.delta_net import delta_net
 from fastconv.families.blocks.latent import latent_attention
 from fastconv.families.blocks.mlp import corrected_router, experts, mixed_mlps, mlp, shared_expert
 from fastconv.planning.dialect import Dialect
+from fastconv.planning.transforms import Transform
 
 __all__ = [
-    "Block", "Dialect", "attention", "corrected_router", "delta_net", "experts", "gated_attention", "latent_attention",
-    "mixed_mlps", "mlp", "norms", "sandwich_norms", "shared_expert", "towers",
+    "Block", "Dialect", "Transform", "attention", "corrected_router", "delta_net", "experts", "gated_attention",
+    "latent_attention", "mixed_mlps", "mlp", "norms", "sandwich_norms", "shared_expert", "towers",
 ]  # fmt: skip

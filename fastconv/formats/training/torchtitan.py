@@ -162,7 +162,7 @@ class Torchtitan(Dcp):
 
         # What is missing is then named as in the likeliest release.
         tables = sorted(self._tables(model), key=stored_rows, reverse=True)
-        return stored_spelling(replace(model, spellings=tables), shapes)
+        return stored_spelling(model, tables, shapes)
 
     def _tables(self, model: Model) -> list[Table]:
         dialect = self.dialect(model)

@@ -49,9 +49,9 @@ def _go_on_unchecked(model: Model, checkpoint: Checkpoint, source: Source, reaso
     origin = checkpoint.shards[0].origin
     if checkpoint.absent:
         raise FastconvError(f"{origin}: the model has {listed(list(checkpoint.absent))}, but it was not saved.")
-    if model.unsupported_reason:
+    if model.why_untabled:
         raise FastconvError(
-            f"{origin}: fastconv has no table for {model.family} models {model.unsupported_reason}, and {reason}.\n"
+            f"{origin}: fastconv has no table for {model.family} models {model.why_untabled}, and {reason}.\n"
             f"  {_ADVICE}"
         )
     source.notes.warnings.append(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.formats.vllm.table import ROUTED, Release
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
-from fastconv.io.view import Shape, dense_view
+from fastconv.io.view import Constant, Shape, dense_view
 from fastconv.planning.binding import Stored
 from fastconv.planning.plan import Copy, Output, Quantization
 from fastconv.quant.compressed_tensors import METHOD, config_groups
@@ -131,7 +131,7 @@ def _unset_scales(module: str, settings: Settings, dtype: DType, release: Releas
     """Parameters for the scales of a quantized KV cache, with the values that say that there are none."""
 
     def constant(name: str, value: float, shape: Shape, dtype: DType = FP32) -> Output:
-        view = dense_view(struct.pack("<f", value), 0, FP32, shape)
+        view = dense_view(Constant(struct.pack("<f", value)), 0, FP32, shape)
         return Output.of(f"{module}.{name}", view)._replace(dtype=dtype)
 
     is_latent, is_newer = module.endswith(".mla_attn"), release >= _NEWER_SCALES_SINCE

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fastconv.io.remote.path import RemotePath
-from fastconv.io.view import Computed, Deflated, File
-from fastconv.planning.plan import Output, OutputFile, Quantization, TensorFile, fields_of
+from fastconv.io.view import File, Storage
+from fastconv.planning.plan import Output, OutputFile, Quantization, TensorFile
 from fastconv.version import __version__
 
 
@@ -27,26 +26,14 @@ def fingerprint(files: Sequence[OutputFile]) -> str:
         product = output.quantized_from and (of(output.quantized_from[0]), output.quantized_from[1])
         return output.key, output.dtype.name, output.shape, copies, product
 
-    def of(item: object) -> str:
+    def of(item: Storage | Quantization) -> str:
         if item not in digests:
-            digests[item] = digest(described(item))
+            digests[item] = digest([contents(part) if isinstance(part, Output) else part for part in item.identity()])
         return digests[item]
-
-    def described(item: object) -> object:
-        if isinstance(item, bytes):
-            return item
-        if isinstance(item, Path | RemotePath):
-            return described(File.at(item))
-        if isinstance(item, File):  # The change time reveals an edit whose modification time was set back.
-            return str(item.path.resolve()), item.size, item.modified, item.path.stat().st_ctime_ns
-        if isinstance(item, Deflated):
-            return of(item.file), item.offset
-        fields = fields_of(item) if isinstance(item, Computed | Quantization) else vars(item).values()
-        return [contents(field) if isinstance(field, Output) else field for field in fields]
 
     def whole(file: OutputFile) -> str:
         if not isinstance(file, TensorFile):
-            return of(file.content)
+            return digest(file.content) if isinstance(file.content, bytes) else of(File.at(file.content))
         records = [(at, sha256(data).digest()) for at, data in file.frame.records([0] * len(file.outputs))]
         return digest((file.size, file.frame.offsets, records, [contents(output) for output in file.outputs]))
 
