@@ -43,13 +43,21 @@ class LazyWeights(Mapping[str, torch.Tensor]):
 
 @contextmanager
 def lazy(
-    src: StrPath, *, source: str | None = None, config: ConfigLike | None = None, **keywords: Unpack[SourceKeywords]
+    src: StrPath,
+    *,
+    source: str | None = None,
+    config: ConfigLike | None = None,
+    batch: bool | None = None,
+    **keywords: Unpack[SourceKeywords],
 ) -> Iterator[LazyWeights]:
     """The tensors of `load(src)`, of which only what the block uses is read.
 
-    Copies out of them are batched, and are complete when the block ends or when torch next uses their targets.
+    Copies out of them are complete when the block ends or when torch next uses their targets.
+
+    batch: Whether copies may wait to be run together. By default they may while the process has no other thread.
     """
     reader = open_reader(src, source=source, config=config, **keywords)
+    reader.batches = batch
     with guarded(reader) as guard:
         yield LazyWeights(reader, guard.pending)
     if progress := keywords.get("progress"):

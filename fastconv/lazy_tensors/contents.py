@@ -7,7 +7,8 @@ from math import prod
 import torch
 
 from fastconv.io.dtypes import BY_TORCH
-from fastconv.lazy_tensors.reader import Reader, Recipe
+from fastconv.lazy_tensors.reader import Reader
+from fastconv.lazy_tensors.recipe import Recipe
 from fastconv.lazy_tensors.regions import Region, unwatched
 from fastconv.planning.plan import Output
 from fastconv.planning.slicing import Window, reinterpreted, selected

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastconv.lazy_tensors.operators import Need, Operator, need_of, tensors_in, written_by
 from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
-from fastconv.lazy_tensors.regions import unwatched
+from fastconv.lazy_tensors.regions import is_unwatched, unwatched
 from fastconv.lazy_tensors.tensor import COPY, DEVICE, Keywords, LazyTensor, lazy_view, operate, recipe_for_copy
+from fastconv.lazy_tensors.threads import before_any_start
 
 
 def _methods(names: str) -> set[Any]:
@@ -60,6 +61,8 @@ class Guard(TorchDispatchMode):
         if operator is DEVICE and LazyTensor in types:
             return args[0].device
         keywords, need, any_lazy = keywords or {}, need_of(operator), LazyTensor in types
+        if not any_lazy and operator.namespace != "aten":  # `types` misses lists of lists, which collectives take.
+            any_lazy = any(isinstance(tensor, LazyTensor) for tensor in tensors_in(args))
         if need is Need.PARTS and (any_lazy or operator.is_view):
             with self:
                 return operator.decompose(*args, **keywords)
@@ -146,7 +149,7 @@ def _is_plain_index(index: object) -> bool:
     return type(index) is int or index is None or index is ...
 
 
-_thread = threading.local()
+_guards: dict[threading.Thread, Guard] = {}
 
 
 @contextmanager
@@ -155,11 +158,7 @@ def guarded(reader: Reader) -> Iterator[Guard]:
     try:
         with _guard_of_thread() as guard:
             reader.before_unwatched_use = guard.pending.stop
-            try:
-                yield guard
-            except Exception:  # But Ctrl-C does not wait for gigabytes.
-                guard.pending.flush()
-                raise
+            yield guard
             guard.pending.flush()
     finally:
         reader.before_unwatched_use = lambda: None
@@ -169,12 +168,38 @@ def guarded(reader: Reader) -> Iterator[Guard]:
 @contextmanager
 def _guard_of_thread() -> Iterator[Guard]:
     """Nested blocks share one, so that their copies keep their order."""
-    if outer := getattr(_thread, "guard", None):
-        yield outer
-        return
-    _thread.guard = guard = Guard()
-    try:
-        with guard, _FunctionGuard(guard):
-            yield guard
-    finally:
-        _thread.guard = None
+    thread = threading.current_thread()
+    with ExitStack() as stack:
+        if thread not in _guards:
+            _guards[thread] = guard = Guard()
+            stack.callback(_guards.pop, thread)
+            stack.enter_context(_watching(guard))
+        pending = _guards[thread].pending
+        try:
+            yield _guards[thread]
+        except KeyboardInterrupt:  # Ctrl-C does not wait for gigabytes.
+            raise
+        except BaseException:  # Also when a generator that holds the block is closed.
+            pending.flush()
+            raise
+
+
+@contextmanager
+def _watching(guard: Guard) -> Iterator[None]:
+    thread = threading.current_thread()
+
+    def before_start() -> None:
+        # Calls are unwatched only while fastconv itself reads, and the threads that it starts then use no target.
+        if threading.current_thread() is thread and not is_unwatched():
+            guard.pending.flush()
+
+    with ExitStack() as modes, before_any_start(before_start):
+        modes.enter_context(guard)
+        modes.enter_context(_FunctionGuard(guard))
+        try:
+            yield
+        finally:
+            if threading.current_thread() is not thread:
+                # A generator was finished elsewhere. Only their own thread could remove the modes, so they idle.
+                modes.pop_all()
+                guard.pending.stop()

@@ -66,4 +66,7 @@ def written_by(operator: Operator, args: Sequence[Any], keywords: Mapping[str, A
 @cache
 def _written_arguments(operator: Operator) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments)
-    return [(at, argument.name) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    marked = [(at, argument.name) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    if not marked and operator._schema.name.endswith("_"):  # Collectives say only by their names that they write.
+        return [(0, operator._schema.arguments[0].name)]
+    return marked

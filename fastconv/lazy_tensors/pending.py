@@ -10,8 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fastconv.lazy_tensors.reader import Pair, Reader, Recipe
+from fastconv.lazy_tensors.reader import Reader
+from fastconv.lazy_tensors.recipe import Pair, Recipe
 from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
+from fastconv.lazy_tensors.threads import is_alone
 from fastconv.planning.slicing import Window, may_overlap
 
 _MOST_COPIES = 4096  # Enough for a long job, and few enough to take no memory to speak of.
@@ -66,7 +68,7 @@ class Pending:
         storage, region = tensor.untyped_storage(), Region.of(tensor)
         key, window = storage._cdata, region.in_bytes()
         with self._lock:
-            unsafe = self._stopped or key in self._exposed or _is_foreign(storage)
+            unsafe = not self._may_wait(reader) or key in self._exposed or _is_foreign(storage)
             if unsafe or self._count >= _MOST_COPIES or (key in self._targets and self._targets[key].overlaps(window)):
                 self.flush()
             if unsafe:
@@ -76,6 +78,11 @@ class Pending:
                 self._targets[key] = _Target(storage)
             self._targets[key].add(_Copy(reader, recipe, region), window)
             self._count += 1
+
+    def _may_wait(self, reader: Reader) -> bool:
+        if self._stopped:
+            return False
+        return is_alone() if reader.batches is None else reader.batches
 
     @unwatched
     def settle(self, tensor: torch.Tensor, whole_storage: bool = False) -> None:

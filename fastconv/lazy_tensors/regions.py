@@ -33,6 +33,10 @@ def unwatched(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
     return call
 
 
+def is_unwatched() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is just its storage's elements. A `DTensor` or a sparse one hides others."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastconv.lazy_tensors.contents import Contents
 from fastconv.lazy_tensors.operators import Need, Operator, need_of, written_by
-from fastconv.lazy_tensors.reader import Reader, Recipe
+from fastconv.lazy_tensors.reader import Reader
+from fastconv.lazy_tensors.recipe import Recipe
 from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
 from fastconv.planning.plan import Copy, Output
 from fastconv.planning.slicing import Window
@@ -22,6 +23,8 @@ Run = Callable[[Operator, Sequence[Any], Keywords], Any]  # Runs an operator on 
 COPY = torch.ops.aten.copy_.default
 _ENGINES = ("cpu", "cuda")
 DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
 
 
 class LazyTensor(torch.Tensor):
@@ -59,8 +62,7 @@ class LazyTensor(torch.Tensor):
     @unwatched
     def become(self, plain: torch.Tensor) -> None:
         contents = Contents(self.contents.reader, self.contents.recipe, plain.device, plain.untyped_storage())
-        storage = torch.empty(plain.untyped_storage().nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
-        meta = _unreadable(Region.of(plain).on(storage))
+        meta = _meta_tensor.__wrapped__(Region.of(plain).window, plain.dtype, plain.untyped_storage().nbytes())
         torch.Tensor.data.__set__(self, _wrapped(meta, contents))  # type: ignore[attr-defined]
         self.contents = contents
 
@@ -104,13 +106,20 @@ def lazy_tensor(reader: Reader, output: Output) -> LazyTensor:
 
 @unwatched
 def _new(contents: Contents, window: Window) -> LazyTensor:
-    return _wrapped(_meta_tensor(window, contents.recipe.dtype), contents)
+    dtype = contents.recipe.dtype
+    return _wrapped(_meta_tensor(window, dtype, window.end * dtype.itemsize), contents)
 
 
 @lru_cache(maxsize=1024)
-def _meta_tensor(window: Window, dtype: torch.dtype) -> torch.Tensor:
+def _meta_tensor(window: Window, dtype: torch.dtype, size: int) -> torch.Tensor:
+    """`size` is that of its storage, in bytes."""
     with torch.inference_mode(False):
-        return _unreadable(torch.empty_strided(window.shape, window.strides, dtype=dtype, device="meta"))
+        # Autocast looks only at operators with a tensor of its device's, and only this call can mark one as such.
+        marked = torch.Tensor._make_wrapper_subclass(
+            LazyTensor, window.shape, window.strides, dtype=dtype, device=_META, _extra_dispatch_keys=_AUTOCAST
+        )
+        marked.set_(torch.empty(size, dtype=torch.uint8, device=_META).untyped_storage(), *window)
+        return _unreadable(marked.detach())
 
 
 def _unreadable(meta: torch.Tensor) -> torch.Tensor:

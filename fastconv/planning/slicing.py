@@ -2,6 +2,7 @@
 
 A copy fills a box of its output, and a window selects another. Their axes need not agree: the window may see rows
 where the copy sees heads. So the window is cut into boxes along whose axes the copy's indices advance evenly.
+An output that is quantized has no copies: see quantized_slices.py.
 """
 
 from __future__ import annotations
@@ -61,8 +62,6 @@ def _is_nested(shape: Shape, strides: Shape) -> bool:
 
 def selected(output: Output, window: Window, places: Window) -> list[Copy] | None:
     """Copies that put the window's elements at `places`, which has the same shape. None if there are no such few."""
-    if output.quantized_from is not None:
-        return None
     if 0 in window.shape:
         return []
     copies = []
@@ -93,8 +92,6 @@ def may_overlap(nested: Window, other: Window) -> bool:
 def reinterpreted(output: Output, dtype: DType) -> Output | None:
     """The same bytes as a flat output of another dtype. None unless they are stored as they are, in whole elements."""
     old, new, copies = output.dtype.size, dtype.size, []
-    if output.quantized_from is not None:
-        return None
     for copy in output.copies:
         if copy.dtype != output.dtype or isinstance(copy.storage, Computed):
             return None

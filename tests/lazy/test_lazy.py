@@ -2,9 +2,7 @@
 
 import copy
 import io
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -12,34 +10,10 @@ import pytest
 import torch
 
 import fastconv
-from fastconv.lazy_tensors.reader import Reader
 from tests.support.checkpoints import assert_same_bits, assert_same_tensors, read_json
 from tests.support.models import save_hf, write_llama, write_sparse_llama
 
 Q, O, NORM = (f"model.{name}.weight" for name in ("layers.0.self_attn.q_proj", "layers.0.self_attn.o_proj", "norm"))  # noqa: E741
-
-
-@pytest.fixture
-def stored(tmp_path):
-    return write_llama(tmp_path / "hf", torch.float32)
-
-
-@pytest.fixture
-def block(stored, tmp_path):
-    return fastconv.lazy(tmp_path / "hf")
-
-
-@pytest.fixture
-def jobs(monkeypatch):
-    """How many elements each native job makes."""
-    sizes, fill = [], Reader.fill
-
-    def counted(self, pairs):
-        sizes.append(sum(target.numel() for _, target in pairs))
-        fill(self, pairs)
-
-    monkeypatch.setattr(Reader, "fill", counted)
-    return sizes
 
 
 LAZY_STEPS = {
@@ -61,7 +35,7 @@ def test_views_casts_and_joins_are_copied_in_one_job_that_makes_nothing_else(sou
     fastconv.convert(tmp_path / "hf", tmp_path / "meta", "meta", tp=2, sync=False)
     want = {name: step(stored[Q]) for name, step in LAZY_STEPS.items()}
     got = {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in want.items()}
-    with fastconv.lazy(tmp_path / source) as weights, mode():
+    with fastconv.lazy(tmp_path / source, batch=True) as weights, mode():
         for name, step in LAZY_STEPS.items():
             got[name].copy_(step(weights[Q]))
     assert_same_tensors(got, want)
@@ -226,31 +200,11 @@ def test_a_failure_that_the_loader_swallows_is_raised_at_the_end(block, tmp_path
 
 def test_nested_blocks_keep_the_order_of_their_copies(block, stored, tmp_path):
     other, target = write_llama(tmp_path / "other", torch.float32, seed=1), torch.zeros(48)
-    with block as outer, fastconv.lazy(tmp_path / "other") as inner:
+    with block as outer, fastconv.lazy(tmp_path / "other", batch=True) as inner:
         target[:] = inner[NORM]
         target[16:] = outer[NORM][16:]
         target[32:] = inner[NORM][32:]
     assert_same_bits(target, torch.cat([other[NORM][:16], stored[NORM][16:32], other[NORM][32:]]))
-
-
-def test_other_threads_may_load_and_find_earlier_copies_done(block, stored):
-    got = {key: torch.zeros_like(tensor) for key, tensor in stored.items()}
-    with block as weights, ThreadPoolExecutor(3) as pool:
-        got[Q].copy_(weights[O])
-        sums = list(pool.map(lambda key: got[key].copy_(weights[key]).sum(), got))
-    assert_same_tensors(got, stored)
-    assert sums == [tensor.sum() for tensor in stored.values()]
-
-
-def test_flush_shows_the_copies_to_a_thread_that_uses_no_lazy_tensor(block, stored):
-    target, seen = torch.zeros(48), []
-    with block as weights:
-        target.copy_(weights[NORM])
-        weights.flush()
-        thread = threading.Thread(target=lambda: seen.append(target.clone()))
-        thread.start()
-        thread.join()
-    assert_same_bits(seen[0], stored[NORM])
 
 
 def test_the_keywords_are_those_of_load_without_the_layout(stored, tmp_path):
@@ -282,3 +236,41 @@ def test_a_rank_reads_little_more_than_its_share_of_long_rows(tp, tmp_path):
     before = bytes_read()
     share = sum(tensor.nbytes for tensor in load())
     assert share <= bytes_read() - before <= 1.15 * share
+
+
+def test_autocast_applies_to_an_operation_whose_every_argument_is_lazy(block, stored):
+    def product(weights):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.nn.functional.linear(weights[Q][:8], weights[O].clone())
+
+    with block as weights:
+        inside = product(weights)
+    assert inside.dtype == torch.bfloat16
+    assert_same_bits(inside, product(stored))
+    assert_same_bits(product(weights), inside)
+
+
+def test_collectives_read_and_write_lazy_tensors(block, stored, tmp_path, monkeypatch):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        with block as weights:
+            sharded = distribute_tensor(weights[Q], init_device_mesh("cpu", (1,)), [Shard(0)])
+            torch.distributed.all_gather([weights[O]], weights[Q])
+            assert_same_bits(weights[O] + 0, stored[Q])
+        assert_same_bits(sharded.full_tensor(), stored[Q])
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_generator_that_holds_the_block_may_be_closed_early(block, stored):
+    def weights():
+        with block as tensors:
+            yield from (tensors[Q], tensors[O])
+
+    targets, generator = torch.zeros(2, 48, 48), weights()
+    targets[0], targets[1] = next(generator), next(generator)
+    generator.close()
+    assert_same_bits(targets, torch.stack([stored[Q], stored[O]]))

@@ -21,6 +21,7 @@ SOURCES = {
     "transposed": ({"to": "rtp-llm", "tp": 2}, {}),
     "dequantized": ({"to": "hf", "quant": "int8"}, {"dtype": "fp16"}),
     "quantized": (None, {"quant": "int8"}),
+    "in blocks": (None, {"quant": "nvfp4"}),
     "merged": (None, {"lora": "adapter"}),
 }
 
@@ -41,6 +42,8 @@ def assert_same(got, want, label):
         assert repr(got) == repr(want), label
         return
     got, want = (torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in (got, want))
+    if got.dtype == want.dtype == torch.float8_e4m3fn:  # torch has few operators for it.
+        got, want = got.float(), want.float()
     if want.is_floating_point():  # A cast keeps a NaN, but not its payload.
         got, want = (t.masked_fill(t.isnan(), torch.nan) for t in (got, want))
     assert_same_bits(got, want, label)
@@ -57,7 +60,7 @@ def test_random_programs_equal_eager_execution(name, backend, folder):
         seed = f"{name} {backend.name} {number}"
         with torch.inference_mode() if number % 3 == 2 else nullcontext():
             eager = Program(seed, {key: tensor.clone() for key, tensor in loaded.items()}, backend.tensors).run()
-            with fastconv.lazy(source, **keywords) as weights:
+            with fastconv.lazy(source, batch=True, **keywords) as weights:
                 lazy = Program(seed, weights, backend.tensors).run()
         assert eager.seen.count("refused") < 25, "a program that does nothing proves nothing"
         for part in ("seen", "targets", "sources"):  # The sources are now used after the block.
