@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
-from fastconv.families.decoder import DEFAULTS, SAMPLE, Blocks, Decoder
+from fastconv.families.decoder import Blocks, RopeSpelling, decoder
 from fastconv.families.measured import measured
 from fastconv.formats import all_formats
 from fastconv.planning.dialect import Dialect
@@ -18,9 +19,17 @@ from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
 from fastconv.planning.pattern import ZEROS, axis_names, whole_segments
 from fastconv.planning.table import Drop, Row, Table
+from fastconv.settings.rope import USUAL_BASE
 
 _Tables = Mapping[str, Iterable[Row | Drop] | Dialect]
-_SAMPLE_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+# What blocks and formats need of a config, for the sample by which to ask what formats hold a family.
+_SAMPLE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 64,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 64,
+}
 
 
 def register(
@@ -33,6 +42,7 @@ def register(
     optional: Mapping[str, str | None] | None = None,
     blocks: Blocks | None = None,
     defaults: Mapping[str, Any] | None = None,
+    rope: RopeSpelling | None = None,
 ) -> None:
     """Adds a family of models, which every command and function then converts.
 
@@ -41,6 +51,7 @@ def register(
     blocks: Given a config, returns the blocks between the embedding and the final norm; see `fastconv.blocks`.
     model_types: The `model_type` of its configs. By default, `name`.
     defaults: Values for fields that a config leaves out.
+    rope: Spells out a config's rope, as `blocks.with_two_ropes` does. By default it is left as it is.
     tables: For any format in which it differs, rows that replace the format's own for the same parts, or a `Dialect`.
 
     Any other model gives whole tables, and its sizes are measured:
@@ -60,10 +71,10 @@ def register(
         elif blocks is None or settings or sizes or optional:
             raise FastconvError("give either blocks and defaults, or whole tables with settings, sizes and optional.")
         else:
-            family = _language_model(name, types or (name,), tables, blocks, dict(defaults or {}))
+            family = _language_model(name, types, tables, blocks, dict(defaults or {}), rope)
         namesake = family_named(name)
         # A package may be registered twice: by its user, and through its entry point.
-        if namesake is not None and repr(namesake) != repr(family):
+        if namesake is not None and _outline(namesake) != _outline(family):
             raise FastconvError("another family has that name already.")
     except FastconvError as error:
         raise FastconvError(f"cannot register {name}: {error}") from None
@@ -71,8 +82,18 @@ def register(
         REGISTERED.append(family)
 
 
+def _outline(family: Family) -> str:
+    """Its functions are known by their names, since each registration makes them anew."""
+    return re.sub(r" at 0x\w+", "", repr(family))
+
+
 def _language_model(
-    name: str, types: Sequence[str], tables: _Tables, blocks: Blocks, defaults: Mapping[str, Any]
+    name: str,
+    types: Sequence[str],
+    tables: _Tables,
+    blocks: Blocks,
+    defaults: Mapping[str, Any],
+    rope: RopeSpelling | None,
 ) -> Family:
     known = {format.family_table or format.name for format in all_formats() if format.language_models}
     dialects = {}
@@ -86,8 +107,11 @@ def _language_model(
         if table.drops:
             raise FastconvError(f"the table of {format} may hold only rows, which replace the format's own.")
         dialects[format] = Dialect(table.rows)
-    describe = Decoder(name, blocks, 1e4, {**DEFAULTS, **defaults}, dialects)
-    return Family(name, types, describe, dialects, sample=SAMPLE | _SAMPLE_EXPERTS | {"model_type": types[0]})
+    sample = {field: value for field, value in _SAMPLE.items() if field not in defaults}
+    family = partial(decoder, name, None, blocks, dialects, model_types=types, sample=sample, defaults=defaults)
+    if rope is None:
+        return family(exhaustive=True)
+    return family(exhaustive=True, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
 
 
 def _measured(

@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     "_native descriptors errors limits notes text units version",
     "io",
+    "settings",
     "planning",
     "families",
     "structure",

@@ -5,13 +5,13 @@ from __future__ import annotations
 from fastconv.errors import FastconvError
 from fastconv.families.base import Family
 from fastconv.families.blocks.attention import head_sizes
-from fastconv.families.config import flag_field, number_field, size_field, with_defaults
 from fastconv.families.decoder import SAMPLE
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.table import Row, Table, linear, norm
+from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
 
 _LAYER = "transformer.h.{layer}"
 _ROWS = (

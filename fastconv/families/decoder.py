@@ -9,15 +9,20 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.families.base import Family
 from fastconv.families.blocks.block import LOADED, Block, joined
-from fastconv.families.config import flag_field, number_field, size_field, with_both_rope_spellings, with_defaults
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, Spellings
 from fastconv.planning.table import Drop, Row, Table
+from fastconv.settings import known
+from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
+from fastconv.settings.fields import Field, Statement, named
+from fastconv.settings.rope import with_both_rope_spellings
 
 # Given a copy of the config, in which it may spell out what it derives.
 Blocks = Callable[[Config], Sequence[Block]]
+# Given a config and the family's usual base, returns the config with its rope spelled out.
+RopeSpelling = Callable[[Config, float], Config]
 
 SAMPLE = {
     "hidden_size": 256,
@@ -26,7 +31,11 @@ SAMPLE = {
     "num_hidden_layers": 8,
     "vocab_size": 256,
 }
-DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_FIELDS = (
+    *named(known.WIDTH, known.VOCABULARY, known.TIED, known.CONTEXT, known.EPSILON, known.MLP_WIDTH),
+    *named(known.FIRST_TOKEN, known.END_TOKENS, known.PAD_TOKEN, quiet=True),
+    Field("attention_bias mlp_bias"),  # The tensors show whether they are heeded.
+)
 _ROPE_BUFFERS = ("inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_cos_cached", "_sin_cached")
 _DROPS = (
     *(Drop(f"*.rotary_emb.{name}", "follows from the rope settings") for name in _ROPE_BUFFERS),
@@ -40,17 +49,19 @@ _DROPS = (
 class Decoder:
     """An embedding, layers made of `blocks`, a norm and a head.
 
+    The config's `num_hidden_layers` counts the layers, unless a block gives the size of `layer`.
+
     theta, defaults: Those of the family's config class in transformers.
-    rope: Spells out a config's rope settings, given `theta`.
+    rope: Spells out a config's rope settings, given `theta`. Without `theta` they are left as they are.
     others: The renames of any other spelling that transformers reads.
     """
 
     name: str
     blocks: Blocks
-    theta: float
+    theta: float | None
     defaults: Mapping[str, Any]
     dialects: Mapping[str, Dialect]
-    rope: Callable[[Config, float], Config] = with_both_rope_spellings
+    rope: RopeSpelling = with_both_rope_spellings
     others: Sequence[Mapping[str, str]] = ()
 
     def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
@@ -63,27 +74,37 @@ class Decoder:
 
     def compose(self, config: Config) -> tuple[Config, Block]:
         """The config with its defaults spelled out, and the whole model as one block."""
-        config = self.rope(with_defaults(config, self.defaults), self.theta)
-        number_field(config, "rms_norm_eps")
-        sizes = {
-            "dim": size_field(config, "hidden_size", MAX_HIDDEN_SIZE),
-            "layer": size_field(config, "num_hidden_layers", MAX_LAYERS),
-            "vocab": size_field(config, "vocab_size"),
-        }
+        config = with_defaults(config, self.defaults)
+        if self.theta is not None:
+            config = self.rope(config, self.theta)
+        if "rms_norm_eps" in config:
+            number_field(config, "rms_norm_eps")
+        sizes = {"dim": size_field(config, "hidden_size", MAX_HIDDEN_SIZE), "vocab": size_field(config, "vocab_size")}
+        if "num_hidden_layers" in config:  # Before any block lists its layers.
+            size_field(config, "num_hidden_layers", MAX_LAYERS)
+        layers = joined(self.blocks(config))
+        fields = list(_FIELDS)
+        if "layer" not in layers.sizes:
+            sizes["layer"] = size_field(config, "num_hidden_layers", MAX_LAYERS)
+            fields += named(known.LAYERS)
         ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
-        first = Block([Row("model.embed_tokens.weight", EMBED, "vocab dim")], sizes, ties=ties)
+        first = Block([Row("model.embed_tokens.weight", EMBED, "vocab dim")], sizes, ties=ties, fields=fields)
         last = [
             Row("model.norm.weight", "final_norm.weight", "dim"),
             Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True),
         ]
-        return config, joined([first, *self.blocks(config), Block(last, dialects=self.dialects)])
+        return config, joined([first, layers, Block(last, dialects=self.dialects)])
 
 
-def assemble(name: str, config: Config, whole: Block, prefix: str = "model.", others: Sequence[Dialect] = ()) -> Model:
-    """`others` are further ways in which transformers may have stored it."""
+def assemble(
+    name: str, config: Config, whole: Block, text: Config | None = None, others: Sequence[Dialect] = ()
+) -> Model:
+    """`text` is the config of the language model inside, if it wraps one. `others` are further spellings."""
     dialects, plain = dict(whole.dialects), Table(whole.rows, _DROPS)
     saved, loaded = dialects.pop(HF, Dialect()), dialects.pop(LOADED, Dialect())
     own = replace(saved, rows=()).applied(plain)  # With experts apart, as quantizers store them.
+    embedding = next(row for row in own.rows if row.part == EMBED)
+    prefix = embedding.key.partition(".")[0] + "." if text is None else ""
     return Model(
         name,
         config,
@@ -98,25 +119,31 @@ def assemble(name: str, config: Config, whole: Block, prefix: str = "model.", ot
         features=whole.features,
         full_precision=whole.full_precision,
         optional=whole.optional,
+        statement=Statement(text or config, whole.fields, {known.LAYERS: whole.sizes["layer"], **whole.settings}),
     )
 
 
 def decoder(
     name: str,
-    architecture: str,
+    architecture: str | None,
     blocks: Blocks,
     dialects: Mapping[str, Dialect] | None = None,
     *,
-    theta: float = 1e4,
-    rope: Callable[[Config, float], Config] = with_both_rope_spellings,
     others: Sequence[Mapping[str, str]] = (),
+    model_types: Sequence[str] = (),
+    theta: float | None = None,
+    rope: RopeSpelling = with_both_rope_spellings,
     sample: Config | None = None,
     exhaustive: bool = False,
-    **defaults: Any,
+    defaults: Mapping[str, Any] | None = None,
+    **more_defaults: Any,
 ) -> Family:
-    """`name` is its `model_type`. See `Decoder` and `Family` for the rest."""
-    defaults = {"architectures": [architecture], **DEFAULTS, **defaults}
+    """`name` is its `model_type`, unless `model_types` lists others. See `Decoder` and `Family` for the rest."""
+    defaults = {"tie_word_embeddings": False, **(defaults or {}), **more_defaults}
+    if architecture:
+        defaults["architectures"] = [architecture]
+    model_types = tuple(model_types) or (name,)
     dialects = merged(dialects or {})
     describe = Decoder(name, blocks, theta, defaults, dialects, rope, others)
-    sample = SAMPLE | (sample or {}) | {"model_type": name}
-    return Family(name, (name,), describe, dialects, sample=sample, exhaustive=exhaustive)
+    sample = SAMPLE | (sample or {}) | {"model_type": model_types[0]}
+    return Family(name, model_types, describe, dialects, sample=sample, exhaustive=exhaustive)

@@ -7,9 +7,9 @@ from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, corrected_router, experts, latent_attention, mixed_mlps, norms
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
-from fastconv.families.config import count_field, flag_field, size_field
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
+from fastconv.settings.checks import count_field, flag_field, size_field
 
 
 def mixture_layers(config: Config, attention: Block) -> list[Block]:
@@ -54,6 +54,9 @@ MIXTURE_ARGS = (
 )
 _DIALECTS = {"megatron": args.dialect(*MIXTURE_ARGS, args.Translation(_latent_config), features=["sigmoid_router"])}
 _DEFAULTS: Config = {
+    "theta": 1e4,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
     "max_position_embeddings": 4096,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, Dialect, attention, mlp, sandwich_norms, towers
-from fastconv.families.blocks.attention import FULL, SLIDING, layer_types
-from fastconv.families.config import flag_field, number_field, size_field, with_defaults
+from fastconv.families.blocks.attention import layer_types
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import flag_field, size_field, with_defaults
+from fastconv.settings.rope import with_two_ropes
+from fastconv.settings.windows import FULL, SLIDING
 
 _FEATURES = ("scaled_embedding", "centered_norms", "layer_types")
 _DEFAULTS: Config = {
+    "rms_norm_eps": 1e-6,
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -38,25 +40,6 @@ def _gemma3(config: Config) -> list[Block]:
     layer_types(config, SLIDING, size_field({"sliding_window_pattern": 6, **config}, "sliding_window_pattern"))
     bias = flag_field(config, "attention_bias")
     return [sandwich_norms(), attention(config, bias, bias, qk_norm=True), mlp(config), Block(features=_FEATURES)]
-
-
-def _with_two_ropes(config: Config, theta: float) -> Config:
-    """Sliding and full layers have a rope each. Gives both transformers 4's spelling and 5's, resolved as 5 does."""
-    given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
-    by_kind = isinstance(given, dict) and all(kind in (FULL, SLIDING) for kind in given)
-    if not by_kind or not all(isinstance(rope or {}, dict) for rope in (scaling, *given.values())):
-        raise FastconvError(f"rope_parameters must give an object for {FULL} and one for {SLIDING}.")
-    full = {"rope_type": "default", "rope_theta": config.get("rope_theta", theta)} | (given.get(FULL) or {}) | scaling
-    sliding = {"rope_type": "default", "rope_theta": config.get("rope_local_base_freq", 1e4)}
-    sliding |= given.get(SLIDING) or {}
-    if not scaling and full["rope_type"] != "default":
-        scaling = {name: value for name, value in full.items() if name != "rope_theta"}
-    return config | {
-        "rope_theta": number_field(full, "rope_theta"),
-        "rope_local_base_freq": number_field(sliding, "rope_theta"),
-        "rope_scaling": scaling or None,
-        "rope_parameters": {FULL: full, SLIDING: sliding},
-    }
 
 
 def _in_llama_cpp(config: Config) -> Config:
@@ -95,6 +78,7 @@ GEMMA2 = decoder(
     _gemma2,
     {"vllm": Dialect(settings={"has_head": False, "on_every_stage": ("embed", "norm")})},
     **_DEFAULTS,
+    theta=1e4,
     vocab_size=256000,
     max_position_embeddings=8192,
     attn_logit_softcapping=50.0,
@@ -106,7 +90,7 @@ GEMMA3_TEXT = decoder(
     _gemma3,
     {"gguf": _GGUF},
     theta=1e6,
-    rope=_with_two_ropes,
+    rope=with_two_ropes,
     **_DEFAULTS,
     vocab_size=262208,
     max_position_embeddings=131072,

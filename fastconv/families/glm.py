@@ -5,12 +5,12 @@ from __future__ import annotations
 from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention
 from fastconv.families.blocks.mlp import EXPERTS, MLP
-from fastconv.families.config import flag_field
 from fastconv.families.decoder import decoder
 from fastconv.families.deepseek import MIXTURE_ARGS, mixture_layers
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import flag_field
 
 _VLLM_ROUTER = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
@@ -37,6 +37,8 @@ GLM4_MOE = decoder(
     {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": _MEGATRON},
     sample={"n_routed_experts": 8},
     max_position_embeddings=131072,
+    theta=1e4,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
     num_key_value_heads=8,
     attention_bias=False,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
-from fastconv.families.blocks.attention import ATTENTION, SLIDING, layer_types
+from fastconv.families.blocks.attention import ATTENTION, layer_types
 from fastconv.families.blocks.block import LAYER, LOADED
 from fastconv.families.blocks.mlp import EXPERTS, MLP, expert_count, transposed_rows
-from fastconv.families.config import flag_field, number_field, with_rope_default
 from fastconv.families.decoder import decoder
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row, linear
+from fastconv.settings.checks import flag_field, number_field
+from fastconv.settings.rope import with_rope_default
+from fastconv.settings.windows import SLIDING
 
 _ALTERNATING = "([expert_ffn] (gate: 1 | up: 1))"
 # vLLM does not repeat this family's KV heads, so it cannot have more ranks than those.
@@ -88,6 +90,7 @@ GPT_OSS = decoder(
     theta=150000.0,
     rope=with_rope_default(_YARN),
     max_position_embeddings=131072,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
     num_key_value_heads=8,
     head_dim=64,

@@ -12,4 +12,12 @@ def _blocks(config: Config) -> list[Block]:
     return [*llama_blocks(config), Block(features=["multipliers"])]
 
 
-GRANITE = decoder("granite", "GraniteForCausalLM", _blocks, max_position_embeddings=2048)
+GRANITE = decoder(
+    "granite",
+    "GraniteForCausalLM",
+    _blocks,
+    theta=1e4,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
+    max_position_embeddings=2048,
+)

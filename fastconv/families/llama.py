@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
-from fastconv.families.config import flag_field
 from fastconv.families.decoder import decoder
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field
 
 _WINDOW = WindowRule()  # With layer_types, transformers builds a Ministral from the config.
 
@@ -46,6 +46,9 @@ LLAMA = decoder(
         "torchtitan": Dialect(settings={"rotary": "freq pair", "llama3_rope": True}),
     },
     exhaustive=True,
+    theta=1e4,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
     max_position_embeddings=2048,
     attention_bias=False,
     mlp_bias=False,
@@ -61,6 +64,9 @@ MISTRAL = decoder(
         "gguf": GGUF_LLAMA,
     },
     exhaustive=True,
+    theta=1e4,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
     max_position_embeddings=131072,
     num_key_value_heads=8,
     sliding_window=4096,

@@ -7,10 +7,10 @@ from dataclasses import replace
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, norms, shared_expert, towers
 from fastconv.families.blocks.block import LAYER, LOADED
 from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
-from fastconv.families.config import flag_field, layers_field, size_field, with_defaults
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import HF, Config
+from fastconv.settings.checks import flag_field, layers_field, size_field, with_defaults
 
 _FEED_FORWARD = {f"{MLP}.gate.": f"{MLP}.router.", f"{MLP}.": f"{LAYER}.feed_forward."}
 
@@ -55,6 +55,7 @@ LLAMA4_TEXT = decoder(
     },
     theta=500000.0,
     max_position_embeddings=131072,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
     num_key_value_heads=8,
     head_dim=128,

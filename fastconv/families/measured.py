@@ -9,11 +9,11 @@ from typing import Any
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families.base import Family
-from fastconv.families.config import size_field
 from fastconv.planning.infer_sizes import ANY_SHAPE, Headers, Survey, fits_axes, solve, survey
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.pattern import axis_names
 from fastconv.planning.table import Row, Table
+from fastconv.settings.checks import size_field
 
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
 

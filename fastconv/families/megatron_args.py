@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from fastconv.families.config import flag_field, number_field, size_field
 from fastconv.families.windows import WINDOW_FIELDS, Window, WindowRule
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field, number_field, size_field
 
 MEGATRON = "megatron"
 

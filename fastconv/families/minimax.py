@@ -5,12 +5,12 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, norms
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.mlp import MLP, expert_count
-from fastconv.families.config import number_field
 from fastconv.families.decoder import decoder
 from fastconv.families.mixtral import SPARSE_MOE
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import number_field
 
 _Q_NORM = Row(f"{ATTENTION}.q_norm.weight", "whole_q_norm.weight", "([head] channel)")
 _K_NORM = Row(f"{ATTENTION}.k_norm.weight", "whole_k_norm.weight", "(kv_head channel)")
@@ -43,6 +43,8 @@ MINIMAX_M2 = decoder(
     _blocks,
     {HF: Dialect(renames=SPARSE_MOE), "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"})},
     theta=5e6,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
     max_position_embeddings=196608,
     num_key_value_heads=8,
     head_dim=128,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, attention, mlp, norms, towers
-from fastconv.families.config import flag_field, size_field, with_defaults, with_rope_default
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import MISTRAL
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field, size_field, with_defaults
+from fastconv.settings.rope import with_rope_default
 
 _YARN = {
     "rope_type": "yarn",
@@ -32,6 +33,8 @@ MINISTRAL3 = decoder(
     _ministral3,
     rope=with_rope_default(_YARN),
     max_position_embeddings=262144,
+    theta=1e4,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
     num_key_value_heads=8,
     head_dim=128,

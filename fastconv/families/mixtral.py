@@ -37,6 +37,7 @@ MIXTRAL = decoder(
     max_position_embeddings=131072,
     num_key_value_heads=8,
     num_experts_per_tok=2,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
     sliding_window=None,
 )

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from fastconv.errors import FastconvError
 from fastconv.families.base import Family
 from fastconv.families.blocks.block import LOADED, Block, joined
-from fastconv.families.config import flag_field
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import HF, Config, Model
+from fastconv.settings.checks import flag_field
 
 Renames = Mapping[str, str]
 
@@ -56,7 +56,7 @@ class Multimodal:
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
         whole = joined([language_model, *self.tower(config, _nested(config, "vision_config")), renaming])
         others = [replace(whole.dialects[HF], renames=renames) for renames in self.others]
-        return assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, "", others)
+        return assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, others)
 
     def _decoder(self, text: Config) -> Decoder:
         kind = text.get("model_type", self.name)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, norms
 from fastconv.families.blocks.attention import ATTENTION, stated_head_sizes
 from fastconv.families.blocks.mlp import MLP
-from fastconv.families.config import size_field, with_both_rope_spellings
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import size_field
+from fastconv.settings.rope import with_both_rope_spellings
 
 _QKV = "(q: head channel | k: kv_head channel | v: kv_head channel)"
 _ROWS = (
@@ -68,5 +69,7 @@ PHI3 = decoder(
     rope=_with_long_rope,
     exhaustive=True,
     max_position_embeddings=4096,
+    theta=1e4,
+    hidden_act="silu",
     rms_norm_eps=1e-5,
 )

@@ -5,14 +5,15 @@ from __future__ import annotations
 from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
-from fastconv.families.config import count_field, flag_field, layers_field, size_field
 from fastconv.families.decoder import decoder
 from fastconv.families.mixtral import GGUF_EXPERTS
 from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import count_field, flag_field, layers_field, size_field
 
-_DEFAULTS: Config = {"max_position_embeddings": 32768, "use_sliding_window": False}
+QWEN_DEFAULTS: Config = {"theta": 1e4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
+_DEFAULTS: Config = QWEN_DEFAULTS | {"use_sliding_window": False}
 _DENSE = {
     "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False}),
     "rtp-llm": Dialect(settings={"scales_rope": False}),

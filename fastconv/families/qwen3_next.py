@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from fastconv.errors import FastconvError
 from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, delta_net, gated_attention, mixed_mlps, mlp, norms
-from fastconv.families.blocks.attention import FULL, layer_types
+from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.prediction import prediction_module
-from fastconv.families.config import flag_field, size_field
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE
-from fastconv.families.qwen import GATED_MIXTURE_ARGS, gated_mixture, sparse_layers
+from fastconv.families.qwen import GATED_MIXTURE_ARGS, QWEN_DEFAULTS, gated_mixture, sparse_layers
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field, size_field
+from fastconv.settings.windows import FULL
 
 _LINEAR = "linear_attention"
 
@@ -71,7 +72,7 @@ _MEGATRON = args.dialect(
     args.fixed({"layernorm_zero_centered_gamma": True, "apply_layernorm_1p": True}),
     features=["centered_norms", "partial_rotary"],
 )
-_DEFAULTS: Config = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25, **_DELTA_NET}
+_DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_DELTA_NET}
 _EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
 QWEN3_NEXT = decoder(

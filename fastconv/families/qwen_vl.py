@@ -7,13 +7,13 @@ from dataclasses import replace
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, towers
 from fastconv.families.blocks.mlp import transposed_rows
-from fastconv.families.config import layers_field, size_field, with_defaults
 from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import layers_field, size_field, with_defaults
 
 _BLOCK = "visual.blocks.{vision_layer}"
 _PATCH = "vision_in vision_patch_t vision_patch_h vision_patch_w"

@@ -17,6 +17,8 @@ SMOLLM3 = decoder(
     "SmolLM3ForCausalLM",
     _blocks,
     theta=2e6,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
     max_position_embeddings=32768,
     num_key_value_heads=4,
     tie_word_embeddings=True,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks.attention import FULL, SLIDING
-from fastconv.families.config import size_field
 from fastconv.planning.model import Config
+from fastconv.settings.checks import size_field
+from fastconv.settings.windows import FULL, SLIDING
 
 WINDOW_FIELDS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 

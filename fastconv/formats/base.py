@@ -159,6 +159,16 @@ class Target:
             )
 
 
+def check_derived_head_size(model: Model, format_name: str) -> None:
+    """For formats that have no setting for the head size."""
+    dim, heads, head_dim = model.size("dim"), model.size("head"), model.size("channel")
+    if heads * head_dim != dim or head_dim % 2:
+        raise FastconvError(
+            f"{format_name} cannot hold head_dim={head_dim}: it derives an even head size from hidden_size={dim} "
+            f"and {heads} heads. Choose another format."
+        )
+
+
 class Format(ABC):
     name: str
     summary: str

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import rope_scaling
-from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32
@@ -20,6 +18,8 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
+from fastconv.settings.rope import rope_scaling
+from fastconv.settings.unknown import unusual_settings
 
 _INDEX = "model.safetensors.index.json"
 _PART_SIZE = 6 << 30

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families import describe
-from fastconv.families.config import LLAMA3_ROPE, describe_scaling, rope_scaling
-from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
@@ -22,6 +20,8 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
+from fastconv.settings.rope import LLAMA3_ROPE, describe_scaling, rope_scaling
+from fastconv.settings.unknown import unusual_settings
 
 _WEIGHTS = "model-00001-of-00001.bin"
 _SUFFIXES = (".bin", ".pt", ".pth", ".safetensors")

@@ -12,8 +12,8 @@ from typing import Any
 import regex
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families.config import flag_field, size_field
 from fastconv.limits import MAX_PATTERN_REPEATS, MAX_PATTERN_SECONDS
+from fastconv.settings.checks import flag_field, size_field
 
 _READ = {
     "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "modules_to_save",

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.families.settings import HARMLESS
 from fastconv.formats.base import Checkpoint, Format, Target
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
@@ -16,6 +15,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.notes import Notes
 from fastconv.planning.model import Config
+from fastconv.settings.unknown import HARMLESS
 
 _BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "_diffusers_version")
 _ADVICE = f"To use other settings, pass --config or delete {RECORD}."

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from fastconv.errors import FastconvError
 from fastconv.planning.table import Row, Table
+from fastconv.settings.fields import Fields
+
+Traits = TypeVar("Traits", bound=NamedTuple)
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,10 @@ class Dialect:
 
     rows: They replace the format's own rows for the same parts.
     renames: Then, in order, a key that begins with one of these gets the other beginning.
-    settings: The fields of the format's own `Settings`.
+    settings: What the format's consumer does for it: values for the format's `traits`.
     features: Those of the model that the format can express for this family, though not for every other.
     refusal: Why the format's consumer would compute another model from these weights, if it would.
+    fields: They are added to the format's table of settings, and replace those that hold the same.
     """
 
     rows: Sequence[Row] = ()
@@ -25,6 +30,7 @@ class Dialect:
     settings: Mapping[str, Any] = field(default_factory=dict)
     features: Collection[str] = ()
     refusal: str = ""
+    fields: Fields = ()
 
     def __or__(self, later: Dialect) -> Dialect:
         """Both together. Where they differ, the later one wins."""
@@ -34,7 +40,18 @@ class Dialect:
             {**self.settings, **later.settings},
             (*self.features, *later.features),
             self.refusal or later.refusal,
+            (*self.fields, *later.fields),
         )
+
+    def traits(self, kind: type[Traits]) -> Traits:
+        """Its `settings`, as the type that the format declares for them."""
+        for name, value in self.settings.items():
+            if name not in kind._fields:
+                raise FastconvError(f"a Dialect has the setting {name}, but its format has {list(kind._fields)}.")
+            default = kind._field_defaults.get(name)
+            if isinstance(default, bool | str) and not isinstance(value, type(default)):
+                raise FastconvError(f"a Dialect's setting {name} is {value!r}, but must be a {type(default).__name__}.")
+        return kind._make(self.settings.get(name, kind._field_defaults.get(name)) for name in kind._fields)
 
     def applied(self, table: Table) -> Table:
         return replace(table, rows=[self._renamed(row) for row in overlaid(table.rows, self.rows)])

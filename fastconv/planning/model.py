@@ -13,6 +13,9 @@ from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
 from fastconv.planning.pattern import Segment, extents, whole_segments
 from fastconv.planning.table import Row, Table
+from fastconv.settings import known
+from fastconv.settings.fields import Statement
+from fastconv.settings.values import Settings
 
 Config = dict[str, Any]
 
@@ -62,7 +65,8 @@ class Model:
     why_untabled: Why its family's table does not fit it, if it has a family and is untabled all the same.
     spellings: None if `table` is the only one.
     dialects: How it differs from a Llama in each format.
-    features: What it computes that a Llama does not, and that its parts do not show. A format must express them all.
+    features: What else it computes that neither its parts nor its settings show. A format must express them all.
+    statement: Where the `settings` of its language model come from.
     full_precision: Parts that a cast spares if they are stored in fp32.
     optional: Groups of parts that a checkpoint may lack: what their names begin with, and what they are.
     """
@@ -83,6 +87,12 @@ class Model:
     features: Collection[str] = ()
     full_precision: Collection[str] = ()
     optional: Mapping[str, str] = field(default_factory=dict)
+    statement: Statement = field(default=Statement({}, (), {}))
+
+    @cached_property
+    def settings(self) -> Settings:
+        """They are read only when asked for, so a format that keeps the config takes one whose settings are odd."""
+        return self.statement.settings() | {known.TIED: self.tied}
 
     @property
     def text_config(self) -> Config:

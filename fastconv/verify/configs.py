@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from fastconv.families import describe
 from fastconv.families.blocks.prediction import COUNT_FIELDS
-from fastconv.families.config import spelled_scaling
-from fastconv.families.settings import unusual_settings
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Config, Model
+from fastconv.settings.rope import spelled_scaling
+from fastconv.settings.unknown import unusual_settings
 
 # These say nothing about what a model computes, or the tensors say it better.
 _BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}

@@ -8,8 +8,14 @@ from fastconv.families.blocks.latent import latent_attention
 from fastconv.families.blocks.mlp import corrected_router, experts, mixed_mlps, mlp, shared_expert
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.transforms import Transform
+from fastconv.settings import known as settings
+from fastconv.settings.fields import Field, field, fixed
+from fastconv.settings.rope import with_two_ropes
+from fastconv.settings.values import Setting, by_layer
+from fastconv.settings.windows import window
 
 __all__ = [
-    "Block", "Dialect", "Transform", "attention", "corrected_router", "delta_net", "experts", "gated_attention",
-    "latent_attention", "mixed_mlps", "mlp", "norms", "sandwich_norms", "shared_expert", "towers",
+    "Block", "Dialect", "Field", "Setting", "Transform", "attention", "by_layer", "corrected_router", "delta_net",
+    "experts", "field", "fixed", "gated_attention", "latent_attention", "mixed_mlps", "mlp", "norms", "sandwich_norms",
+    "settings", "shared_expert", "towers", "window", "with_two_ropes",
 ]  # fmt: skip

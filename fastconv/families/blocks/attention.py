@@ -6,15 +6,21 @@ of all rotary pairs ahead of the second ones.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block, projection
-from fastconv.families.config import size_field
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
+from fastconv.settings.checks import size_field
+from fastconv.settings.fields import Field, named
+from fastconv.settings.rope import ROPE
+from fastconv.settings.values import Values
+from fastconv.settings.windows import FULL
 
 ATTENTION = f"{LAYER}.self_attn"
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def head_sizes(heads: int, kv_heads: int, head_dim: int) -> dict[str, int | str]:
@@ -35,7 +41,9 @@ def stated_head_sizes(config: Config) -> dict[str, int | str]:
     return head_sizes(heads, size_field(config, "num_key_value_heads"), size_field(config, "head_dim"))
 
 
-def attention(config: Config, qkv_bias: bool = False, out_bias: bool = False, qk_norm: bool = False) -> Block:
+def attention(
+    config: Config, qkv_bias: bool = False, out_bias: bool = False, qk_norm: bool = False, rope: bool = True
+) -> Block:
     """`qk_norm`: each head of q and of k passes through a norm."""
     rows = [
         *projection(f"{ATTENTION}.q_proj", "q", "(head channel)", "dim", qkv_bias),
@@ -45,7 +53,9 @@ def attention(config: Config, qkv_bias: bool = False, out_bias: bool = False, qk
     ]
     if qk_norm:
         rows += [Row(f"{ATTENTION}.{name}.weight", f"{name}.weight", "channel") for name in ("q_norm", "k_norm")]
-    return Block(rows, stated_head_sizes(config))
+    fields = [*named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE), *named(known.CAUSAL, quiet=True)]
+    settings: Values = {known.QKV_BIAS: qkv_bias, known.OUT_BIAS: out_bias, known.QK_NORM: qk_norm}
+    return Block(rows, stated_head_sizes(config), fields=[*fields, ROPE] if rope else fields, settings=settings)
 
 
 def norms() -> Block:
@@ -65,7 +75,11 @@ def gated_attention(config: Config) -> Block:
     fused = f"([head] {gated} | k: [kv_head kv_copy] channel | v: [kv_head kv_copy] channel) dim"
     plain = attention(config, qk_norm=True)
     rows = [query, *(row for row in plain.rows if row.part != "q.weight")]
-    return Block(rows, plain.sizes, {"vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)])})
+    dialects = {
+        "vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)]),
+        "megatron": Dialect(fields=[Field("attention_output_gate", write=lambda _: {"attention_output_gate": True})]),
+    }
+    return replace(plain, rows=rows, dialects=dialects)
 
 
 def sandwich_norms() -> Block:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.table import Row, linear
+from fastconv.settings.fields import Field, Fields
+from fastconv.settings.values import ByLayer, Setting, Values
 
 LAYER = "model.layers.{layer}"
 
@@ -16,7 +19,11 @@ LOADED = "transformers"
 
 @dataclass(frozen=True)
 class Block:
-    """Its `rows` are those of Hugging Face's files. For the other fields, see `Model`."""
+    """Its `rows` are those of Hugging Face's files. For what is not named here, see `Model`.
+
+    fields: How a config states the block's settings. Those of a later block replace any that hold the same.
+    settings: Those that it has whatever the config says.
+    """
 
     rows: Sequence[Row] = ()
     sizes: Mapping[str, int | str] = field(default_factory=dict)
@@ -25,13 +32,19 @@ class Block:
     full_precision: Collection[str] = ()
     ties: Mapping[str, str] = field(default_factory=dict)
     optional: Mapping[str, str] = field(default_factory=dict)
+    fields: Fields = ()
+    settings: Values = field(default_factory=dict)
 
     def on(self, layers: Iterable[int]) -> Block:
         """The same block, in these layers only."""
         chosen = frozenset(layers)
         if not chosen:
-            return Block()
-        return replace(self, rows=[replace(row, layers=chosen) for row in self.rows])
+            return Block(fields=[Field(one.names) for one in self.fields])
+        settings = {
+            setting: ByLayer.fromkeys(chosen, value) if setting.per_layer else value
+            for setting, value in self.settings.items()
+        }
+        return replace(self, rows=[replace(row, layers=chosen) for row in self.rows], settings=settings)
 
 
 def joined(blocks: Sequence[Block]) -> Block:
@@ -43,7 +56,19 @@ def joined(blocks: Sequence[Block]) -> Block:
         [part for block in blocks for part in block.full_precision],
         {copy: part for block in blocks for copy, part in block.ties.items()},
         {start: what for block in blocks for start, what in block.optional.items()},
+        [one for block in blocks for one in block.fields],
+        _joined_settings(blocks),
     )
+
+
+def _joined_settings(blocks: Sequence[Block]) -> Values:
+    found: dict[Setting[Any], Any] = {}
+    for block in blocks:
+        for setting, value in block.settings.items():
+            earlier = found.get(setting)
+            in_other_layers = isinstance(earlier, ByLayer) and isinstance(value, ByLayer)
+            found[setting] = ByLayer(earlier | value) if in_other_layers else value
+    return found
 
 
 def projection(key: str, part: str, rows: str, columns: str, bias: bool = False) -> list[Row]:

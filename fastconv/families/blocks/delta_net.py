@@ -9,11 +9,15 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block
-from fastconv.families.config import size_field
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, flag_field, size_field
+from fastconv.settings.fields import Field, named
+from fastconv.settings.values import Setting, Settings, Values, by_layer
+from fastconv.settings.windows import as_period
 
 _NET = f"{LAYER}.linear_attn"
 _KEYS, _HEADS = "[delta_head] key_channel", "[delta_head] delta_group"
@@ -45,6 +49,24 @@ _APART = (
     Row(f"{_NET}.in_proj_a.weight",   "delta_a.weight", f"({_HEADS}) dim"),
 )  # fmt: skip
 
+DELTA_NET = Setting("layers with a delta net", flag_field, False, per_layer=True)
+KEY_HEADS, VALUE_HEADS = known.size("linear_num_key_heads"), known.size("linear_num_value_heads")
+KEY_SIZE, VALUE_SIZE = known.size("linear_key_head_dim"), known.size("linear_value_head_dim")
+KERNEL_SIZE = known.size("linear_conv_kernel_dim")
+_SIZES = named(KEY_HEADS, VALUE_HEADS, KEY_SIZE, VALUE_SIZE, KERNEL_SIZE)
+
+
+def _read_args(args: Entries, settings: Settings) -> Values:
+    return {DELTA_NET: by_layer(map(bool, args["linear_attention_freq"] or ()))}
+
+
+def _write_args(settings: Settings) -> Entries:
+    layers = as_period(settings.each(DELTA_NET))
+    return {"experimental_attention_variant": "gated_delta_net", "linear_attention_freq": layers}
+
+
+_MEGATRON_FIELDS = (*_SIZES, Field("experimental_attention_variant linear_attention_freq", _read_args, _write_args))
+
 
 def delta_net(config: Config, by_head: bool) -> Block:
     """`by_head`: the input projections are fused, with each key head's rows together."""
@@ -60,4 +82,5 @@ def delta_net(config: Config, by_head: bool) -> Block:
     }
     vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), *_COMMON, replace(_DECAY, dtype=FP32)])
     rows = [*(_BY_HEAD if by_head else _APART), *_COMMON, _DECAY]
-    return Block(rows, sizes, {"vllm": vllm}, full_precision=[_DECAY.part])
+    dialects = {"vllm": vllm, "megatron": Dialect(fields=_MEGATRON_FIELDS)}
+    return Block(rows, sizes, dialects, full_precision=[_DECAY.part], fields=_SIZES, settings={DELTA_NET: True})

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 from fastconv.families.blocks.attention import ATTENTION, head_sizes
 from fastconv.families.blocks.block import Block
-from fastconv.families.config import size_field
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, flag_field, number_field, size_field
+from fastconv.settings.fields import Field, field, fixed, named
+from fastconv.settings.rope import ROPE
+from fastconv.settings.values import Setting, Settings, Values
 
 _INNER = f"{ATTENTION}.mla_attn"
 
@@ -39,6 +43,38 @@ _VLLM_LATENT_Q = (
 _HALVES = "vLLM ignores rope_interleave=false, and would pair the rotary channels wrongly."
 _TITAN_HALVES = "torchtitan trains with interleaved rotary channels. Set rope_interleave to true in the config."
 
+Q_RANK, KV_RANK, VALUE_SIZE = known.size("q_lora_rank", None), known.size("kv_lora_rank"), known.size("v_head_dim")
+PLAIN_SIZE, ROTARY_SIZE = known.size("qk_nope_head_dim"), known.size("qk_rope_head_dim")
+INTERLEAVED = Setting("rope_interleave", flag_field, True)
+INNER_EPSILON = Setting("the epsilon of the norms inside latent attention", number_field)
+
+
+def _derived_sizes(settings: Settings) -> Entries:
+    rotary = settings[ROTARY_SIZE]
+    sizes = {"qk_head_dim": settings[PLAIN_SIZE] + rotary, "head_dim": rotary}
+    return sizes | {"num_key_value_heads": settings[known.HEADS]}
+
+
+def _inner_epsilon(args: Entries, settings: Settings) -> Values:
+    name = "attention_latent_norm_epsilon"
+    return {INNER_EPSILON: number_field(args, name) if args.get(name) else settings[known.EPSILON]}
+
+
+_FIELDS = (
+    *named(known.HEADS, Q_RANK, KV_RANK, VALUE_SIZE, PLAIN_SIZE, ROTARY_SIZE, INTERLEAVED),
+    *named(known.CAUSAL, quiet=True),
+    Field("qk_head_dim head_dim num_key_value_heads", write=_derived_sizes),
+    fixed(INNER_EPSILON, 1e-6),
+    ROPE,
+)
+_MEGATRON_FIELDS = (
+    *named(Q_RANK, KV_RANK, VALUE_SIZE),
+    field("qk_head_dim", PLAIN_SIZE),
+    field("qk_pos_emb_head_dim", ROTARY_SIZE),
+    field("multi_latent_attention qk_layernorm", known.LATENT),
+    Field("attention_latent_norm_epsilon", _inner_epsilon),
+)
+
 
 def latent_attention(config: Config) -> Block:
     """Without a `q_lora_rank`, q has no bottleneck."""
@@ -56,7 +92,14 @@ def latent_attention(config: Config) -> Block:
     titan = Dialect(
         settings={"rotary": "channel"}, refusal="" if config.get("rope_interleave", True) else _TITAN_HALVES
     )
-    if config.get("q_lora_rank") is None:
-        return Block([_DIRECT_Q, *_KV, _OUT], sizes, {"torchtitan": titan, "vllm": vllm | Dialect([_VLLM_DIRECT_Q])})
-    sizes["q_rank"] = size_field(config, "q_lora_rank")
-    return Block([*_LATENT_Q, *_KV, _OUT], sizes, {"torchtitan": titan, "vllm": vllm | Dialect(_VLLM_LATENT_Q)})
+    is_direct = config.get("q_lora_rank") is None
+    if not is_direct:
+        sizes["q_rank"] = size_field(config, "q_lora_rank")
+    vllm |= Dialect([_VLLM_DIRECT_Q] if is_direct else _VLLM_LATENT_Q)
+    return Block(
+        [*([_DIRECT_Q] if is_direct else _LATENT_Q), *_KV, _OUT],
+        sizes,
+        {"torchtitan": titan, "vllm": vllm, "megatron": Dialect(fields=_MEGATRON_FIELDS)},
+        fields=_FIELDS,
+        settings={known.LATENT: True, known.KV_HEADS: heads, known.HEAD_SIZE: value},
+    )

@@ -9,12 +9,15 @@ from collections.abc import Iterable, Sequence
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, LOADED, Block, joined, projection
-from fastconv.families.config import size_field
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, any_field, size_field
+from fastconv.settings.fields import Field, field, named
+from fastconv.settings.values import Setting, Settings, Values
 
 MLP = f"{LAYER}.mlp"
 EXPERTS = f"{MLP}.experts"
@@ -22,6 +25,7 @@ VLLM_SHARED = f"{EXPERTS}._shared_experts._layer"
 
 # transformers takes any of these for the number of experts, and saves one or another.
 _COUNT_NAMES = ("num_local_experts", "num_experts", "n_routed_experts")
+_CHOICE = Setting("topk_method", any_field, "noaux_tc")
 _STACKED = (
     Row(f"{EXPERTS}.gate_up_proj", "expert_*.weight", "expert (gate: expert_ffn | up: expert_ffn) dim"),
     Row(f"{EXPERTS}.down_proj", "expert_down.weight", "expert dim expert_ffn"),
@@ -35,7 +39,8 @@ def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) ->
         *projection(f"{MLP}.up_proj", "up", "ffn", "dim", bias),
         *projection(f"{MLP}.down_proj", "down", "dim", "ffn", bias),
     ]
-    return Block(rows, {"ffn": size_field(config, width)})
+    fields = [field(width, known.MLP_WIDTH), *named(known.ACTIVATION)]
+    return Block(rows, {"ffn": size_field(config, width)}, fields=fields, settings={known.MLP_BIAS: bias})
 
 
 def expert_count(config: Config, default: int | None = None) -> int:
@@ -64,7 +69,12 @@ def experts(
         Row(down, "expert_down.weight", "dim expert_ffn"),
     ]
     sizes = {"expert_ffn": size_field(config, width), "expert": count, "route": count}
-    return Block(rows, sizes, {LOADED: Dialect(_STACKED)})
+    fields = [
+        field(" ".join(name for name in _COUNT_NAMES if name in config), known.EXPERTS),
+        field(width, known.EXPERT_WIDTH),
+        *named(known.EXPERTS_PER_TOKEN, known.NORMALIZED, known.ACTIVATION),
+    ]
+    return Block(rows, sizes, {LOADED: Dialect(_STACKED)}, fields=fields, settings={known.SPARSE: True})
 
 
 def transposed_rows(gate_up: str = "(gate: expert_ffn | up: expert_ffn)") -> list[Row]:
@@ -75,6 +85,13 @@ def transposed_rows(gate_up: str = "(gate: expert_ffn | up: expert_ffn)") -> lis
     ]
 
 
+def _read_groups(config: Entries, settings: Settings) -> Values:
+    """Groups matter only if some are left out. transformers ranks each by its two best scores."""
+    if settings[known.CHOSEN_GROUPS] >= settings[known.GROUPS]:
+        return {known.GROUPS: 1, known.CHOSEN_GROUPS: 1}
+    return {known.GROUP_SCORES: 2}
+
+
 def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     """Scores are sigmoids, and a bias steers which experts are chosen. Rounding that bias changes the choice."""
     in_vllm = Row(f"{EXPERTS}.gate.e_score_correction_bias", "router_correction", "route", dtype=FP32)
@@ -83,6 +100,12 @@ def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
         dialects={"vllm": Dialect([in_vllm])},
         features=["sigmoid_router"],
         full_precision=["router_correction", "router.weight"],
+        fields=[
+            field("scoring_func", known.SCORING, "sigmoid"),
+            *named(known.ROUTER_SCALE, known.GROUPS, known.CHOSEN_GROUPS, _CHOICE),
+            Field(read=_read_groups),
+        ],
+        settings={known.CORRECTED: True},
     )
 
 
@@ -97,7 +120,8 @@ def shared_expert(width: int, name: str = "shared_experts", gated: bool = False)
     if gated:
         rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim"))
         in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
-    return Block(rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm)})
+    settings: Values = {known.SHARED_WIDTH: width, known.SHARED_GATE: gated}
+    return Block(rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm)}, settings=settings)
 
 
 def vllm_shared_rows(module: str) -> list[Row]:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.families.blocks.block import LAYER, LOADED, Block, joined
-from fastconv.families.config import flag_field, size_field
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import flag_field, size_field
 
 COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MOST = 16

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import Block, projection
-from fastconv.families.config import size_field
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings.checks import size_field
 
 HEADS = "[vision_head] vision_channel"
 QKV = f"(q: {HEADS} | k: {HEADS} | v: {HEADS})"

@@ -9,7 +9,6 @@ from typing import Any
 from fastconv.errors import FastconvError, listed
 from fastconv.families import each_family
 from fastconv.families.base import Family
-from fastconv.families.config import LLAMA3_ROPE, number_field, size_field
 from fastconv.formats.gguf import rope
 from fastconv.formats.gguf.architecture import EMBEDDING, NAME, OUTPUT, Architecture
 from fastconv.formats.gguf.rope import GLOBAL, LOCAL, ORIGINAL, Vectors, as_fp32
@@ -17,6 +16,8 @@ from fastconv.formats.gguf.settings import COUNTS, REALS
 from fastconv.io.gguf import Entry, Value
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.model import Config
+from fastconv.settings.checks import number_field, size_field
+from fastconv.settings.rope import LLAMA3_ROPE
 
 ARCHITECTURE = "general.architecture"
 _DEFAULT_THETA = 10000.0  # llama.cpp's, whatever the family.

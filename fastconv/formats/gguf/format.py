@@ -9,9 +9,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError, TargetMismatch
 from fastconv.families import describe
-from fastconv.families.config import check_derived_head_size, check_head_count
-from fastconv.families.settings import switched_on
-from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, positive
+from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size, positive
 from fastconv.formats.gguf import rope
 from fastconv.formats.gguf.architecture import NAME, Architecture, table_for
 from fastconv.formats.gguf.config import ARCHITECTURE, config_from, own_settings
@@ -29,6 +27,8 @@ from fastconv.planning.model import Config, Model
 from fastconv.planning.plan import OutputFile, TensorFile
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import dequantized, packing_of
+from fastconv.settings.checks import check_head_count
+from fastconv.settings.unknown import switched_on
 
 _FILE = f"model{SUFFIX}"
 _QUANTIZATION_VERSION = 2

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import LLAMA3_ROPE, number_field, size_field
 from fastconv.io.gguf import Value
 from fastconv.planning.model import Config
+from fastconv.settings.checks import number_field, size_field
+from fastconv.settings.rope import LLAMA3_ROPE
 
 FREQUENCIES, LONG, SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
 VECTORS = (FREQUENCIES, LONG, SHORT)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import number_field, size_field
-from fastconv.families.settings import unusual_settings
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.rope import Rope
 from fastconv.io.gguf import Value
 from fastconv.planning.model import Config
+from fastconv.settings.checks import number_field, size_field
+from fastconv.settings.unknown import unusual_settings
 
 CONTEXT, WINDOW = "context_length", "attention.sliding_window"
 

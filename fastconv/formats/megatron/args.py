@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fastconv.families.config import describe_scaling, size_field, spelled_scaling
 from fastconv.families.megatron_args import MEGATRON, SOFTMAX_ROUTER, Args, Translation, experts, period
-from fastconv.families.settings import unusual_settings
 from fastconv.formats.base import Target
 from fastconv.formats.megatron.rank_files import CHECKPOINT_VERSION
 from fastconv.formats.megatron.rope import rope_args, scaling_from
@@ -18,6 +16,9 @@ from fastconv.io.pickle_reader import Global, Instance
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Config, Model
+from fastconv.settings.checks import size_field
+from fastconv.settings.rope import describe_scaling, spelled_scaling
+from fastconv.settings.unknown import unusual_settings
 
 BUILT_IN_ROPE_FACTOR = 8.0  # pretrain_gpt.py does not pass rope_scaling_factor on to the model.
 _LATENT_EPSILON = 1e-6  # transformers fixes it for the norms inside latent attention.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families.settings import Names
 from fastconv.io.location import Location
+from fastconv.settings.unknown import Names
 
 RUN_CONFIG = "run_config.yaml"
 

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError, listed
 from fastconv.families import each_family
 from fastconv.families.base import Family
-from fastconv.families.config import check_head_count, number_field, size_field
 from fastconv.families.megatron_args import MEGATRON, Args
-from fastconv.families.settings import Names
 from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG, folder_config
 from fastconv.formats.megatron.args import (
@@ -26,6 +24,8 @@ from fastconv.formats.megatron.stated import given_names, plain_args, stated, un
 from fastconv.io.location import Location, is_listed
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import Config, Model
+from fastconv.settings.checks import check_head_count, number_field, size_field
+from fastconv.settings.unknown import Names
 
 _CONFIG_FIELDS = {
     "num_layers": "num_hidden_layers",

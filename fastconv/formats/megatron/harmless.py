@@ -4,7 +4,7 @@ Any other that is switched on is either understood (see `stated`) or reported, s
 in silence. Wildcards are kept to topics that have no bearing on a model's definition.
 """
 
-from fastconv.families.settings import Names
+from fastconv.settings.unknown import Names
 
 _DATA = """
     *data_path *data_args_path data_cache_path data_sharding dataloader_* num_workers num_dataset_builder_threads

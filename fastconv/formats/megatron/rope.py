@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from fastconv.families.config import LLAMA3_ROPE, number_field, spelled_scaling
 from fastconv.families.megatron_args import Args
 from fastconv.planning.model import Config
+from fastconv.settings.checks import number_field
+from fastconv.settings.rope import LLAMA3_ROPE, spelled_scaling
 
 _LINEAR = "rotary_seq_len_interpolation_factor"
 

@@ -7,12 +7,12 @@ from math import isclose
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import number_field, size_field
 from fastconv.families.megatron_args import Args
-from fastconv.families.settings import Names, switched_on
 from fastconv.formats.megatron.harmless import HARMLESS
 from fastconv.io.pickle_reader import kind_of
 from fastconv.limits import MAX_LAYERS
+from fastconv.settings.checks import number_field, size_field
+from fastconv.settings.unknown import Names, switched_on
 
 # Each table gives the value of an argument that is not set. For the first four, that is a Llama's.
 _ALWAYS = {

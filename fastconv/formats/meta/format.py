@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import check_derived_head_size, check_head_count
-from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target
+from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size
 from fastconv.formats.folders import torch_file
 from fastconv.formats.meta.params import (
     PARAMS,
@@ -28,6 +27,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Drop, Row, Table
+from fastconv.settings.checks import check_head_count
 
 _EMBEDDING, _OUTPUT, _GATE = "tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"
 _QUERY = "layers.0.attention.wq.weight"

@@ -5,20 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import (
-    LLAMA3_ROPE,
-    describe_scaling,
-    flag_field,
-    number_field,
-    rope_scaling,
-    size_field,
-)
-from fastconv.families.settings import Names, switched_on, unusual_settings
 from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field, number_field, size_field
+from fastconv.settings.rope import LLAMA3_ROPE, describe_scaling, rope_scaling
+from fastconv.settings.unknown import Names, switched_on, unusual_settings
 
 PARAMS = "params.json"
 

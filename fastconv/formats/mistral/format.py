@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import check_head_count
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, folder_config, read_indexed, read_stored, safetensors_files
 from fastconv.formats.hf import WEIGHT_FILES
@@ -21,6 +20,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HEAD, Config, Model
 from fastconv.planning.plan import Document, OutputFile
 from fastconv.planning.table import Row, Table
+from fastconv.settings.checks import check_head_count
 
 _STEM = "consolidated"
 _WEIGHT_FILES = (f"{_STEM}.safetensors", f"{_STEM}.safetensors.index.json")

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import describe_scaling, flag_field, number_field, size_field, spelled_scaling
-from fastconv.families.settings import switched_on, unusual_settings
 from fastconv.families.windows import WINDOW_FIELDS, Window, WindowRule
 from fastconv.formats.base import Options
 from fastconv.formats.meta.params import PARAMS
 from fastconv.limits import MAX_LAYERS
 from fastconv.notes import Notes
 from fastconv.planning.model import Config, Model
+from fastconv.settings.checks import flag_field, number_field, size_field
+from fastconv.settings.rope import describe_scaling, spelled_scaling
+from fastconv.settings.unknown import switched_on, unusual_settings
 
 
 class Settings(NamedTuple):

@@ -6,13 +6,14 @@ import re
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families.config import describe_scaling, flag_field, rope_scaling
-from fastconv.families.settings import Names, switched_on, unusual_settings
 from fastconv.formats.base import Options, Target
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.notes import Notes
 from fastconv.planning.model import Config
+from fastconv.settings.checks import flag_field
+from fastconv.settings.rope import describe_scaling, rope_scaling
+from fastconv.settings.unknown import Names, switched_on, unusual_settings
 
 MODEL_CONFIG = "model_config.json"
 

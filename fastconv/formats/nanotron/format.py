@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.families.config import check_derived_head_size, check_head_count
-from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
+from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size, flag
 from fastconv.formats.folders import safetensors_file
 from fastconv.formats.megatron.rank_files import note_training_state
 from fastconv.formats.nanotron.config import (
@@ -40,6 +39,7 @@ from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Document, OutputFile
 from fastconv.planning.table import Row, Table
+from fastconv.settings.checks import check_head_count
 
 _LATEST = "latest.txt"
 _EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"

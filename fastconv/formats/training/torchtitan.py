@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.families import describe
-from fastconv.families.config import LLAMA3_ROPE, rope_scaling
 from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
 from fastconv.formats.chunks import as_output
 from fastconv.formats.spellings import stored_spelling
@@ -22,6 +21,7 @@ from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import filled
 from fastconv.planning.table import Drop, Row, Table
+from fastconv.settings.rope import LLAMA3_ROPE, rope_scaling
 
 _ATTENTION, _MLP, _MOE = (f"layers.{{layer}}.{name}" for name in ("attention", "feed_forward", "moe"))
 _OWN_KEY = re.compile(rb"(?<![\w.])tok_embeddings\.weight")

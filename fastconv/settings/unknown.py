@@ -10,9 +10,8 @@ from collections.abc import Collection, Container, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from fastconv.families.blocks.attention import FULL, SLIDING
-from fastconv.families.windows import WINDOW_FIELDS
-from fastconv.planning.model import Config
+from fastconv.settings.checks import Config
+from fastconv.settings.windows import FULL, SLIDING, WINDOW_NAMES
 
 
 class Names:
@@ -58,7 +57,7 @@ _ROPE_BASICS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 def switched_on(settings: Mapping[Any, Any], *known: Container[str]) -> list[str]:
     """`name=value` for each setting that is on and is not among the `known`."""
     found = {name: value for name, value in settings.items() if value and not any(name in names for names in known)}
-    return [_shown(name, value) for name, value in found.items()]
+    return [shown(name, value) for name, value in found.items()]
 
 
 def unusual_settings(config: Config, held: Config | None = None, respelled: Collection[str] = ()) -> list[str]:
@@ -74,13 +73,13 @@ def unusual_settings(config: Config, held: Config | None = None, respelled: Coll
             continue
         both_off = not value and not expected.get(name)
         if value != expected.get(name) and not both_off:
-            found.append(_shown(name, value))
+            found.append(shown(name, value))
     return found
 
 
 def _in_effect(config: Config) -> Config:
     """Without a window that no layer has, and with what hides among the settings of an unscaled rope."""
-    found = {name: value for name, value in config.items() if name not in WINDOW_FIELDS}
+    found = {name: value for name, value in config.items() if name not in WINDOW_NAMES.split()}
     kinds = config.get("layer_types")
     every_layer_is_full = isinstance(kinds, list) and all(kind == FULL for kind in kinds)
     if config.get("use_sliding_window", True) and not every_layer_is_full:
@@ -95,6 +94,6 @@ def _in_effect(config: Config) -> Config:
     return found
 
 
-def _shown(name: object, value: object) -> str:
-    text = f"{name}={value}"
+def shown(name: object, value: object) -> str:
+    text = f"{name}={value}" if name else str(value)
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

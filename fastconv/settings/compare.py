@@ -1,0 +1,57 @@
+"""Where two models' settings differ, and so what a format loses: whatever does not survive writing and reading."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import isclose
+from typing import Any, NamedTuple
+
+from fastconv.settings import known
+from fastconv.settings.fields import Fields, read, written
+from fastconv.settings.unknown import shown
+from fastconv.settings.values import Role, Setting, Settings
+
+_FP32_STEP = 2e-7  # Frameworks compute with such numbers in fp32, and some formats store them so.
+
+
+class Difference(NamedTuple):
+    """Each value is a list where the layers differ."""
+
+    setting: Setting[Any]
+    first: Any
+    second: Any
+
+    def __str__(self) -> str:
+        return f"{shown(self.setting.name, self.first)} (instead of {shown('', self.second)})"
+
+
+def differences(first: Settings, second: Settings, roles: Collection[Role] = (Role.COMPUTED,)) -> list[Difference]:
+    settings = [setting for setting in first.values | second.values if setting.role in roles]
+    context = first.values.get(known.CONTEXT) or second.values.get(known.CONTEXT)
+    pairs = [Difference(one, _effective(first, one, context), _effective(second, one, context)) for one in settings]
+    return [pair for pair in pairs if not _same(pair.first, pair.second)]
+
+
+def read_back(fields: Fields, settings: Settings) -> Settings:
+    """What a format's consumer takes the settings to be. It finds in the tensors what they show."""
+    in_tensors = {setting: value for setting, value in settings.values.items() if setting.role is Role.SHOWN}
+    return read(fields, written(fields, settings), in_tensors)
+
+
+def _effective(settings: Settings, setting: Setting[Any], context: int | None) -> Any:
+    if setting not in settings and not isinstance(setting.usual, str | int | float):
+        return None
+    values = settings.each(setting)
+    if setting is known.WINDOW and context:  # One that spans the whole context hides nothing.
+        values = [size if size and size < context else None for size in values]
+    return values[0] if all(value == values[0] for value in values) else values
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return isclose(first, second, rel_tol=_FP32_STEP)
+    return bool(first == second)
