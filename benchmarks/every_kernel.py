@@ -19,9 +19,9 @@ from fastconv import _native
 from fastconv.bench import models, plain
 from fastconv.descriptors import Place, Read
 from fastconv.io.dtypes import CASTABLE, FP32, INT32, INT64, UINT8, DType
-from fastconv.run.codes import element
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
+from fastconv.run.native import element
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.tensors import torch_dtype
 

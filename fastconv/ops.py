@@ -17,9 +17,9 @@ from fastconv import _native
 from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.schemes import check_fits, scheme_named
-from fastconv.run.schemes import first_pass, measured
+from fastconv.run.native import first_pass, measured
 from fastconv.run.to_tensors.kernels import copy_boxes, quantize_into
-from fastconv.run.to_tensors.tensors import Box, check_device, dtype_of, mark_changed, region, torch_dtype
+from fastconv.run.to_tensors.tensors import Elements, check_device, dtype_of, mark_changed, region, torch_dtype
 
 __all__ = ["qkv_interleave", "qkv_split", "quantize", "rotary_permute", "transpose"]
 
@@ -38,12 +38,12 @@ def _result(name: str, out: Tensor | None, shape: Sequence[int], like: Tensor, d
 
 def _oriented(
     name: str, out: Tensor | None, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None, transposed: bool
-) -> tuple[Tensor, Box]:
+) -> tuple[Tensor, Elements]:
     """The result, and a box of it that has `shape` whether or not it is stored transposed."""
     if transposed and len(shape) != 2:
         raise FastconvError(f"{name}: only a matrix can be transposed, not a tensor of shape {list(shape)}.")
     result = _result(name, out, shape[::-1] if transposed else shape, like, dtype)
-    box = Box.of(result, name)
+    box = Elements.of(result, name)
     return result, box.swapped(0) if transposed else box
 
 
@@ -64,9 +64,9 @@ def transpose(
     """Swaps the last two axes."""
     if x.dim() < 2:
         raise FastconvError(f"transpose: a tensor of shape {list(x.shape)} has no two axes to swap.")
-    source = Box.of(x, "transpose").swapped(x.dim() - 2)
+    source = Elements.of(x, "transpose").swapped(x.dim() - 2)
     result = _result("transpose", out, source.shape, x, dtype)
-    copy_boxes("transpose", [(source, Box.of(result, "transpose"))], threads)
+    copy_boxes("transpose", [(source, Elements.of(result, "transpose"))], threads)
     return result
 
 
@@ -93,11 +93,13 @@ def rotary_permute(
     split = ((heads, 2 * half), (half, 1), (2, half))
     interleaved = ((heads, 2 * half), (half, 2), (2, 1))
     old, new = (interleaved, split) if inverse else (split, interleaved)
-    copy_boxes(name, [(Box.of(x, name).rows(0, *old), target.rows(0, *new))], threads)
+    copy_boxes(name, [(Elements.of(x, name).rows(0, *old), target.rows(0, *new))], threads)
     return result
 
 
-def _pairs(name: str, fused: Box, parts: Sequence[Box], kv_heads: int, order: FusedOrder) -> list[tuple[Box, Box]]:
+def _pairs(
+    name: str, fused: Elements, parts: Sequence[Elements], kv_heads: int, order: FusedOrder
+) -> list[tuple[Elements, Elements]]:
     """Each of q, k and v, after the box of the fused tensor that holds it."""
     if order not in ("grouped", "stacked"):
         raise FastconvError(f"{name}: order must be 'grouped' or 'stacked', not {order!r}.")
@@ -135,7 +137,7 @@ def qkv_split(
         _oriented(name, given, (count * head_dim, *qkv.shape[1:]), qkv, dtype, transposed)
         for given, count in zip((None,) * 3 if out is None else out, (heads, kv_heads, kv_heads), strict=True)
     ]
-    copy_boxes(name, _pairs(name, Box.of(qkv, name), [box for _, box in made], kv_heads, order), threads)
+    copy_boxes(name, _pairs(name, Elements.of(qkv, name), [box for _, box in made], kv_heads, order), threads)
     q, k, v = (result for result, _ in made)
     return q, k, v
 
@@ -165,7 +167,7 @@ def qkv_interleave(
     if dtype is None and out is None and not q.dtype == k.dtype == v.dtype:
         raise FastconvError(f"{name}: q, k and v differ in dtype. Pass the dtype of the result.")
     result, target = _oriented(name, out, (q.shape[0] + 2 * k.shape[0], *q.shape[1:]), q, dtype, transposed)
-    pairs = _pairs(name, target, [Box.of(part, name) for part in (q, k, v)], kv_heads, order)
+    pairs = _pairs(name, target, [Elements.of(part, name) for part in (q, k, v)], kv_heads, order)
     copy_boxes(name, [(part, within) for within, part in pairs], threads)
     return result
 
@@ -193,7 +195,7 @@ def quantize(
     check_fits(chosen, source, "Choose another scheme.")
     if not weight.is_contiguous() or weight.data_ptr() % 16:
         dense = weight.new_empty(weight.shape)
-        copy_boxes(name, [(Box.of(weight, name), Box.of(dense, name))], threads)
+        copy_boxes(name, [(Elements.of(weight, name), Elements.of(dense, name))], threads)
         weight = dense
     number = _measure(chosen.statistic, source, weight, threads) if chosen.statistic else 0.0
     results, products = {}, {}

@@ -15,7 +15,7 @@ from fastconv.io.view import Memory
 from fastconv.planning.plan import Output
 from fastconv.quant.gptq import Gptq
 from fastconv.quant.module import Module, Settings
-from fastconv.quant.packed import Form, Packed
+from fastconv.quant.packed import Packed, PackedLayout
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import SCHEMES
 from fastconv.run.to_tensors.filling import TensorRunner
@@ -60,7 +60,7 @@ def _of_gptq(x: Tensor, runner: TensorRunner) -> Dequantizer:
 def _filler(scheme: Scheme, stored: plain.Tensors, settings: Settings, runner: TensorRunner) -> Callable[..., Tensor]:
     storages: dict[tuple[int, int], Memory] = {}
     views = {suffix: runner.view_of(suffix, tensor, storages) for suffix, tensor in stored.items()}
-    form = Form.of(scheme, Module("weight", views, settings), BF16, is_conv1d=False)
+    form = PackedLayout.of(scheme, Module("weight", views, settings), BF16, is_conv1d=False)
     output = Output.of("weight", Packed(form, "memory", "weight", views).view())
 
     def fill(out: Tensor | None = None) -> Tensor:

@@ -22,7 +22,7 @@ from fastconv.planning.pattern import ZEROS, Indivisible
 from fastconv.planning.placement import Box, Position, RankMap, Slot, volume
 from fastconv.planning.plan import EqualityCheck, Output
 from fastconv.planning.table import Row, Table
-from fastconv.planning.tensors import Alike, Piece, Series, Tensor, Tensors
+from fastconv.planning.tensors import Piece, Series, Tensor, Tensors, UniformTensors
 from fastconv.planning.transformed import transformed
 
 _REPLICAS_ADVICE = "These copies should be equal. To go on from the first, pass --src-opt replicas=first."
@@ -95,18 +95,18 @@ def bind(model: Model, table: Table, layout: Layout, shards: Sequence[Shard], ch
             f"{shards[0].origin}: its config describes {count:,} tensors, more than the limit of {MAX_TENSORS:,}."
         )
     weights = Weights(model)
-    stocks = [stock for shard in shards for stock in _take_stock(weights, table, layout, shard)]
-    shortcut = _bind_alike(weights, stocks)
-    for stock in stocks:
-        if shortcut.isdisjoint(stock.row.parts):
-            for position, key, stored in zip(stock.positions, stock.keys, stock.tensors, strict=True):
-                slot = Slot(stock.row, key, dict(zip(stock.row.fields, position, strict=True)))
-                _bind_tensor(weights, stock.rank_map, slot, stored, check_replicas)
+    stored_rows = [stored_row for shard in shards for stored_row in _stored_rows(weights, table, layout, shard)]
+    shortcut = _bind_uniform(weights, stored_rows)
+    for stored_row in stored_rows:
+        if shortcut.isdisjoint(stored_row.row.parts):
+            for position, key, stored in zip(stored_row.positions, stored_row.keys, stored_row.tensors, strict=True):
+                slot = Slot(stored_row.row, key, dict(zip(stored_row.row.fields, position, strict=True)))
+                _bind_tensor(weights, stored_row.rank_map, slot, stored, check_replicas)
     _check_coverage(weights, shards[0].origin)
     return weights
 
 
-class _Stock(NamedTuple):
+class _StoredRow(NamedTuple):
     """What one shard stores for one row. The lists run in step."""
 
     rank_map: RankMap
@@ -116,11 +116,11 @@ class _Stock(NamedTuple):
     tensors: Sequence[Stored]
 
 
-def _take_stock(weights: Weights, table: Table, layout: Layout, shard: Shard) -> list[_Stock]:
+def _stored_rows(weights: Weights, table: Table, layout: Layout, shard: Shard) -> list[_StoredRow]:
     """Raises unless the shard has every tensor that it needs, in the right shape, and no other."""
     rank_map = RankMap(weights.model, table, layout, shard.rank)
     unused = dict(shard.tensors)
-    stocks = []
+    stored_rows = []
     for row in rank_map.rows:
         positions, keys = rank_map.positions(row), rank_map.keys(row)
         if absent := [key for key in keys if key not in unused]:
@@ -128,8 +128,8 @@ def _take_stock(weights: Weights, table: Table, layout: Layout, shard: Shard) ->
             positions = [position for position, key in zip(positions, keys, strict=True) if key in unused]
             keys = [key for key in keys if key in unused]
         if keys:
-            stocks.append(_Stock(rank_map, row, positions, keys, [unused.pop(key) for key in keys]))
-            _check_shapes(stocks[-1])
+            stored_rows.append(_StoredRow(rank_map, row, positions, keys, [unused.pop(key) for key in keys]))
+            _check_shapes(stored_rows[-1])
     for key in list(unused):
         if drop := next((drop for drop in table.drops if drop.matches(key)), None):
             weights.dropped[key] = drop.why
@@ -140,7 +140,7 @@ def _take_stock(weights: Weights, table: Table, layout: Layout, shard: Shard) ->
             f"{weights.model.family} model has no such tensor.\n"
             "  Check that the config belongs to these weights, or remove what is not part of the model."
         )
-    return stocks
+    return stored_rows
 
 
 def _check_optional(rank_map: RankMap, row: Row, key: str, shard: Shard) -> None:
@@ -163,10 +163,10 @@ def _shape(rank_map: RankMap, row: Row, key: str, origin: str) -> Shape:
         ) from None
 
 
-def _check_shapes(stock: _Stock) -> None:
-    rank_map, row = stock.rank_map, stock.row
-    expected = _shape(rank_map, row, stock.keys[0], stock.tensors[0].origin)
-    for key, stored in zip(stock.keys, stock.tensors, strict=True):
+def _check_shapes(stored_row: _StoredRow) -> None:
+    rank_map, row = stored_row.rank_map, stored_row.row
+    expected = _shape(rank_map, row, stored_row.keys[0], stored_row.tensors[0].origin)
+    for key, stored in zip(stored_row.keys, stored_row.tensors, strict=True):
         if stored.shape != expected:
             sharing = f" over {rank_map.layout.tp} shards" if rank_map.layout.tp > 1 else ""
             raise Misfit(
@@ -176,11 +176,11 @@ def _check_shapes(stock: _Stock) -> None:
             )
 
 
-def _bind_alike(weights: Weights, stocks: Sequence[_Stock]) -> set[str]:
+def _bind_uniform(weights: Weights, stored_rows: Sequence[_StoredRow]) -> set[str]:
     """Binds the parts whose tensors are all stored alike, as experts are, without visiting each. Returns them."""
     by_row = defaultdict(list)
-    for stock in stocks:
-        by_row[stock.row].append(stock)
+    for stored_row in stored_rows:
+        by_row[stored_row.row].append(stored_row)
     rows_per_part = Counter(part for row in by_row for part in row.parts)
     bound: set[str] = set()
     for row, of_row in by_row.items():
@@ -189,23 +189,23 @@ def _bind_alike(weights: Weights, stocks: Sequence[_Stock]) -> set[str]:
             continue
         # Tensor-parallel ranks hold the same positions; pipeline stages and expert ranks hold others.
         peers = defaultdict(list)
-        for stock in of_row:
-            peers[tuple(stock.positions)].append(stock)
+        for stored_row in of_row:
+            peers[tuple(stored_row.positions)].append(stored_row)
         if sum(map(len, peers)) > len(set().union(*peers)):
             continue
-        found = [(part, _alike(part, together)) for part in row.parts for together in peers.values()]
-        regular = [(part, alike) for part, alike in found if alike is not None]
+        found = [(part, _uniform(part, together)) for part in row.parts for together in peers.values()]
+        regular = [(part, uniform) for part, uniform in found if uniform is not None]
         if len(regular) == len(found):
-            for part, alike in regular:
-                weights.tensors.add_alike(part, alike)
+            for part, uniform in regular:
+                weights.tensors.add_uniform(part, uniform)
             bound.update(row.parts)
     return bound
 
 
-def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
+def _uniform(name: str, stored_rows: Sequence[_StoredRow]) -> UniformTensors | None:
     """None for anything irregular: chunks, stacking, replicas or mixed dtypes."""
     series = []
-    for rank_map, row, _, keys, tensors in stocks:
+    for rank_map, row, _, keys, tensors in stored_rows:
         views = [stored.content for stored in tensors if isinstance(stored.content, View)]
         if len(views) < len(tensors) or rank_map.model.parts[name].row.fields != row.fields:
             return None
@@ -217,9 +217,11 @@ def _alike(name: str, stocks: Sequence[_Stock]) -> Alike | None:
         series += [Series(placed, views, origins, keys) for placed in placements if placed.part == name]
     dtypes = {one.views[0].dtype for one in series}
     boxes = tuple(one.placed.box for one in series)
-    if len(dtypes) != 1 or not tiles(boxes, stocks[0].rank_map.model.parts[name].shape):
+    if len(dtypes) != 1 or not tiles(boxes, stored_rows[0].rank_map.model.parts[name].shape):
         return None
-    return Alike(dtypes.pop(), {position: number for number, position in enumerate(stocks[0].positions)}, series)
+    return UniformTensors(
+        dtypes.pop(), {position: number for number, position in enumerate(stored_rows[0].positions)}, series
+    )
 
 
 def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
@@ -269,7 +271,7 @@ def _check_coverage(weights: Weights, origin: str) -> None:
         held = weights.tensors.of_part(name)
         for position in model.positions(name):
             tensor = held.get(position)
-            if isinstance(tensor, Alike) or (tensor is None and name in model.ties):
+            if isinstance(tensor, UniformTensors) or (tensor is None and name in model.ties):
                 continue
             if tensor is None or not tiles(tuple(tensor.pieces), part.shape):
                 fault = "is missing" if tensor is None else "has pieces that overlap or leave gaps"
@@ -299,5 +301,5 @@ def tiles(boxes: tuple[Box, ...], shape: Shape) -> bool:
 
 def rebind(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored) -> None:
     """Binds one more stored tensor, to logical ones that the caller has removed."""
-    _check_shapes(_Stock(rank_map, slot.row, [], [slot.key], [stored]))
+    _check_shapes(_StoredRow(rank_map, slot.row, [], [slot.key], [stored]))
     _bind_tensor(weights, rank_map, slot, stored, check_replicas=True)

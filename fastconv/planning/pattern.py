@@ -208,7 +208,7 @@ def whole_segments(pattern: str, sizes: Mapping[str, int | str]) -> list[Segment
     return segments
 
 
-class Block(NamedTuple):
+class Stretch(NamedTuple):
     """A stretch of one stored axis that a rank holds: where it starts on the rank, and in the unsharded tensor."""
 
     axis: int
@@ -217,7 +217,7 @@ class Block(NamedTuple):
     size: int
 
 
-def shard_blocks(axes: Iterable[Extent], tp: int, tp_rank: int) -> list[Block]:
+def shard_blocks(axes: Iterable[Extent], tp: int, tp_rank: int) -> list[Stretch]:
     """One for each bracket of a pattern whose brackets are outermost in their parts. Empty if it is replicated."""
 
     def lengths(extent: Extent) -> list[int]:
@@ -228,7 +228,7 @@ def shard_blocks(axes: Iterable[Extent], tp: int, tp_rank: int) -> list[Block]:
         return [extent.size] if isinstance(extent, _Block) else []
 
     return [
-        Block(axis, end - size, (end - size) * tp + size * tp_rank, size)
+        Stretch(axis, end - size, (end - size) * tp + size * tp_rank, size)
         for axis, found in enumerate(map(lengths, axes))
         for size, end in zip(found, accumulate(found), strict=True)
     ]

@@ -13,7 +13,17 @@ from fastconv.errors import FastconvError
 from fastconv.io.view import Shape, dense_strides
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
-from fastconv.planning.pattern import ZEROS, Block, Extent, Segment, crossed, extents, plain_axes, scaled, shard_blocks
+from fastconv.planning.pattern import (
+    ZEROS,
+    Extent,
+    Segment,
+    Stretch,
+    crossed,
+    extents,
+    plain_axes,
+    scaled,
+    shard_blocks,
+)
 from fastconv.planning.table import Row, Table
 
 Box = tuple[tuple[int, int], ...]  # Begin and end along each axis.
@@ -131,7 +141,7 @@ class RankMap:
             self._extents[row.pattern] = axes, tuple(axis.size for axis in axes)
         return self._extents[row.pattern][1]
 
-    def blocks(self, row: Row) -> list[Block]:
+    def blocks(self, row: Row) -> list[Stretch]:
         """Where the rank's tensor lies in the unsharded one, for formats that record this."""
         self.shape(row)
         return shard_blocks(self._extents[row.pattern][0], self.layout.tp, self.rank.tp)

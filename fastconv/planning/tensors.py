@@ -65,7 +65,7 @@ class Series(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Alike:
+class UniformTensors:
     """Tensors of one part that have the same dtype and the same pieces. `numbers` finds each in the series."""
 
     dtype: DType
@@ -94,11 +94,11 @@ class Tensors(MutableMapping[TensorId, Tensor]):
     """A model's tensors. Visiting every value makes every `Tensor`, which the other methods avoid."""
 
     def __init__(self) -> None:
-        self._parts: dict[str, dict[Position, Tensor | Alike]] = defaultdict(dict)
+        self._parts: dict[str, dict[Position, Tensor | UniformTensors]] = defaultdict(dict)
 
     def __getitem__(self, id: TensorId) -> Tensor:
         found = self._parts[id.part][id.position]
-        if isinstance(found, Alike):
+        if isinstance(found, UniformTensors):
             found = self[id] = found.tensor(id.position)  # Kept, because the caller may change it.
         return found
 
@@ -114,10 +114,10 @@ class Tensors(MutableMapping[TensorId, Tensor]):
     def __len__(self) -> int:
         return sum(map(len, self._parts.values()))
 
-    def add_alike(self, part: str, alike: Alike) -> None:
-        self._parts[part].update(dict.fromkeys(alike.numbers, alike))
+    def add_uniform(self, part: str, uniform: UniformTensors) -> None:
+        self._parts[part].update(dict.fromkeys(uniform.numbers, uniform))
 
-    def of_part(self, part: str) -> Mapping[Position, Tensor | Alike]:
+    def of_part(self, part: str) -> Mapping[Position, Tensor | UniformTensors]:
         return self._parts[part]
 
     def dtype_counts(self) -> Counter[DType]:
@@ -138,11 +138,11 @@ class Tensors(MutableMapping[TensorId, Tensor]):
         held = self._parts[part]
         sources = [held[position] for position in positions]
         first = sources[0]
-        if isinstance(first, Alike) and all(source is first for source in sources):
+        if isinstance(first, UniformTensors) and all(source is first for source in sources):
             return first.copies(placed, positions, offsets), {first.dtype}
         copies: list[Copy] = []
         for source, position, offset in zip(sources, positions, offsets, strict=True):
-            if isinstance(source, Alike):
+            if isinstance(source, UniformTensors):
                 copies += source.copies(placed, [position], [offset])
             else:
                 copies += _copies_at(offset, placed, source.pieces.values())

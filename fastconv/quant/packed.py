@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"\{[^}]*\}|(?<=\.)[0-9]+(?=\.)")  # In a key: a layer's or
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class PackedLayout:
     """What weights with the same stored dtypes and shapes share. `first` is the reading of one of them.
 
     shape, strides: Those of the weight, within its matrix.
@@ -40,7 +40,7 @@ class Form:
     strides: Shape
 
     @classmethod
-    def of(cls, scheme: Scheme, module: Module, dtype: DType, is_conv1d: bool) -> Form:
+    def of(cls, scheme: Scheme, module: Module, dtype: DType, is_conv1d: bool) -> PackedLayout:
         """is_conv1d: The plain weight is [in, out], but quantizers made a linear layer of it."""
         reading = scheme.read(module)
         if is_conv1d:
@@ -58,7 +58,7 @@ class Form:
 
 
 class Packed(Dequantized):
-    def __init__(self, form: Form, origin: str, stem: str, views: Mapping[str, View]) -> None:
+    def __init__(self, form: PackedLayout, origin: str, stem: str, views: Mapping[str, View]) -> None:
         self.dtype, self.shape, self.scheme = form.dtype, form.first.shape, form.first.scheme
         self.form, self.origin, self.stem, self.views = form, origin, stem, views
 

@@ -11,7 +11,7 @@ from fastconv._native import acyclic
 from fastconv.io.view import Computed, Shape
 from fastconv.planning.plan import Axes, Copy, Output
 from fastconv.quant.module import Grid, Unsplittable, blocks_in, stored_bytes
-from fastconv.quant.packed import Form, Packed
+from fastconv.quant.packed import Packed, PackedLayout
 
 
 class _Cells(NamedTuple):
@@ -138,14 +138,14 @@ def _steps(axes: Axes) -> list[tuple[int, int, int]]:
     return merged
 
 
-def _kind(form: Form) -> object:
+def _kind(form: PackedLayout) -> object:
     """Weights can be joined if this is the same."""
     grids = (form.first.grids or {}).items()
     return form.scheme, tuple((suffix, grid.view.dtype, grid.rows, grid.columns) for suffix, grid in grids)
 
 
 @lru_cache(maxsize=4096)  # Every layer and expert moves the same way.
-def _moved(form: Form, source: int, axes: Axes, target: int, shape: Shape) -> dict[str, _Cells]:
+def _moved(form: PackedLayout, source: int, axes: Axes, target: int, shape: Shape) -> dict[str, _Cells]:
     """What a copy of weights, into a matrix of `shape`, means for each grid."""
     width = form.dtype.size
     rows = columns = 1

@@ -14,7 +14,7 @@ from fastconv.io.view import View
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Config
 from fastconv.quant.module import Damaged, Module, Settings, Unsupported
-from fastconv.quant.packed import Form, Packed
+from fastconv.quant.packed import Packed, PackedLayout
 from fastconv.quant.quantization_config import Found, is_all_floats
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.schemes import READABLE
@@ -121,7 +121,7 @@ class _Reader:
     def __init__(self, schemes: Sequence[Scheme], settings: Settings, dtype: DType, conv1d: tuple[str, ...]) -> None:
         self._schemes, self._settings, self._dtype = schemes, settings, dtype
         self._conv1d = conv1d
-        self._forms: dict[object, Form] = {}
+        self._forms: dict[object, PackedLayout] = {}
         self.activation_scales: dict[str, Stored] = {}
         self.movable = any(scheme.movable for scheme in schemes)
 
@@ -167,7 +167,7 @@ class _Reader:
             del others[stem + suffix]
         return Stored.whole(origin, Packed(form, origin, stem, views).view())
 
-    def _new_form(self, mark: str, module: Module, stem: str, others: Tensors, is_conv1d: bool) -> Form | None:
+    def _new_form(self, mark: str, module: Module, stem: str, others: Tensors, is_conv1d: bool) -> PackedLayout | None:
         if all(view.dtype in CASTABLE for view in module.views.values()):
             return None  # It only has a name like that of a scale.
         if any(others[stem + suffix].shape != view.shape for suffix, view in module.views.items()):
@@ -176,7 +176,7 @@ class _Reader:
         if scheme is None:
             stored = ", ".join(f"{stem.rpartition('.')[2]}{s} in {view.dtype}" for s, view in module.views.items())
             raise Unsupported(stored)
-        form = Form.of(scheme, module, self._dtype, is_conv1d)
+        form = PackedLayout.of(scheme, module, self._dtype, is_conv1d)
         # A stack of experts under transformers' names is cut into its experts by the tables.
         self.movable &= form.movable and (not form.first.stack or stem.endswith("weight"))
         return form

@@ -28,9 +28,8 @@ from fastconv.planning.plan import (
 )
 from fastconv.planning.replicas import bundled
 from fastconv.planning.transformed import Transformed
-from fastconv.run.codes import element, fault_message
 from fastconv.run.machine import Machine, translated_native_errors
-from fastconv.run.schemes import add_dequantized, first_pass, measured, native_quantization
+from fastconv.run.native import add_dequantized, element, fault_message, first_pass, measured, native_quantization
 from fastconv.run.sources import Sources, changed
 
 Progress = Callable[[int], None]

@@ -13,7 +13,7 @@ from fastconv.io.location import Location
 from fastconv.io.view import Shape, View
 from fastconv.io.weights import read_with_metadata
 from fastconv.planning.layout import Layout
-from fastconv.planning.pattern import Block
+from fastconv.planning.pattern import Stretch
 
 TENSOR = "data"
 _VERSION = "1.4"  # The same layout as 1.5, which releases before it refuse.
@@ -49,7 +49,7 @@ def file_name(key: str, place: Place | None) -> str:
     return "/".join(["model", *modules, f"model_{leaf}{suffix}.safetensors"])
 
 
-def shard_metadata(shape: Shape, blocks: Sequence[Block], tp: int) -> dict[str, str]:
+def shard_metadata(shape: Shape, blocks: Sequence[Stretch], tp: int) -> dict[str, str]:
     """nanotron reshards by these three entries, and fails on any other."""
 
     def box(axis: int | None, start: int, size: int) -> str:
@@ -62,7 +62,7 @@ def shard_metadata(shape: Shape, blocks: Sequence[Block], tp: int) -> dict[str, 
     return {"version": _VERSION, "unsharded_shape": str(whole), _SLICES: ";".join(pairs)}
 
 
-def check_metadata(parameter: Parameter, blocks: Sequence[Block], tp: int) -> None:
+def check_metadata(parameter: Parameter, blocks: Sequence[Stretch], tp: int) -> None:
     """A file must hold the slices that its name stands for."""
     expected = shard_metadata(parameter.view.shape, blocks, tp)
     for name in ("unsharded_shape", _SLICES):

@@ -11,13 +11,13 @@ from fastconv.descriptors import Place, Strided
 from fastconv.errors import FastconvError
 from fastconv.io.view import Memory, View, dense_strides
 from fastconv.planning.plan import Output
-from fastconv.run.codes import element
 from fastconv.run.cores import local_ranks
 from fastconv.run.jobs import Job, Progress, Runner
 from fastconv.run.lending import CallerStream, TorchLender
 from fastconv.run.machine import MOST_GPU_THREADS, Machine, thread_count
+from fastconv.run.native import element
 from fastconv.run.to_tensors import tensors, transfers
-from fastconv.run.to_tensors.tensors import Box, check_fillable, mark_changed, region, torch_dtype
+from fastconv.run.to_tensors.tensors import Elements, check_fillable, mark_changed, region, torch_dtype
 
 # A download from a GPU takes about as long to start as to move this much.
 _DOWNLOAD_GAP = 128 << 10
@@ -94,7 +94,7 @@ class TensorRunner(Runner):
             return Place(job.add_writer(transfers.uploader(tensor, self._stream), tensor.nbytes), 0)
         if tensor.is_contiguous():
             return Place(job.add_memory(tensor.data_ptr(), tensor.nbytes, on_gpu), 0)
-        box = Box.of(tensor, key)
+        box = Elements.of(tensor, key)
         axes = list(zip(box.shape, dense_strides(box.shape, box.dtype.size), box.strides, strict=True))
         return Place(job.add_memory(box.region.address, box.region.size, on_gpu), 0, Strided(element(box.dtype), axes))
 
@@ -125,7 +125,7 @@ class TensorRunner(Runner):
 
     def view_of(self, key: str, tensor: torch.Tensor, storages: dict[tuple[int, int], Memory]) -> View:
         """`storages` lets tensors that share memory be recognised as equal without being read."""
-        box, stream = Box.of(tensor, key), tensors.gpu_stream(tensor.device, key)
+        box, stream = Elements.of(tensor, key), tensors.gpu_stream(tensor.device, key)
         gpu = None if stream is None else stream.gpu
         if gpu is not None and gpu != self._gpu:
             raise FastconvError(f"{key} is on {tensor.device}, so the result must be too, not on {self.device}.")

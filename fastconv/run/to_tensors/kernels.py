@@ -11,18 +11,17 @@ from fastconv.descriptors import MemoryCopy, Region, Side
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP16, FP32
 from fastconv.planning.plan import Quantization
-from fastconv.run.codes import element, fault_message
 from fastconv.run.machine import gpu_names, instruction_set, thread_count, translated_native_errors
-from fastconv.run.schemes import native_quantization
+from fastconv.run.native import element, fault_message, native_quantization
 from fastconv.run.to_tensors import tensors
-from fastconv.run.to_tensors.tensors import Box, reach, region
+from fastconv.run.to_tensors.tensors import Elements, reach, region
 
 
 def _overlap(a: Region, b: Region) -> bool:
     return a.address < b.address + b.size and b.address < a.address + a.size
 
 
-def copy_boxes(name: str, pairs: Sequence[tuple[Box, Box]], threads: int | None) -> None:
+def copy_boxes(name: str, pairs: Sequence[tuple[Elements, Elements]], threads: int | None) -> None:
     """Copies each (source, target) pair of equally shaped boxes, casting where their dtypes differ."""
     devices = {box.device for pair in pairs for box in pair}
     if len(devices) > 1:

@@ -85,7 +85,7 @@ def mark_changed(tensor: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 
 
-class Box(NamedTuple):
+class Elements(NamedTuple):
     """Some elements of a tensor. The offset, from the start of `region`, and the strides are in bytes."""
 
     device: torch.device
@@ -96,22 +96,22 @@ class Box(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, name: str) -> Box:
+    def of(cls, tensor: torch.Tensor, name: str) -> Elements:
         dtype, device = dtype_of(tensor, name), tensor.device
         check_device(device, name)
         strides = tuple([stride * dtype.size for stride in tensor.stride()])
         return cls(device, reach(tensor, name), dtype, 0, tuple(tensor.shape), strides)
 
-    def swapped(self, axis: int) -> Box:
+    def swapped(self, axis: int) -> Elements:
         """With this axis and the next exchanged."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], shape[axis + 1] = shape[axis + 1], shape[axis]
         strides[axis], strides[axis + 1] = strides[axis + 1], strides[axis]
-        return Box(self.device, self.region, self.dtype, self.offset, tuple(shape), tuple(strides))
+        return Elements(self.device, self.region, self.dtype, self.offset, tuple(shape), tuple(strides))
 
-    def rows(self, start: int, *axes: tuple[int, int]) -> Box:
+    def rows(self, start: int, *axes: tuple[int, int]) -> Elements:
         """With the first axis replaced by others, from row `start`. Each has a count and a stride in rows."""
         pitch = self.strides[0]
         shape = (*[count for count, _ in axes], *self.shape[1:])
         strides = (*[step * pitch for _, step in axes], *self.strides[1:])
-        return Box(self.device, self.region, self.dtype, self.offset + start * pitch, shape, strides)
+        return Elements(self.device, self.region, self.dtype, self.offset + start * pitch, shape, strides)

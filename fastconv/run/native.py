@@ -1,15 +1,26 @@
-"""Quantizing and dequantizing in the native module's terms. It finds its kernels by name."""
+"""Elements, faults and quantization in the native module's terms. It finds its kernels by name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from fastconv import _native
-from fastconv.io.dtypes import FP32
+from fastconv.io.dtypes import CASTABLE, DTYPES, FP32, DType
 from fastconv.planning.plan import Dequantized, Output, Quantization, Statistic
-from fastconv.run.codes import element
 
+# Without a cast only the width matters.
+_ELEMENTS = {dtype.name: _native.elements[dtype.name if dtype in CASTABLE else f"raw{dtype.size}"] for dtype in DTYPES}
 _MEASURING_KERNELS = {"largest": "absmax", "mean": "absmax-64"}
+
+
+def element(dtype: DType) -> int:
+    return _ELEMENTS[dtype.name]
+
+
+def fault_message(subject: str, faults: int, dtype: DType) -> str:
+    if faults & _native.overflowed:
+        return f"{subject} holds a finite value that is too large for {dtype}. Choose a wider --dtype."
+    return f"{subject} holds a NaN or an infinity, which cannot be quantized. Repair it, or leave it out with --skip."
 
 
 def native_quantization(quantization: Quantization) -> _native.Quantization:
