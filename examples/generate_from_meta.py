@@ -26,7 +26,6 @@ def main():
     config = AutoConfig.from_pretrained(args.config)
     with torch.device("meta"):  # Nothing is allocated or initialised; load_into materialises the parameters.
         model = AutoModelForCausalLM.from_config(config)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # No checkpoint holds its frequencies.
     fastconv.load_into(model, args.checkpoint, to="hf", config=config.to_dict())
 
     tokenizer = AutoTokenizer.from_pretrained(args.config)

@@ -40,6 +40,7 @@ from fastconv.planning.model import HF, TensorId
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors import parameters, rearranging
+from fastconv.run.to_tensors.buffers import remade_buffers
 from fastconv.run.to_tensors.filling import TensorRunner, in_batches, torch_device
 
 
@@ -101,14 +102,18 @@ class Call(NamedTuple):
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
         target = plan_tensors(opened, self.request, runner.measure, [self.rank])
-        target.notes.check_accepted(self.request.accepted)
-        for warning in target.notes.warnings:
-            log.warning("%s", warning)
-        for remark in target.notes.remarks:
-            log.info("%s", remark)
+        self.settle(target.notes)
         opened.download()
         runner.check(checks_for_rank(opened, self.request, self.rank))
         return target.outputs[self.rank]
+
+    def settle(self, notes: Notes) -> None:
+        """Raises the objections that are not accepted, and logs the rest."""
+        notes.check_accepted(self.request.accepted)
+        for warning in notes.warnings:
+            log.warning("%s", warning)
+        for remark in notes.remarks:
+            log.info("%s", remark)
 
     def progress(self, total: int, before: int = 0) -> Progress:
         callback = as_callers_own(self.keywords.get("progress"))
@@ -179,7 +184,8 @@ def load_into(
 ) -> None:
     """Fills a module's parameters, or a dict's tensors, in place and in their own dtypes.
 
-    Every name and shape is checked before anything is written. Tensors on the meta device are made on `device`.
+    Every name and shape is checked before anything is written. Tensors on the meta device are made on `device`,
+    also those buffers of a transformers or diffusers model that no checkpoint holds.
     """
     call = Call.of(src, to, source, config, keywords)
     found = parameters.parameters_of(target)
@@ -196,6 +202,9 @@ def load_into(
         if to == HF and rearranging.is_needed(target, matching, opened.weights.model):
             matching = rearranging.in_memory(target, matching)
         parameters.match(matching.parameters, matching.outputs, generated | matching.spare, runner)
+        notes = Notes()
+        remade = remade_buffers(target, matching.filled(), runner.device, notes)
+        call.settle(notes)
         by_device = defaultdict(list)
         for parameter in matching.parameters:
             by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
@@ -212,6 +221,8 @@ def load_into(
             with call.runner(None if targets[0].tensor.is_meta else targets[0].tensor.device) as own:
                 rearrangement.fill(targets, own)
                 own.check_sources_unchanged()
+        for mapping, key, value in remade:
+            mapping[key] = value
         call.progress(total)(total)
 
 

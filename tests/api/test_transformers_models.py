@@ -50,12 +50,42 @@ def test_load_into_makes_the_stacked_and_split_parameters_of_a_model_on_meta(fam
     assert_same_tensors(model.state_dict(), {name: tensor.float() for name, tensor in want.state_dict().items()})
 
 
+@pytest.mark.parametrize("family", ["bert", "llama", "gemma3_text"])
+def test_a_model_that_was_built_on_meta_computes_what_from_pretrained_gives(family, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.AutoConfig.for_model(family, vocab_size=64, num_hidden_layers=1, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    want = transformers.AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+
+    fastconv.load_into(model, tmp_path)
+
+    assert_same_tensors(dict(model.named_buffers()), dict(want.named_buffers()))
+    ids = torch.tensor([[1, 5, 9, 2]])
+    assert torch.equal(model(ids).last_hidden_state, want(ids).last_hidden_state)
+
+
+def test_a_buffer_that_nothing_can_make_is_not_left_on_meta(tmp_path):
+    save_hf(tmp_path, {"model_type": "unknown"}, {"weight": torch.ones(2, 2)})
+    model = torch.nn.Linear(2, 2, bias=False, device="meta")
+    model.register_buffer("angles", torch.empty(2, device="meta"), persistent=False)
+
+    with pytest.raises(fastconv.FastconvError, match="angles would stay on the meta device"):
+        fastconv.load_into(model, tmp_path)
+    assert model.weight.is_meta
+
+    fastconv.load_into(model, tmp_path, accept="unloadable")
+    assert model.weight.all()
+
+
 def test_load_into_fills_a_base_model_from_a_checkpoint_with_a_head_in_any_format(tmp_path, caplog):
     want = write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=4)
     fastconv.convert(tmp_path / "hf", tmp_path / "megatron", "megatron", tp=2, ep=2)
     base = transformers.AutoModel.from_config(want.config, dtype=torch.bfloat16)
 
-    fastconv.load_into(base, tmp_path / "megatron")
+    with caplog.at_level("INFO", "fastconv"):
+        fastconv.load_into(base, tmp_path / "megatron")
 
     assert_same_tensors(base.state_dict(), want.model.state_dict())
     assert "no place for lm_head.weight" in caplog.text

@@ -88,6 +88,12 @@ class Matching:
     spare: set[str] = field(default_factory=set)
     deferred: list[tuple[Rearrangement, list[Parameter]]] = field(default_factory=list)
 
+    def filled(self) -> set[int]:
+        """The ids of the tensors that get values, once the parameters have been matched."""
+        later = [parameter for _, targets in self.deferred for parameter in targets]
+        now = [parameter for parameter in self.parameters if parameter.outputs]
+        return {id(entry.mapping[entry.key]) for parameter in (*now, *later) for entry in parameter.entries}
+
 
 def is_needed(target: object, stored: Matching, model: Model) -> bool:
     """Only for a transformers model, and not if a family's table already gives its names and shapes."""
@@ -114,7 +120,7 @@ def in_memory(model: Any, stored: Matching) -> Matching:
     homeless = [output.key for output in outputs if output.key not in by_name]
     spare = {name for name in homeless if _is_spare(model, name)}
     if unused := [name for name in homeless if name not in spare and _is_of_another_part(model, name)]:
-        log.warning("%s has no place for %s, which is left behind.", type(model).__name__, listed(unused))
+        log.info("%s has no place for %s, which is left behind.", type(model).__name__, listed(unused))
         spare.update(unused)
     return Matching(direct, outputs, spare, deferred)
 

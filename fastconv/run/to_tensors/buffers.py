@@ -1,0 +1,85 @@
+"""Tensors that a model works out for itself, such as rotary frequencies. Built on the meta device, it has lost them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from copy import deepcopy
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from fastconv.errors import listed
+from fastconv.notes import Notes, Risk
+from fastconv.run.to_tensors.parameters import Holder
+
+
+class Remade(NamedTuple):
+    """The value for a key of a module's buffers or attributes."""
+
+    mapping: MutableMapping[str, Any]
+    key: str
+    value: torch.Tensor
+
+
+def remade_buffers(target: Holder, filled: set[int], device: torch.device, notes: Notes) -> list[Remade]:
+    """For every tensor that would stay on the meta device. `filled` has the ids of those that the checkpoint fills."""
+    if not isinstance(target, torch.nn.Module):
+        return []
+    rebuilt = cache(_rebuilt)
+    remade, lost = [], []
+    for path, module in target.named_modules():
+        for mapping, key in _on_meta(module, filled):
+            name, empty = f"{path}.{key}".removeprefix("."), mapping[key]
+            value = _from_twin(target, name, rebuilt)
+            if isinstance(value, torch.Tensor) and not value.is_meta and value.shape == empty.shape:
+                remade.append(Remade(mapping, key, value.to(device, empty.dtype)))
+            else:
+                lost.append(name)
+    if lost:
+        notes.refuse_unless_accepted(
+            Risk.UNLOADABLE,
+            f"{listed(lost)} would stay on the meta device, since no checkpoint holds it. Give it its value first.",
+        )
+    return remade
+
+
+def _on_meta(module: torch.nn.Module, filled: set[int]) -> Iterator[tuple[MutableMapping[str, Any], str]]:
+    for mapping in (module._buffers, vars(module)):
+        for key, value in mapping.items():
+            is_empty = isinstance(value, torch.Tensor) and value.is_meta and value.numel() > 0
+            if is_empty and id(value) not in filled:
+                yield mapping, key
+
+
+def _from_twin(root: torch.nn.Module, name: str, rebuilt: Callable[[Any], torch.nn.Module | None]) -> object:
+    """The same attribute, in a new instance of the innermost model that can be built from its config."""
+    *steps, key = name.split(".")
+    for depth in range(len(steps), -1, -1):
+        twin = rebuilt(root.get_submodule(".".join(steps[:depth])))
+        if twin is not None:
+            return getattr(dict(twin.named_modules(remove_duplicate=False)).get(".".join(steps[depth:])), key, None)
+    return None
+
+
+def _rebuilt(model: Any) -> torch.nn.Module | None:
+    """A model of transformers or diffusers, with real buffers and with parameters that take no memory."""
+    bases = {kind.__name__ for kind in type(model).__mro__}
+    if bases.isdisjoint({"PreTrainedModel", "ConfigMixin"}):
+        return None
+    thread = threading.current_thread()
+
+    def without_memory(module: object, name: str, parameter: torch.nn.Parameter) -> Any:
+        if parameter.is_meta or threading.current_thread() is not thread:
+            return None
+        return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(without_memory)
+    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        build = type(model).from_config if "ConfigMixin" in bases else type(model)
+        try:
+            twin: torch.nn.Module = build(deepcopy(model.config))
+        except TypeError:  # Its constructor needs more than a config.
+            return None
+    return twin
