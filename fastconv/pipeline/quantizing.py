@@ -59,7 +59,7 @@ class Quantizer:
         if self.scheme is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
         if self.choice is not None and place == "files":
-            self.opened.notes.warnings += self.choice.caveats(self.dtype)
+            self.opened.notes.warnings += self.choice.warnings(self.dtype)
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:
@@ -117,7 +117,7 @@ def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:
 def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) -> None:
     if opened.packing is None:
         for shard in opened.shards if dtype or scheme else ():
-            check_not_quantized(shard.tensors, opened.notes.warnings)
+            check_not_quantized(shard.tensors, opened.notes.remarks)
         return
     if opened.packing.unsupported and dtype is not None:
         raise FastconvError(
@@ -129,16 +129,14 @@ def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) ->
             "to dequantize it and quantize again, which loses precision."
         )
     if scheme is not None:
-        opened.notes.warnings.append(REQUANTIZED)
+        opened.notes.remarks.append(REQUANTIZED)
 
 
 def _is_chosen(choice: Choice, tensor: _Planned) -> bool:
     if choice.tensors.isdisjoint(tensor.held):
         return False
     if not choice.tensors.issuperset(tensor.held):
-        raise FastconvError(
-            f"{tensor.slot.key} fuses modules of which --skip matches only some. Skip all of them or none."
-        )
+        raise FastconvError(f"{tensor.slot.key} fuses modules of which only some are quantized. Skip them all.")
     return True
 
 

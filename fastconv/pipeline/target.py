@@ -282,7 +282,7 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     copied = files_to_copy(opened, request.tokenizer)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     if request.mix is not None and opened.packing is not None:
-        notes.warnings.append(REQUANTIZED)
+        notes.remarks.append(REQUANTIZED)
     target = replace(target, side_files=copied, mix=request.mix, skip=request.skip)
     files = [*format.files(target), *copied]
     _note_other_files(opened, copied)

@@ -123,7 +123,7 @@ class Nf4(_FourBit):
             _state_record(weights.key, {**state, **more_state}),
         ]
 
-    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
+    def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
         return {
             "quant_method": _METHOD,
             "load_in_4bit": True,
@@ -132,7 +132,7 @@ class Nf4(_FourBit):
             "bnb_4bit_use_double_quant": self.statistic is not None,
             "bnb_4bit_compute_dtype": dtype.torch,
             "bnb_4bit_quant_storage": "uint8",
-            "llm_int8_skip_modules": [*left_alone, *([pattern] if pattern else [])],
+            "llm_int8_skip_modules": list(left_alone),
         }
 
     def rejoined(self, key: str, shape: Shape, grids: Mapping[str, Output], sources: Sequence[Module]) -> list[Output]:

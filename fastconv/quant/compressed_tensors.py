@@ -27,7 +27,7 @@ class CompressedTensors(Scheme):
     mark = "_scale"
     movable = True
 
-    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
+    def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
         weights = {**self.numbers, "symmetric": True, "group_size": self.columns or None, "dynamic": False}
         group = {
             "targets": ["Linear"],
@@ -41,7 +41,7 @@ class CompressedTensors(Scheme):
             "quantization_status": "compressed",
             "format": self.layout,
             "config_groups": {self.preset: group},
-            "ignore": [*left_alone, *([f"re:{pattern}"] if pattern else [])],
+            "ignore": list(left_alone),
             "kv_cache_scheme": None,
             "global_compression_ratio": None,
         }

@@ -83,12 +83,12 @@ class Fp8Block(Scheme):
             product(quantization, 1, "_scale_inv", FP32, *stack, *grid),
         ]
 
-    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
+    def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
             "weight_block_size": [self.rows, self.columns],
-            "modules_to_not_convert": [*left_alone, *([pattern] if pattern else [])],
+            "modules_to_not_convert": list(left_alone),
         }
 
     def is_announced(self, settings: Settings) -> bool:

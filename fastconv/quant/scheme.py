@@ -41,8 +41,8 @@ class Scheme:
         """
         raise NotImplementedError
 
-    def config(self, dtype: DType, left_alone: Sequence[str], pattern: str | None = None) -> dict[str, Any]:
-        """The `quantization_config`. Loaders leave alone the modules that are named or that match `pattern`."""
+    def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
+        """The `quantization_config`. Loaders leave alone the modules that are named."""
         raise NotImplementedError
 
     # Reading. The keys of a weight's stored tensors are a common stem and a suffix each.

@@ -91,12 +91,12 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
     return Unpacked(read, packing._replace(activation_scales=reader.activation_scales))
 
 
-def check_not_quantized(tensors: Tensors, warnings: list[str]) -> None:
+def check_not_quantized(tensors: Tensors, remarks: list[str]) -> None:
     """For a cast of a checkpoint without any settings, which would otherwise pass codes on as weights."""
     if is_all_floats(tensors):
         return
     if narrow := [key for key, stored in tensors.items() if _is_narrow_float(stored)]:
-        warnings.append(f"{listed(narrow, 2)} is narrower than 16 bits and has no scales, so it is copied, not cast.")
+        remarks.append(f"{listed(narrow, 2)} is narrower than 16 bits and has no scales, so it is copied, not cast.")
     for key, stored in tensors.items():
         if _OF_A_QUANTIZER.search(key):
             raise FastconvError(

@@ -66,8 +66,8 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
     head = model.get_output_embeddings()
     kinds = {key: _kind(key, shapes[key if key in shapes else ties[key]], found[key], modules, head) for key in found}
     linears = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
-    kept = [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    in_fp32 = matching(kept, routes.state)
+    always_fp32 = matching(getattr(model, "_keep_in_fp32_modules_strict", None) or (), routes.state)
+    in_fp32 = always_fp32 | matching(model._keep_in_fp32_modules or (), routes.state)
     in_memory = {name: tuple(value.shape) for name, value in routes.state.items() if torch.is_tensor(value)}
     return Structure(
         "transformers",
@@ -77,6 +77,7 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
         renamed={key: route.names for key, route in found.items() if route.names != (key,)},
         rearranged={key for key, route in found.items() if route.converter},
         fp32={key for key, route in found.items() if in_fp32.intersection(route.names)},
+        always_fp32={key for key, route in found.items() if always_fp32.intersection(route.names)},
         linears=set(linears),
         subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
         read_directly=read_directly(modules),

@@ -55,6 +55,7 @@ class Structure:
     renamed: The names of the parameters that a key is loaded into, unless that is the key itself.
     rearranged: Keys that are stacked, joined, split or transposed on their way into those parameters.
     fp32: Keys that transformers keeps in fp32, at least in an fp16 model.
+    always_fp32: Those that it keeps so in a bf16 model too.
     linears: The name of every linear layer that a loader builds, whether or not the files hold its weight.
     subclassed: Those of `linears` that have a class of their own.
     read_directly: Those of `linears` whose weight other modules read, instead of calling them.
@@ -87,6 +88,7 @@ class Structure:
     needed_to_load: Collection[str] = ()
     split_with_scales: Collection[str] = ()
     normalized: Collection[str] = ()
+    always_fp32: Collection[str] = ()
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 import torch
 
-_READ = re.compile(r"self\.([\w.]+?)\.weight\b(\.dtype\b|\.device\b|,\s*torch\.Tensor\b)?")
-_EXPECTS_CODES = re.compile(r"quantiz|int8|is_floating_point")
+_OF_CODES = re.compile(r"quantiz|int8|is_floating_point")
 
 
 def read_directly(modules: Mapping[str, torch.nn.Module]) -> set[str]:
@@ -25,19 +27,38 @@ def read_directly(modules: Mapping[str, torch.nn.Module]) -> set[str]:
 @cache
 def _weights_read_by(module_class: type) -> set[str]:
     paths = set()
-    for source in _method_sources(module_class):
+    for code in _methods(module_class):
         # To cast an input to the weight's dtype is harmless only if the code allows for that of codes.
-        harmful = ("",) if _EXPECTS_CODES.search(source) else ("", ".dtype")
-        paths |= {path for path, use in _READ.findall(source) if use in harmful}
-    return paths
+        expects_codes = any(_OF_CODES.search(name) for name in (*code.co_names, *map(str, code.co_consts)))
+        harmless = (["device"], ["dtype"]) if expects_codes else (["device"],)
+        for chain, following in pairwise([*_attribute_chains(code), []]):
+            if chain[0] == "self" and "weight" in chain and following != ["torch", "Tensor"]:  # As in isinstance.
+                end = chain.index("weight")
+                if chain[end + 1 : end + 2] not in harmless:
+                    paths.add(".".join(chain[1:end]))
+    return paths - {""}
 
 
-def _method_sources(module_class: type) -> Iterator[str]:
+def _methods(module_class: type) -> Iterator[CodeType]:
     for base in module_class.__mro__:
         if base.__module__.startswith("transformers.models") or base is torch.nn.MultiheadAttention:
             for name, method in vars(base).items():
                 if inspect.isfunction(method) and "init" not in name:
-                    yield inspect.getsource(method)
+                    code = inspect.unwrap(method).__code__
+                    yield from (code, *filter(inspect.iscode, code.co_consts))
+
+
+def _attribute_chains(code: CodeType) -> list[list[str]]:
+    """Each operand of the compiled code, with the attributes that are taken from it, as in self.wo.weight."""
+    chains: list[list[str]] = []
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chains[-1].append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            # From Python 3.13, one instruction may load two names.
+            operands = step.argval if "FAST" in step.opname and isinstance(step.argval, tuple) else [step.argval]
+            chains += ([str(operand)] for operand in operands)
+    return chains
 
 
 def needed_to_load(model: Any) -> set[str]:

@@ -12,6 +12,7 @@ from fastconv.pipeline.ignore_lists import mismatches
 from fastconv.pipeline.source import open_checkpoint
 from fastconv.structure import Kind, structure_of
 from fastconv.structure.from_names import in_block
+from fastconv.structure.weight_uses import read_directly
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
 from tests.support.families import NEWER_FAMILIES, tiny_model
@@ -23,6 +24,12 @@ EXPERTS = {**WIDE, "num_local_experts": 3}
 
 def settings(folder):
     return read_json(folder / "config.json")["quantization_config"]
+
+
+def write_t5(folder):
+    sizes = {"vocab_size": 64, "d_model": 128, "d_ff": 128, "d_kv": 64, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
 
 
 def quantized(folder):
@@ -46,22 +53,37 @@ def test_a_table_gives_the_answer_that_transformers_gives(family):
     assert theirs.ties.items() <= ours.ties.items()
 
 
-def test_neither_a_table_nor_a_cast_needs_torch(tmp_path):
+def test_neither_a_table_nor_a_cast_between_16_bit_types_needs_torch(tmp_path):
     write_llama(tmp_path / "llama")
-    tensors = {"block.0.wo.weight": torch.ones(2, 2), "block.0.wi.weight": torch.ones(2, 2)}
-    save_hf(tmp_path / "t5", {"model_type": "t5"}, tensors)
+    save_hf(tmp_path / "t5", {"model_type": "t5"}, {"block.0.wo.weight": torch.ones(2, 2).bfloat16()})
     code = """
 import sys, fastconv
 fastconv.convert("llama", "quantized", "hf", quant="fp8")
 fastconv.convert("t5", "fp16", "hf", dtype="fp16")
-fastconv.convert("t5", "bf16", "hf", dtype="bf16")
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
     result = run(program=(sys.executable, "-c", code), cwd=tmp_path)
-
     assert result.returncode == 0, result.stderr
-    assert [t.dtype for _, t in sorted(read_hf(tmp_path / "fp16").items())] == [torch.float16, torch.float32]
-    assert {t.dtype for t in read_hf(tmp_path / "bf16").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cast_spares_what_transformers_keeps_in_fp32(dtype, tmp_path):
+    write_t5(tmp_path / "t5")
+    fastconv.convert(tmp_path / "t5", tmp_path / "out", "hf", dtype=dtype)
+
+    loaded = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "t5", dtype=dtype).state_dict()
+    written = read_hf(tmp_path / "out")
+    assert_same_tensors(written, {key: loaded[key] for key in written})
+    assert any(tensor.dtype == torch.float32 for tensor in written.values()) == (dtype == torch.float16)
+
+
+def test_weights_that_other_modules_compute_with_are_found():
+    """T5 looks at the dtype of `wo`, but allows for codes."""
+    with torch.device("meta"):
+        mamba = transformers.MambaModel(transformers.MambaConfig(num_hidden_layers=1))
+        t5 = transformers.T5Model(transformers.T5Config(num_layers=1))
+    found = [read_directly(dict(model.named_modules())) for model in (mamba, t5)]
+    assert found == [{f"layers.0.mixer.{name}_proj" for name in ("x", "dt", "out")}, set()]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +110,7 @@ def test_names_are_the_last_resort_and_a_folders_own_code_is_never_run(config, w
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_share_of_bytes_is_reported_and_stacked_experts_are_warned_of(tmp_path):
+def test_the_share_of_bytes_is_reported_and_stacked_experts_that_stay(tmp_path):
     write_with_transformers(tmp_path / "hf", "gpt_oss", **EXPERTS, num_experts_per_tok=2)
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8-block")
 
@@ -97,7 +119,7 @@ def test_the_share_of_bytes_is_reported_and_stacked_experts_are_warned_of(tmp_pa
     assert report.quantized_share == share
     assert f"{share:.0%} of the bytes quantized" in str(report)
     assert "model.layers.1.mlp.experts" in settings(tmp_path / "out")["modules_to_not_convert"]
-    assert "experts" in report.warnings[0]
+    assert "experts" in report.remarks[0]
 
 
 def test_skipping_one_expert_skips_its_layers_experts(tmp_path):
@@ -105,12 +127,19 @@ def test_skipping_one_expert_skips_its_layers_experts(tmp_path):
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8", skip=r"layers\.0\..*experts\.1\.w2")
 
     assert {name.split(".")[2] for name in quantized(tmp_path / "out") if "experts" in name} == {"1"}
-    assert "experts alike" in report.warnings[0]
+    assert "joined with" in report.unquantized["model.layers.0.block_sparse_moe.experts.0.w1.weight"]
 
 
-def test_a_skip_that_matches_nothing_is_warned_of(tmp_path):
+def test_skipping_part_of_a_fused_layer_skips_all_of_it(tmp_path):
+    write_llama(tmp_path / "hf", num_hidden_layers=1)
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8", skip="k_proj|up_proj")
+    assert quantized(tmp_path / "out") == {"model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"}
+    assert not report.warnings
+
+
+def test_a_skip_that_matches_nothing_is_reported(tmp_path):
     write_llama(tmp_path / "hf")
-    assert "matches nothing" in fastconv.plan(tmp_path / "hf", "hf", quant="fp8", skip="vision").notes.warnings[0]
+    assert "matches nothing" in fastconv.plan(tmp_path / "hf", "hf", quant="fp8", skip="vision").notes.remarks[0]
 
 
 def test_an_entry_that_would_cover_a_second_module_leaves_that_alone_too(tmp_path):

@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from fastconv.consumers import sglang, vllm
+from fastconv.consumers.server import RankFiles
+from fastconv.consumers.vllm import NEWEST
 from fastconv.errors import FastconvError
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
@@ -15,7 +18,7 @@ from fastconv.formats.ranks import check_ranks
 from fastconv.formats.vllm.moe_backends import MOE_BACKEND, check_kernel_order, check_padding
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
-from fastconv.formats.vllm.table import ROUTED, Release, Settings, Variant, table_for
+from fastconv.formats.vllm.table import ROUTED, Settings, Variant, table_for
 from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
 from fastconv.notes import Risk
@@ -26,8 +29,7 @@ from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
 from fastconv.quant.quantization_config import declared_in
 
-NEWEST, SGLANG = "0.35.0", "sglang"
-_STAGES_SINCE = (0, 32)  # Earlier, pipeline stages overwrite each other's files.
+SGLANG = "sglang"
 
 _FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,4})-tp)-([0-9]{1,4})-part-[0-9]+\.safetensors")
 _VERSION = re.compile(SGLANG + r"|[0-9]{1,4}\.[0-9]{1,4}(\.[\w.+]+)?")
@@ -41,9 +43,8 @@ def _parse_version(value: object) -> str:
     return str(value)
 
 
-def _release(version: str) -> Release:
-    """SGLang names its tensors as early vLLM did."""
-    return (0, 0) if version == SGLANG else tuple(map(int, version.split(".")[:2]))
+def _rank_files(version: str | None = None) -> RankFiles:
+    return sglang.Sglang.rank_files if version == SGLANG else vllm.Vllm.rank_files(version or NEWEST)
 
 
 class Vllm(Format):
@@ -134,14 +135,14 @@ class Vllm(Format):
         return {key: key.replace(".experts.w", f"{ROUTED}w").replace(".mlp.gate.", router) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        release = _release(options["version"] or NEWEST)
+        files = _rank_files(options["version"])
         if options["enable_expert_parallel"] and "expert" not in model.counts:
             raise FastconvError("--opt enable_expert_parallel: this model has no experts. Leave it out.")
-        variant = Variant(release, release, options["enable_expert_parallel"])
+        variant = Variant(files, files, options["enable_expert_parallel"])
         return table_for(model, layout, self.dialect(model), variant)
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
-        variant = Variant(_release(options["version"] or NEWEST), _release(NEWEST), tied_embedding_stored=True)
+        variant = Variant(_rank_files(options["version"]), _rank_files(), tied_embedding_stored=True)
         with_both = table_for(model, layout, self.dialect(model), variant)
         embedding = next(row.key for row in with_both.rows if row.part == EMBED)
         tensors = [item for shard in checkpoint.shards if shard.rank.tp == 0 for item in shard.tensors.items()]
@@ -161,16 +162,16 @@ class Vllm(Format):
                 "another. Each loads the other's cut without an error, and computes nonsense. "
                 f"Name the release, as in --opt version={NEWEST}.",
             )
-        if version is not None and _release(version) < _release(NEWEST) and self.dialect(model).rows:
+        if not _rank_files(version).every_family and self.dialect(model).rows:
             return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may refuse it."]
         return []
 
     def files(self, target: Target) -> list[OutputFile]:
         layout, version = target.layout, target.options["version"] or NEWEST
-        if layout.pp > 1 and _release(version) < _STAGES_SINCE:
+        if layout.pp > 1 and not _rank_files(version).stages:
             raise FastconvError(
                 f"--opt version={version} has one set of file names for all pipeline stages. "
-                f"Leave out --pp, or write for vLLM {'.'.join(map(str, _STAGES_SINCE))} or later."
+                "Leave out --pp, or write for vLLM 0.32 or later."
             )
         if layout.layers and layout.layers != _default_stages(target.model, layout.pp):
             partition = ",".join(map(str, layout.layers))
@@ -182,10 +183,10 @@ class Vllm(Format):
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []
         settings = declared_in(target.config)
-        whole_gate_up = Settings(**self.dialect(target.model).settings).has_whole_gate_up(_release(version))
+        whole_gate_up = Settings(**self.dialect(target.model).settings).has_whole_gate_up(_rank_files(version))
         for rank, outputs in target.outputs.items():
             if settings is not None:
-                outputs = as_parameters(outputs, settings, target.dtype, _release(version), whole_gate_up)
+                outputs = as_parameters(outputs, settings, target.dtype, _rank_files(version), whole_gate_up)
             parts = in_shards(outputs, target.max_shard_size) if target.max_shard_size else [outputs]
             files += [safetensors_file(_file_name(layout, rank, n), part, metadata) for n, part in enumerate(parts)]
         return [*files, config_file(target.config), default_loader_guard(layout, target.options)]

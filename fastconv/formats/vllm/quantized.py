@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fastconv.consumers.server import RankFiles
 from fastconv.errors import FastconvError
-from fastconv.formats.vllm.table import ROUTED, Release
+from fastconv.formats.vllm.table import ROUTED
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.view import Constant, Shape, dense_view
 from fastconv.planning.binding import Stored
@@ -16,8 +17,6 @@ from fastconv.planning.plan import Copy, Output, Quantization
 from fastconv.quant.compressed_tensors import METHOD, config_groups
 from fastconv.quant.module import Settings
 
-_SINCE = (0, 32)  # The oldest that was tried.
-_NEWER_SCALES_SINCE = (0, 35)  # Latent attention has them too, and that of q starts out as -1.
 _ADVICE = "Write it with --to hf, which vLLM splits as it loads."
 _KERNEL_MARK = "._q_scale"  # Of the module that keeps the scales of the KV cache.
 
@@ -50,10 +49,10 @@ _SUPPORTED = {
 
 
 def as_parameters(
-    outputs: Sequence[Output], settings: Settings, dtype: DType, release: Release, whole_gate_up: bool
+    outputs: Sequence[Output], settings: Settings, dtype: DType, files: RankFiles, whole_gate_up: bool
 ) -> list[Output]:
     """One rank's tensors, as the `sharded_state` loader takes them. It insists on every parameter."""
-    support = _support(settings, release)
+    support = _support(settings, files)
     widened: dict[Quantization, Quantization] = {}
     keys = {output.key for output in outputs}
     parameters = []
@@ -66,7 +65,7 @@ def as_parameters(
             output = _with_fp32_scales(output, keys, widened)
         parameters.append(output)
         if output.key.endswith(_KERNEL_MARK):
-            parameters += _unset_scales(output.key.removesuffix(_KERNEL_MARK), settings, dtype, release)
+            parameters += _unset_scales(output.key.removesuffix(_KERNEL_MARK), settings, dtype, files)
     return parameters
 
 
@@ -83,9 +82,9 @@ def from_parameters(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     return kept
 
 
-def _support(settings: Settings, release: Release) -> _Support:
-    if release < _SINCE:
-        raise FastconvError(f"quantized files need vLLM {'.'.join(map(str, _SINCE))} or later. {_ADVICE}")
+def _support(settings: Settings, files: RankFiles) -> _Support:
+    if not files.quantized:
+        raise FastconvError(f"only vLLM 0.32 and later load quantized rank files. {_ADVICE}")
     found = {_SUPPORTED.get(kind) for kind in _kinds(settings)}
     support = found.pop() if len(found) == 1 else None
     if support is None or settings.get("kv_cache_scheme"):
@@ -127,14 +126,14 @@ def _for_each_module(scale: Output, whole_gate_up: bool) -> Output:
     return Output(scale.key, scale.dtype, (count,) if count else (), (repeated,))
 
 
-def _unset_scales(module: str, settings: Settings, dtype: DType, release: Release) -> list[Output]:
+def _unset_scales(module: str, settings: Settings, dtype: DType, files: RankFiles) -> list[Output]:
     """Parameters for the scales of a quantized KV cache, with the values that say that there are none."""
 
     def constant(name: str, value: float, shape: Shape, dtype: DType = FP32) -> Output:
         view = dense_view(Constant(struct.pack("<f", value)), 0, FP32, shape)
         return Output.of(f"{module}.{name}", view)._replace(dtype=dtype)
 
-    is_latent, is_newer = module.endswith(".mla_attn"), release >= _NEWER_SCALES_SINCE
+    is_latent, is_newer = module.endswith(".mla_attn"), files.newer_scales
     if settings.get("quant_method") != METHOD:
         return [] if is_latent else [constant(f"{name}_scale", -1, (), dtype) for name in ("q", "k", "v", "prob")]
     if is_latent and not is_newer:

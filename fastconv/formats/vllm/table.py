@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from fastconv.consumers.server import RankFiles, Release
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP
@@ -15,11 +16,7 @@ from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.table import Row, Stage, Table, linear
 
-Release = tuple[int, ...]
-
 ROUTED = ".experts.routed_experts."
-_SCALES_SINCE = (0, 14)
-_ROUTED_SINCE = (0, 24)
 _VOCAB, _VOCAB_MULTIPLE = "[vocab | _: padding] dim", 64
 
 # With more ranks than KV heads, `kv_copy` repeats each head on neighbouring ranks.
@@ -49,31 +46,32 @@ class Settings(NamedTuple):
     kernel: str = "attn"  # The module, within the attention, that keeps the scales of the KV cache.
     whole_gate_up_since: Release | None = None  # It cuts gate_up_proj as one matrix, which no name or shape reveals.
 
-    def has_whole_gate_up(self, release: Release) -> bool:
-        return self.whole_gate_up_since is not None and release >= self.whole_gate_up_since
+    def has_whole_gate_up(self, files: RankFiles) -> bool:
+        release, since = files.vllm_release, self.whole_gate_up_since
+        return release is not None and since is not None and release >= since
 
 
 class Variant(NamedTuple):
     """Which of vLLM's layouts: chosen by options when writing, and found in the tensors when reading."""
 
-    release: Release  # Decides the cuts.
-    names: Release  # Decides the names.
+    cuts: RankFiles
+    names: RankFiles
     expert_parallel: bool = False
     tied_embedding_stored: bool = False  # A live model has it under both names.
 
 
 def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) -> Table:
     settings = Settings(**dialect.settings)
-    whole = settings.has_whole_gate_up(variant.release)
+    whole = settings.has_whole_gate_up(variant.cuts)
     gate_up = "[gate: ffn | up: ffn]" if whole else "(gate: [ffn] | up: [ffn])"
-    router = settings.router if variant.names >= _ROUTED_SINCE else "gate"
+    router = settings.router if variant.names.routed_experts else "gate"
     embedding, *last = _outer_rows(model, layout, settings)
     rows = [
         *_LAYER_ROWS,
         *linear(f"{MLP}.gate_up_proj", "*", gate_up, "dim"),
         Row(f"{MLP}.{router}.weight", "router.weight", "route dim"),
         *_EXPERT_ROWS,
-        *(_scales(model, settings.kernel) if variant.names >= _SCALES_SINCE else ()),
+        *(_scales(model, settings.kernel) if variant.names.cache_scales else ()),
         *last,
     ]
     beside_head = layout.pp == 1 or "head" in settings.on_every_stage
@@ -118,6 +116,6 @@ def _in_variant(row: Row, variant: Variant) -> Row:
         # Each rank holds whole experts, and their biases.
         within = row.pattern.removeprefix("expert ").replace("[", "(").replace("]", ")")
         row = replace(row, pattern="[expert] " + within.replace(" | _: other_ranks dim", ""))
-    if variant.names < _ROUTED_SINCE:
+    if not variant.names.routed_experts:
         row = replace(row, key=row.key.replace(ROUTED, ".experts."))
     return row

@@ -1,0 +1,48 @@
+"""What a consumer is: a program that loads a quantized folder, and has its own ideas about it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from fastconv.consumers.ignore_list import IgnoreList
+from fastconv.io.dtypes import DType
+from fastconv.planning.model import Model
+from fastconv.quant.module import Settings
+from fastconv.structure import Structure
+
+
+class Mismatch(NamedTuple):
+    """A module that a consumer would take for the opposite of what it is."""
+
+    consumer: str
+    module: str
+    keys: Collection[str]
+    quantized: bool  # As it is stored.
+
+
+class Consumer:
+    """Its answers are about one model, under the `quantization_config` in `settings`."""
+
+    name: str
+    methods: Collection[str]  # The values of `quant_method` that it loads.
+
+    def __init__(self, model: Model, structure: Structure, settings: Settings) -> None:
+        self.model, self.structure = model, structure
+        self.method, self.layout = settings["quant_method"], str(settings.get("format"))
+
+    def fused_layer(self, key: str) -> str | None:
+        """The layer in which it joins this weight with others. They are quantized alike, under one global scale."""
+        return None
+
+    def why_plain(self, key: str) -> str | None:
+        """Why it cannot take this weight quantized. The answer completes "it is ..."."""
+        return None
+
+    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
+        """Where it would misread this list, given the keys that are quantized."""
+        raise NotImplementedError
+
+    def warnings(self, quantized: Collection[str], dtype: DType) -> list[str]:
+        """What it does with a sound folder of these weights, whoever wrote it."""
+        return []
