@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fastconv.errors import FastconvError
 from fastconv.formats import all_formats, format_named
 from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
-from fastconv.io.location import Location
-from fastconv.lora.folders import base_of, holds_adapter, is_adapter
-from fastconv.notes import risks_named
-from fastconv.pipeline.locate import SourceName, locate, locate_revision
+from fastconv.lora.apply import Wanted, adapted
+from fastconv.lora.folders import find_source
+from fastconv.notes import Notes, risks_named
+from fastconv.pipeline.locate import SourceName, locate_revision
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
 from fastconv.pipeline.tokenizers import tokenizer_folder
@@ -26,6 +26,7 @@ from fastconv.units import parse_size
 
 StrPath = str | os.PathLike[str]
 ConfigLike = StrPath | Mapping[str, Any]
+Loras = StrPath | Sequence[StrPath] | None
 Accept = str | Iterable[str] | None
 
 
@@ -40,46 +41,30 @@ class Origin(NamedTuple):
     format: str | None = None
     config: ConfigLike | None = None
     options: Mapping[str, Any] | None = None
-    lora: StrPath | None = None
+    lora: Any = None
     lora_alpha: float | None = None
     revision: str | None = None
 
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
         """`dtype` is what computed weights, dequantized or merged, are rounded to."""
         path = locate_revision(self.src, self.revision, download=compare is not None)
-        adapter = path if is_adapter(path) else None
-        base = path if adapter is None else base_of(adapter, download=compare is not None)
-        opened = open_checkpoint(base, self.format, given_config(self.config), self.options or {}, compare, dtype)
-        opened = self.adapted(opened, dtype, compare, adapter)
-        if opened.root is not None and opened.root not in opened.adapters and holds_adapter(opened.root):
-            opened.notes.warnings.append(
-                f"{opened.root} also holds an adapter, which transformers would apply. It is not merged. Unless the "
-                "weights already include it, pass that folder as --lora too."
-            )
-        return opened
+        on_the_way = Notes()
+        found = find_source(path, on_the_way, download=compare is not None)
+        config = given_config(self.config)
+        opened = open_checkpoint(found.weights, self.format, config, self.options or {}, compare, dtype)
+        opened.notes.objections += on_the_way.objections
+        opened.notes.remarks += on_the_way.remarks
+        return adapted(opened, self.wanted, dtype, compare, found.adapter)
 
-    def adapted(
-        self, opened: Opened, dtype: DType | None, compare: Compare | None, source: Location | None = None
-    ) -> Opened:
-        """Merges any adapter within the checkpoint, then `source`, then `lora`. The alpha is that of the last."""
-        adapters = [] if source is None else [source]
-        if self.lora is not None:
-            adapters.append(locate(self.lora, download=compare is not None))
-        if not adapters and opened.unmerged is None:
-            if self.lora_alpha is not None:
-                raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
-            return opened
-        from fastconv.lora.apply import with_adapter, with_inner_adapter
+    @property
+    def loras(self) -> list[StrPath]:
+        if self.lora is None:
+            return []
+        return list(self.lora) if isinstance(self.lora, list | tuple) else [cast(StrPath, self.lora)]
 
-        if opened.unmerged is not None:
-            alpha = None if adapters else self.lora_alpha
-            opened = with_inner_adapter(opened, opened.unmerged, alpha, dtype, compare)
-        if not adapters:
-            return opened
-        *earlier, last = dict.fromkeys(adapters)
-        for adapter in earlier:
-            opened = with_adapter(opened, adapter, None, dtype, compare)
-        return with_adapter(opened, last, self.lora_alpha, dtype, compare)
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.loras, self.lora_alpha, self.options or {})
 
 
 def make_request(

@@ -31,6 +31,7 @@ MAX_HIDDEN_SIZE = 2**20
 MAX_SIZE = 2**31  # Any other size in a config.
 MAX_RANKS = 65536
 
-# For an adapter's regular expressions.
+MAX_ADAPTER_NAMES = 10_000  # In one list of an adapter's config.
+# For all of an adapter's regular expressions together. Plain names are looked up, and do not count.
 MAX_PATTERN_SECONDS = 1.0
-MAX_PATTERN_REPEATS = 10_000
+MAX_PATTERN_LENGTH = 100_000  # In characters, with repeats such as {9} written out.

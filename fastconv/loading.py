@@ -24,13 +24,14 @@ import torch
 from typing_extensions import Unpack
 
 from fastconv.api import log
-from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, given_config, make_request
+from fastconv.arguments import Accept, ConfigLike, Loras, Origin, StrPath, given_config, make_request
 from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Source
 from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
+from fastconv.lora.apply import adapted
 from fastconv.notes import Notes
 from fastconv.pipeline.source import Opened, open_stored
 from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
@@ -51,7 +52,7 @@ class SourceKeywords(TypedDict, total=False):
     device: object
     quant: str | None
     skip: str | None
-    lora: StrPath | None
+    lora: Loras
     lora_alpha: float | None
     options: Mapping[str, Any] | None
     src_options: Mapping[str, Any] | None
@@ -272,4 +273,4 @@ def convert_state_dict(
         opened = open_stored(
             format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype
         )
-        return call.make_all(call.origin.adapted(opened, call.request.dtype, runner.same), runner)
+        return call.make_all(adapted(opened, call.origin.wanted, call.request.dtype, runner.same), runner)

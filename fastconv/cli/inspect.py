@@ -8,9 +8,13 @@ from typing import Any
 from fastconv.arguments import Origin
 from fastconv.cli.convert import ConfigFile, From, Json, Revision, Src, SrcOpt, parse_options
 from fastconv.cli.terminal import say, say_json, say_table
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed, translated_os_errors
 from fastconv.formats import all_formats
 from fastconv.formats.base import Format
+from fastconv.io.location import Location
+from fastconv.lora.folders import is_adapter, last_step
+from fastconv.notes import Notes
+from fastconv.pipeline.locate import locate_revision
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import notes_data, notes_text
 from fastconv.pipeline.target import fitting_tp_sizes
@@ -32,11 +36,26 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show what a checkpoint is and what it can become, from its headers alone."""
-    opened = Origin(src, source, config, parse_options(src_opt, "--src-opt"), revision=revision).open(None, None)
-    facts = _facts(opened)
+    origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"), revision=revision)
+    notes = Notes()
+    with translated_os_errors():
+        path = locate_revision(src, revision, download=False)
+        adapter = _adapter_at(last_step(path, Notes()), notes)
+    try:
+        opened = origin._replace(src=path).open(None, None)
+    except FastconvError as error:
+        if adapter is None:
+            raise
+        notes.remarks.append(f"it cannot be merged into the base that it names: {error}")
+        _say_adapter_alone(adapter, notes, as_json)
+        return
+    facts: dict[str, Any] = _facts(opened) | {"adapter": adapter}
     if as_json:
         say_json(facts | notes_data(opened.notes))
         return
+    if adapter is not None:
+        say_table(_adapter_rows(adapter))
+        say("")
     stages = opened.layout.layers or ()
     counts = "".join(f", {count} {axis}s" for axis, count in facts["counts"].items())
     say_table(
@@ -54,8 +73,36 @@ def inspect(
     if opened.packing:
         remedy = "--dtype dequantizes it, which the other formats and the larger sizes may need"
         say(f"\nIt is quantized. {'fastconv can only copy this kind' if opened.packing.unsupported else remedy}.")
-    if notes := notes_text(opened.notes):
-        say(f"\n{notes}")
+    if text := notes_text(opened.notes):
+        say(f"\n{text}")
+
+
+def _adapter_at(path: Location, notes: Notes) -> dict[str, Any] | None:
+    if not is_adapter(path):
+        return None
+    from fastconv.lora.description import adapter_facts  # Slow to import.
+
+    return adapter_facts(path, notes)
+
+
+def _say_adapter_alone(adapter: dict[str, Any], notes: Notes, as_json: bool) -> None:
+    if as_json:
+        say_json({"adapter": adapter} | notes_data(notes))
+    else:
+        say_table(_adapter_rows(adapter))
+        say(f"\n{notes_text(notes)}")
+
+
+def _adapter_rows(adapter: dict[str, Any]) -> list[list[object]]:
+    rows: list[list[object]] = [
+        ["adapter", f"{adapter['kind']}, saved by {adapter['tool']}; {adapter['parameters']:,} parameters"],
+        ["base", adapter["base"] or "not named"],
+        ["rank", listed([str(rank) for rank in adapter["ranks"]], 8)],
+        ["scale", listed([f"{scale:g}" for scale in adapter["scales"]], 8)],
+        ["updates", listed([f"{name} ({count})" for name, count in adapter["updates"].items()], 12)],
+        ["replaces", listed(adapter["replaces"])],
+    ]
+    return [row for row in rows if row[1]]
 
 
 def _facts(opened: Opened) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from fastconv.cli.convert import Accept, Json, parse_options
 from fastconv.cli.terminal import progress_bar, say, say_json, say_table, warn
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats import detect
-from fastconv.formats.base import REPLICAS, Compare, Options
+from fastconv.formats.base import COMMON_OPTIONS, Compare, Options
 from fastconv.io.dtypes import FP32
-from fastconv.lora.folders import base_of, is_adapter
+from fastconv.lora.folders import find_source
 from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.locate import locate
 from fastconv.pipeline.source import Opened
@@ -41,7 +41,7 @@ def verify(
     options, accepted = parse_options(src_opt, "--src-opt"), risks_named(accept)
     with translated_os_errors(), PlainRunner(Machine.choose()) as runner, progress_bar() as bar:
         opened = [_open(source, config, options, runner.same) for source in (a, b)]
-        known = {REPLICAS.name, *(option.name for side in opened for option in side.format.options)}
+        known = {option.name for side in opened for option in (*side.format.options, *COMMON_OPTIONS)}
         if unknown := [name for name in options if name not in known]:
             raise FastconvError(f"--src-opt {unknown[0]}: neither format has this option.")
         result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
@@ -70,10 +70,10 @@ def verify(
 
 def _open(source: str, config: str | None, options: Options, compare: Compare) -> Opened:
     path = locate(source)
-    weights = base_of(path) if is_adapter(path) else path
+    weights = find_source(path, Notes()).weights
     folder, file = (weights, None) if weights.is_dir() else (weights.parent, weights)
     format = detect(folder, file)
-    known = {option.name for option in (*format.options, REPLICAS) if option.reading}
+    known = {option.name for option in (*format.options, *COMMON_OPTIONS) if option.reading}
     has_own = any((format.model_folder(folder) / name).exists() for name in ("config.json", "fastconv.json"))
     own_options = {name: value for name, value in options.items() if name in known}
     return Origin(path, None, None if has_own else config, own_options).open(FP32, compare)

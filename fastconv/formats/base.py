@@ -59,6 +59,8 @@ def one_of(*choices: str) -> Callable[[Any], str]:
 
 
 REPLICAS = Option("replicas", "check", "check or first: copies across ranks", one_of("check", "first"), writing=False)
+ADAPTER = Option("adapter", None, "merge or ignore: one beside the weights", one_of("merge", "ignore"), writing=False)
+COMMON_OPTIONS = (REPLICAS, ADAPTER)  # Those for reading any format.
 
 
 @dataclass(frozen=True)
@@ -264,7 +266,7 @@ class Format(ABC):
 
     def parsed_options(self, given: Options, reading: bool) -> dict[str, Any]:
         flag = "--src-opt" if reading else "--opt"
-        known = {o.name: o for o in (*self.options, REPLICAS) if (o.reading if reading else o.writing)}
+        known = {o.name: o for o in (*self.options, *COMMON_OPTIONS) if (o.reading if reading else o.writing)}
         parsed = {name: option.default for name, option in known.items()}
         for name, value in given.items():
             if name not in known:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from math import prod
 from typing import Any
 
-import regex
-
 from fastconv.errors import FastconvError, listed
-from fastconv.limits import MAX_PATTERN_REPEATS, MAX_PATTERN_SECONDS
+from fastconv.limits import MAX_ADAPTER_NAMES
+from fastconv.lora.patterns import Budget, Patterns, tails
+from fastconv.notes import Notes, Risk
 from fastconv.settings.checks import flag_field, size_field
 
 _READ = {
@@ -38,31 +37,37 @@ _CHOICES = {
     "peft_type": ("LORA", "TRAINABLE_TOKENS"),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
-_QUICK_MATCH = 1e-3  # Seconds. A sound pattern takes a thousandth of that.
+_NEWEST_PEFT = (0, 22)  # All its fields are listed here.
+_LIKE_A_VARIANT = re.compile(r"use_.*|.*_config")  # As peft and its forks name the switch for one.
 
 
 class Settings:
     """`origin` is where `config` came from. `alpha` replaces that of every module."""
 
-    def __init__(self, config: Mapping[str, Any], origin: object, alpha: float | None, warnings: list[str]) -> None:
+    def __init__(self, config: Mapping[str, Any], origin: object, alpha: float | None, notes: Notes) -> None:
         self.origin, self._config = origin, dict(config)
+        self.alpha_is_given = alpha is not None
+        self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))))
+        budget = Budget()
         with self._naming_origin():
-            self._check_fields(warnings)
+            self._check_fields(notes)
             self.dora = flag_field(self._config, "use_dora")
             self.fan_in_fan_out = flag_field(self._config, "fan_in_fan_out")
             self.keeps_ties = flag_field(self._config, "ensure_weight_tying")
             self.modules_to_save = self._names("modules_to_save")
-            self.target_parameters = self._names("target_parameters")
-            self._ranks = _Patterns("rank_pattern", config.get("rank_pattern"), config.get("r", 8))
-            self._alphas = _Patterns("alpha_pattern", config.get("alpha_pattern"), config.get("lora_alpha", 8))
+            self._targets: dict[str, set[str]] = defaultdict(set)  # Parameters, by the end of their module's name.
+            for target in self._names("target_parameters"):
+                module, _, parameter = target.rpartition(".")
+                self._targets[module].add(parameter)
+            self._ranks = Patterns("rank_pattern", config.get("rank_pattern"), config.get("r", 8), budget)
+            self._alphas = Patterns("alpha_pattern", config.get("alpha_pattern"), config.get("lora_alpha", 8), budget)
         self.task = str(config.get("task_type"))
         mapping = config.get("auto_mapping")
         self.model_class = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
-        self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))))
         if alpha is not None:
-            self._alphas = _Patterns("alpha_pattern", None, alpha)
+            self._alphas = Patterns("alpha_pattern", None, alpha, budget)
             if config.get("alpha_pattern"):
-                warnings.append(
+                notes.remarks.append(
                     f"--lora-alpha also replaces the alpha_pattern of {origin}, so every module gets {alpha:g}. "
                     "To keep different alphas, edit that file instead."
                 )
@@ -76,10 +81,15 @@ class Settings:
                 raise FastconvError(f"the alpha of {name} is {alpha!r}, but must be a number.")
             return rank, alpha / (rank**0.5 if flag_field(self._config, "use_rslora") else rank)
 
+    def targeted_parameters(self, module: str) -> set[str]:
+        """The names of those of a module's parameters that `target_parameters` lists."""
+        return {f"{module}.{name}" for end in ("", *tails(module)) for name in self._targets.get(end, ())}
+
     def token_indices(self, module: str) -> Sequence[int] | None:
         """None if they are given module by module, and not for this one."""
         indices = self._config.get("trainable_token_indices") or self._config.get("token_indices")
         if isinstance(indices, dict):
+            self._check_length(f"{self.origin}: trainable_token_indices", indices)
             indices = next((own for name, own in indices.items() if module.endswith(name)), None)
         if indices is None:
             return None
@@ -94,7 +104,7 @@ class Settings:
         except FastconvError as error:
             raise FastconvError(f"{self.origin}: {error}") from None
 
-    def _check_fields(self, warnings: list[str]) -> None:
+    def _check_fields(self, notes: Notes) -> None:
         chosen = {name: value for name, value in self._config.items() if value}
         for name, value in chosen.items():
             if name in _UNSUPPORTED or (name in _CHOICES and value not in _CHOICES[name]):
@@ -102,47 +112,23 @@ class Settings:
                     f"{name}={value!r} is not supported. Merge this adapter with peft, and convert the result."
                 )
         known = {*_READ, *_IRRELEVANT, *_CHOICES}
-        if unknown := [name for name in chosen if name not in known and not name.startswith(_OTHER_TOOLS)]:
-            warnings.append(
-                f"{self.origin} sets {listed(unknown)}, which fastconv does not know and ignores. If that selects a "
-                "variant of LoRA, merge the adapter with the tool that trained it."
-            )
+        unknown = [name for name in chosen if name not in known and not name.startswith(_OTHER_TOOLS)]
+        if not unknown:
+            return
+        fact = f"{self.origin} sets {listed(unknown)}, which fastconv does not know and ignores"
+        if self.peft_version[:2] > _NEWEST_PEFT or any(map(_LIKE_A_VARIANT.fullmatch, unknown)):
+            advice = "That may select a variant of LoRA, so merge the adapter with the tool that trained it."
+            notes.refuse_unless_accepted(Risk.GUESSES, f"{fact}. {advice}")
+        else:
+            notes.warnings.append(f"{fact}, as peft does.")
 
     def _names(self, field: str) -> list[str]:
         names = self._config.get(field) or []
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise FastconvError(f"{field} must be a list of names.")
+        self._check_length(field, names)
         return names
 
-
-class _Patterns:
-    """Values by regular expression. The first that matches a whole name, or its whole tail after a dot, wins."""
-
-    def __init__(self, field: str, values: Any, default: Any) -> None:
-        self._field, self._default, self._seconds_left = field, default, MAX_PATTERN_SECONDS
-        try:
-            self._entries = [(self._compiled(pattern), value) for pattern, value in (values or {}).items()]
-        except (AttributeError, ValueError, RecursionError, regex.error):
-            raise FastconvError(f"{field} must map regular expressions to numbers.") from None
-
-    def _compiled(self, pattern: str) -> regex.Pattern[str]:
-        repeats = prod(max(int(count), 1) for count in re.findall(r"\{\s*(\d+)", pattern))  # They are unrolled.
-        if repeats > MAX_PATTERN_REPEATS:
-            raise FastconvError(f"{self._field} has a pattern beyond the limit of {MAX_PATTERN_REPEATS:,} repeats.")
-        return regex.compile(rf"(.*\.)?({pattern})")
-
-    def value_for(self, name: str) -> Any:
-        return next((value for pattern, value in self._entries if self._matches(pattern, name)), self._default)
-
-    def _matches(self, pattern: regex.Pattern[str], name: str) -> bool:
-        """Unlike `re`, `regex` can give up on a pattern that backtracks without end."""
-        started = time.thread_time()
-        try:
-            match = pattern.fullmatch(name, timeout=max(self._seconds_left, _QUICK_MATCH))
-        except TimeoutError:
-            raise FastconvError(
-                f"the patterns of {self._field} take more than the limit of {MAX_PATTERN_SECONDS:g} s to match. "
-                "Name the modules plainly."
-            ) from None
-        self._seconds_left -= max(time.thread_time() - started - _QUICK_MATCH, 0)
-        return match is not None
+    def _check_length(self, field: str, names: Sized) -> None:
+        if len(names) > MAX_ADAPTER_NAMES:
+            raise FastconvError(f"{field} has more than the limit of {MAX_ADAPTER_NAMES:,} names.")

@@ -1,57 +1,80 @@
-"""Merges the adapter that a user names, whichever kind it is."""
+"""Decides which adapters a source gets, and in which order."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats import training_format
-from fastconv.formats.base import Compare, InnerAdapter, Source
-from fastconv.formats.megatron.rank_files import first_rank_file
+from fastconv.formats.base import ADAPTER, Compare, Options
+from fastconv.formats.folders import CONFIG
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.lora.adapter_config import Settings
-from fastconv.lora.folders import ADAPTER_CONFIG, holds_adapter, weights_in
-from fastconv.lora.merge import merge
-from fastconv.lora.mindspeed import merge_mindspeed
-from fastconv.lora.peft import peft_adapter, read_peft
+from fastconv.lora.folders import TORCHTUNE_WEIGHTS, folder_of, holds_adapter
+from fastconv.notes import Risk
+from fastconv.pipeline.locate import SourceName, locate
 from fastconv.pipeline.source import Opened
+from fastconv.planning.model import HF
 
 
-def with_adapter(
-    opened: Opened, path: Location, alpha: float | None, dtype: DType | None, compare: Compare | None
+class Wanted(NamedTuple):
+    """What the user asked for: --lora, --lora-alpha and --src-opt."""
+
+    adapters: Sequence[SourceName]
+    alpha: float | None
+    options: Options
+
+
+def adapted(
+    opened: Opened, wanted: Wanted, dtype: DType | None, compare: Compare | None, source: Location | None = None
 ) -> Opened:
-    folder, file = (path, None) if path.is_dir() else (path.parent, path)
-    _check_alpha(alpha)
-    run = None if holds_adapter(folder) else training_format(folder, file)
-    if run is not None:
-        source = Source(folder, file, run.parsed_options({}, reading=True), None, opened.notes, compare)
-        return with_inner_adapter(opened, run.open_adapter(source), alpha, dtype, compare)
-    if (folder / ADAPTER_CONFIG).exists():
-        file = file or weights_in(folder)
-        merge(opened, read_peft(file, alpha, opened.notes.warnings), dtype, compare)
-        return replace(opened, adapters=(*opened.adapters, folder), adapter_files=(*opened.adapter_files, file))
-    if first_rank_file(folder) is not None:
-        merge_mindspeed(opened, folder, alpha, dtype, compare)
+    """Merges any adapter within the checkpoint, then the one beside it, then `source`, then those of --lora.
+
+    source: The adapter that was given as the source, and that named `opened` as its base.
+    The alpha is that of the last.
+    """
+    options = opened.format.parsed_options(wanted.options, reading=True)
+    if wanted.alpha is not None and len(wanted.adapters) > 1:
+        raise FastconvError("--lora-alpha cannot tell several --lora apart. Set lora_alpha in each adapter's config.")
+    adapters = [locate(name, download=compare is not None) for name in wanted.adapters]
+    if source is not None and not _is_among(source, adapters):
+        adapters.insert(0, source)
+    if own := _own_adapter(opened, options[ADAPTER.name], adapters, is_base=source is not None):
+        adapters.insert(0, own)
+    if not adapters and opened.unmerged is None:
+        if wanted.alpha is not None:
+            raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
         return opened
-    raise FastconvError(f"{path}: no adapter is here. Pass a folder with {ADAPTER_CONFIG}, or a MindSpeed-MM one.")
+    from fastconv.lora.kinds import with_adapter, with_inner_adapter  # Slow to import.
+
+    if opened.unmerged is not None:
+        alpha = None if adapters else wanted.alpha
+        opened = with_inner_adapter(opened, opened.unmerged, alpha, dtype, compare)
+    for number, adapter in enumerate(adapters, 1):
+        alpha = wanted.alpha if number == len(adapters) else None
+        opened = with_adapter(opened, adapter, alpha, dtype, compare)
+    return opened
 
 
-def with_inner_adapter(
-    opened: Opened, inner: InnerAdapter, alpha: float | None, dtype: DType | None, compare: Compare | None
-) -> Opened:
-    """For one that a training run saved."""
-    _check_alpha(alpha)
-    if alpha is None and "lora_alpha" not in inner.settings:
-        raise FastconvError(
-            f"{inner.folder}: it holds a LoRA adapter, but no {inner.settings_origin.name} gives its alpha. "
-            "Pass the one that it was trained with as --lora-alpha."
+def _is_among(adapter: Location, others: Sequence[Location]) -> bool:
+    return folder_of(adapter).resolve() in {folder_of(other).resolve() for other in others}
+
+
+def _own_adapter(opened: Opened, choice: str | None, named: Sequence[Location], is_base: bool) -> Location | None:
+    """The adapter that lies beside whole weights, if it is to be merged. transformers loads such a folder with it."""
+    folder = opened.root
+    if folder is None or opened.unmerged is not None or not holds_adapter(folder) or _is_among(folder, named):
+        return None
+    if choice is not None:
+        return folder if choice == "merge" else None
+    as_transformers_would = opened.format.name == HF and (folder / CONFIG).exists() and not is_base
+    if (folder / TORCHTUNE_WEIGHTS).exists():  # torchtune saves its adapter beside weights that include it.
+        as_transformers_would = False
+    if not as_transformers_would:
+        opened.notes.refuse_unless_accepted(
+            Risk.GUESSES,
+            f"{folder} also holds an adapter, and the weights may include it already, as is assumed. "
+            "Pass --src-opt adapter=ignore if they do, or --src-opt adapter=merge.",
         )
-    settings = Settings(inner.settings, inner.settings_origin, alpha, opened.notes.warnings)
-    merge(opened, peft_adapter(inner.tensors, settings, inner.folder), dtype, compare)
-    return replace(opened, adapters=(*opened.adapters, inner.folder), unmerged=None)
-
-
-def _check_alpha(alpha: float | None) -> None:
-    if alpha is not None and not abs(alpha) < 1e30:
-        raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")
+        return None
+    return folder

@@ -13,7 +13,7 @@ from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import View
 from fastconv.lora.adapter import Adapter, Tokens
 from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
-from fastconv.lora.updates import Update, find_updates, idle_warnings, updated, updated_bias
+from fastconv.lora.updates import Update, find_updates, note_idle, updated, updated_bias
 from fastconv.lora.weight_edits import Parameter, Parameters
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
@@ -37,7 +37,10 @@ class _Changes:
 
 def check_mergeable(opened: Opened, dtype: DType | None) -> None:
     if opened.packing is not None and (dtype is None or opened.packing.unsupported):
-        raise FastconvError("an adapter cannot be merged into quantized weights. Dequantize them with --dtype bf16.")
+        raise FastconvError(
+            "an adapter cannot be merged into quantized weights. Dequantize them with --dtype bf16.\n"
+            "  To leave out an adapter that lies beside them, pass --src-opt adapter=ignore."
+        )
 
 
 def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compare | None) -> None:
@@ -79,7 +82,7 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compar
             weights.tensors[id].dtype = result
 
     factors = [(u.factors.b, u.factors.a, u.scale) for _, change in targets for u in change.updates]
-    notes.warnings += idle_warnings(adapter.origin, factors, compare)
+    note_idle(adapter.origin, factors, adapter.settings.alpha_is_given, compare, notes)
 
 
 def _result_dtype(opened: Opened, parameter: Parameter, dtype: DType | None) -> DType:
@@ -110,7 +113,7 @@ def _find_changes(adapter: Adapter, parameters: Parameters, opened: Opened) -> d
         changes[parameters.require(name, adapter.origin).name].copied = view
     for name, tokens in adapter.tokens.items():
         changes[parameters.require(name, adapter.origin).name].tokens = tokens
-    for parameter, update in find_updates(adapter, parameters, opened.weights.model, opened.notes.warnings):
+    for parameter, update in find_updates(adapter, parameters, opened.weights.model, opened.notes):
         changes[parameter.name].updates.append(update)
     return changes
 

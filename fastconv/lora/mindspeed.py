@@ -14,7 +14,7 @@ from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.lora.merge import check_mergeable
-from fastconv.lora.updates import idle_warnings, merged
+from fastconv.lora.updates import merged, note_idle
 from fastconv.notes import Notes
 from fastconv.pipeline.source import Opened
 from fastconv.planning.binding import Shard, Stored, rebind
@@ -51,7 +51,8 @@ def merge_mindspeed(
     check_mergeable(opened, dtype)
     weights = opened.weights
     adapter = open_adapter(folder, weights.model, opened.notes, opened.layout)
-    alpha = adapter.alpha if alpha is None else alpha
+    alpha_is_given = alpha is not None
+    alpha = alpha if alpha_is_given else adapter.alpha
     if alpha is None:
         raise FastconvError(f"{folder}: the adapter does not record its alpha. Pass it with --lora-alpha.")
     composer = Composer(weights, weights.model.tables[MINDSPEED_MM], adapter.layout, None)
@@ -65,7 +66,7 @@ def merge_mindspeed(
             matrix = merged(base, b, a, alpha / a.shape[0], dtype or base.dtype)
             rebind(weights, maps[share.rank], share.slot, Stored.whole(share.origin, computed_view(matrix)))
     factors = [(share.b, share.a, alpha) for shares in adapter.modules.values() for share in shares]
-    opened.notes.warnings += idle_warnings(folder, factors, compare)
+    note_idle(folder, factors, alpha_is_given, compare, opened.notes)
 
 
 def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | None = None) -> ShardedAdapter:

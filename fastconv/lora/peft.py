@@ -14,6 +14,7 @@ from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.lora.adapter import Adapter, Factors, Tokens
 from fastconv.lora.adapter_config import Settings
 from fastconv.lora.folders import ADAPTER_CONFIG
+from fastconv.notes import Notes
 
 # A state dict that peft did not save still has the adapter's own name in its keys.
 _ADAPTER_NAME = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.default(?![^.])")
@@ -21,10 +22,10 @@ _FACTOR = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|B\.bias|magnitude_vector)
 _WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save")
 
 
-def read_peft(path: Location, alpha: float | None, warnings: list[str]) -> Adapter:
+def read_peft(path: Location, alpha: float | None, notes: Notes) -> Adapter:
     """`path` holds the tensors."""
     config = path.parent / ADAPTER_CONFIG
-    settings = Settings(read_json(config), config, alpha, warnings)
+    settings = Settings(read_json(config), config, alpha, notes)
     return peft_adapter(without_wrappers(read_weights(path), path), settings, path)
 
 
@@ -39,6 +40,7 @@ def peft_adapter(tensors: Mapping[str, View], settings: Settings, origin: object
     trained: dict[str, View] = {}
     copied: dict[str, View] = {}
     tokens = {}
+    unlisted = []  # Trained tokens that the settings do not mention.
     # Saving the embedding layers may add a tensor again, under a longer key. The shortest comes last, and wins.
     for key, view in sorted(named.items(), key=lambda item: len(item[0]), reverse=True):
         name = _unwrapped(key)
@@ -49,22 +51,18 @@ def peft_adapter(tensors: Mapping[str, View], settings: Settings, origin: object
         elif leaf == "trainable_tokens_delta":
             if indices := settings.token_indices(module):
                 tokens[f"{module}.weight"] = Tokens(indices, view)
-            elif not _repeats_tokens(key, named, settings):
-                raise FastconvError(f"{settings.origin}: it has no trainable_token_indices for {key}.")
+            else:
+                unlisted.append(key)
         elif leaf != "trainable_tokens_original":
             (copied if _is_in_copied_module(key, settings) else trained)[name] = view
+    if unlisted and not tokens:  # Otherwise it is a tied head, saved with the embedding layers, that repeats them.
+        raise FastconvError(f"{settings.origin}: it has no trainable_token_indices for {unlisted[0]}.")
     factors = [_factors(path, found, settings, origin) for path, found in sorted(halves.items())]
     return Adapter(origin, settings, factors, trained, copied, tokens)
 
 
 def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-
-
-def _repeats_tokens(key: str, named: Mapping[str, View], settings: Settings) -> bool:
-    """A tied head that is saved with the embedding layers repeats the embedding's trained tokens."""
-    others = [other for other in named if other.endswith(".trainable_tokens_delta") and other != key]
-    return any(settings.token_indices(_unwrapped(other).rpartition(".")[0]) for other in others)
 
 
 def _is_in_copied_module(key: str, settings: Settings) -> bool:

@@ -70,7 +70,7 @@ def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new
         if model.parts[id.part].shape != old.parts[id.part].shape:
             weights.tensors[id] = _fitted(weights.tensors[id], model, id.part)
     weights.model = model
-    notes.warnings.append(f"the adapter changes the size of the vocabulary from {rows:,} to {new_rows:,}.")
+    notes.remarks.append(f"the adapter changes the size of the vocabulary from {rows:,} to {new_rows:,}.")
 
 
 def _resized(old: Mapping[str, Shape], structure: Structure, rows: int, new_rows: int) -> dict[str, Shape]:
@@ -103,7 +103,7 @@ def untie(weights: Weights, shapes: dict[str, Shape], ties: Mapping[str, str], n
     for copy, original in copies.items():
         weights.tensors[TensorId(copy, ())] = _fitted(weights.tensors[TensorId(original, ())], model, copy)
     weights.model = model
-    notes.warnings.append("the adapter changes the embedding or the head, so the two are no longer tied.")
+    notes.remarks.append("the adapter changes the embedding or the head, so the two are no longer tied.")
 
 
 def become_classifier(weights: Weights, adapter: Adapter, notes: Notes) -> None:

@@ -12,6 +12,7 @@ from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.io.view import Shape, View
 from fastconv.lora.adapter import Adapter, Factors
 from fastconv.lora.weight_edits import Parameter, Parameters
+from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
 from fastconv.structure import Kind, Structure, structure_of
@@ -44,7 +45,7 @@ def _as_matrix(output: Output) -> Output:
 
 
 def find_updates(
-    adapter: Adapter, parameters: Parameters, model: Model, warnings: list[str]
+    adapter: Adapter, parameters: Parameters, model: Model, notes: Notes
 ) -> list[tuple[Parameter, Update]]:
     targets = [(factors, *_target(adapter, factors, parameters)) for factors in adapter.factors]
     found = []
@@ -67,7 +68,7 @@ def find_updates(
         elif _is_stack(factors, parameter):
             siblings = (_orientations(f, p) for f, _, p in targets if f.module == factors.module and _is_stack(f, p))
             certain = next((options[0] for options in siblings if len(options) == 1), None)
-            is_transposed = _stack_is_transposed(adapter, parameter, model, warnings) if certain is None else certain
+            is_transposed = _stack_is_transposed(adapter, parameter, model, notes) if certain is None else certain
         else:
             is_transposed = _square_is_transposed(adapter, factors, parameters, parameter)
         found.append((parameter, Update(factors, scale, is_transposed)))
@@ -80,9 +81,7 @@ def _normalized(structure: Structure) -> set[str]:
 
 def _target(adapter: Adapter, factors: Factors, parameters: Parameters) -> tuple[str, Parameter]:
     """The name that patterns are matched with, and the parameter. Keys do not say which of a module's it is."""
-    targets = adapter.settings.target_parameters
-    possible = {f"{factors.module}.{target.rpartition('.')[2]}" for target in targets}
-    names = [name for name in possible if any(f".{name}".endswith(f".{target}") for target in targets)]
+    names = adapter.settings.targeted_parameters(factors.module)
     candidates = [(name, parameter) for name in names if (parameter := parameters.find(name))]
     if not candidates:
         return factors.module, parameters.require(f"{factors.module}.weight", adapter.origin)
@@ -130,22 +129,22 @@ def _square_is_transposed(adapter: Adapter, factors: Factors, parameters: Parame
     return parameters.structure.basis == "names" and adapter.settings.fan_in_fan_out
 
 
-def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, warnings: list[str]) -> bool:
+def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, notes: Notes) -> bool:
     """peft follows a mark on the module."""
-    structure = structure_of(model, warnings, ask=True, table=model.released)
+    structure = structure_of(model, notes.warnings, ask=True, table=model.released)
     if parameter.name not in structure.in_memory:
         raise FastconvError(
             f"{adapter.origin}: the matrices of {parameter.name} are square, and only transformers, which cannot build "
             "this model, knows which way round to apply their update. Merge this adapter with peft."
         )
     marked = parameter.name in structure.marked_transposed
-    certain = marked or adapter.settings.peft_version >= _SWAPPING_PEFT
-    warning = (
-        f"{adapter.origin}: it adapts square matrices of experts, and versions of peft differ in which way round "
-        "they apply the update. They are taken to be [out, in]. Check the result."
-    )
-    if not certain and warning not in warnings:
-        warnings.append(warning)
+    if not marked and adapter.settings.peft_version < _SWAPPING_PEFT:
+        notes.refuse_unless_accepted(
+            Risk.GUESSES,
+            f"{adapter.origin}: it adapts square matrices of experts, and versions of peft before 0.20 differ in which "
+            "way round they apply the update. They are taken to be [out, in]. To be sure, merge the adapter with the "
+            "peft that trained it.",
+        )
     return marked
 
 
@@ -193,17 +192,24 @@ def _as_row(view: View, length: int, name: str) -> Output:
     return Output.of(name, view)._replace(shape=(1, length))
 
 
-def idle_warnings(origin: object, factors: Sequence[tuple[View, View, float]], compare: Compare | None) -> list[str]:
+def note_idle(
+    origin: object,
+    factors: Sequence[tuple[View, View, float]],
+    alpha_is_given: bool,
+    compare: Compare | None,
+    notes: Notes,
+) -> None:
     """For updates that change nothing. `factors` are the B, the A and the scale of each."""
 
     def is_zero(view: View) -> bool:
         return compare is not None and compare([(Output.of("", view), filled(view.shape, 0.0))])
 
     if unscaled := sum(scale == 0 for _, _, scale in factors):
-        return [
-            f"{origin}: the alpha of {unscaled} of its {len(factors)} updates is 0, so they change nothing. "
-            "Pass the alpha that it was trained with as --lora-alpha."
-        ]
-    if factors and all(is_zero(b) or is_zero(a) for b, a, _ in factors):
-        return [f"{origin}: all its low-rank updates are zero and change nothing, as before training."]
-    return []
+        fact = f"{origin}: the alpha of {unscaled} of its {len(factors)} updates is 0, so they change nothing."
+        if alpha_is_given or unscaled < len(factors):
+            notes.remarks.append(fact)
+        else:
+            advice = "Some trainers record 0 when they do not know it. Pass the true alpha as --lora-alpha."
+            notes.refuse_unless_accepted(Risk.GUESSES, f"{fact} {advice}")
+    elif factors and all(is_zero(b) or is_zero(a) for b, a, _ in factors):
+        notes.remarks.append(f"{origin}: all its low-rank updates are zero and change nothing, as before training.")

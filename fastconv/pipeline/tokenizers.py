@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
-from fastconv.io.json_files import read_json
+from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
 from fastconv.pipeline.locate import SourceName, locate
 from fastconv.pipeline.source import Opened
+from fastconv.planning.model import Config, Model
 from fastconv.planning.plan import Document
 
 _SETTINGS = "tokenizer_config.json"
+_GENERATION, _MODEL_CARD = "generation_config.json", "README.md"
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _BESIDE_VOCABULARY = (_SETTINGS, "special_tokens_map.json", "added_tokens.json", "*.py", *_TEMPLATES)
-_REPLACEABLE = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
+_REPLACEABLE = (*TOKENIZER_FILES, _GENERATION, "*processor_config.json")
 
 
 def _matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
@@ -43,7 +45,74 @@ def files_to_copy(opened: Opened, tokenizer: Location | None) -> list[Document]:
             notes.dropped[name] = f"superseded by the files of {folder}"
         files |= {name: offered[name] for name in taken}
         notes.replaced |= dict.fromkeys(taken, f"from {folder}")
+    if _matching(notes.replaced, TOKENIZER_FILES):
+        _add_stop_token(files, opened)
+    if opened.adapters and _MODEL_CARD in files:
+        del files[_MODEL_CARD]
+        notes.dropped[_MODEL_CARD] = "it does not describe the merged model"
     return list(files.values())
+
+
+def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
+    """Trainer makes the model stop at its tokenizer's last token, but saves only the tokenizer with an adapter."""
+    token = _end_token(files)
+    if token is None:
+        return
+    token_id = _id_of(token, files)
+    if token_id is None:
+        opened.notes.warnings.append(
+            f"the new tokenizer ends a text with {token!r}, but lists no id for it. transformers' generate() stops "
+            f"there only if {_GENERATION} has that id."
+        )
+        return
+    generation = _json_in(files, _GENERATION) or _token_ids(opened.weights.model)
+    stops = generation.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [stops]
+    if token_id in stops:
+        return
+    generation["eos_token_id"] = [token_id, *(stop for stop in stops if stop is not None)]
+    generation.pop("_from_model_config", None)  # With it, transformers 4 may go back to config.json's tokens.
+    files[_GENERATION] = Document(_GENERATION, json_bytes(generation))
+    opened.notes.replaced[_GENERATION] = f"it now also stops at {token}, as the new tokenizer does"
+
+
+def _json_in(files: Mapping[str, Document], name: str) -> Config:
+    content = files[name].content if name in files else b""
+    return {} if isinstance(content, bytes) else read_json(content)
+
+
+def _token_ids(model: Model) -> Config:
+    """What transformers generates with if there is no generation config."""
+    config = model.text_config | {name: value for name, value in model.config.items() if value is not None}
+    return {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
+
+
+def _end_token(files: Mapping[str, Document]) -> str | None:
+    token = _json_in(files, _SETTINGS).get("eos_token") or _json_in(files, "special_tokens_map.json").get("eos_token")
+    if isinstance(token, dict):
+        token = token.get("content")
+    return token if isinstance(token, str) else None
+
+
+def _id_of(token: str, files: Mapping[str, Document]) -> int | None:
+    """The small files are asked first."""
+    try:
+        for number, added in _json_in(files, _SETTINGS).get("added_tokens_decoder", {}).items():
+            if added["content"] == token:
+                return int(number)
+        tokenizer = _json_in(files, "tokenizer.json")
+        for added in tokenizer.get("added_tokens", ()):
+            if added["content"] == token:
+                return int(added["id"])
+        vocabulary = tokenizer.get("model", {}).get("vocab") or _json_in(files, "vocab.json")
+        if isinstance(vocabulary, list):  # Unigram's has each token with its score.
+            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+        found = (vocabulary | _json_in(files, "added_tokens.json")).get(token)
+        return None if found is None else int(found)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise FastconvError(
+            f"the new tokenizer's files are malformed where they list {token!r}. Save it again."
+        ) from None
 
 
 def _outdated(present: Collection[str], taken: Collection[str], folder: Location) -> set[str]:

@@ -112,7 +112,8 @@ def declared_dtype(config: Config) -> DType:
 
 def _method_name(settings: Settings) -> str:
     variants = [f"({settings[name]})" for name in _VARIANTS if settings.get(name)]
-    return " ".join([str(settings.get("quant_method")), *variants])
+    is_mlx = "quant_method" not in settings and {"bits", "group_size"} <= settings.keys()  # MLX names no method.
+    return " ".join(["of MLX" if is_mlx else str(settings.get("quant_method")), *variants])
 
 
 class _Reader:

@@ -94,10 +94,11 @@ def test_a_trained_expert_bias_is_dropped_only_on_request(tmp_path):
     assert_gives(run, want, tmp_path / "out", "other experts", src_options={"expert_bias": "drop"})
 
 
-def test_a_config_without_torchtitans_rope_is_warned_of(tmp_path):
+def test_a_config_without_torchtitans_rope_is_refused(tmp_path):
     run = copied_run("titan-llama/v0.4.0", tmp_path)
     edit_json(run / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
-    assert_gives(run, read_hf(CASES / "titan-llama/hf"), tmp_path / "out", "llama3 scaling")
+    assert "--config" in refusal(run)
+    assert_gives(run, read_hf(CASES / "titan-llama/hf"), tmp_path / "out", "llama3 scaling", accept="guesses")
 
 
 @pytest.mark.parametrize(("family", "message"), [("phi3", "rotary order"), ("olmo", "no table")])

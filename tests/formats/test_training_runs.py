@@ -55,11 +55,12 @@ def test_the_highest_step_is_read_and_the_config_is_found_from_any_level(format,
     assert "--config" in refusal(folder)
 
 
-def test_an_unfinished_step_is_passed_over_with_a_warning(tmp_path):
+def test_an_unfinished_step_is_passed_over_only_on_request(tmp_path):
     folder, tensors = llama_run(tmp_path)
     save_dcp(folder / "checkpoint/step-9", tensors)
     (save_dcp(folder / "checkpoint/step-10", negated(tensors)) / ".metadata").unlink()
-    assert_gives(folder, tensors, tmp_path / "out", "step-10 is unfinished")
+    assert "step-9 itself" in refusal(folder)
+    assert_gives(folder, tensors, tmp_path / "out", "step-10 is unfinished", accept="guesses")
 
 
 def test_verls_tracker_chooses_the_step_and_its_critic_is_left_behind(tmp_path):
@@ -202,7 +203,7 @@ def test_a_model_that_transformers_lacks_keeps_its_names_with_a_warning(tmp_path
     folder, tensors = llama_run(tmp_path)
     edit_json(folder / "config.json", model_type="own_code")
     tensors |= {"scale": torch.tensor(2.0), "nothing": torch.ones(0, 3)}
-    assert_gives(save_dcp(folder, tensors), tensors, tmp_path / "out", "nothing shows that none is missing")
+    assert_gives(save_dcp(folder, tensors), tensors, tmp_path / "out", "a server may not")
 
 
 def test_a_changed_alpha_is_not_the_same_conversion(tmp_path):

@@ -1,7 +1,6 @@
 """Adapters that peft saved, judged by peft's own logits."""
 
 import json
-import shutil
 from copy import deepcopy
 
 import peft
@@ -111,7 +110,7 @@ def test_a_tie_is_kept_exactly_when_peft_keeps_it(model_type, settings, stays_ti
     base = write_with_transformers(tmp_path / "hf", model_type, torch.float32, **TIED)
     report = assert_merges(tmp_path, trained(base, tmp_path / "adapter", **{"target_modules": ["v_proj"]} | settings))
     assert read_json(tmp_path / "out/config.json")["tie_word_embeddings"] == stays_tied
-    assert ("lm_head.weight" in read_hf(tmp_path / "out")) == ("no longer tied" in str(report.warnings)) != stays_tied
+    assert ("lm_head.weight" in read_hf(tmp_path / "out")) == ("no longer tied" in str(report.remarks)) != stays_tied
 
 
 @pytest.mark.parametrize("model_type", ["llama", "cohere"], ids=["tabled", "untabled"])
@@ -252,13 +251,6 @@ def test_an_adapter_as_the_source_names_its_base(plain, tmp_path):
     assert run("verify", plain, tmp_path / "got").returncode == 0
 
 
-def test_an_adapter_beside_whole_weights_is_not_merged_in_silence(plain, tmp_path):
-    shutil.copytree(plain, tmp_path / "hf", dirs_exist_ok=True)
-    (warning,) = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf").warnings
-    assert "--lora" in warning
-    assert not fastconv.plan(tmp_path / "hf", "hf", lora=tmp_path / "hf").notes.warnings
-
-
 def test_the_adapters_tokenizer_replaces_the_bases_unless_another_is_given(plain, tmp_path):
     files = {
         "hf": [
@@ -281,20 +273,22 @@ def test_the_adapters_tokenizer_replaces_the_bases_unless_another_is_given(plain
         return {path.name: read_json(path)["chat_template"] for path in paths}
 
     result = run("convert", tmp_path / "hf", tmp_path / "a", "--to", "meta", "--lora", plain)
-    assert origins(tmp_path / "a") == dict.fromkeys(files["adapter"], "adapter") | {"README.md": "hf"}
+    assert origins(tmp_path / "a") == dict.fromkeys(files["adapter"][:-1], "adapter")
     assert f"replaced: generation_config.json, tokenizer.model and 1 more (from {plain})" in result.stdout
 
     report = fastconv.convert(tmp_path / "hf", tmp_path / "b", "hf", lora=plain, tokenizer=tmp_path / "other")
-    assert origins(tmp_path / "b") == {"tokenizer.json": "other"} | dict.fromkeys(files["hf"][2:], "hf")
+    assert origins(tmp_path / "b") == {"tokenizer.json": "other"} | dict.fromkeys(files["hf"][2:-1], "hf")
     assert list(report.replaced) == ["tokenizer.json"]
     assert "--tokenizer" in refusal(tmp_path / "hf", tokenizer=tmp_path)
 
 
-def test_an_adapter_that_changes_nothing_gets_a_warning(plain, tmp_path):
-    assert "alpha" in fastconv.plan(tmp_path / "hf", "hf", lora=plain, lora_alpha=0).notes.warnings[0]
+def test_an_adapter_that_changes_nothing_gets_a_note_unless_its_alpha_was_lost(plain, tmp_path):
+    assert "alpha" in fastconv.plan(tmp_path / "hf", "hf", lora=plain, lora_alpha=0).notes.remarks[0]
     tensors = load_file(file := plain / "adapter_model.safetensors")
     save_file({key: tensor * 0 + 0 if "lora_B" in key else tensor.clone() for key, tensor in tensors.items()}, file)
-    assert "zero" in fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", lora=plain).warnings[0]
+    assert "zero" in fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", lora=plain).remarks[0]
+    edit_json(plain / "adapter_config.json", lora_alpha=0)
+    assert "--lora-alpha" in refusal(tmp_path / "hf", lora=plain)
 
 
 def test_bookkeeping_fields_are_ignored_and_unknown_ones_named(plain, tmp_path):
@@ -302,6 +296,23 @@ def test_bookkeeping_fields_are_ignored_and_unknown_ones_named(plain, tmp_path):
     assert not fastconv.plan(tmp_path / "hf", "hf", lora=plain).notes.warnings
     edit_json(plain / "adapter_config.json", next_years_variant={"on": True})
     assert "next_years_variant" in fastconv.plan(tmp_path / "hf", "hf", lora=plain).notes.warnings[0]
+
+
+@pytest.mark.parametrize("fields", [{"use_mora": True}, {"next_years_variant": 1, "peft_version": "1.0.0"}])
+def test_an_unknown_field_that_may_select_a_variant_is_refused(fields, plain, tmp_path):
+    edit_json(plain / "adapter_config.json", **fields)
+    assert next(iter(fields)) in refusal(tmp_path / "hf", lora=plain)
+
+
+def test_the_limit_holds_for_all_patterns_together_and_plain_names_do_not_count(plain, tmp_path):
+    half = {f"(a{{999}}){number}": 2 for number in range(7)}
+    edit_json(plain / "adapter_config.json", rank_pattern=half, alpha_pattern=half)
+    assert "limit" in refusal(tmp_path / "hf", lora=plain)
+
+    names = {f"model.layers.{number}.self_attn.o_proj": 6 for number in range(20_000)}
+    edit_json(plain / "adapter_config.json", alpha_pattern=names | {".*": 1})
+    want = fastconv.load(tmp_path / "hf", lora=plain, lora_alpha=6)
+    assert_same_tensors(fastconv.load(tmp_path / "hf", lora=plain), want)
 
 
 @pytest.mark.parametrize("pattern", ["(.|.|.)*[!?]", "((a{999}){999}){999}"])

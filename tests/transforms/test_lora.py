@@ -177,5 +177,5 @@ def test_a_given_alpha_is_that_of_every_module(tmp_path):
 
     merged = {key: (t.float() + updates.get(key, 0)).bfloat16() for key, t in tensors.items()}
     assert_same_tensors(read_hf(tmp_path / "out"), merged)
-    assert "alpha_pattern" in report.warnings[0]
+    assert "alpha_pattern" in report.remarks[0]
     assert not fastconv.plan(tmp_path / "hf", "hf", lora=adapter).notes.warnings

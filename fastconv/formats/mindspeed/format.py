@@ -72,7 +72,8 @@ class MindSpeedMM(Format):
     def files(self, target: Target) -> list[OutputFile]:
         if target.layout.tp > 1 and "channel" in target.model.guessed:
             target.notes.warnings.append(
-                f"the number of heads is unknown, so --tp {target.layout.tp} may not divide it. Pass --config to check."
+                f"the number of heads is unknown, and MindSpeed-MM stops unless --tp {target.layout.tp} divides it. "
+                "Pass --config to check."
             )
         entries: dict[str, object] = {"checkpoint_version": CHECKPOINT_VERSION} if target.layout.vpp > 1 else {}
         if isinstance(iteration := target.options[ITERATION.name], int):

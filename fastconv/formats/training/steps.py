@@ -11,7 +11,7 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.rank_files import TRACKER
 from fastconv.io.json_files import read_marker
 from fastconv.io.location import Location
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 
 Holds = Callable[[Location], bool]
 
@@ -44,9 +44,13 @@ class Way(NamedTuple):
                 f"Pass a step's own folder as SRC, such as {weights}."
             )
         if self.passed_over is not None:
-            notes.warnings.append(
-                f"{self.passed_over} is unfinished or in another format, so the earlier {weights} is read."
+            notes.refuse_unless_accepted(
+                Risk.GUESSES,
+                f"{self.passed_over} is unfinished or in another format, so an earlier step stands in for it. "
+                f"To read that one, pass {weights} itself.",
             )
+        elif len(self.folders) > 1:
+            notes.remarks.append(f"{weights} is read.")
         return weights
 
     def places(self, look_above: bool) -> Iterator[Location]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastconv.errors import FastconvError, TargetMismatch, listed
+from fastconv.errors import TargetMismatch, listed
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
 from fastconv.formats.chunks import as_output
@@ -16,6 +16,7 @@ from fastconv.formats.training.dcp import Dcp
 from fastconv.io.distcp import index_paths
 from fastconv.io.location import Location
 from fastconv.limits import MAX_PICKLE_BYTES
+from fastconv.notes import Risk
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
@@ -134,7 +135,7 @@ class Torchtitan(Dcp):
         model = describe(checkpoint.config, checkpoint.config_origin if source.config is None else "--config")
         self.check(model)
         if Settings(**self.dialect(model).settings).llama3_rope:
-            _warn_of_other_rope(model, source)
+            _check_rope(model, source)
         if "router_correction" not in model.parts:
             shard = _without_expert_biases(shard, source)
         return replace(checkpoint, shards=[shard])
@@ -177,12 +178,14 @@ def _has_own_keys(index: Location) -> bool:
     return b".ffn_norm." in data and _OWN_KEY.search(data) is not None
 
 
-def _warn_of_other_rope(model: Model, source: Source) -> None:
+def _check_rope(model: Model, source: Source) -> None:
     scaling = rope_scaling(model.config) or {}
     if model.config["rope_theta"] != 500_000 or scaling not in ({**LLAMA3_ROPE, "factor": n} for n in (8, 32)):
-        source.notes.warnings.append(
+        source.notes.refuse_unless_accepted(
+            Risk.GUESSES,
             f"all of torchtitan's {model.family} flavors train with rope_theta 500000 and llama3 scaling, and this "
-            "config has other rope settings. Unless the run changed them too, the result computes something else."
+            "config has other rope settings. Unless the run changed them too, the result computes something else. "
+            "Pass the config of the flavor that was trained as --config.",
         )
 
 
@@ -197,8 +200,9 @@ def _without_expert_biases(shard: Shard, source: Source) -> Shard:
     elif source.options["expert_bias"] == "drop":
         source.notes.warnings.append(f"{listed(biases, 2)} is dropped, so some tokens go to other experts than before.")
     else:
-        raise FastconvError(
+        source.notes.refuse_unless_accepted(
+            Risk.LOST_WEIGHTS,
             f"{shard.origin}: {listed(biases, 2)} is not all zero. It steers the router, and this model has no place "
-            "for it outside torchtitan.\n  To accept other routing, pass --src-opt expert_bias=drop."
+            "for it outside torchtitan. Without it, as with --src-opt expert_bias=drop, tokens go to other experts.",
         )
     return shard._replace(tensors={key: stored for key, stored in shard.tensors.items() if key not in biases})

@@ -30,7 +30,9 @@ def as_saved_by_transformers(model: Model, checkpoint: Checkpoint, source: Sourc
     if saving.fault:
         raise FastconvError(f"{shard.origin}: {saving.fault}.\n  {_ADVICE}")
     if saving.unused:
-        source.notes.warnings.append(f"{shard.origin}: transformers' {model.family} has no {listed(saving.unused)}.")
+        source.notes.warnings.append(
+            f"{shard.origin}: transformers' {model.family} has no {listed(saving.unused)}. It is kept, and not loaded."
+        )
     if saving.unfollowed:
         source.notes.warnings.append(
             f"transformers rearranges {listed(saving.unfollowed)} as it saves, in a way that fastconv cannot follow. "
@@ -56,7 +58,7 @@ def _go_on_unchecked(model: Model, checkpoint: Checkpoint, source: Source, reaso
         )
     source.notes.warnings.append(
         f"fastconv has no table for {model.family}, and {reason}. So its tensors keep the names that they had in "
-        "memory, and nothing shows that none is missing."
+        "memory. The model's own code loads those, but a server may not."
     )
 
 
@@ -69,7 +71,10 @@ def _without_tied_copies(tensors: Mapping[str, Stored], ties: Mapping[str, str],
         if source.same([pair], f"{copy} equals {original}, as the config says", otherwise=True):
             del kept[copy]
         else:
-            source.notes.warnings.append(f"the config ties {copy} to {original}, but they differ. Both are kept.")
+            source.notes.warnings.append(
+                f"the config ties {copy} to {original}, but they differ. Both are kept, and transformers uses both. "
+                "A server that goes by the config may use only one."
+            )
     return kept
 
 

@@ -17,6 +17,7 @@ from fastconv.io.view import View
 from fastconv.lazy_tensors.block import open_reader
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.loading import Call
+from fastconv.lora.folders import holds_adapter
 from fastconv.notes import Notes
 from fastconv.pipeline.locate import locate
 from fastconv.planning.model import HF
@@ -56,7 +57,7 @@ class Checkpoint(NamedTuple):
         if self.arguments["src"] != folder or self.arguments.keys() - {"src", *_MACHINE_SETTINGS}:
             return None
         format = detect(folder, None)
-        if format.name != HF:
+        if format.name != HF or holds_adapter(folder):
             return None
         [shard] = format.open(Source(folder, None, {}, None, Notes(), None)).shards
         views = {key: stored.content for key, stored in shard.tensors.items() if isinstance(stored.content, View)}
