@@ -63,10 +63,27 @@ class MergeOperation:
     square: MergeOperation
     multiply: MergeOperation
 
+class Checksums:
+    """Sums up what jobs read of one file. A record is an offset, a size and a CRC32."""
+
+    def __init__(self, records: Sequence[tuple[int, int, int]], *, accelerated: bool) -> None: ...
+    def add(self, offset: int, data: bytes, /) -> None: ...
+    def small_gaps(self) -> list[tuple[int, int]]: ...  # Offsets and sizes, in records that were nearly read whole.
+    def failures(self) -> list[int]: ...  # The offsets of damaged records.
+
 class Job:
     """Each `add_` but the last returns the number of a new buffer."""
 
-    def add_source(self, path: bytes, size: int, *, device: int, inode: int, may_bypass_cache: bool) -> int: ...
+    def add_source(
+        self,
+        path: bytes,
+        size: int,
+        *,
+        device: int,
+        inode: int,
+        may_bypass_cache: bool,
+        checksums: Checksums | None = None,
+    ) -> int: ...
     def add_remote(
         self,
         read: Callable[[list[tuple[int, memoryview]]], None],
@@ -75,6 +92,7 @@ class Job:
         gap: int,
         request: int = 0,
         in_flight: int = 0,
+        checksums: Checksums | None = None,
     ) -> int:
         """Worker threads call `read` with offsets, and views that it must fill before it returns.
 

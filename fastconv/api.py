@@ -7,17 +7,23 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, make_request
-from fastconv.errors import as_callers_own, translated_os_errors
+from fastconv.errors import Mismatch, as_callers_own, translated_os_errors
+from fastconv.formats.base import Compare
 from fastconv.formats.record import RECORD
-from fastconv.pipeline.locate import locate, locate_revision
+from fastconv.io.view import File
+from fastconv.io.watch import watching
+from fastconv.pipeline.locate import locate_revision
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
+from fastconv.pipeline.quantizing import Measure
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Plan, Request, plan_files
 from fastconv.planning.layout import Layout, PipelineLayers
+from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.rank_group import RankGroup
@@ -25,6 +31,8 @@ from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
 from fastconv.text import one_line
 from fastconv.units import format_size
+
+_Verifier = Callable[[Plan, Path], None]
 
 
 def _as_one_line(record: logging.LogRecord) -> bool:
@@ -71,7 +79,8 @@ class Report:
 
     def __str__(self) -> str:
         if self.skipped:
-            return one_line(f"{self.destination}: it already is this conversion, so nothing was written")
+            done = "it already is this conversion" + ", verified" * self.verified
+            return one_line(f"{self.destination}: {done}, so nothing was written")
         ranks = f", {self.ranks} ranks" if self.ranks > 1 else ""
         rate = f"{len(self.resumed)} files resumed" if self.resumed else f"{format_size(self.bytes / self.seconds)}/s"
         share = "" if self.quantized_share is None else f"; {self.quantized_share:.0%} of the bytes quantized"
@@ -95,14 +104,61 @@ def _join_group(distributed: bool) -> RankGroup:
     return DistributedGroup()
 
 
-def _digest(origin: Origin, opened: Opened, request: Request) -> str:
-    """Of everything that decides the output, and of nothing that only decides how it is made."""
-    target = vars(request) | {"format": request.format.name, "quant": request.quant and request.quant.name}
-    del target["tokenizer"]  # Its files count, not its path.
-    target["accepted"] = sorted(risk.value for risk in request.accepted)
-    settings = (target, opened.format.name, sorted((origin.options or {}).items()), origin.lora_alpha)
-    named = [locate(place) for place in (origin.lora, request.tokenizer) if place is not None]
-    return digest_of(opened, settings, [*opened.adapters, *named])
+def _open_and_plan(
+    origin: Origin, request: Request, compare: Compare | None, measure: Measure | None
+) -> tuple[Opened, Plan, Provenance]:
+    with watching() as inputs:
+        opened = origin.open(request.dtype, compare)
+        planned = plan_files(opened, request, measure)
+        for copied in planned.files:
+            if isinstance(copied, Document) and not isinstance(copied.content, bytes):
+                File.at(copied.content)  # They are read only later, but count as inputs too.
+    provenance = provenance_of(planned, digest_of(opened, _settings(origin, opened, request), inputs))
+    return opened, stamped(planned, provenance), provenance
+
+
+def _settings(origin: Origin, opened: Opened, request: Request) -> object:
+    """All that decides the output, but for the inputs: their files count, not their paths."""
+    target = vars(request) | {
+        "format": request.format.name,
+        "quant": request.quant and request.quant.name,
+        "accepted": sorted(risk.value for risk in request.accepted),
+        "tokenizer": None,
+    }
+    options = dict(sorted((origin.options or {}).items()))
+    return target, origin._replace(
+        src="", revision=None, config=None, lora=None, format=opened.format.name, options=options
+    )
+
+
+def _is_result_of(
+    origin: Origin,
+    request: Request,
+    runner: Runner,
+    destination: Destination,
+    verifier: _Verifier | None,
+    made: Provenance,
+) -> bool:
+    """Whether the conversion that the destination holds is the one that is asked for."""
+    _, planned, wanted = _open_and_plan(origin, request, runner.same, None)
+    if wanted.digest != made.digest:
+        return False
+    try:
+        if verifier:
+            verifier(planned, destination.path)
+    except Mismatch:
+        if destination.overwrite:
+            return False
+        raise Mismatch(f"{destination.path}: it differs from the source. Pass --overwrite to convert again.") from None
+    return True
+
+
+def _verify(
+    origin: Origin, request: Request, progress: Callable[[int, int], None] | None, planned: Plan, folder: Path
+) -> None:
+    from fastconv.verify.staged import check_staged  # Imports torch.
+
+    check_staged(origin, request.dtype, planned, folder, progress=as_callers_own(progress))
 
 
 def plan(
@@ -133,9 +189,8 @@ def plan(
     request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
-        opened = origin.open(request.dtype, None)
-        planned = plan_files(opened, request)
-        return stamped(planned, provenance_of(planned, _digest(origin, opened, request)))
+        _, planned, _ = _open_and_plan(origin, request, None, None)
+    return planned
 
 
 def convert(
@@ -188,27 +243,22 @@ def convert(
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
             inputs = named_inputs(origin.src, config, lora, tokenizer)
+            verifier = partial(_verify, origin, request, verify_progress) if verify else None
+            is_wanted = partial(_is_result_of, origin, request, runner, destination, verifier)
             if not if_needed:
                 conversion.reserve(inputs)
-            opened = origin.open(request.dtype, runner.same)
-            digest = _digest(origin, opened, request)
-            if if_needed:
-                if found := conversion.done_already(digest):
-                    for warning in found.warnings:
-                        log.warning("%s", warning)
-                    return replace(_report(found, dst, destination, request, machine, started), skipped=True)
-                conversion.reserve(inputs)
-            planned = plan_files(opened, request, runner.measure)
-            provenance = provenance_of(planned, digest)
-            planned = stamped(planned, provenance)
+            elif found := conversion.reserve_unless_done(inputs, is_wanted):
+                for warning in found.warnings:
+                    log.warning("%s", warning)
+                report = _report(found, dst, destination, request, machine, started)
+                return replace(report, skipped=True, verified=verify)
+            opened, planned, provenance = _open_and_plan(origin, request, runner.same, runner.measure)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
             opened.download()
             staged = conversion.write(planned, resume, as_callers_own(progress))
-            if verify and group.rank == 0:
-                from fastconv.verify.staged import check_staged  # Imports torch.
-
-                check_staged(origin, request.dtype, planned, staged, progress=as_callers_own(verify_progress))
+            if verifier and group.rank == 0:
+                verifier(planned, staged)
             late_warnings = conversion.commit()
     for warning in late_warnings:
         log.warning("%s", warning)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -18,6 +18,18 @@ class SystemFailure(FastconvError):
     """The request was sound, but the machine failed: a full disk, an I/O error, a CUDA error."""
 
     exit_status = 3
+
+
+class NotAccepted(FastconvError):
+    """The result would be another model. `accept` has the names that allow it."""
+
+    accept: Sequence[str] = ()
+
+
+class Mismatch(FastconvError):
+    """A comparison found a difference."""
+
+    exit_status = 1
 
 
 class TargetMismatch(FastconvError):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import NamedTuple
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, NotAccepted
 
 
 class Risk(str, Enum):
@@ -65,8 +65,11 @@ class Notes:
         objections = list(dict.fromkeys(self.objections))
         if open_ones := [objection for objection in objections if objection.risk not in accepted]:
             messages = [objection.message for objection in open_ones]
-            flags = dict.fromkeys(f"--accept {objection.risk.value}" for objection in open_ones)
-            raise FastconvError("\n  ".join([*messages, f"To take the result all the same, pass {' '.join(flags)}"]))
+            names = list(dict.fromkeys(objection.risk.value for objection in open_ones))
+            flags = " ".join(f"--accept {name}" for name in names)
+            refusal = NotAccepted("\n  ".join([*messages, f"To take the result all the same, pass {flags}"]))
+            refusal.accept = names
+            raise refusal
         self.warnings += [objection.message for objection in objections]
         self.accepted = sorted({*self.accepted, *(objection.risk.value for objection in objections)})
         self.objections.clear()

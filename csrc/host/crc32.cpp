@@ -18,10 +18,17 @@ constexpr uint32_t multiply(uint32_t a, uint32_t b) {
   return product;
 }
 
+// kSquares[k] is x to the 2^k.
+constexpr auto kSquares = [] {
+  std::array<uint32_t, 64> squares{1u << 30};
+  for (size_t k = 1; k < squares.size(); ++k) squares[k] = multiply(squares[k - 1], squares[k - 1]);
+  return squares;
+}();
+
 constexpr uint32_t x_to_the(uint64_t power) {
   uint32_t result = 1u << 31;
-  for (uint32_t square = 1u << 30; power; power >>= 1, square = multiply(square, square)) {
-    if (power & 1) result = multiply(result, square);
+  for (int k = 0; power; power >>= 1, ++k) {
+    if (power & 1) result = multiply(result, kSquares[k]);
   }
   return result;
 }

@@ -1,4 +1,5 @@
 // Jobs, and the workers that run them.
+#include "host/checked_source.h"
 #include "host/source_file.h"
 #include "python/callbacks.h"
 
@@ -82,23 +83,28 @@ int add_merged(Job& job, int element, int base, int b, int a, float scale, Merge
   return job.add_matrix(matrix);
 }
 
-int add_stored(Job& job, int64_t size, std::shared_ptr<const Source> source) {
+using OptionalChecksums = std::optional<std::shared_ptr<Checksums>>;
+
+int add_stored(Job& job, int64_t size, std::shared_ptr<const Source> source,
+               const OptionalChecksums& checksums) {
   Buffer buffer{Buffer::stored, size};
-  buffer.source = std::move(source);
+  buffer.source = checksums ? checked_source(std::move(source), *checksums) : std::move(source);
   return job.add_buffer(std::move(buffer));
 }
 
 int add_source(Job& job, const py::bytes& path, int64_t size, uint64_t device, uint64_t inode,
-               bool may_bypass_cache) {
-  return add_stored(job, size, cpu::source_file({path, size, device, inode}, may_bypass_cache));
+               bool may_bypass_cache, const OptionalChecksums& checksums) {
+  return add_stored(job, size, cpu::source_file({path, size, device, inode}, may_bypass_cache), checksums);
 }
 
-int add_remote(Job& job, py::handle read, int64_t size, int64_t gap, int64_t request, int in_flight) {
+int add_remote(Job& job, py::handle read, int64_t size, int64_t gap, int64_t request, int in_flight,
+               const OptionalChecksums& checksums) {
   constexpr int64_t kMostBytes = int64_t(1) << 40;
   require(gap >= 0 && gap <= kMostBytes && request >= 0 && request <= kMostBytes && in_flight >= 0 &&
               in_flight <= 1024,
           "a source's pace is out of range");
-  return add_stored(job, size, std::make_shared<RemoteSource>(read, Pace{gap, request, in_flight}));
+  return add_stored(job, size, std::make_shared<RemoteSource>(read, Pace{gap, request, in_flight}),
+                    checksums);
 }
 
 int add_writer(Job& job, py::handle write, int64_t size) {
@@ -120,15 +126,22 @@ void bind_jobs(py::module_& module) {
       .value("add", Merge::add)
       .value("square", Merge::square)
       .value("multiply", Merge::multiply);
+  py::class_<Checksums, std::shared_ptr<Checksums>>(module, "Checksums", py::module_local())
+      .def(py::init<const std::vector<Checksums::Stated>&, bool>(), "records"_a, py::kw_only(),
+           "accelerated"_a)
+      .def("add", [](Checksums& checksums, int64_t offset,
+                     std::string_view data) { checksums.add(offset, data.size(), data.data()); })
+      .def("small_gaps", &Checksums::small_gaps)
+      .def("failures", &Checksums::failures);
   py::class_<Job>(module, "Job", py::module_local())
       .def(py::init<>())
       .def("add_file", [](Job& job, const py::bytes& path,
                           int64_t size) { return job.add_buffer({Buffer::file, size, 0, path}); })
       .def("add_writer", &add_writer, py::keep_alive<1, 2>())
       .def("add_source", &add_source, "path"_a, "size"_a, py::kw_only(), "device"_a, "inode"_a,
-           "may_bypass_cache"_a)
+           "may_bypass_cache"_a, "checksums"_a = py::none())
       .def("add_remote", &add_remote, "read"_a, "size"_a, py::kw_only(), "gap"_a, "request"_a = 0,
-           "in_flight"_a = 0, py::keep_alive<1, 2>())
+           "in_flight"_a = 0, "checksums"_a = py::none(), py::keep_alive<1, 2>())
       .def("add_memory",
            [](Job& job, int64_t address, int64_t size, bool on_device) {
              return job.add_buffer({on_device ? Buffer::device : Buffer::host, size, address});

@@ -22,10 +22,10 @@ from fastconv.bench.models import write_adapter
 from fastconv.bench.plain import Tensors, same_bits
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.bench.workload import Model, Settings
-from fastconv.errors import FastconvError, SystemFailure
+from fastconv.errors import FastconvError, Mismatch, SystemFailure
 from fastconv.pipeline.target import Plan
 from fastconv.run.to_files.local.disk import free_space
-from fastconv.verify.staged import Mismatch, check_staged
+from fastconv.verify.staged import check_staged
 from fastconv.verify.torch_executor import one_band, tiles
 
 COMMAND = (sys.executable, "-m", "fastconv")

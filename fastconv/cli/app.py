@@ -6,6 +6,7 @@ import typer
 
 from fastconv.cli.about import formats, info
 from fastconv.cli.bench import bench
+from fastconv.cli.command import Command
 from fastconv.cli.convert import convert
 from fastconv.cli.inspect import inspect
 from fastconv.cli.stub import stub
@@ -36,4 +37,4 @@ def _before_any_command(
 
 
 for command in (convert, inspect, verify, bench, stub, formats, info):
-    app.command()(command)
+    app.command(cls=Command)(command)

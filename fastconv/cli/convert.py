@@ -1,7 +1,6 @@
 """`fastconv convert`."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from typer import Argument, Option
 
 from fastconv import api
 from fastconv.cli.signals import Stopped
-from fastconv.cli.terminal import progress_bar, say, say_json, warn
+from fastconv.cli.terminal import progress_bar, say, say_json, warnings_shown
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.notes import Risk
 from fastconv.pipeline.summary import exception_lines, remark_lines
@@ -33,16 +32,23 @@ _SCHEMES = "fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double. 
 
 
 def parse_options(pairs: list[str] | None, flag: str) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for pair in pairs or ():
         key, equals, value = pair.partition("=")
         if not equals:
             raise FastconvError(f"{flag} {pair}: expected KEY=VALUE.")
+        if key in options:
+            raise FastconvError(f"{flag} {key} is given twice, but takes one value. Keep one.")
         try:
             options[key] = json.loads(value, parse_float=str)  # These are versions, and 0.30 is not 0.3.
         except ValueError:
             options[key] = value
     return options
+
+
+def _either(patterns: list[str] | None) -> str | None:
+    """One regular expression that matches what any of them does."""
+    return "|".join(patterns) if patterns else None
 
 
 def _parse_layers(text: str) -> Any:
@@ -66,7 +72,7 @@ def convert(
     pp_layers: Annotated[str | None, Option(metavar="1,4,3", help="Uneven stages; or '[[1,2],[2,1]]'.")] = None,
     dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
     quant: Annotated[str | None, Option(metavar="SCHEME", help=_SCHEMES)] = None,
-    skip: Annotated[str | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
+    skip: Annotated[list[str] | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
     lora: Annotated[str | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,
     lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,
     tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="A tokenizer to put in DST instead.")] = None,
@@ -97,7 +103,7 @@ def convert(
         "pp_layers": None if pp_layers is None else _parse_layers(pp_layers),
         "dtype": dtype,
         "quant": quant,
-        "skip": skip,
+        "skip": _either(skip),
         "lora": lora,
         "lora_alpha": lora_alpha,
         "tokenizer": tokenizer,
@@ -117,7 +123,11 @@ def convert(
                 destination.check()
             show_plan(plan, destination, machine, as_json)
         return
-    with _silent_failure() if rank else _noting_left_overs(destination), _log_silenced(), progress_bar(not rank) as bar:
+    with (
+        _silent_failure() if rank else _noting_left_overs(destination),
+        warnings_shown(not rank),
+        progress_bar(not rank) as bar,
+    ):
         report = api.convert(
             src,
             dst,
@@ -140,7 +150,6 @@ def convert(
 
 
 def _show_report(report: api.Report, as_json: bool) -> None:
-    warn(report.warnings)
     if as_json:
         say_json(asdict(report))
     else:
@@ -148,17 +157,6 @@ def _show_report(report: api.Report, as_json: bool) -> None:
         say("\n".join([*exceptions, *remark_lines(report.remarks), str(report)]))
         if report.usage:
             say(f"Serve it with: {report.usage}")
-
-
-@contextmanager
-def _log_silenced() -> Iterator[None]:
-    """The command prints the report's warnings itself. Without a handler, Python would print them too."""
-    handler = logging.NullHandler()
-    api.log.addHandler(handler)
-    try:
-        yield
-    finally:
-        api.log.removeHandler(handler)
 
 
 @contextmanager

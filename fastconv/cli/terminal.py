@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,22 @@ def say(text: object, stream: TextIO | None = None) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         say(one_line(f"warning: {warning}"), sys.stderr)
+
+
+class _Warner(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn([record.getMessage()])
+
+
+@contextmanager
+def warnings_shown(wanted: bool = True) -> Iterator[None]:
+    """Prints what the library warns of as it comes, and so before a long write or wait."""
+    log, handler = logging.getLogger("fastconv"), _Warner(logging.WARNING) if wanted else logging.NullHandler()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def say_json(value: object) -> None:

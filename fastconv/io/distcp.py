@@ -15,8 +15,8 @@ from fastconv.io.location import Location, for_each
 from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip, shape_of
-from fastconv.io.view import File, Frame, Shape, View
-from fastconv.io.zips import opened_for_headers, without_last_crc
+from fastconv.io.view import Checksum, File, Frame, Shape, View
+from fastconv.io.zips import last_crc, opened_for_headers, without_last_crc
 from fastconv.limits import MAX_PICKLE_STEPS, STORED_BYTES_PER_INDEX_STEP
 
 INDEX = ".metadata"
@@ -62,7 +62,7 @@ def read_index(path: Location) -> Index:
     refuse_lfs_pointer(data, path)
     root = read_pickle(data, path, steps=_steps_for(path, len(data))).value
     try:
-        return _parse_index(_state(root))
+        return _parse_index(_state(root), len(data))
     except (KeyError, TypeError, IndexError, ValueError) as error:
         reason = error if isinstance(error, ValueError) else "its structure is not that of a checkpoint's index"
         raise FastconvError(f"{path}: {reason}. Save or copy the checkpoint again.") from None
@@ -87,7 +87,8 @@ def _mapping(value: object) -> dict[Any, Any]:
     return found
 
 
-def _parse_index(root: dict[Any, Any]) -> Index:
+def _parse_index(root: dict[Any, Any], most_chunks: int) -> Index:
+    """`most_chunks` stops an index whose tensors all refer to one long list."""
     items: dict[tuple[str, Shape | None], Item] = {}
     for key, value in _mapping(root["storage_data"]).items():
         fields, place = _state(key), _state(value)
@@ -117,6 +118,9 @@ def _parse_index(root: dict[Any, Any]) -> Index:
             index.objects[name] = item_at(name, None)
             continue
         fields = _state(entry)
+        most_chunks -= len(fields["chunks"])
+        if most_chunks < 0:
+            raise ValueError("it lists more than the limit of one chunk for each of its bytes")
         boxes = [(shape_of(_state(chunk)["offsets"]), shape_of(_state(chunk)["sizes"])) for chunk in fields["chunks"]]
         chunks = [Chunk(start, shape, item_at(name, start)) for start, shape in boxes if prod(shape)]
         properties = getattr(fields["properties"], "state", None)
@@ -133,23 +137,33 @@ def read_item(file: File, item: Item) -> TorchFile:
     return read_torch_zip(file, item.offset, item.length)
 
 
+class _Parsed(NamedTuple):
+    head: bytes  # All of an archive before its data, without the data's checksum.
+    view: View
+    checksum: Checksum | None
+
+
 def _views_in(file: File, chunks: Sequence[tuple[str, str, Chunk]]) -> dict[Item, View]:
     """Each chunk comes with its tensor's name and dtype.
 
     A model has thousands of chunks, but few shapes. An archive that begins like an earlier one is not parsed again.
     """
     views = {}
-    parsed: dict[tuple[str, Shape, int], tuple[bytes, View]] = {}  # An archive's head is all before its data.
+    parsed: dict[tuple[str, Shape, int], _Parsed] = {}
     with opened_for_headers(file) as stream:
 
         def head_of(item: Item, size: int) -> bytes:
             stream.seek(item.offset)
-            return without_last_crc(stream.read(size))
+            return stream.read(size)
 
-        for name, dtype, (start, shape, item) in chunks:
-            head, like = parsed.get((dtype, shape, item.length), (b"", None))
-            if like and item.offset + item.length <= file.size and head_of(item, len(head)) == head:
-                views[item] = like._replace(offset=item.offset + len(head))
+        # In the file's order, so that one read of a remote file serves a checksum and the head that follows it.
+        for name, dtype, (start, shape, item) in sorted(chunks, key=lambda chunk: chunk[2].item):
+            like = parsed.get((dtype, shape, item.length)) if item.offset + item.length <= file.size else None
+            if like and without_last_crc(head := head_of(item, len(like.head))) == like.head:
+                offset = item.offset + len(head)
+                views[item] = like.view._replace(offset=offset)
+                if like.checksum and (crc := last_crc(head, stream, offset + like.checksum.size)):
+                    file.checksums[offset] = like.checksum._replace(crc=crc)
                 continue
             archive = read_item(file, item)
             view = views[item] = archive.view(name, archive.root)
@@ -159,10 +173,10 @@ def _views_in(file: File, chunks: Sequence[tuple[str, str, Chunk]]) -> dict[Item
                     f"but {INDEX} says {dtype} {list(shape)}. Check that the files belong together."
                 )
             if view.storage is file and view.offset - item.offset <= _LONGEST_HEAD:
-                head = head_of(item, view.offset - item.offset)
+                head = without_last_crc(head_of(item, view.offset - item.offset))
                 # Equal heads prove nothing unless the pickle comes before the data, as torch has it.
                 if b"_rebuild_tensor" in head:
-                    parsed[dtype, shape, item.length] = head, view
+                    parsed[dtype, shape, item.length] = _Parsed(head, view, file.checksums.get(view.offset))
     return views
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, Protocol, TypeVar
 
@@ -59,8 +60,8 @@ def for_each(function: Callable[[Location], T], paths: Sequence[Location]) -> li
         return list(map(function, paths))
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(_PARALLEL_FILES)
+    pool, context = ThreadPoolExecutor(_PARALLEL_FILES), copy_context()  # It says who is watching what is opened.
     try:
-        return list(pool.map(function, paths))
+        return list(pool.map(lambda path: context.copy().run(function, path), paths))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -45,6 +45,7 @@ class Pickle(NamedTuple):
     value: Any
     references: list[Persistent]
     end: int  # Just after its last byte.
+    steps: int
 
 
 _MAPPINGS = (Global("collections", "OrderedDict"), Global("collections", "defaultdict"))
@@ -102,7 +103,7 @@ def _run(data: bytes, at: int, steps: int) -> Pickle:
     references: list[Persistent] = []
     memo: dict[int, Any] = {}
     texts: dict[bytes, str] = {}
-    for _ in range(steps):
+    for step in range(steps):
         code = data[at]
         at += 1
         if code == 0x68:  # BINGET
@@ -172,7 +173,7 @@ def _run(data: bytes, at: int, steps: int) -> Pickle:
         elif code in _SKIPS:
             at += _SKIPS[code]
         elif code == 0x2E:  # STOP
-            return Pickle(stack.pop(), references, at)
+            return Pickle(stack.pop(), references, at, step)
         else:
             stack = _rare_step(bytes([code]), stack, marked)
     raise ValueError(f"it has more than the limit of {steps:,} steps")

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.io.allowance import INFLATED_BYTES, STEPS
 from fastconv.io.pickle_reader import Instance, fields_of, kind_of
 from fastconv.io.torch_files import TorchFile, is_tensor, shape_of
 from fastconv.io.view import Deflated, File, Shape, View
@@ -98,6 +99,7 @@ class RankReader:
         recorded = fields["_coordinate_on_dim"] if ranks is None or "_coordinate_on_dim" in fields else None
         place = None if recorded is None else shape_of(recorded)
         if place is None and ranks is not None:
+            self._file.file.allowance.spend(STEPS, prod(shape))
             place = _place_among(ranks, self._rank)
         if place is not None and not all(at < size for at, size in zip(place, shape, strict=True)):
             raise ValueError
@@ -137,6 +139,8 @@ def _place_among(ranks: View, rank: int) -> Shape | None:
     reach = size + sum((length - 1) * stride for length, stride in zip(ranks.shape, ranks.strides, strict=True))
     if not isinstance(storage, File | Deflated) or reach > MAX_RANKS * size:
         raise ValueError
+    if isinstance(storage, Deflated):
+        storage.file.allowance.spend(INFLATED_BYTES, storage.size)
     data = read_record(Record(storage, ranks.offset, reach))
     start = ranks.offset if isinstance(storage, Deflated) else 0  # Such a record is inflated whole.
     for place in product(*map(range, ranks.shape)):

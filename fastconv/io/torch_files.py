@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, BinaryIO
 
 from fastconv.errors import FastconvError
+from fastconv.io.allowance import STEPS, TENSOR_BYTES
 from fastconv.io.dtypes import BY_STORAGE, BY_TORCH, UINT8, DType
 from fastconv.io.pickle_reader import (
     Global,
@@ -24,7 +25,7 @@ from fastconv.io.pickle_reader import (
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
 from fastconv.io.zips import Record, frame_zip, read_directory, read_record
-from fastconv.limits import ALWAYS_INFLATED, MAX_INFLATION, MAX_PICKLE_BYTES
+from fastconv.limits import MAX_PICKLE_BYTES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
@@ -80,8 +81,7 @@ class TorchFile:
         reach = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
         if len(shape) != len(strides) or (prod(shape) and reach * dtype.size > record.size):
             raise refuse(f"reaches beyond its {record.size:,} bytes of data. The file is damaged.")
-        if prod(shape) * dtype.size > ALWAYS_INFLATED + MAX_INFLATION * record.size:
-            raise refuse(f"repeats its data more than the limit of {MAX_INFLATION} times. Save it contiguous.")
+        self.file.allowance.spend(TENSOR_BYTES, prod(shape) * dtype.size)
         byte_strides = tuple(
             stride * dtype.size if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)
         )
@@ -126,7 +126,9 @@ def _storage_of(reference: object) -> tuple[str, DType | None, int] | None:
 def read_torch_zip(file: File, start: int = 0, size: int | None = None) -> TorchFile:
     """`start` and `size` select an archive that is embedded in a larger file."""
     pickle, storages = open_torch_zip(file, start, size)
-    return TorchFile(file, read_pickle(pickle, file.path).value, storages)
+    parsed = read_pickle(pickle, file.path)
+    file.allowance.spend(STEPS, parsed.steps)
+    return TorchFile(file, parsed.value, storages)
 
 
 def open_torch_zip(file: File, start: int = 0, size: int | None = None) -> tuple[bytes, dict[str, Record]]:
@@ -179,6 +181,8 @@ def _leading_pickles(file: File, stream: BinaryIO) -> list[Pickle]:
             if not (more := stream.read(MAX_PICKLE_BYTES - len(data))):
                 raise
             data += more
+        else:
+            file.allowance.spend(STEPS, pickles[-1].steps)
     return pickles
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import stat
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.io.allowance import Allowance
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
+from fastconv.io.watch import note_opened
 from fastconv.limits import MAX_AXES
 
 Shape = tuple[int, ...]
@@ -32,12 +34,21 @@ class Storage:
         raise NotImplementedError
 
 
+class Checksum(NamedTuple):
+    """The CRC32 that a file states for one of its records."""
+
+    name: str
+    size: int
+    crc: int
+
+
 @dataclass(frozen=True, eq=False)
 class File(Storage):
     """A file as it was when its header was read.
 
     absolute: The path for reading it later, when the working folder may be another.
     changed: Unlike `modified`, this time cannot be set back.
+    checksums: Those that its headers have shown so far, by the offset of their record.
     """
 
     path: Location
@@ -47,6 +58,11 @@ class File(Storage):
     changed: int
     device: int
     inode: int
+    checksums: dict[int, Checksum] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def allowance(self) -> Allowance:
+        return Allowance(self.path, self.size)
 
     @property
     def version(self) -> object:
@@ -61,7 +77,8 @@ class File(Storage):
         return str(self.path.resolve()), self.size, self.modified, self.path.stat().st_ctime_ns
 
     @classmethod
-    def at(cls, path: Location) -> File:
+    def at(cls, path: Location, is_input: bool = True) -> File:
+        """Every reader of an input begins here, which is how `--if-needed` learns what to watch."""
         try:
             status = path.stat()
         except FileNotFoundError:
@@ -69,6 +86,8 @@ class File(Storage):
             raise FastconvError(f"{path}: this file {fault}. Copy or download it again.") from None
         if not stat.S_ISREG(status.st_mode):
             raise FastconvError(f"{path}: expected a file, but this is a folder or a device.")
+        if is_input:
+            note_opened(path, status)
         absolute = path.absolute() if isinstance(path, Path) else path
         return cls(path, absolute, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_dev, status.st_ino)
 

@@ -6,14 +6,15 @@ import io
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.view import Deflated, File, Frame
-from fastconv.limits import ALWAYS_INFLATED, MAX_INFLATION, MAX_TENSORS
+from fastconv.io.allowance import INFLATED_BYTES, RECORDS
+from fastconv.io.view import Checksum, Deflated, File, Frame
+from fastconv.limits import MAX_TENSORS
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -27,7 +28,7 @@ _WIDE = 0xFFFFFFFF  # In a 32-bit field: the value is in the zip64 extra field.
 _VERSION, _DATE = 45, 0x21
 _ALIGNMENT = 64
 _STORED, _DEFLATED = 0, 8
-_ENCRYPTED, _UTF8_NAME = 1, 0x800  # Flags of a record.
+_ENCRYPTED, _CRC_FOLLOWS, _UTF8_NAME = 1, 8, 0x800  # Flags of a record.
 _LONGEST_ROW = 256  # Of the directory, on average.
 _USUAL_EXTRA = 128
 _CHUNK = 1 << 20
@@ -90,13 +91,13 @@ def read_directory(file: File, start: int, size: int) -> dict[str, Record]:
             raise FastconvError(
                 f"{file.path}: the zip archive is damaged or cut short ({error}). Copy or download it again."
             ) from None
-    if sum(record.size for record in records.values()) > ALWAYS_INFLATED + MAX_INFLATION * size:
-        raise FastconvError(f"{file.path}: it would inflate to more than the limit of {MAX_INFLATION} times its size.")
+    file.allowance.spend(RECORDS, len(records))
+    file.allowance.spend(INFLATED_BYTES, sum(record.size for record in records.values()))
     return records
 
 
 def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], end: int) -> dict[str, Record]:
-    """A conversion checks no tensor's CRC, so nothing else would notice a record that points at another's bytes."""
+    """Not every CRC is checked, so nothing else would notice a record that points at another's bytes."""
     records = {}
     for entry in sorted(entries, key=lambda entry: entry.header_offset, reverse=True):
         name = entry.orig_filename.replace("\\", "/")  # Some Windows tools write backslashes.
@@ -110,6 +111,8 @@ def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], 
             records[name] = Record(deflated, 0, entry.file_size)
         elif entry.file_size == entry.compress_size:
             records[name] = Record(file, start + offset, entry.file_size, name, entry.CRC)
+            if entry.CRC:
+                file.checksums[start + offset] = Checksum(name, entry.file_size, entry.CRC)
         else:
             raise ValueError(f"at {name}")
         end = entry.header_offset
@@ -156,7 +159,7 @@ def inflate(record: Deflated, output: BinaryIO) -> None:
             output.write(data)
             size, crc = size + len(data), zlib.crc32(data, crc)
     if size != record.size or record.crc not in (0, crc):
-        raise _damaged(record.file, record.name)
+        raise damaged(record.file, record.name)
 
 
 def read_record(record: Record) -> bytes:
@@ -169,35 +172,39 @@ def read_record(record: Record) -> bytes:
         stream.seek(record.offset)
         data = stream.read(record.size)
     if record.crc not in (0, zlib.crc32(data)):
-        raise _damaged(record.storage, record.name)
+        raise damaged(record.storage, record.name)
     return data
 
 
-def failing_records(file: File, start: int, size: int, is_wanted: Callable[[int, int], bool]) -> Iterator[str]:
-    """The names of an archive's stored records that fail their CRC32. Deflated ones are checked as they inflate.
-
-    is_wanted: Given a record's offset and size.
-    """
-    listed = read_directory(file, start, size).values()
-    records = [record for record in listed if record.crc and is_wanted(record.offset, record.size)]
+def failing_records(file: File, offsets: Sequence[int]) -> Iterator[int]:
+    """Those of the stored records at these offsets that fail their CRC32. Deflated ones are checked as they inflate."""
     with file.path.open("rb", buffering=0) as stream:
-        for record in sorted(records, key=lambda record: record.offset):
-            stream.seek(record.offset)
-            crc = 0
-            for done in range(0, record.size, _CHUNK):
-                crc = zlib.crc32(stream.read(min(_CHUNK, record.size - done)), crc)
-            if crc != record.crc:
-                yield record.name
+        for offset in sorted(offsets):
+            stream.seek(offset)
+            stated, crc = file.checksums[offset], 0
+            for done in range(0, stated.size, _CHUNK):
+                crc = zlib.crc32(stream.read(min(_CHUNK, stated.size - done)), crc)
+            if crc != stated.crc:
+                yield offset
 
 
-def _damaged(file: File, name: str) -> FastconvError:
-    return FastconvError(f"{file.path}: the record {name} is damaged. Copy or download the file again.")
+def damaged(file: File, name: str) -> FastconvError:
+    return FastconvError(f"{file.path}: {name} is damaged: it fails its CRC32. Copy or download the file again.")
 
 
 def without_last_crc(head: bytes) -> bytes:
     """An archive's bytes up to a record's data, with that record's checksum blanked."""
     at = head.rfind(b"PK\x03\x04") + 14
     return head[:at] + bytes(4) + head[at + 4 :]
+
+
+def last_crc(head: bytes, stream: BinaryIO, end: int) -> int:
+    """That record's checksum, without the archive's directory. torch puts it after the data, which reaches to `end`."""
+    _, _, flags, _, _, _, crc, *_ = _LOCAL.unpack_from(head, head.rfind(b"PK\x03\x04"))
+    if not flags & _CRC_FOLLOWS:
+        return int(crc)
+    stream.seek(end)
+    return int.from_bytes(stream.read(8).removeprefix(b"PK\x07\x08")[:4], "little")
 
 
 def frame_zip(entries: Sequence[tuple[str, bytes | int]]) -> Frame:

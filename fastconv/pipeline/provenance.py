@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +9,15 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.record import RECORD
-from fastconv.formats.side_files import side_files
 from fastconv.io.json_files import json_bytes, parse_object, read_json
-from fastconv.io.location import Location
+from fastconv.io.location import Location, name_within
+from fastconv.io.watch import OpenedFiles
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.version import __version__
 
 _FIELD = "conversion"  # Of the record.
-_SETTINGS = (".json", ".yaml", ".yml")
-_ADAPTER_FILES = (*_SETTINGS, ".safetensors", ".bin", ".pt", ".txt", ".jinja", ".model")
 
 
 class Provenance(NamedTuple):
@@ -37,26 +34,22 @@ class Provenance(NamedTuple):
     warnings: list[str]
 
 
-def digest_of(opened: Opened, settings: object, others: Iterable[Location]) -> str:
-    """`settings` are the user's choices, as plain data. `others` are the adapter and whatever else was named."""
+def digest_of(opened: Opened, settings: object, inputs: OpenedFiles) -> str:
+    """`settings` are the user's choices, as plain data. `inputs` are all the files that opening and planning read."""
     from hashlib import sha256  # Slow to import.
 
-    files = set(opened.files)
-    for folder in filter(None, (opened.root, opened.folder)):
-        files |= {path for path in folder.iterdir() if path.suffix in _SETTINGS}
-        files |= {file.content for file in side_files(folder) if not isinstance(file.content, bytes)}
-    files |= {path for other in others for path in _files_of(other)}
-    # The change time reveals an edit whose modification time was set back. Paths may differ between containers.
-    statuses = [(path.name, path.stat()) for path in files if path.is_file()]
-    states = sorted((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses)
-    return sha256(ascii((__version__, settings, opened.weights.model.config, states)).encode()).hexdigest()
+    # The change time reveals an edit whose modification time was set back.
+    states = sorted(
+        (_portable_name(path, opened), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        for path, status in inputs.items()
+    )
+    adapters = [adapter.name for adapter in opened.adapters]  # For their order.
+    return sha256(ascii((__version__, settings, opened.weights.model.config, adapters, states)).encode()).hexdigest()
 
 
-def _files_of(place: Location) -> Iterator[Location]:
-    if place.is_dir():
-        yield from (path for path in place.rglob("*") if path.suffix in _ADAPTER_FILES)
-    else:
-        yield from (place, place.with_name("adapter_config.json"))
+def _portable_name(path: Location, opened: Opened) -> str:
+    """Another container may see the same files under other paths."""
+    return name_within(path, opened.root) if opened.root and opened.root in path.parents else path.name
 
 
 def provenance_of(plan: Plan, digest: str) -> Provenance:
@@ -81,10 +74,10 @@ def stamped(plan: Plan, provenance: Provenance) -> Plan:
     return replace(plan, files=[*files, Document(RECORD, json_bytes(content))])
 
 
-def done_already(folder: Path, digest: str) -> Provenance | None:
-    """None unless the folder holds this conversion, with every file at its full size."""
-    with suppress(FastconvError, OSError, KeyError, TypeError, AttributeError):  # A missing or foreign record.
+def recorded_provenance(folder: Path) -> Provenance | None:
+    """None unless fastconv wrote the folder."""
+    with suppress(FastconvError, OSError, KeyError, TypeError):  # A missing or foreign record.
         found = Provenance(**read_json(folder / RECORD)[_FIELD])
-        if found.digest == digest and all((folder / name).stat().st_size == size for name, size in found.sizes.items()):
+        if isinstance(found.sizes, dict):
             return found
     return None

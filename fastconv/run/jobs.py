@@ -41,7 +41,7 @@ class Runner(ExitStack):
     def __init__(self, machine: Machine, lender: Lender | None = None) -> None:
         super().__init__()
         self.machine = machine
-        self.sources = self.enter_context(Sources())
+        self.sources = self.enter_context(Sources(machine.level))
         self.workers = machine.workers(lender)
         self.callback(self.workers.release)
         self._factors: dict[Normalized, Constant] = {}

@@ -13,7 +13,7 @@ from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.view import Deflated, File
-from fastconv.io.zips import inflate
+from fastconv.io.zips import damaged, inflate
 
 # A request to object storage waits tens of milliseconds for its first byte.
 _GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
@@ -22,8 +22,10 @@ IN_FLIGHT = 16
 
 
 class Sources(ExitStack):
-    def __init__(self) -> None:
+    def __init__(self, level: str) -> None:
         super().__init__()
+        self._accelerated = level != "portable"
+        self._checksums: dict[File, _native.Checksums] = {}
         self._files: set[File] = set()
         self._inflated: dict[Deflated, tuple[File, int]] = {}
         self._scratch: BinaryIO | None = None
@@ -31,16 +33,30 @@ class Sources(ExitStack):
     def add_to(self, job: _native.Job, storage: File | Deflated, may_bypass_cache: bool) -> int:
         """Returns the job's new buffer. With `may_bypass_cache`, a cold file is read straight from the disk."""
         file, _ = self.file_of(storage)
-        local = local_file(file.absolute)
+        local, checksums = local_file(file.absolute), self._checksums_of(file)
         if local is None:
             assert isinstance(file.path, RemotePath)
             read = partial(self._fetch, file.path)
-            return job.add_remote(read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=IN_FLIGHT)
+            return job.add_remote(
+                read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=IN_FLIGHT, checksums=checksums
+            )
         if local is not file.absolute:
-            file = File.at(local)
+            file = File.at(local, is_input=False)
         return job.add_source(
-            os.fsencode(local), file.size, device=file.device, inode=file.inode, may_bypass_cache=may_bypass_cache
+            os.fsencode(local),
+            file.size,
+            device=file.device,
+            inode=file.inode,
+            may_bypass_cache=may_bypass_cache,
+            checksums=checksums,
         )
+
+    def _checksums_of(self, file: File) -> _native.Checksums | None:
+        """Jobs share them, since each may read only a part of a record."""
+        if file.checksums and file not in self._checksums:
+            records = [(offset, stated.size, stated.crc) for offset, stated in file.checksums.items()]
+            self._checksums[file] = _native.Checksums(records, accelerated=self._accelerated)
+        return self._checksums.get(file)
 
     @staticmethod
     def _fetch(path: RemotePath, ranges: list[tuple[int, memoryview]]) -> None:
@@ -78,12 +94,26 @@ class Sources(ExitStack):
             raise SystemFailure(
                 f"{tempfile.gettempdir()}: there is no room to inflate {record.file.path}. Set TMPDIR to a larger disk."
             ) from None
-        return File.at(Path(f"/dev/fd/{descriptor}")), start
+        return File.at(Path(f"/dev/fd/{descriptor}"), is_input=False), start
 
     def check_unchanged(self) -> None:
+        """Since they were opened; and since they were saved, as far as their checksums tell."""
         for file in self._files:
             if File.at(file.absolute).version != file.version:
                 raise changed(file.path)
+        for file, checksums in self._checksums.items():
+            _complete(file, checksums)
+            if failures := checksums.failures():
+                raise damaged(file, file.checksums[failures[0]].name)
+
+
+def _complete(file: File, checksums: _native.Checksums) -> None:
+    """Reads the little that is missing of some records, such as the padding of a vocabulary."""
+    for start, size in checksums.small_gaps():
+        with file.absolute.open("rb") as stream:
+            stream.seek(start)
+            for done in range(0, size, _REQUEST_BYTES):
+                checksums.add(start + done, stream.read(min(_REQUEST_BYTES, size - done)))
 
 
 def changed(path: object) -> FastconvError:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from fastconv.errors import FastconvError
-from fastconv.io import distcp
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.io.safetensors import read_safetensors
@@ -20,6 +18,8 @@ from fastconv.io.view import File, Storage
 from fastconv.io.zips import failing_records
 from fastconv.planning.binding import Weights
 from fastconv.verify.torch_executor import PlainReader, bits
+
+_CHUNK = 8 << 20
 
 
 def _files(weights: Weights) -> dict[File, list[int]]:
@@ -66,30 +66,19 @@ def damaged_records(weights: Weights) -> Iterator[str]:
 
     Records that hold none of the weights, such as an optimizer's, are not read.
     """
-    chunks_in = cache(_chunks_by_file)
     for file, offsets in _files(weights).items():
-        is_used = partial(_has_any, offsets)
-        if file.path.suffix == ".distcp":
-            archives = [span for span in sorted(chunks_in(file.path.parent)[file.path.name]) if is_used(*span)]
-        else:
-            archives = [(0, file.size)] if _is_zip(file) else []
-        for start, size in archives:
-            where = f" at byte {start:,}" if start else ""
-            yield from (f"{file.path}: {name}{where}" for name in failing_records(file, start, size, is_used))
+        used = [start for start, stated in file.checksums.items() if _has_any(offsets, start, stated.size)]
+        for start in failing_records(file, used) if used else ():
+            yield f"{file.path}: {file.checksums[start].name} at byte {start:,}"
 
 
 def _has_any(offsets: Sequence[int], start: int, size: int) -> bool:
     return bisect_left(offsets, start) < bisect_left(offsets, start + size)
 
 
-def _chunks_by_file(folder: Location) -> dict[str, list[tuple[int, int]]]:
-    spans = defaultdict(list)
-    for index in map(distcp.read_index, distcp.index_paths(folder)):
-        for chunk in (chunk for tensor in index.tensors.values() for chunk in tensor.chunks):
-            spans[chunk.item.file].append((chunk.item.offset, chunk.item.length))
-    return spans
-
-
-def _is_zip(file: File) -> bool:
-    with file.path.open("rb") as stream:
-        return stream.read(4) == b"PK\x03\x04"
+def same_bytes(first: Location, second: Location) -> bool:
+    with first.open("rb") as a, second.open("rb") as b:
+        while chunk := a.read(_CHUNK):
+            if chunk != b.read(_CHUNK):
+                return False
+        return not b.read(1)

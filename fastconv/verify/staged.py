@@ -6,17 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastconv.arguments import Origin
-from fastconv.errors import FastconvError
+from fastconv.errors import Mismatch
 from fastconv.io.dtypes import FP32, DType
 from fastconv.pipeline.target import Plan
+from fastconv.planning.plan import Document, OutputFile
 from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.machine import Machine
 from fastconv.verify.comparison import DAMAGED, PlainRunner, Progress, compare
+from fastconv.verify.containers import same_bytes
 from fastconv.verify.torch_executor import Boxes, tiles
-
-
-class Mismatch(FastconvError):
-    exit_status = 1
 
 
 def check_staged(
@@ -38,9 +36,16 @@ def check_staged(
         if difference.tensor == QUANTIZATION and difference.reason.startswith("in A"):
             raise Mismatch(f"the source is faulty, so its copy was not kept. {difference}")
     faults = [f"config {s.field}: {s.a!r} and {s.b!r}" for s in result.settings]
+    faults += [f"{file.name}: it is no true copy" for file in plan.files if _is_miscopied(file, folder)]
     faults += [str(difference) for difference in result.differences if difference.tensor not in plan.notes.dropped]
     if faults:
         raise Mismatch(
             f"the output differs from the source in {len(faults)} places, so it was not kept. First:\n  {faults[0]}\n"
             "  If a second run fails too, this is a fault in fastconv; please report it."
         )
+
+
+def _is_miscopied(file: OutputFile, folder: Path) -> bool:
+    if not isinstance(file, Document) or isinstance(file.content, bytes):
+        return False
+    return not same_bytes(file.content, folder / file.name)

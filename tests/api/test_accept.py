@@ -94,6 +94,11 @@ def test_inspect_shows_objections_and_verify_does_not_pass_over_them(doubtful):
     assert command("verify", doubtful, doubtful, "--accept", "guesses", "--accept", "rounding").exit_code == 0
 
 
+def test_a_refusal_in_json_lists_the_names(doubtful, tmp_path):
+    refused = command("convert", doubtful, tmp_path / "out", "--to", "hf", "--json")
+    assert json.loads(refused.stdout)["accept"] == ["guesses", "rounding"]
+
+
 def test_the_report_shows_remarks(doubtful, tmp_path):
     done = command("convert", doubtful, tmp_path / "out", "--to", "hf", "--accept", "guesses", "--accept", "rounding")
     assert "note: it is small.\n" in done.stdout

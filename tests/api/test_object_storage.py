@@ -3,10 +3,12 @@
 import itertools
 import json
 import os
+import re
 import socket
 
 import pytest
 from safetensors.torch import load_file
+from werkzeug import Response
 
 import fastconv
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, contents, read_hf
@@ -158,3 +160,25 @@ def test_a_url_is_refused_as_the_destination(url, tmp_path):
     done = run("convert", DATA / "llama-meta1/hf", url, "--to", "hf", cwd=tmp_path)
     assert done.returncode == 2 and "only to a local folder" in done.stderr
     assert not os.listdir(tmp_path)
+
+
+def test_without_etags_an_objects_time_shows_a_change(s3, tmp_path, monkeypatch):
+    application, day = s3._application, 1
+
+    def without_etags(environ, start_response):
+        response = Response.from_app(application, environ, buffered=True)
+        if environ["REQUEST_METHOD"] == "GET":
+            response.headers.remove("ETag")
+            response.headers["Last-Modified"] = f"{['Mon, 01', 'Tue, 02'][day - 1]} Jan 2024 00:00:00 GMT"
+        if "list-type" in environ["QUERY_STRING"]:
+            listing = re.sub("<ETag>.*?</ETag>", "", response.get_data(as_text=True))
+            response.set_data(re.sub("(?<=<LastModified>)[^<]*", f"2024-01-0{day}T00:00:00.250Z", listing))
+        return response(environ, start_response)
+
+    monkeypatch.setattr(s3, "_application", without_etags)
+    for day in (1, 2):
+        tensors = write_llama(tmp_path / "source", seed=day)
+        url = s3.upload(tmp_path / "source", tmp_path.name)
+        for is_repeat in (False, True):
+            assert fastconv.convert(url, tmp_path / "out", "hf", if_needed=True, overwrite=True).skipped == is_repeat
+        assert_same_tensors(read_hf(tmp_path / "out"), tensors)

@@ -4,12 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import fastconv
 from fastconv.run.to_files.local import disk
-from tests.support.checkpoints import DATA, assert_same_tensors, contents, edit_json, read_hf
+from fastconv.run.to_files.local.staging import Staging
+from tests.support.checkpoints import DATA, assert_same_tensors, contents, read_hf
 from tests.support.command import run
 from tests.support.models import SIZES, save_hf, write_adapter, write_llama
 
@@ -78,13 +82,14 @@ def test_overwrite_refuses_a_pipeline_whose_other_models_would_be_lost(source, t
 
 def test_overwrite_spares_every_input(source, tmp_path):
     out = shutil.copytree(source, tmp_path / "out")
-    shutil.copytree(source, out / "nested")
-    (tmp_path / "alias").symlink_to(out)
-    (out / "shortcut").symlink_to(source)
     links = shutil.copytree(
         source, tmp_path / "links", copy_function=lambda a, b: os.symlink(out / os.path.basename(a), b)
     )
-    for given in (out, out / "nested", out / "model.safetensors", tmp_path / "alias", out / "shortcut", links):
+    assert_refused("is or contains", tmp_path, links, out, overwrite=True)
+    shutil.copytree(source, out / "nested")
+    (tmp_path / "alias").symlink_to(out)
+    (out / "shortcut").symlink_to(source)
+    for given in (out, out / "nested", out / "model.safetensors", tmp_path / "alias", out / "shortcut"):
         assert_refused("is or contains", tmp_path, given, out, overwrite=True)
     assert_refused("is or contains", tmp_path, out, tmp_path / "alias", overwrite=True)
     assert_refused("is or contains", tmp_path, source, out, overwrite=True, config=out / "config.json")
@@ -183,41 +188,92 @@ def test_the_next_run_completes_a_move_into_a_mount_point(source, tmp_path, monk
     assert sorted(os.listdir(out)) == ["config.json", "fastconv.json", "model.safetensors"]
 
 
-def test_if_needed_skips_the_same_conversion_and_repeats_its_report(source, tmp_path):
-    edit_json(source / "config.json", hidden_act="gelu")
-    first = fastconv.convert(source, tmp_path / "out", "meta", tp=2)
-    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
+def test_a_kill_at_any_step_in_a_mount_point_costs_no_file(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "is_mount_point", lambda path: True)
+    monkeypatch.setattr(Staging, "__exit__", lambda staging, *_: staging._release())  # A kill clears nothing up.
+    (source / "generation_config.json").write_text("{}")
+    left = []
 
-    second = fastconv.convert(source, tmp_path / "out", "meta", tp=2, threads=1, if_needed=True, overwrite=True)
+    def dying(change):
+        def changing(*args, **keywords):
+            if left and not left.pop():
+                raise KeyboardInterrupt
+            return change(*args, **keywords)
 
-    assert second.skipped and not first.skipped and first.warnings
-    assert (second.files, second.bytes, second.warnings) == (first.files, first.bytes, first.warnings)
-    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()} == before
+        return changing
+
+    for name in ("rename", "unlink"):
+        monkeypatch.setattr(Path, name, dying(getattr(Path, name)))
+    for step in range(11):
+        out = tmp_path / f"out{step}"
+        files = fastconv.convert(source, out, "hf", sync=False).files
+        left[:] = [False] + [True] * step
+        with pytest.raises(KeyboardInterrupt):
+            fastconv.convert(source, out, "hf", overwrite=True, sync=False)
+        assert not (out / "config.json").exists() or set(files) <= set(os.listdir(out))
+        (out / "notes").write_text("mine")
+        with pytest.raises(fastconv.FastconvError, match="already exists"):
+            fastconv.convert(source, out, "hf")
+        assert set(os.listdir(out)) - {".fastconv-partial"} == {*files, "notes"}
 
 
-@pytest.mark.parametrize("change", ["weights", "config", "tokenizer", "adapter", "layout", "dtype", "damage"])
-def test_if_needed_notices_any_other_conversion(change, source, tmp_path):
-    adapter = shutil.copytree(DATA / "peft-llama/adapter", tmp_path / "adapter") if change == "adapter" else None
-    source = DATA / "peft-llama/hf" if adapter else source
-    fastconv.convert(source, tmp_path / "out", "meta", lora=adapter)
-    keywords = {"layout": {"tp": 2}, "dtype": {"dtype": "fp32"}}.get(change, {})
-    if change == "weights":
-        before = (source / "model.safetensors").stat()
-        write_llama(source, seed=1)
-        os.utime(source / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
-    elif change == "config":
-        edit_json(source / "config.json", rms_norm_eps=0.5)
-    elif change == "tokenizer":
-        (source / "tokenizer.model").write_text("new")
-    elif change == "adapter":
-        edit_json(adapter / "adapter_config.json", lora_alpha=3)
-    elif change == "damage":
-        os.truncate(tmp_path / "out/consolidated.00.pth", 10)
+def test_completing_a_move_replaces_no_file_that_came_since(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "is_mount_point", lambda path: True)
+    moving = shutil.copytree(source, tmp_path / "out/.fastconv-partial/moving")
+    (tmp_path / "out/config.json").write_text("mine")
+    with pytest.raises(fastconv.FastconvError, match=r"config\.json: an interrupted conversion"):
+        fastconv.convert(source, tmp_path / "out", "hf", overwrite=True)
+    assert (tmp_path / "out/config.json").read_text() == "mine" and (moving / "config.json").exists()
 
-    assert_refused(
-        "--overwrite", tmp_path, source, tmp_path / "out", to="meta", lora=adapter, if_needed=True, **keywords
-    )
-    report = fastconv.convert(
-        source, tmp_path / "out", "meta", lora=adapter, if_needed=True, overwrite=True, **keywords
-    )
-    assert not report.skipped
+
+def test_the_old_checkpoint_outlives_a_kill_between_two_renames_and_a_new_folder(source, tmp_path):
+    for name in ("previous", "run-1/output"):
+        shutil.copytree(source, tmp_path / ".out.fastconv-partial" / name)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/notes").write_text("mine")
+    assert_refused("left its checkpoint in", tmp_path, source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+@pytest.mark.parametrize("name", ["results.csv", ".git/HEAD", "other/model.safetensors", "other/config.json"])
+def test_overwrite_refuses_a_folder_that_holds_more_than_its_checkpoint(name, foreign, source, tmp_path):
+    out = tmp_path / "out"
+    fastconv.convert(source, out, "hf")
+    if foreign:
+        (out / "fastconv.json").unlink()
+    for added in (name, ".DS_Store", ".cache/huggingface/download/config.json.metadata"):
+        (out / added).parent.mkdir(parents=True, exist_ok=True)
+        (out / added).write_text("{}")
+    assert_refused(f"more than a checkpoint.*: {name}.\n", tmp_path, source, out, overwrite=True)
+    (out / name).unlink()
+    fastconv.convert(source, out, "meta", overwrite=True)
+
+
+def test_overwrite_spares_the_other_steps_of_a_run(source, tmp_path):
+    out = shutil.copytree(DATA / "megatron-qwen3/te-tp2pp1", tmp_path / "out")
+    shutil.copytree(out / "iter_0000010", out / "iter_0000005")
+    assert_refused("more than a checkpoint.*iter_0000005", tmp_path, source, out, overwrite=True)
+
+
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_a_destination_keeps_its_mode_owner_and_group(may_chown, source, tmp_path, monkeypatch):
+    def access(folder):
+        return folder.stat().st_mode, folder.stat().st_uid, folder.stat().st_gid
+
+    out = tmp_path / "out"
+    out.mkdir()
+    with suppress(OSError):  # Only root may.
+        os.chown(out, 1234, 4321)
+    out.chmod(0o2750)
+    before, staged = access(out), set()
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+
+    def look(done, total):
+        staged.update(folder.stat().st_mode & 0o007 for folder in tmp_path.glob(".out*/run-*/output"))
+
+    for overwrite in (False, True):
+        fastconv.convert(source, out, "hf", overwrite=overwrite, progress=look)
+        assert access(out) == before
+        assert_same_tensors(read_hf(out), read_hf(source))
+    assert staged == {0}

@@ -146,7 +146,7 @@ def test_the_command_is_stopped_and_resumed(large, out, number):
     first = next(out.parent.rglob("model-00001-*")).stat()
     assert "files resumed" in run("convert", large, out, *LARGE_FLAGS, "--resume").stdout
     kept = next(out.glob("model-00001-*")).stat()
-    assert (kept.st_ino, kept.st_mtime_ns) == (first.st_ino, first.st_mtime_ns)
+    assert kept.st_ino == first.st_ino and kept.st_mtime_ns < first.st_mtime_ns  # All get the earliest time.
     assert_same_tensors(read_hf(out), read_hf(large))
     assert not beside(out)
 

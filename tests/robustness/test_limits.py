@@ -1,5 +1,6 @@
 """Input beyond a stated limit is refused in little memory and processor time."""
 
+import io
 import json
 import struct
 import sys
@@ -8,7 +9,10 @@ import zipfile
 import pytest
 import torch
 
-from fastconv import limits
+from fastconv import FastconvError, limits
+from fastconv.io import torch_files
+from fastconv.io.allowance import STEPS
+from fastconv.io.view import File
 from tests.support.checkpoints import edit_json
 from tests.support.measured import MB, measured
 from tests.support.models import write_llama
@@ -72,6 +76,11 @@ def expanded(folder):
     as_bin(folder, lambda tensors: tensors | {"lm_head.weight": torch.zeros(1).expand(2**24, 2**24)})
 
 
+def many_expanded(folder):
+    """Each is within the limit."""
+    as_bin(folder, lambda tensors: tensors | {str(n): torch.zeros(1).expand(2**23) for n in range(100)})
+
+
 CASES = {
     "header-size": (weights(struct.pack("<Q", 1 << 33) + b"{", 1 << 34), limits.MAX_JSON_BYTES),
     "header-values": (header(lambda: b'{"a":[' + b"[]," * 30_000_000 + b"0]}"), limits.MAX_JSON_VALUES),
@@ -85,6 +94,7 @@ CASES = {
         limits.MAX_INFLATION,
     ),
     "expanded-view": (expanded, limits.MAX_INFLATION),
+    "expanded-views": (many_expanded, limits.MAX_INFLATION),
     "pickle-size": (huge_pickle, limits.MAX_PICKLE_BYTES),
     "pickle-steps": (archive(lambda: {"data.pkl": b"K\0" * limits.MAX_PICKLE_STEPS + b"."}), limits.MAX_PICKLE_STEPS),
     "pickle-depth": (archive(lambda: {"data.pkl": b"(" * 1_000_000}), limits.MAX_PICKLE_DEPTH),
@@ -117,3 +127,20 @@ def test_endless_nesting_without_marks_does_not_overflow_the_stack(use, tmp_path
     write_llama(tmp_path)
     archive(lambda: {"data.pkl": b"\x80\x02})" + b"\x85" * 300_000 + use})(tmp_path)
     assert "expected a dict of named tensors" in measured("plan", tmp_path, "hf", limits=CAPS).error
+
+
+@pytest.mark.parametrize(
+    ("records", "fault"),
+    [({"data.pkl": b"}.", "data/0": bytes(40 * MB)}, "inflate"), ({"data.pkl": b"N" * 60_000 + b"."}, "steps")],
+    ids=["inflated", "steps"],
+)
+def test_the_archives_of_one_file_share_its_limits(records, fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_files, "STEPS", STEPS._replace(always=100_000))
+    with zipfile.ZipFile(one := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, data in records.items():
+            zipped.writestr(f"archive/{name}", data)
+    (tmp_path / "__0_0.distcp").write_bytes(one.getvalue() * 2)
+    file, size = File.at(tmp_path / "__0_0.distcp"), len(one.getvalue())
+    torch_files.read_torch_zip(file, 0, size)
+    with pytest.raises(FastconvError, match=fault):
+        torch_files.read_torch_zip(file, size, size)

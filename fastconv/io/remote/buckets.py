@@ -56,14 +56,14 @@ class Bucket(Store):
         for found in listing["objects"]:
             # Some tools mark a folder with an empty object of its name.
             if found["path"] != folder and found["path"] not in entries:
-                entries[found["path"]] = Entry(False, found["size"], found["e_tag"] or "")
+                entries[found["path"]] = Entry(False, found["size"], _version(found))
         return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
     def _read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
         filled = 0
         with _translated_errors():
             response = self._client.get(key, options={"range": (offset, offset + len(target))})
-            if response.meta["size"] != entry.size or not _same_tag(response.meta["e_tag"] or "", entry.version):
+            if response.meta["size"] != entry.size or _version(response.meta) != entry.version:
                 raise RequestFailed(412)
             for chunk in response.stream(_CHUNK_BYTES):
                 data = memoryview(chunk)
@@ -73,9 +73,11 @@ class Bucket(Store):
             raise RequestFailed(None)
 
 
-def _same_tag(first: str, second: str) -> bool:
-    """Azure quotes a tag when it serves a file, but not when it lists one."""
-    return first.strip('"') == second.strip('"')
+def _version(meta: Any) -> str:
+    """Its ETag, or its time on a server that gives none."""
+    if meta["e_tag"]:
+        return str(meta["e_tag"]).strip('"')  # Azure quotes a tag when it serves a file, but not when it lists one.
+    return str(int(meta["last_modified"].timestamp()))  # Only a listing has fractions of a second.
 
 
 def _aws_profile() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
-from fastconv.pipeline.provenance import Provenance, done_already
+from fastconv.pipeline.provenance import Provenance
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
@@ -37,23 +37,32 @@ class Conversion(ExitStack):
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
-    def done_already(self, digest: str) -> Provenance | None:
-        """Asked before `reserve`, so that a finished destination may be read-only."""
-        found = None
-        if self._group.rank == 0:
-            if self._destination.workspace.exists():
-                with Staging(self._destination):  # It completes a commit that was interrupted.
-                    pass
-            found = done_already(self._destination.path, digest)
-        return self._group.broadcast(found)
-
     def reserve(self, inputs: Iterable[Path]) -> None:
         """Locks the destination, or refuses it. `inputs` are the paths that the user named."""
         if self._group.rank == 0:
-            self._destination.check_spares(inputs)
-            self._staging = self.enter_context(Staging(self._destination))
-            self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
+            self._lock(inputs, wait=False)
             self._destination.check()
+
+    def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
+        """As `reserve`, unless the destination holds a conversion that is wanted. It waits for another writer."""
+        return self._group.broadcast(self._find_or_reserve(inputs, is_wanted) if self._group.rank == 0 else None)
+
+    def _find_or_reserve(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
+        # The first look takes no lock, so that a finished destination may be read-only.
+        before = None if self._destination.workspace.exists() else self._destination.finished_conversion()
+        if before and is_wanted(before):
+            return before
+        self._lock(inputs, wait=True)
+        found = self._destination.finished_conversion()
+        if found and found != before and is_wanted(found):
+            return found
+        self._destination.check()
+        return None
+
+    def _lock(self, inputs: Iterable[Path], wait: bool) -> None:
+        self._destination.check_spares(inputs)
+        self._staging = self.enter_context(Staging(self._destination, wait))
+        self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
 
     def write(self, plan: Plan, resume: bool, progress: Callable[[int, int], None] | None) -> Path:
         """Returns the staged folder, once every rank has written its files."""

@@ -8,14 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastconv.errors import FastconvError
-from fastconv.formats import detect
-from fastconv.formats.base import Source
-from fastconv.formats.record import read_record
+from fastconv.errors import FastconvError, listed
 from fastconv.io.location import Location
-from fastconv.notes import Notes
 from fastconv.pipeline.locate import is_url
+from fastconv.pipeline.provenance import Provenance, recorded_provenance
+from fastconv.run.to_files.belongings import strangers
 from fastconv.run.to_files.local import disk
+from fastconv.run.to_files.local.seal import is_untouched
 
 _WORKSPACE = ".fastconv-partial"
 _LONGEST_NAME = 200  # In bytes. Most file systems allow 255.
@@ -60,15 +59,28 @@ class Destination:
         ignored = (_WORKSPACE, "lost+found") if self.in_place else ()
         return [path for path in self.path.iterdir() if path.name not in ignored]
 
+    def finished_conversion(self) -> Provenance | None:
+        """The one that wrote the folder, unless the folder was changed since."""
+        made = recorded_provenance(self.path)
+        return made if made and is_untouched(self.path, made.sizes) else None
+
     def check(self) -> None:
+        if self.path.is_dir() and not os.access(self.path, os.W_OK):
+            raise FastconvError(f"{self.path}: this folder is read-only. Allow writing, or choose another destination.")
         if not self.occupied:
             return
         if not self.overwrite:
             raise FastconvError(f"{self.path}: it already exists. Pass --overwrite, or choose another destination.")
-        if not _is_checkpoint(self.path):
+        others = strangers(self.path, self.contents()) if self.path.is_dir() else None
+        if others is None:
             raise FastconvError(
                 f"{self.path}: this is not a checkpoint folder, so --overwrite will not replace it. "
                 "Remove it yourself, or choose another destination."
+            )
+        if others:
+            raise FastconvError(
+                f"{self.path}: it holds more than a checkpoint, so --overwrite will not replace it: {listed(others)}.\n"
+                "  Move that away, or choose another destination."
             )
 
     def check_spares(self, inputs: Iterable[Location]) -> None:
@@ -93,17 +105,3 @@ def _places(path: Path) -> set[Path]:
     """The path and the folders above it, as it is spelled and as it really lies."""
     forms = Path(os.path.abspath(path)), Path(os.path.realpath(path))
     return {place for form in forms for place in (form, *form.parents)}
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    """A config.json is not enough: many folders have one. Nor is a model in a subfolder, with others beside it."""
-    if not folder.is_dir():
-        return False
-    try:
-        if read_record(folder) is not None:
-            return True
-        format = detect(folder, None)
-        format.open(Source(folder, None, format.parsed_options({}, reading=True), None, Notes(), None))
-    except FastconvError:
-        return False
-    return format.model_folder(folder) == folder

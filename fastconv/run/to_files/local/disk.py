@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
@@ -46,6 +47,21 @@ def lock(descriptor: int) -> bool:
             raise
         return False
     return True
+
+
+def copy_access(original: Path, folder: Path) -> bool:
+    """Gives `folder` the other's owner, group, mode and access lists. False if that is not permitted."""
+    wanted, status = original.stat(), folder.stat()
+    try:
+        if (status.st_uid, status.st_gid) != (wanted.st_uid, wanted.st_gid):
+            os.chown(folder, wanted.st_uid, wanted.st_gid)
+    except OSError:
+        with suppress(OSError):
+            folder.chmod(0o700)  # The original's mode would let in the wrong group.
+        return False
+    with suppress(OSError):  # Some file systems give every folder one mode.
+        shutil.copystat(original, folder)
+    return folder.stat().st_mode == wanted.st_mode
 
 
 def exchange(first: Path, second: Path) -> bool:

@@ -1,43 +1,76 @@
 """Fills a destination that cannot be renamed: a mount point, or a folder of a container's image.
 
-That takes many steps, so the finished output's name says how far they got, and the next run completes them.
+That takes many steps, so the finished output's name says how far they got, and the next run completes them. The user
+may have put files there meanwhile, so it deletes only those that were listed at the start, and replaces none.
 """
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from fastconv.errors import FastconvError
+from fastconv.formats.folders import CONFIG
+from fastconv.formats.record import RECORD
+from fastconv.run.to_files.belongings import files_below
 from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local import disk
 
-_REPLACING, _MOVING = "replacing", "moving"
+_REPLACING, _MOVING, _OLD_FILES = "replacing", "moving", "old-files.json"
 
 
 def fill(destination: Destination, output: Path) -> None:
-    output.rename(destination.workspace / (_REPLACING if destination.occupied else _MOVING))
+    old = sorted(files_below(destination.contents()), key=_arrival, reverse=True)
+    states = {os.path.relpath(path, destination.path): _state(path) for path in old}
+    (destination.workspace / _OLD_FILES).write_text(json.dumps(states))
+    disk.flush(destination.workspace / _OLD_FILES)
+    output.rename(destination.workspace / _REPLACING)
     finish(destination)
 
 
 def finish(destination: Destination) -> None:
-    """Loaders look for the small files first, so the old ones go first, and the new ones come last."""
-    replacing, moving = destination.workspace / _REPLACING, destination.workspace / _MOVING
+    replacing, moving, old_files = (destination.workspace / name for name in (_REPLACING, _MOVING, _OLD_FILES))
     if replacing.exists():
-        for old in sorted(destination.contents(), key=_weight):
-            _delete(old)
+        _delete(destination.path, json.loads(old_files.read_text()) if old_files.exists() else {})
         replacing.rename(moving)
+    old_files.unlink(missing_ok=True)
     if moving.exists():
-        destination.path.mkdir(exist_ok=True)
-        for new in sorted(moving.iterdir(), key=_weight, reverse=True):
-            new.rename(destination.path / new.name)
-        moving.rmdir()
+        for new in sorted(files_below([moving]), key=_arrival):
+            _move(new, destination.path / new.relative_to(moving))
+        shutil.rmtree(moving)
 
 
-def _weight(path: Path) -> tuple[bool, int]:
-    return path.is_dir(), path.lstat().st_size
+def _arrival(path: Path) -> tuple[bool, bool, int]:
+    """Loaders look for small files first, above all the config. So those come last, and leave first.
+
+    The record comes first, since without it fastconv would guess what it states.
+    """
+    return path.name != RECORD, path.name == CONFIG, -path.lstat().st_size
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
+def _state(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _delete(folder: Path, states: dict[str, list[int]]) -> None:
+    for name, state in states.items():
+        with suppress(FileNotFoundError):
+            if _state(folder / name) == state:
+                (folder / name).unlink()
+    subfolders = {parent for name in states for parent in Path(name).parents if parent.name}
+    for subfolder in sorted(subfolders, reverse=True):
+        with suppress(OSError):  # It stays if it holds anything.
+            (folder / subfolder).rmdir()
+
+
+def _move(new: Path, target: Path) -> None:
+    if os.path.lexists(target):
+        raise FastconvError(
+            f"{target}: an interrupted conversion has yet to put its own file here. Move this one away, and run again."
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    new.rename(target)

@@ -15,19 +15,30 @@ missed, such as a stray rank, loses its paths instead of writing into another ru
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import shutil
+import time
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.local import disk, in_place
 from fastconv.run.to_files.local.journal import Journal
+from fastconv.run.to_files.local.seal import seal
 
 _QUICKLY_DELETED = 1 << 30  # Bytes. Deleting more would keep Ctrl-C waiting.
 _LOCK_ATTEMPTS = 8
+_LOCK_POLL_SECONDS = 0.2
+
+log = logging.getLogger("fastconv")
+
+
+class _Busy(FastconvError):
+    """Another process holds the lock."""
 
 
 def staged_folder(destination: Destination, token: str) -> Path:
@@ -37,7 +48,9 @@ def staged_folder(destination: Destination, token: str) -> Path:
 class Staging:
     """Holds a destination's lock. Leaving the block removes everything that `--resume` could not use."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, wait: bool = False) -> None:
+        """With `wait`, a destination that another process is writing is waited for instead of refused."""
+        self._wait = wait
         self.token = os.urandom(6).hex()
         self.warnings: list[str] = []
         self._destination, self._workspace = destination, destination.workspace
@@ -48,7 +61,7 @@ class Staging:
 
     def __enter__(self) -> Staging:
         try:
-            self._take_lock()
+            self._await_lock()
             self._settle_previous()
             for trash in self._workspace.glob("trash-*"):
                 shutil.rmtree(trash, ignore_errors=True)
@@ -62,7 +75,7 @@ class Staging:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            with suppress(OSError):  # The first failure is the one to report, and the next run clears up.
+            with suppress(OSError, FastconvError):  # The first failure is the one to report.
                 self._settle_previous()
                 if error is not None and self._output.parent.exists():
                     self._abandon(error)
@@ -84,6 +97,8 @@ class Staging:
                 self.warnings.append(f"the interrupted run {why}, so --resume started from the beginning.")
             self._discard(run)
         self._output.mkdir(parents=True, exist_ok=True)
+        # Now already, so that a private destination's files are never open to others, and inherit its group.
+        self._take_on_access()
         return kept
 
     def commit(self, sync: bool) -> None:
@@ -93,7 +108,11 @@ class Staging:
             for folder, _, _ in os.walk(self._output):
                 disk.flush(Path(folder))
         self._destination.check()  # Hours may have passed.
-        if self._destination.in_place or not self._take_place_of(target):
+        try:
+            seal(self._output)
+        except OSError:
+            self.warnings.append(f"{target}: the times of its files cannot be set, so --if-needed will not trust it.")
+        if self._destination.in_place or not (self._take_on_access() and self._take_place_of(target)):
             in_place.fill(self._destination, self._output)
             if sync:
                 disk.flush(target)
@@ -102,6 +121,13 @@ class Staging:
                 disk.flush(path.parent)
         self._settle_previous()
         self._discard(self._output.parent)
+
+    def _take_on_access(self) -> bool:
+        """Whether the output now has the owner, group and mode of the folder that it is to replace, if any."""
+        target = self._destination.path
+        if not target.is_dir():
+            return True
+        return disk.copy_access(target, self._output)
 
     def _take_place_of(self, target: Path) -> bool:
         """False, with nothing done, for a folder in the lower layer of an overlay, which cannot be renamed."""
@@ -117,6 +143,17 @@ class Staging:
             return False
         return True
 
+    def _await_lock(self) -> None:
+        for attempt in count():
+            try:
+                return self._take_lock()
+            except _Busy:
+                if not self._wait:
+                    raise
+            if attempt == 0:
+                log.warning("%s: waiting for another fastconv that is writing it.", self._destination.path)
+            time.sleep(_LOCK_POLL_SECONDS)
+
     def _take_lock(self) -> None:
         self._made = [folder for folder in self._workspace.parents if not folder.exists()]
         path = self._workspace / "lock"
@@ -129,7 +166,7 @@ class Staging:
                     try:
                         locked = disk.lock(file.fileno())
                     except BlockingIOError:
-                        break
+                        raise self._busy() from None
                     if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                         self._lock = os.dup(file.fileno())
                         if not locked:
@@ -140,7 +177,10 @@ class Staging:
                         return
         if not path.exists():
             raise FastconvError(f"{self._workspace}: this folder cannot be created. Choose another destination.")
-        raise FastconvError(f"{self._destination.path}: another fastconv is writing it. Wait for that one, or stop it.")
+        raise self._busy()
+
+    def _busy(self) -> _Busy:
+        return _Busy(f"{self._destination.path}: another fastconv is writing it. Wait for that one, or stop it.")
 
     def _release(self) -> None:
         if self._lock is not None:
@@ -156,10 +196,15 @@ class Staging:
         in_place.finish(self._destination)
         if not self._previous.exists():
             return
-        if self._destination.occupied:
-            self._discard(self._previous)
-        else:
+        if not self._destination.occupied:
             self._previous.rename(self._destination.path)
+        elif any(self._workspace.glob("run-*/output")):  # So it is not the output that has taken its place.
+            raise FastconvError(
+                f"{self._destination.path}: an interrupted run left its checkpoint in {self._previous}, and other "
+                "files are in its place. Move either away."
+            )
+        else:
+            self._discard(self._previous)
 
     def _abandon(self, error: BaseException) -> None:
         refused = isinstance(error, FastconvError) and not isinstance(error, SystemFailure)
