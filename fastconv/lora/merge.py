@@ -15,6 +15,7 @@ from fastconv.lora.adapter import Adapter, Tokens
 from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
 from fastconv.lora.updates import Update, find_updates, note_idle, updated, updated_bias
 from fastconv.lora.weight_edits import Parameter, Parameters
+from fastconv.notes import Risk
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
 from fastconv.planning.plan import Output
@@ -52,22 +53,25 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compar
     weights, notes = opened.weights, opened.notes
     original = weights.model
     become_classifier(weights, adapter, notes)
-    parameters = Parameters(weights, notes.warnings)
+    parameters = Parameters(weights)
     ties = _true_ties(parameters, compare)
     if sizes := _vocabulary_sizes(adapter, parameters):
         resize_vocabulary(weights, parameters.stored_shapes(), *sizes, notes)
-        parameters = Parameters(weights, notes.warnings)
+        parameters = Parameters(weights)
 
     changes = _find_changes(adapter, parameters, opened)
     if _settle_ties(changes, ties, parameters, adapter, compare):
         untie(weights, parameters.stored_shapes(), ties, notes)
-        parameters = Parameters(weights, notes.warnings)
+        parameters = Parameters(weights)
     else:
         for copy in ties:
             if not parameters.is_stored(copy):
                 changes.pop(parameters.stored_as(copy).name, None)
 
     targets = [(parameters.require(name, adapter.origin), change) for name, change in changes.items()]
+    if any(parameter.kind in (Kind.EMBEDDING, Kind.HEAD) for parameter, _ in targets):  # Others are never tied.
+        for doubt in parameters.doubts:
+            notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} {adapter.origin} changes an embedding or a head.")
     for parameter, change in targets:
         _replace(parameter, change, adapter.origin)
     if weights.model is not original:

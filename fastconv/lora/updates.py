@@ -131,7 +131,7 @@ def _square_is_transposed(adapter: Adapter, factors: Factors, parameters: Parame
 
 def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, notes: Notes) -> bool:
     """peft follows a mark on the module."""
-    structure = structure_of(model, notes.warnings, ask=True, table=model.released)
+    structure = structure_of(model, [], ask=True, table=model.released)
     if parameter.name not in structure.in_memory:
         raise FastconvError(
             f"{adapter.origin}: the matrices of {parameter.name} are square, and only transformers, which cannot build "

@@ -123,10 +123,11 @@ def _slots(model: Model, table: Table) -> dict[str, tuple[RankMap, Slot]]:
 class Parameters:
     """Those of the model that `weights` has now. After a change of the model, make new ones."""
 
-    def __init__(self, weights: Weights, warnings: list[str]) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._weights, model = weights, weights.model
         released, *others = model.spellings or (model.table,)
-        self.structure: Structure = structure_of(model, warnings, table=released)
+        self.doubts: list[str] = []
+        self.structure: Structure = structure_of(model, self.doubts, table=released)
         self._stored = _slots(model, released)
         self._keys = self.structure.keys_by_name()
         # Where spellings share a key, that of a loaded model counts.

@@ -12,7 +12,7 @@ from fastconv.consumers import consumers_of
 from fastconv.consumers.transformers import needs_experts_apart
 from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, CASTABLE, DType
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 from fastconv.pipeline import ignore_lists
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
@@ -52,7 +52,10 @@ class Choice:
         self.table = table = model.released
         self.model, self.scheme, self.skip = model, scheme, skip
         self.method = method_of(scheme)
-        self.structure: Structure = structure_of(model, notes.warnings, table=table)
+        doubts: list[str] = []
+        self.structure: Structure = structure_of(model, doubts, table=table)
+        for doubt in doubts:
+            notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} A loader leaves any other quantized layer unfilled.")
         self.consumers = consumers_of(model, self.structure, scheme.config(BF16, []))
         self.shared = {*self.structure.ties, *self.structure.ties.values()}
 

@@ -1,7 +1,7 @@
 """Which tensors are linear layers, which are tied, and what loaders call them. Files do not say.
 
 A family's table answers first. Otherwise transformers does, which takes seconds to import. Only if it cannot are the
-tensors' names taken as a guide, with a warning.
+tensors' names taken as a guide.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from fastconv.structure.structure import Kind, Structure, module_of
 __all__ = ["Kind", "Structure", "module_of", "structure_of"]
 
 
-def structure_of(model: Model, warnings: list[str], ask: bool = False, table: Table | None = None) -> Structure:
-    """A guess is noted once in `warnings`.
+def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Table | None = None) -> Structure:
+    """A guess is explained once in `doubts`. A caller whose result depends on it must object.
 
     ask: Prefer transformers even to a family's table.
     table: The spelling whose keys the answer is about, if not the model's own table.
@@ -37,12 +37,12 @@ def structure_of(model: Model, warnings: list[str], ask: bool = False, table: Ta
         return answer
     if not model.untabled:
         return from_table(model, slots, shapes)
-    warning = (
+    doubt = (
         f"fastconv has no table for {model.family}, and {answer}. So which of its layers are linear or tied "
-        "is a guess, from their names. Check the result."
+        "is a guess, from their names."
     )
-    if warning not in warnings:
-        warnings.append(warning)
+    if doubt not in doubts:
+        doubts.append(doubt)
     return from_names.guess(model.config, shapes)
 
 

@@ -169,3 +169,12 @@ def test_inspect_describes_an_adapter_with_or_without_its_base(base, tmp_path):
 def test_mlxs_quantized_weights_are_named(base):
     edit_json(base / "config.json", quantization_config={"group_size": 32, "bits": 4, "mode": "affine"})
     assert "MLX" in refusal(base, dtype="bf16")
+
+
+def test_a_model_with_code_of_its_own_is_merged_unless_a_guessed_tie_would_matter(base, tmp_path):
+    edit_json(base / "config.json", model_type="own_code", architectures=["OwnForCausalLM"])
+    adapter = write_adapter(tmp_path / "adapter")
+    assert_merged(fastconv.load(base, lora=adapter), base, update_of(adapter))
+
+    save_file({"base_model.model.lm_head.weight": torch.ones(104, 48)}, adapter / "adapter_model.safetensors")
+    assert "--accept guesses" in refusal(base, lora=adapter)

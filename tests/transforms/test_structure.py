@@ -101,7 +101,9 @@ def test_names_are_the_last_resort_and_a_folders_own_code_is_never_run(config, w
     save_hf(tmp_path / "hf", config | {"auto_map": auto_map}, {f"{name}.weight": torch.ones(4, 4) for name in layers})
     (tmp_path / "hf/modeling_own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
 
-    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8")
+    with pytest.raises(fastconv.FastconvError, match="--accept guesses"):
+        fastconv.plan(tmp_path / "hf", "hf", quant="fp8")
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8", accept="guesses")
 
     assert quantized(tmp_path / "out") == {"blocks.0.fc"}
     assert why in report.warnings[0]
