@@ -10,8 +10,9 @@ from typing import Any
 from typer.core import TyperCommand
 
 from fastconv.cli.signals import Stopped
-from fastconv.cli.terminal import say_json
+from fastconv.cli.terminal import say_json, warnings_shown
 from fastconv.errors import FastconvError, translated_os_errors
+from fastconv.run.rank_group import torchrun_rank
 
 
 class Command(TyperCommand):
@@ -26,7 +27,8 @@ class Command(TyperCommand):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with _errors_as_json(ctx.params.get("as_json", False)), translated_os_errors(spare_callers=False):
+        as_json, speaks = ctx.params.get("as_json", False), ctx.info_name != "convert" or not torchrun_rank()
+        with _errors_as_json(as_json and speaks), warnings_shown(speaks), translated_os_errors(spare_callers=False):
             return super().invoke(ctx)
 
 

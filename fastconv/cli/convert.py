@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from fastconv import api
 from fastconv.cli.signals import Stopped
-from fastconv.cli.terminal import progress_bar, say, say_json, warnings_shown
+from fastconv.cli.terminal import progress_bar, say, say_json
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.notes import Risk
 from fastconv.pipeline.summary import exception_lines, remark_lines
@@ -125,7 +125,6 @@ def convert(
         return
     with (
         _silent_failure() if rank else _noting_left_overs(destination),
-        warnings_shown(not rank),
         progress_bar(not rank) as bar,
     ):
         report = api.convert(

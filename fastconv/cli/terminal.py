@@ -25,14 +25,20 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 class _Warner(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._told: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        warn([record.getMessage()])
+        if record.getMessage() not in self._told:
+            self._told.add(record.getMessage())
+            warn([record.getMessage()])
 
 
 @contextmanager
 def warnings_shown(wanted: bool = True) -> Iterator[None]:
     """Prints what the library warns of as it comes, and so before a long write or wait."""
-    log, handler = logging.getLogger("fastconv"), _Warner(logging.WARNING) if wanted else logging.NullHandler()
+    log, handler = logging.getLogger("fastconv"), _Warner() if wanted else logging.NullHandler()
     log.addHandler(handler)
     try:
         yield

@@ -15,7 +15,7 @@ from fastconv.io.watch import OpenedFiles
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
-from fastconv.version import __version__
+from fastconv.version import build_identity
 
 _FIELD = "conversion"  # Of the record.
 
@@ -44,7 +44,9 @@ def digest_of(opened: Opened, settings: object, inputs: OpenedFiles) -> str:
         for path, status in inputs.items()
     )
     adapters = [adapter.name for adapter in opened.adapters]  # For their order.
-    return sha256(ascii((__version__, settings, opened.weights.model.config, adapters, states)).encode()).hexdigest()
+    return sha256(
+        ascii((build_identity(), settings, opened.weights.model.config, adapters, states)).encode()
+    ).hexdigest()
 
 
 def _portable_name(path: Location, opened: Opened) -> str:

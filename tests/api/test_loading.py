@@ -245,3 +245,14 @@ def test_device_0_is_the_first_gpu_and_never_the_cpu(in_memory, tmp_path):
     else:
         with pytest.raises(FastconvError, match="device 0"):
             devices()
+
+
+def test_a_state_dict_of_wrappers_is_refused_as_such():
+    class Sharded(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    wrapper = torch.Tensor._make_wrapper_subclass(Sharded, (4,))
+    with pytest.raises(fastconv.FastconvError, match=r"norm\.weight: this Sharded is a wrapper.*full_tensor"):
+        fastconv.convert_state_dict({"model.norm.weight": wrapper}, DATA / "llama-meta1/hf/config.json")

@@ -59,6 +59,11 @@ def reach(tensor: torch.Tensor, name: str) -> Region:
     except RuntimeError:  # A fake tensor, or one that only wraps others.
         address = stored = 0
     offset = int(tensor.storage_offset()) * width
+    if address == 0 and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise FastconvError(
+            f"{name}: this {type(tensor).__name__} is a wrapper with no memory of its own. Pass a plain tensor: "
+            "of a sharded DTensor, its full_tensor() or to_local()."
+        )
     if address == 0 or offset + size * width > stored:
         raise FastconvError(
             f"{name}: this tensor of {tensor.numel() * width:,} bytes has no memory behind all of it. "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastconv.io.view import File, Storage
 from fastconv.planning.plan import Output, OutputFile, Quantization, TensorFile
-from fastconv.version import __version__
+from fastconv.version import build_identity
 
 
 def fingerprint(files: Sequence[OutputFile]) -> str:
@@ -37,7 +37,7 @@ def fingerprint(files: Sequence[OutputFile]) -> str:
         records = [(at, sha256(data).digest()) for at, data in file.frame.records([0] * len(file.outputs))]
         return digest((file.size, file.frame.offsets, records, [contents(output) for output in file.outputs]))
 
-    return digest((__version__, [(file.name, whole(file)) for file in files]))
+    return digest((build_identity(), [(file.name, whole(file)) for file in files]))
 
 
 class Journal:
