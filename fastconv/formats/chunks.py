@@ -9,8 +9,9 @@ from fastconv.errors import FastconvError, listed
 from fastconv.io.view import Deflated, File, Shape, View, dense_strides
 from fastconv.planning.binding import Stored, tiles
 from fastconv.planning.pattern import flat_boxes
-from fastconv.planning.placement import Box, volume
+from fastconv.planning.placement import Box, offset_within, overlap, volume
 from fastconv.planning.plan import Copy, Output
+from fastconv.structure.structure import Region
 
 Placed = tuple[Shape, View]  # A chunk: its first index in the whole tensor, and its elements.
 
@@ -24,6 +25,21 @@ def flat_chunks(shape: Shape, begin: int, piece: View) -> Iterator[Placed]:
         view = piece._replace(offset=offset, shape=sizes, strides=dense_strides(shape, step))
         yield tuple(start for start, _ in box), view
         offset += prod(sizes) * step
+
+
+def within_key(region: Region, start: Shape, view: View) -> Placed | None:
+    """What a chunk of a parameter holds of a region, as a chunk of that region's key."""
+    box = box_of(start, view.shape)
+    common = overlap(box, box_of(region.start, region.shape))
+    if common is None:
+        return None
+    steps = zip(region.axes, region.offset, strict=True)
+    in_key = tuple(offset + common[axis][0] - region.start[axis] for axis, offset in steps)
+    return in_key, view._replace(
+        offset=view.offset + offset_within(common, box, view.strides),
+        shape=tuple(common[axis][1] - common[axis][0] for axis in region.axes),
+        strides=tuple(view.strides[axis] for axis in region.axes),
+    )
 
 
 def box_of(start: Shape, shape: Shape) -> Box:

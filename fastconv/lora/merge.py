@@ -14,7 +14,7 @@ from fastconv.io.view import View
 from fastconv.lora.adapter import Adapter, Tokens
 from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
 from fastconv.lora.updates import Update, find_updates, note_idle, updated, updated_bias
-from fastconv.lora.weight_edits import Parameter, Parameters
+from fastconv.lora.weight_edits import EditedWeight, EditedWeights
 from fastconv.notes import Risk
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
@@ -53,16 +53,16 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compar
     weights, notes = opened.weights, opened.notes
     original = weights.model
     become_classifier(weights, adapter, notes)
-    parameters = Parameters(weights)
+    parameters = EditedWeights(weights)
     ties = _true_ties(parameters, compare)
     if sizes := _vocabulary_sizes(adapter, parameters):
         resize_vocabulary(weights, parameters.stored_shapes(), *sizes, notes)
-        parameters = Parameters(weights)
+        parameters = EditedWeights(weights)
 
     changes = _find_changes(adapter, parameters, opened)
     if _settle_ties(changes, ties, parameters, adapter, compare):
         untie(weights, parameters.stored_shapes(), ties, notes)
-        parameters = Parameters(weights)
+        parameters = EditedWeights(weights)
     else:
         for copy in ties:
             if not parameters.is_stored(copy):
@@ -89,13 +89,13 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compar
     note_idle(adapter.origin, factors, adapter.settings.alpha_is_given, compare, notes)
 
 
-def _result_dtype(opened: Opened, parameter: Parameter, dtype: DType | None) -> DType:
+def _result_dtype(opened: Opened, parameter: EditedWeight, dtype: DType | None) -> DType:
     own = parameter.dtype
     spared = own == FP32 and any(id.part in opened.weights.model.full_precision for id in parameter.ids)
     return own if dtype is None or spared or own not in CASTABLE else dtype
 
 
-def _vocabulary_sizes(adapter: Adapter, parameters: Parameters) -> tuple[int, int] | None:
+def _vocabulary_sizes(adapter: Adapter, parameters: EditedWeights) -> tuple[int, int] | None:
     """The rows of the embedding and of the adapter's, if training added or removed tokens."""
     saved = [(name, view.shape[0]) for name, view in (*adapter.trained.items(), *adapter.copied.items()) if view.shape]
     for name, rows in saved:
@@ -109,7 +109,7 @@ def _vocabulary_sizes(adapter: Adapter, parameters: Parameters) -> tuple[int, in
     return None
 
 
-def _find_changes(adapter: Adapter, parameters: Parameters, opened: Opened) -> dict[str, _Changes]:
+def _find_changes(adapter: Adapter, parameters: EditedWeights, opened: Opened) -> dict[str, _Changes]:
     changes: dict[str, _Changes] = defaultdict(_Changes)
     for name, view in adapter.trained.items():
         changes[parameters.require(name, adapter.origin).name].trained = view
@@ -122,7 +122,7 @@ def _find_changes(adapter: Adapter, parameters: Parameters, opened: Opened) -> d
     return changes
 
 
-def _true_ties(parameters: Parameters, compare: Compare | None) -> dict[str, str]:
+def _true_ties(parameters: EditedWeights, compare: Compare | None) -> dict[str, str]:
     """transformers does not tie a copy that is stored with other values."""
 
     def holds(copy: str, original: str) -> bool:
@@ -138,7 +138,7 @@ def _true_ties(parameters: Parameters, compare: Compare | None) -> dict[str, str
 def _settle_ties(
     changes: dict[str, _Changes],
     ties: Mapping[str, str],
-    parameters: Parameters,
+    parameters: EditedWeights,
     adapter: Adapter,
     compare: Compare | None,
 ) -> bool:
@@ -186,7 +186,7 @@ def _same(first: Sequence[Output], second: Sequence[Output], compare: Compare | 
     return compare is None or compare(list(zip(first, second, strict=True)))
 
 
-def _replace(parameter: Parameter, change: _Changes, origin: object) -> None:
+def _replace(parameter: EditedWeight, change: _Changes, origin: object) -> None:
     """peft loads these into the model's own parameter, so they take its dtype."""
     if change.whole:
         _check_fits(parameter, change.whole, parameter.shape, origin)
@@ -207,7 +207,7 @@ def _runs(indices: Sequence[int]) -> Iterator[tuple[int, int]]:
         yield places[0], len(places)
 
 
-def _check_fits(parameter: Parameter, view: View, shape: Collection[int], origin: object) -> None:
+def _check_fits(parameter: EditedWeight, view: View, shape: Collection[int], origin: object) -> None:
     castable = view.dtype == parameter.dtype or (view.dtype in CASTABLE and parameter.dtype in CASTABLE)
     if view.shape != shape or not castable:
         raise FastconvError(
@@ -216,7 +216,9 @@ def _check_fits(parameter: Parameter, view: View, shape: Collection[int], origin
         )
 
 
-def _add(parameters: Parameters, parameter: Parameter, update: Update, dtype: DType, origin: object) -> list[Parameter]:
+def _add(
+    parameters: EditedWeights, parameter: EditedWeight, update: Update, dtype: DType, origin: object
+) -> list[EditedWeight]:
     """Returns any other parameter that it changes."""
     for start, view in list(updated(parameter, update, dtype)):
         parameter.write(view, origin, start)

@@ -14,7 +14,7 @@ from fastconv.errors import FastconvError
 from fastconv.families import untabled
 from fastconv.io.view import Shape
 from fastconv.lora.adapter import Adapter
-from fastconv.lora.weight_edits import Parameters, narrowed
+from fastconv.lora.weight_edits import EditedWeights, narrowed
 from fastconv.notes import Notes
 from fastconv.planning.binding import Weights
 from fastconv.planning.infer_sizes import Headers
@@ -114,7 +114,7 @@ def become_classifier(weights: Weights, adapter: Adapter, notes: Notes) -> None:
         return
     unlabelled = {name: value for name, value in old.config.items() if name not in _LABEL_FIELDS}
     unlabelled["architectures"] = [architecture]
-    before = Parameters(replace(weights))
+    before = EditedWeights(replace(weights))
     shapes = before.stored_shapes()
     probe = structure_of(_untabled(unlabelled | {"num_labels": _TELLTALE_LABELS}, shapes, old), [])
     head = _saved_head(adapter, probe)

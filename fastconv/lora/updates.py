@@ -11,7 +11,7 @@ from fastconv.formats.base import Compare
 from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.io.view import Shape, View
 from fastconv.lora.adapter import Adapter, Factors
-from fastconv.lora.weight_edits import Parameter, Parameters
+from fastconv.lora.weight_edits import EditedWeight, EditedWeights
 from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
@@ -45,8 +45,8 @@ def _as_matrix(output: Output) -> Output:
 
 
 def find_updates(
-    adapter: Adapter, parameters: Parameters, model: Model, notes: Notes
-) -> list[tuple[Parameter, Update]]:
+    adapter: Adapter, parameters: EditedWeights, model: Model, notes: Notes
+) -> list[tuple[EditedWeight, Update]]:
     targets = [(factors, *_target(adapter, factors, parameters)) for factors in adapter.factors]
     found = []
     for factors, name, parameter in targets:
@@ -79,7 +79,7 @@ def _normalized(structure: Structure) -> set[str]:
     return {name for key in structure.normalized for name in structure.names_of(key)}
 
 
-def _target(adapter: Adapter, factors: Factors, parameters: Parameters) -> tuple[str, Parameter]:
+def _target(adapter: Adapter, factors: Factors, parameters: EditedWeights) -> tuple[str, EditedWeight]:
     """The name that patterns are matched with, and the parameter. Keys do not say which of a module's it is."""
     names = adapter.settings.targeted_parameters(factors.module)
     candidates = [(name, parameter) for name in names if (parameter := parameters.find(name))]
@@ -95,11 +95,11 @@ def _target(adapter: Adapter, factors: Factors, parameters: Parameters) -> tuple
     return candidates[factors.depth]
 
 
-def _is_stack(factors: Factors, parameter: Parameter) -> bool:
+def _is_stack(factors: Factors, parameter: EditedWeight) -> bool:
     return len(parameter.shape) == 3 and len(factors.a.shape) == 2
 
 
-def _experts(factors: Factors, parameter: Parameter) -> int:
+def _experts(factors: Factors, parameter: EditedWeight) -> int:
     return parameter.shape[0] if _is_stack(factors, parameter) else 1
 
 
@@ -112,7 +112,7 @@ def _check_rank(adapter: Adapter, factors: Factors, rank: int) -> None:
         )
 
 
-def _orientations(factors: Factors, parameter: Parameter) -> list[bool]:
+def _orientations(factors: Factors, parameter: EditedWeight) -> list[bool]:
     """The values of `transposed` with which the factors have the parameter's shape."""
     weight = parameter.shape[1:] if _is_stack(factors, parameter) else parameter.shape
     product = (*factors.b.shape[:1], *factors.a.shape[1:])
@@ -122,14 +122,16 @@ def _orientations(factors: Factors, parameter: Parameter) -> list[bool]:
     return options
 
 
-def _square_is_transposed(adapter: Adapter, factors: Factors, parameters: Parameters, parameter: Parameter) -> bool:
+def _square_is_transposed(
+    adapter: Adapter, factors: Factors, parameters: EditedWeights, parameter: EditedWeight
+) -> bool:
     """peft corrects `fan_in_fan_out` from the layer's type, so the flag decides only where that is a guess."""
     if factors.embedding or parameter.kind is Kind.CONV1D:
         return True
     return parameters.structure.basis == "names" and adapter.settings.fan_in_fan_out
 
 
-def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, notes: Notes) -> bool:
+def _stack_is_transposed(adapter: Adapter, parameter: EditedWeight, model: Model, notes: Notes) -> bool:
     """peft follows a mark on the module."""
     structure = structure_of(model, [], ask=True, table=model.released)
     if parameter.name not in structure.in_memory:
@@ -148,7 +150,7 @@ def _stack_is_transposed(adapter: Adapter, parameter: Parameter, model: Model, n
     return marked
 
 
-def updated(parameter: Parameter, update: Update, dtype: DType) -> Iterator[tuple[Shape, View]]:
+def updated(parameter: EditedWeight, update: Update, dtype: DType) -> Iterator[tuple[Shape, View]]:
     """The start and the contents of boxes that cover the parameter."""
     factors = update.factors
     if _is_stack(factors, parameter):
@@ -167,7 +169,7 @@ def updated(parameter: Parameter, update: Update, dtype: DType) -> Iterator[tupl
     yield (0,) * len(parameter.shape), computed_view(matrix, parameter.shape)
 
 
-def updated_bias(bias: Parameter, change: View, scale: float, dtype: DType) -> View:
+def updated_bias(bias: EditedWeight, change: View, scale: float, dtype: DType) -> View:
     (length,) = bias.shape
     base = bias.read()._replace(shape=(1, length))
     matrix = merged(base, filled((1, 1), 1.0), _as_row(change, length, f"the update of {bias.name}"), scale, dtype)

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.chunks import box_of
-from fastconv.io.dtypes import DType
-from fastconv.io.view import Shape, View, dense_strides
+from fastconv.formats.chunks import within_key
+from fastconv.io.dtypes import FP32, DType
+from fastconv.io.view import Shape, Storage, View, dense_strides
 from fastconv.planning.binding import Weights
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import Model, TensorId
@@ -30,7 +30,7 @@ class _Place(NamedTuple):
     slot: Slot
 
 
-class Parameter:
+class EditedWeight:
     def __init__(self, weights: Weights, name: str, shape: Shape, kind: Kind | None, places: Sequence[_Place]) -> None:
         self.name, self.shape, self.kind = name, shape, kind
         self._weights, self._places = weights, places
@@ -71,17 +71,12 @@ class Parameter:
 
     def _placements(self, start: Shape, shape: Shape, strides: Shape) -> Iterator[tuple[TensorId, Placement]]:
         """Where logical tensors lie within a box of the parameter, if that box is stored with `strides`."""
-        wanted = box_of(start, shape)
+        addresses = View(Storage(), 0, FP32, shape, strides)
         for region, rank_map, slot in self._places:
-            common = overlap(wanted, box_of(region.start, region.shape))
-            if common is None:
-                continue
-            steps = zip(region.axes, region.offset, strict=True)
-            in_key = tuple(offset + common[axis][0] - region.start[axis] for axis, offset in steps)
-            lengths = tuple(common[axis][1] - common[axis][0] for axis in region.axes)
-            corner = offset_within(common, wanted, strides)
-            for placed in rank_map.placements(slot.row, in_key, lengths, tuple(strides[axis] for axis in region.axes)):
-                yield rank_map.tensor(slot, placed), placed._replace(offset=corner + placed.offset)
+            if found := within_key(region, start, addresses):
+                in_key, view = found
+                for placed in rank_map.placements(slot.row, in_key, view.shape, view.strides):
+                    yield rank_map.tensor(slot, placed), placed._replace(offset=view.offset + placed.offset)
 
 
 def _without(box: Box, hole: Box) -> Iterator[Box]:
@@ -120,7 +115,7 @@ def _slots(model: Model, table: Table) -> dict[str, tuple[RankMap, Slot]]:
     return {slot.key: (rank_map, slot) for slot in rank_map.slots()}
 
 
-class Parameters:
+class EditedWeights:
     """Those of the model that `weights` has now. After a change of the model, make new ones."""
 
     def __init__(self, weights: Weights) -> None:
@@ -138,7 +133,7 @@ class Parameters:
         self.order = {name: number for number, name in enumerate(names)}  # Within a module, as peft meets them.
         self._aliases: dict[Callable[[str], str], Mapping[str, list[str]]] = {}
 
-    def find(self, name: str) -> Parameter | None:
+    def find(self, name: str) -> EditedWeight | None:
         """Also under the names that other versions of transformers, or other classes of the model, give it."""
         if found := self._named(name):
             return found
@@ -148,7 +143,7 @@ class Parameters:
         # The adapter, or the checkpoint, may come from a base model, whose names lack the leading component.
         return self._named(_without_first(name)) or self._only(self._by(_without_first).get(name, []))
 
-    def require(self, name: str, origin: object) -> Parameter:
+    def require(self, name: str, origin: object) -> EditedWeight:
         if found := self.find(name):
             return found
         raise FastconvError(
@@ -163,22 +158,22 @@ class Parameters:
     def is_stored(self, key: str) -> bool:
         return key in self._stored and self._stored[key][1].row.part not in self._weights.model.ties
 
-    def stored_as(self, key: str) -> Parameter:
+    def stored_as(self, key: str) -> EditedWeight:
         """A tied copy that the files lack has its own name, and the contents of its original."""
         names = self.structure.names_of(key)
         name = names[0] if names and key not in self.structure.rearranged else key
         return self._whole(name, key, *(self._stored.get(key) or self._stored[self.structure.ties[key]]))
 
-    def _whole(self, name: str, key: str, rank_map: RankMap, slot: Slot) -> Parameter:
+    def _whole(self, name: str, key: str, rank_map: RankMap, slot: Slot) -> EditedWeight:
         shape = rank_map.shape(slot.row)
         place = _Place(Region.whole(key, shape), rank_map, slot)
-        return Parameter(self._weights, name, shape, self.structure.kinds.get(key), [place])
+        return EditedWeight(self._weights, name, shape, self.structure.kinds.get(key), [place])
 
-    def _named(self, name: str) -> Parameter | None:
+    def _named(self, name: str) -> EditedWeight | None:
         structure = self.structure
         if regions := structure.regions.get(name):
             places = [_Place(region, *self._stored[region.key]) for region in regions]
-            return Parameter(self._weights, name, structure.in_memory[name], structure.kinds[regions[0].key], places)
+            return EditedWeight(self._weights, name, structure.in_memory[name], structure.kinds[regions[0].key], places)
         keys = self._keys.get(name) or ([name] if name in structure.kinds else [])
         if keys and keys[0] not in structure.rearranged:
             return self.stored_as(keys[0])
@@ -196,7 +191,7 @@ class Parameters:
                 groups[simplified(name)].append(name)
         return self._aliases[simplified]
 
-    def _only(self, names: Sequence[str]) -> Parameter | None:
+    def _only(self, names: Sequence[str]) -> EditedWeight | None:
         """The parameter that all these names stand for, if they agree."""
         found = [parameter for parameter in map(self._named, names) if parameter]
         return found[0] if len({parameter.ids for parameter in found}) == 1 else None

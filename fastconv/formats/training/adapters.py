@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fastconv.errors import FastconvError
 from fastconv.formats.base import InnerAdapter, Source
 from fastconv.formats.chunks import as_output
-from fastconv.formats.training.steps import Way, first_with
+from fastconv.formats.training.steps import PathToWeights, first_with
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.view import View
@@ -25,7 +25,7 @@ _WRAPPED_PARAMETER = re.compile(r"(\w+)(?:\.base_layer)+\.(\w+)$")
 
 
 def split_off_adapter(
-    tensors: Mapping[str, Stored], way: Way, source: Source
+    tensors: Mapping[str, Stored], way: PathToWeights, source: Source
 ) -> tuple[Mapping[str, Stored], InnerAdapter | None]:
     """The base model's tensors under its own names, of which there may be none, and the adapter."""
     if not any(key.startswith(_PREFIX) for key in tensors):
@@ -54,7 +54,7 @@ def _whole_view(key: str, stored: Stored, source: Source) -> View:
     return gathered_view(as_output(key, stored))
 
 
-def _settings(tensors: Mapping[str, Stored], way: Way) -> tuple[Config, Location]:
+def _settings(tensors: Mapping[str, Stored], way: PathToWeights) -> tuple[Config, Location]:
     """As in peft's own file, and where they come from. They lack `lora_alpha` if nothing records it."""
     weights = way.folders[-1]
     if folder := first_with(_PEFT_SETTINGS, iter([weights / "lora_adapter", *way.places(look_above=True)])):

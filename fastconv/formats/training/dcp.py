@@ -15,7 +15,7 @@ from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE, TRAINING_STATE
 from fastconv.formats.ranks import check_ranks
 from fastconv.formats.training.format import RUN_FILES, Saved, TrainingFormat
 from fastconv.formats.training.pieces import PIECES_FILE, read_pieces
-from fastconv.formats.training.steps import STEP, Way, find_way
+from fastconv.formats.training.steps import STEP, PathToWeights, find_way
 from fastconv.io.distcp import INDEX, Chunked, Index, index_paths, read_chunks, read_index
 from fastconv.io.location import Location, for_each
 from fastconv.io.view import File
@@ -54,7 +54,7 @@ class Dcp(TrainingFormat):
     def is_own_file(self, name: str) -> bool:
         return name == INDEX or bool(_RANK_FILE.fullmatch(name) or PIECES_FILE.fullmatch(name))
 
-    def way(self, folder: Location) -> Way | None:
+    def way(self, folder: Location) -> PathToWeights | None:
         """An index is written last, so a step without one is unfinished."""
         finished = find_way(folder, lambda place: self.holds(place) and bool(index_paths(place)))
         return finished or super().way(folder)

@@ -13,7 +13,7 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.spellings import with_base_prefix
 from fastconv.formats.training.adapters import split_off_adapter
-from fastconv.formats.training.steps import BESIDE_WEIGHTS, TRACKERS, Way, find_way, side_folder
+from fastconv.formats.training.steps import BESIDE_WEIGHTS, TRACKERS, PathToWeights, find_way, side_folder
 from fastconv.formats.training.untabled import as_saved_by_transformers
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, is_listed
@@ -45,7 +45,7 @@ class TrainingFormat(Format):
     @abstractmethod
     def read_step(self, folder: Location, source: Source) -> Saved: ...
 
-    def way(self, folder: Location) -> Way | None:
+    def way(self, folder: Location) -> PathToWeights | None:
         return find_way(folder, self.holds)
 
     def is_own_file(self, name: str) -> bool:
@@ -88,7 +88,7 @@ class TrainingFormat(Format):
             raise FastconvError(f"{way.folders[-1]}: it holds a whole model. Pass it as SRC, not as --lora.")
         return adapter
 
-    def _read(self, source: Source) -> tuple[Way, Saved, InnerAdapter | None]:
+    def _read(self, source: Source) -> tuple[PathToWeights, Saved, InnerAdapter | None]:
         way = self.way(source.folder)
         if way is None:
             raise FastconvError(f"{source.folder}: there is no {self.name} checkpoint here. Try without --from.")

@@ -24,7 +24,7 @@ _PASSAGES = ("pytorch_model_fsdp_0", "pytorch_model", "actor", "checkpoint", "ch
 _LONGEST_WAY = 4
 
 
-class Way(NamedTuple):
+class PathToWeights(NamedTuple):
     """folders: From the one that the user named to the one with the weights.
 
     passed_over: A step that is later than the chosen one, although no tracker chose.
@@ -63,10 +63,10 @@ class Way(NamedTuple):
             yield folder
 
 
-def find_way(folder: Location, holds: Holds, steps_left: int = _LONGEST_WAY) -> Way | None:
+def find_way(folder: Location, holds: Holds, steps_left: int = _LONGEST_WAY) -> PathToWeights | None:
     """It raises nothing for a damaged run, since detection must go on to other formats."""
     if holds(folder):
-        return Way((folder,))
+        return PathToWeights((folder,))
     if not steps_left:
         return None
     inner = {path.name: path for path in folder.iterdir()}
@@ -95,7 +95,7 @@ def first_with(name: str, places: Iterator[Location]) -> Location | None:
     return next((place for place in places if (place / name).is_file()), None)
 
 
-def side_folder(way: Way, look_above: bool) -> Location:
+def side_folder(way: PathToWeights, look_above: bool) -> Location:
     """The folder with the config, else that with the tokenizer."""
     with_config = first_with(CONFIG, way.places(look_above))
     return with_config or first_with("tokenizer_config.json", way.places(look_above)) or way.folders[0]

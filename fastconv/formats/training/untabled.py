@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Checkpoint, Source
-from fastconv.formats.chunks import Placed, as_output, box_of
+from fastconv.formats.chunks import Placed, as_output, within_key
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Model
-from fastconv.planning.placement import offset_within, overlap
 from fastconv.structure.structure import Region
 
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
@@ -79,19 +78,4 @@ def _without_tied_copies(tensors: Mapping[str, Stored], ties: Mapping[str, str],
 
 
 def _within(region: Region, parameter: Stored) -> list[Placed]:
-    """What the parameter's chunks hold of a region, as chunks of that region's key."""
-    found = []
-    for start, view in parameter.chunks:
-        box = box_of(start, view.shape)
-        common = overlap(box, box_of(region.start, region.shape))
-        if common is None:
-            continue
-        steps = zip(region.axes, region.offset, strict=True)
-        in_key = tuple(offset + common[axis][0] - region.start[axis] for axis, offset in steps)
-        part = view._replace(
-            offset=view.offset + offset_within(common, box, view.strides),
-            shape=tuple(common[axis][1] - common[axis][0] for axis in region.axes),
-            strides=tuple(view.strides[axis] for axis in region.axes),
-        )
-        found.append((in_key, part))
-    return found
+    return [found for start, view in parameter.chunks if (found := within_key(region, start, view))]

@@ -22,7 +22,7 @@ from fastconv.run.to_tensors.tensors import check_fillable, dtype_of, mark_chang
 Holder = torch.nn.Module | MutableMapping[str, torch.Tensor]
 
 
-class Entry(NamedTuple):
+class Holding(NamedTuple):
     """Where the caller keeps a tensor: under a key of a dict, which may belong to a module."""
 
     name: str
@@ -37,7 +37,7 @@ class Parameter:
 
     tensor: torch.Tensor
     names: list[str] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Holding] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)  # Several for a 4-bit layer.
 
     @property
@@ -60,21 +60,21 @@ class Parameter:
             entry.mapping[entry.key] = data
 
 
-def _entries(holder: Holder) -> Iterator[Entry]:
+def _entries(holder: Holder) -> Iterator[Holding]:
     if isinstance(holder, torch.nn.Module):
         for prefix, module in holder.named_modules(remove_duplicate=False):
             yield from _own_entries(f"{prefix}." if prefix else "", module)
     elif isinstance(holder, Mapping):
-        yield from (Entry(key, holder, key, None) for key in holder)
+        yield from (Holding(key, holder, key, None) for key in holder)
     else:
         raise FastconvError(f"load_into needs a module or a dict of tensors, not a {type(holder).__name__}.")
 
 
-def _own_entries(prefix: str, module: torch.nn.Module) -> Iterator[Entry]:
+def _own_entries(prefix: str, module: torch.nn.Module) -> Iterator[Holding]:
     for mapping in (module._parameters, module._buffers):
         for key, value in mapping.items():
             if value is not None and key not in module._non_persistent_buffers_set:
-                yield Entry(prefix + key, mapping, key, module)
+                yield Holding(prefix + key, mapping, key, module)
 
 
 def _identity(tensor: torch.Tensor) -> object:
