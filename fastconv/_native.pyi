@@ -71,6 +71,13 @@ class Checksums:
     def small_gaps(self) -> list[tuple[int, int]]: ...  # Offsets and sizes, in records that were nearly read whole.
     def failures(self) -> list[int]: ...  # The offsets of damaged records.
 
+class WhenCold:
+    """How to read a large file that is not in the page cache: see csrc/host/source_file.h."""
+
+    as_needed: WhenCold
+    direct: WhenCold
+    into_cache: WhenCold
+
 class Job:
     """Each `add_` but the last returns the number of a new buffer."""
 
@@ -81,7 +88,7 @@ class Job:
         *,
         device: int,
         inode: int,
-        may_bypass_cache: bool,
+        when_cold: WhenCold,
         checksums: Checksums | None = None,
     ) -> int: ...
     def add_remote(

@@ -33,6 +33,7 @@ Pace slowest_pace(const Job& job) {
     if (!buffer.source) continue;
     slowest.request = std::max(slowest.request, buffer.source->pace.request);
     slowest.in_flight = std::max(slowest.in_flight, buffer.source->pace.in_flight);
+    slowest.overlaps |= buffer.source->pace.overlaps;
   }
   return slowest;
 }
@@ -50,9 +51,11 @@ Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool wit
   // The window is larger than a turn, since it also holds the gaps that are read through.
   budget.window = std::min(pace.request / 2 * 3, each / 4 * 3);
   budget.turn = budget.window / 3 * 2;
+  budget.windows = pace.overlaps && 4 * budget.window <= each ? 2 : 1;
+  const int64_t spare = each - budget.windows * budget.window;
   const int shared = with_siblings && !pace.is_slow() ? kSharedChunks : 0;
   // A power of two, to which torch rounds pinned memory up anyway.
-  const int64_t most = std::min((each - budget.window) / (chunks_held(job) + shared), limits.largest_chunk);
+  const int64_t most = std::min(spare / (chunks_held(job) + shared), limits.largest_chunk);
   budget.sizes.chunk = kSmallestChunk;
   while (2 * budget.sizes.chunk <= most) budget.sizes.chunk *= 2;
   budget.window += shared * budget.sizes.chunk;

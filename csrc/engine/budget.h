@@ -21,6 +21,7 @@ struct Budget {
   Sizes sizes;     // Of each thread's engine.
   int64_t band;    // The most that the band may take.
   int64_t window;  // For each thread, to fetch slow sources and the rows of siblings ahead into.
+  int windows;     // With two, one is filled while the other is used.
   int64_t turn;    // The bytes of tiles that a thread takes at once.
 };
 

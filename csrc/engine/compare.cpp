@@ -80,7 +80,7 @@ std::vector<int64_t> Workers::compare(const Job& job, const Progress& progress) 
   const int threads = threads_for(job, pairs.spans(), limits, budget);
 
   const auto work = [&](const cpu::Stop& stop) {
-    Inputs inputs(job.buffers(), budget.window, most_open_files(threads));
+    Inputs inputs(job.buffers(), budget, most_open_files(threads));
     const std::unique_ptr<Engine> engines[] = {cpu_engine(level_, budget.sizes, nullptr),
                                                cpu_engine(level_, budget.sizes, nullptr)};
     const char* data[2] = {};
@@ -94,8 +94,8 @@ std::vector<int64_t> Workers::compare(const Job& job, const Progress& progress) 
       const int64_t equal_bytes = std::mismatch(data[0], data[0] + bytes, data[1]).first - data[0];
       pairs.note_difference(pair, tile.begin + equal_bytes / width_of(common));
     };
-    for (std::vector<Tile> tiles; !stop && !(tiles = pairs.next()).empty();)
-      Fetcher(job, *engines[0], inputs).with_prefetch(tiles, make);
+    const auto next = [&] { return stop ? std::vector<Tile>() : pairs.next(); };
+    Fetcher(job, *engines[0], inputs).with_prefetch(next, make);
   };
   cpu::run_workers(threads, work, [&] { progress(0); });
   return pairs.differences();

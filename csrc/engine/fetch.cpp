@@ -122,20 +122,36 @@ int64_t Fetcher::add_needs(const Tile& tile, std::vector<Stretch>& stretches) {
   return most;
 }
 
-void Fetcher::with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make) {
-  if (inputs_.window_bytes() == 0) return void(std::for_each(tiles.begin(), tiles.end(), make));
+std::vector<Tile> Fetcher::request(std::vector<Tile>& tiles) {
+  if (inputs_.window_bytes() == 0) return std::exchange(tiles, {});
   std::vector<Stretch> stretches;
-  // Takes tiles until the window would overflow. The one that does not fit starts the next group.
-  for (auto first = tiles.begin(), end = first; first != tiles.end(); first = end) {
-    for (int64_t bytes = 0; end != tiles.end(); ++end) {
-      const size_t before = stretches.size();
-      bytes += add_needs(*end, stretches);
-      if (bytes <= inputs_.window_bytes() || end == first) continue;
-      stretches.resize(before);
-      break;
-    }
-    inputs_.prefetch(std::exchange(stretches, {}));
-    std::for_each(first, end, [&](const Tile& tile) { for_each_sibling(tile, make); });
+  auto end = tiles.begin();
+  for (int64_t bytes = 0; end != tiles.end(); ++end) {
+    const size_t before = stretches.size();
+    bytes += add_needs(*end, stretches);
+    if (bytes <= inputs_.window_bytes() || end == tiles.begin()) continue;
+    stretches.resize(before);
+    break;
+  }
+  inputs_.request(std::move(stretches));
+  const std::vector<Tile> taken(tiles.begin(), end);
+  tiles.erase(tiles.begin(), end);
+  return taken;
+}
+
+void Fetcher::with_prefetch(const std::function<std::vector<Tile>()>& next,
+                            const std::function<void(const Tile&)>& make) {
+  std::vector<Tile> waiting;
+  const auto request_more = [&] {
+    if (waiting.empty()) waiting = next();
+    return request(waiting);
+  };
+  for (std::vector<Tile> requested = request_more(); !requested.empty();) {
+    inputs_.receive();
+    const std::vector<Tile> tiles = std::exchange(requested, {});
+    if (inputs_.has_second_window()) requested = request_more();
+    for (const Tile& tile : tiles) for_each_sibling(tile, make);
+    if (!inputs_.has_second_window()) requested = request_more();
   }
 }
 

@@ -17,8 +17,10 @@ class Fetcher {
   // Has the system start reading what a later `fill` of these tiles will need.
   void announce(const std::vector<Tile>& tiles);
 
-  // Calls `make` for each tile and its siblings in order, once what they need has been fetched.
-  void with_prefetch(const std::vector<Tile>& tiles, const std::function<void(const Tile&)>& make);
+  // Calls `make` for each tile and its siblings in order, once what they need has been fetched. `next`
+  // gives the tiles, some at a time, and none at the end.
+  void with_prefetch(const std::function<std::vector<Tile>()>& next,
+                     const std::function<void(const Tile&)>& make);
 
  private:
   using ReadSink = std::function<void(int buffer, const Copy&)>;
@@ -28,6 +30,9 @@ class Fetcher {
 
   // Adds what is to be fetched ahead for a tile, and returns the room that this takes.
   int64_t add_needs(const Tile& tile, std::vector<Stretch>& stretches);
+
+  // Starts to fetch for as many of the first tiles as a window holds, and removes and returns those.
+  std::vector<Tile> request(std::vector<Tile>& tiles);
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
   void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);

@@ -17,21 +17,16 @@ bool starts_before(const Stretch& a, const Stretch& b) {
 
 int64_t rounded_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-struct Batch {
-  int buffer;
-  std::shared_ptr<Reader> reader;
-  std::vector<Range> ranges;
-};
+}  // namespace
 
-void read_side_by_side(const std::vector<Batch>& batches) {
+void Inputs::read_side_by_side(const std::vector<Batch>& batches) {
+  if (batches.empty()) return;
   std::atomic<size_t> next{0};
   cpu::run_workers(int(batches.size()), [&](const cpu::Stop&) {
     const Batch& batch = batches[next++];
     batch.reader->read(batch.ranges);
   });
 }
-
-}  // namespace
 
 std::shared_ptr<Reader> Inputs::reader(int buffer) {
   return readers_.get(buffer, [&] { return buffers_[buffer].source->open(); });
@@ -64,29 +59,34 @@ void Inputs::expect(std::vector<Stretch> stretches) {
     reader(buffer)->expect(begin, end - begin);
 }
 
-void Inputs::prefetch(std::vector<Stretch> stretches) {
-  held_.clear();
-  int64_t used = 0;
-  for (const Stretch& stretch : joined(std::move(stretches), window_bytes_)) {
-    const int64_t start = rounded_up(used, pace(stretch.buffer).alignment);
-    const int64_t end = start + stretch.end - stretch.begin;
-    if (end > window_bytes_) continue;
-    held_.push_back({stretch, window_.reserve(window_bytes_) + start});
-    used = end;
-  }
-  read_held();
-}
-
-void Inputs::read_held() {
+void Inputs::request(std::vector<Stretch> stretches) {
+  cpu::Scratch& window = windows_[requests_++ % budget_.windows];
   std::vector<Batch> batches;
-  for (const auto& [stretch, data] : held_) {
+  int64_t used = 0;
+  for (const Stretch& stretch : joined(std::move(stretches), budget_.window)) {
+    const int64_t start = rounded_up(used, pace(stretch.buffer).alignment),
+                  size = stretch.end - stretch.begin;
+    if (start + size > budget_.window) continue;
+    used = start + size;
     if (batches.empty() || batches.back().buffer != stretch.buffer) {
       if (batches.size() == kSourcesAtOnce) read_side_by_side(std::exchange(batches, {}));
       batches.push_back({stretch.buffer, reader(stretch.buffer), {}});
     }
-    batches.back().ranges.push_back({stretch.begin, stretch.end - stretch.begin, data});
+    char* data = window.reserve(budget_.window) + start;
+    batches.back().ranges.push_back({stretch.begin, size, data});
+    requested_.push_back({stretch, data});
   }
-  if (!batches.empty()) read_side_by_side(batches);
+  if (batches.empty() || !has_second_window()) return read_side_by_side(batches);
+  try {
+    reading_ = std::async(std::launch::async, read_side_by_side, std::move(batches));
+  } catch (const std::system_error& error) {
+    throw NoThread(error.what());
+  }
+}
+
+void Inputs::receive() {
+  if (reading_.valid()) reading_.get();
+  held_ = std::exchange(requested_, {});
 }
 
 const char* Inputs::find(const Stretch& wanted) const {

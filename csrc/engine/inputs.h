@@ -2,8 +2,12 @@
 //
 // A slow source is not asked for each small range as it is needed. What the next tiles will need is fetched
 // beforehand, in a few large requests, into a window. Whatever is not in the window is still read on demand.
+// With a second window, another thread fills one while the tiles of the other are made.
 #pragma once
 
+#include <future>
+
+#include "engine/budget.h"
 #include "engine/job.h"
 #include "host/descriptor.h"
 #include "host/memory.h"
@@ -18,16 +22,20 @@ struct Stretch {
 
 class Inputs {
  public:
-  Inputs(const std::vector<Buffer>& buffers, int64_t window_bytes, size_t most_open)
-      : buffers_(buffers), window_bytes_(window_bytes), readers_(most_open) {}
+  Inputs(const std::vector<Buffer>& buffers, const Budget& budget, size_t most_open)
+      : buffers_(buffers), budget_(budget), readers_(most_open) {}
 
-  int64_t window_bytes() const { return window_bytes_; }
+  int64_t window_bytes() const { return budget_.window; }
+  bool has_second_window() const { return budget_.windows > 1; }
 
   // Passes on the hint that these will soon be read.
   void expect(std::vector<Stretch> stretches);
 
-  // Fills the window anew, with as many of these as fit.
-  void prefetch(std::vector<Stretch> stretches);
+  // Starts to fill a window with as many of these as fit. Unless there is a second, the last one is lost.
+  void request(std::vector<Stretch> stretches);
+
+  // Waits for that window, and takes it in place of the last.
+  void receive();
 
   // The address of a stretch that is in host memory as a whole, or null.
   const char* find(const Stretch& stretch) const;
@@ -37,21 +45,29 @@ class Inputs {
  private:
   struct Held {
     Stretch stretch;
-    char* data;
+    const char* data;
+  };
+
+  struct Batch {
+    int buffer;
+    std::shared_ptr<Reader> reader;
+    std::vector<Range> ranges;
   };
 
   // Aligns and sorts the stretches, and joins those that overlap. Gaps are read through for `spare` bytes.
   std::vector<Stretch> joined(std::vector<Stretch> stretches, int64_t spare) const;
 
-  void read_held();
+  static void read_side_by_side(const std::vector<Batch>& batches);
   std::shared_ptr<Reader> reader(int buffer);
   const Pace& pace(int buffer) const { return buffers_[buffer].source->pace; }
 
   const std::vector<Buffer>& buffers_;
-  int64_t window_bytes_;
-  cpu::Scratch window_;
-  std::vector<Held> held_;  // Sorted.
+  const Budget budget_;
+  cpu::Scratch windows_[2];
+  int requests_ = 0;
+  std::vector<Held> held_, requested_;  // Sorted.
   cpu::OpenFiles<Reader> readers_;
+  std::future<void> reading_;  // Last, so that it is waited for before its window is freed.
 };
 
 }  // namespace fastconv

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "core/errors.h"
 #include "cuda/kernels.h"
@@ -26,49 +27,80 @@ class Workers::Run {
       : workers_(workers), job_(job), sink_(sink), progress_(progress) {}
 
   void make(const Route& route) {
-    Bands bands(job_, route.banded, workers_.budget_.band);
-    std::vector<Span> band = bands.next();
-    pass(route.straight, {});
-    if (band.empty()) return;
-    on_threads(1,
-               [&](const cpu::Stop&) { band_ = workers_.engine_of(0).scratch(kBandDepth, bands.bytes()); });
-    while (!band.empty()) {
-      pass(band, {});
-      for (Span& span : band) span.in_source_order = false;
-      std::vector<Span> following = bands.next();
-      pass(band, following);
-      band = std::move(following);
-      progress_(done_);  // Passes may be too short to be supervised.
-    }
+    make_straight(route.straight);
+    make_banded(route.banded);
   }
 
  private:
   // The sources of `following` are announced, so that a disk reads them meanwhile.
-  void pass(const std::vector<Span>& spans, const std::vector<Span>& following) {
+  struct Pass {
+    std::vector<Span> spans, following;
+  };
+
+  // Replaces a finished pass with the next. False if there is none.
+  using Advance = std::function<bool(Pass&)>;
+
+  void make_straight(const std::vector<Span>& spans) {
     if (spans.empty()) return;
     const Budget& budget = workers_.budget_;
-    const int threads = threads_for(job_, spans, workers_.limits_, budget);
-    TileQueue queue(job_, spans, threads, budget.turn);
+    // A program that reads scalars one by one should not pay for a thread each time.
+    const bool is_tiny =
+        workers_.device_ < 0 && !workers_.lender_ && budget.window == 0 && is_one_tile(job_, spans, budget);
+    const int threads = is_tiny ? 1 : threads_for(job_, spans, workers_.limits_, budget);
+    run_passes(threads, !is_tiny, {spans, {}}, [](Pass&) { return false; });
+  }
+
+  void make_banded(const std::vector<Span>& spans) {
+    if (spans.empty()) return;
+    Bands bands(job_, spans, workers_.budget_.band);
+    on_threads(1,
+               [&](const cpu::Stop&) { band_ = workers_.engine_of(0).scratch(kBandDepth, bands.bytes()); });
+    const auto advance = [&](Pass& pass) {
+      const bool has_filled_band = pass.spans[0].in_source_order;
+      if (has_filled_band) {
+        for (Span& span : pass.spans) span.in_source_order = false;
+        pass.following = bands.next();
+      } else {
+        pass.spans = std::exchange(pass.following, {});
+      }
+      return !pass.spans.empty();
+    };
+    run_passes(threads_for(job_, spans, workers_.limits_, workers_.budget_), true, {bands.next(), {}},
+               advance);
+  }
+
+  // The same threads run all passes, since starting and ending one holds up the page faults of the others.
+  void run_passes(int threads, bool is_supervised, Pass pass, const Advance& advance) {
+    const Budget& budget = workers_.budget_;
+    std::optional<TileQueue> queue(std::in_place, job_, pass.spans, threads, budget.turn);
+    const auto start_next = [&] {
+      if (!advance(pass)) return false;
+      queue.emplace(job_, pass.spans, threads, budget.turn);
+      return true;
+    };
+    cpu::Meeting meeting(threads);
     std::atomic<int> started{0};
     const auto work = [&](const cpu::Stop& stop) {
       const int thread = started++;
       Engine& engine = workers_.engine_of(thread);
-      Inputs inputs(job_.buffers(), budget.window, most_open_files(threads));
+      Inputs inputs(job_.buffers(), budget, most_open_files(threads));
       OutputFiles files(0, [](cpu::OutputFile& file) { file.close(); });
       Fetcher fetcher(job_, engine, inputs);
-      if (thread == 0) fetcher.announce(all_tiles(following));
-      for (TileQueue::Turn turn; !stop && queue.next(turn);) {
-        fetcher.announce(turn.coming);
-        fetcher.with_prefetch(turn.tiles, [&](const Tile& tile) { make(tile, engine, inputs, files); });
-      }
-      if (stop) return;
-      engine.drain();
-      files.clear();
+      do {
+        if (thread == 0) fetcher.announce(all_tiles(pass.following));
+        TileQueue::Turn turn;
+        const auto next = [&] {
+          if (stop || !queue->next(turn)) return std::vector<Tile>();
+          fetcher.announce(turn.coming);
+          return turn.tiles;
+        };
+        fetcher.with_prefetch(next, [&](const Tile& tile) { make(tile, engine, inputs, files); });
+        if (stop) return;
+        engine.drain();
+      } while (meeting.attend(stop, start_next));
+      if (!stop) files.clear();
     };
-    // A program that reads scalars one by one should not pay for a thread each time.
-    const bool is_tiny =
-        workers_.device_ < 0 && !workers_.lender_ && budget.window == 0 && is_one_tile(job_, spans, budget);
-    is_tiny ? cpu::run_workers(1, work) : on_threads(threads, work);
+    is_supervised ? on_threads(threads, work) : cpu::run_workers(1, work);
   }
 
   void make(const Tile& tile, Engine& engine, Inputs& inputs, OutputFiles& files) {

@@ -45,13 +45,14 @@ bool write_mapped([[maybe_unused]] int descriptor, [[maybe_unused]] int64_t offs
 OutputFile::OutputFile(const std::string& path, int64_t size, Shared& shared)
     : path_(path), descriptor_(path, O_RDWR), shared_(shared) {
   std::call_once(shared.opened, [&] {
-    if (is_tmpfs(descriptor_)) shared.on_tmpfs.emplace(size);
+    if (is_tmpfs(descriptor_)) shared.on_tmpfs.emplace(descriptor_, size);
   });
 }
 
 void OutputFile::write(int64_t offset, int64_t size, const char* src) {
-  const bool in_small_pages = shared_.on_tmpfs && !shared_.on_tmpfs->prepare(descriptor_, offset, size);
+  const bool in_small_pages = shared_.on_tmpfs && !shared_.on_tmpfs->prepare(offset, size);
   const std::unique_lock writing(shared_.writing, std::try_to_lock);
+  if (!writing && shared_.on_tmpfs && shared_.on_tmpfs->write(offset, size, src)) return;
   if (!writing && in_small_pages && write_mapped(descriptor_, offset, size, src)) return;
   for (int64_t done = 0; done < size;) {
     const ssize_t count = pwrite(descriptor_, src + done, size - done, offset + done);

@@ -31,6 +31,7 @@ struct Pace {
   int64_t request = 0;    // If every request waits for a disk or a network, the size that makes up for that.
   int in_flight = 0;      // And how many threads should be waiting at once.
   int64_t alignment = 1;  // Of the ranges that it reads best, and of their memory.
+  bool overlaps = false;  // Whether a thread's next request should be under way while it uses the last.
 
   bool is_slow() const { return request > 0; }
 };

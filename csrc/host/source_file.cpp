@@ -7,17 +7,18 @@
 #include <random>
 
 #include "host/descriptor.h"
+#include "host/memory.h"
 
 namespace fastconv::cpu {
 namespace {
 
-// Reading through 2 kB of the page cache costs about as much as one more system call.
-constexpr Pace kCached{2048};
+// Reading through 8 kB of the page cache costs about as much as one more system call.
+constexpr Pace kCached{8 << 10};
 
 // A disk passes over 64 kB in the time that it takes to start another request.
-constexpr Pace kDirect{64 << 10, 4 << 20, 8, 4096};
+constexpr Pace kCold{64 << 10, 4 << 20, 8, 4096, true};
 
-constexpr int64_t kSmallestDirectFile = 16 << 20;
+constexpr int64_t kSmallestColdFile = 16 << 20;
 
 // Also false where the system cannot tell.
 bool is_uncached([[maybe_unused]] int descriptor, [[maybe_unused]] int64_t offset) {
@@ -47,15 +48,32 @@ bool is_cold([[maybe_unused]] const FileIdentity& file) {
 #endif
 }
 
+// Waits until a range is in the page cache. Ordinary reads and hints would put it there in small pages, which
+// takes twice the CPU, and breaks up the disk's requests. It is only a hint: the mapping is never touched.
+void cache_in_huge_pages([[maybe_unused]] int descriptor, [[maybe_unused]] const Range& range) {
+#ifdef __linux__
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ: older headers lack it, older kernels refuse it.
+  const int64_t begin = range.offset / kHugePage * kHugePage, size = range.offset + range.size - begin;
+  void* mapping = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, begin);
+  if (mapping == MAP_FAILED) return;
+  // Without MADV_RANDOM, the system would also read the huge page that follows each.
+  for (const int advice : {MADV_HUGEPAGE, MADV_RANDOM, kPopulateRead}) {
+    if (madvise(mapping, size, advice) != 0) break;
+  }
+  munmap(mapping, size);
+#endif
+}
+
 class FileReader final : public Reader {
  public:
-  FileReader(const FileIdentity& file, bool direct) : file_(file), cached_(file.path, O_RDONLY) {
+  FileReader(const FileIdentity& file, WhenCold way) : file_(file), way_(way), cached_(file.path, O_RDONLY) {
     check_identity(cached_);
-    if (direct) open_direct();
+    if (way == WhenCold::direct) open_direct();
   }
 
   void read(const std::vector<Range>& ranges) override {
     for (const Range& range : ranges) {
+      if (way_ == WhenCold::into_cache) cache_in_huge_pages(cached_, range);
       if (!read_direct(range)) read_cached(range);
     }
   }
@@ -92,7 +110,7 @@ class FileReader final : public Reader {
   // After any failure the range is read again through the cache, which reports the cause if it lasts.
   bool read_direct(const Range& range) const {
     const bool is_aligned =
-        (range.offset | range.size | reinterpret_cast<int64_t>(range.dst)) % kDirect.alignment == 0;
+        (range.offset | range.size | reinterpret_cast<int64_t>(range.dst)) % kCold.alignment == 0;
     return direct_ && is_aligned && pread(*direct_, range.dst, range.size, range.offset) == range.size;
   }
 
@@ -106,27 +124,29 @@ class FileReader final : public Reader {
   }
 
   const FileIdentity& file_;
+  WhenCold way_;
   Descriptor cached_;
   std::optional<Descriptor> direct_;
 };
 
 class SourceFile final : public Source {
  public:
-  SourceFile(FileIdentity file, Pace how) : Source(how), file_(std::move(file)) {}
+  SourceFile(FileIdentity file, WhenCold way)
+      : Source(way == WhenCold::as_needed ? kCached : kCold), file_(std::move(file)), way_(way) {}
 
-  std::unique_ptr<Reader> open() const override {
-    return std::make_unique<FileReader>(file_, pace.is_slow());
-  }
+  std::unique_ptr<Reader> open() const override { return std::make_unique<FileReader>(file_, way_); }
 
  private:
   FileIdentity file_;
+  WhenCold way_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Source> source_file(FileIdentity identity, bool may_bypass_cache) {
-  const bool direct = may_bypass_cache && identity.size >= kSmallestDirectFile && is_cold(identity);
-  return std::make_shared<SourceFile>(std::move(identity), direct ? kDirect : kCached);
+std::shared_ptr<const Source> source_file(FileIdentity identity, WhenCold when_cold) {
+  const bool reads_ahead =
+      when_cold != WhenCold::as_needed && identity.size >= kSmallestColdFile && is_cold(identity);
+  return std::make_shared<SourceFile>(std::move(identity), reads_ahead ? when_cold : WhenCold::as_needed);
 }
 
 }  // namespace fastconv::cpu

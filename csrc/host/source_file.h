@@ -1,7 +1,7 @@
 // A local file as a source.
 //
-// It is read with pread and never mapped: a file that shrinks is then an error instead of SIGBUS, and no
-// mapped pages pile up.
+// It is read with pread, and never through a mapping: a file that shrinks is then an error instead of
+// SIGBUS, and no mapped pages pile up.
 #pragma once
 
 #include <string>
@@ -17,7 +17,13 @@ struct FileIdentity {
   uint64_t device, inode;
 };
 
-// With `may_bypass_cache`, a large file that is not in the page cache is read straight from the disk.
-std::shared_ptr<const Source> source_file(FileIdentity identity, bool may_bypass_cache);
+// How to read a large file that is not in the page cache.
+enum class WhenCold {
+  as_needed,
+  direct,      // Ahead, and past the cache.
+  into_cache,  // Ahead, and in whole huge pages, since other processes will want the rest of them.
+};
+
+std::shared_ptr<const Source> source_file(FileIdentity identity, WhenCold when_cold);
 
 }  // namespace fastconv::cpu

@@ -13,6 +13,8 @@
 namespace fastconv::cpu {
 namespace {
 
+constexpr std::chrono::milliseconds kPatience{50};
+
 // The host program may have switched on flushing of subnormals, which would change results.
 class DefaultArithmetic {
  public:
@@ -62,7 +64,7 @@ void run_workers(int count, const std::function<void(const Stop&)>& work,
     }
     if (!supervise) return work(stop);
     std::unique_lock lock(mutex);
-    while (!ended.wait_for(lock, std::chrono::milliseconds(50), [&] { return finished == threads.size(); })) {
+    while (!ended.wait_for(lock, kPatience, [&] { return finished == threads.size(); })) {
       lock.unlock();
       supervise();
       lock.lock();
@@ -70,6 +72,20 @@ void run_workers(int count, const std::function<void(const Stop&)>& work,
   });
   for (std::thread& thread : threads) thread.join();
   if (failure) std::rethrow_exception(failure);
+}
+
+bool Meeting::attend(const Stop& stop, const std::function<bool()>& decide) {
+  std::unique_lock lock(mutex_);
+  const int64_t round = round_;
+  if (!stop && ++present_ == count_) {
+    answer_ = decide();
+    present_ = 0;
+    ++round_;
+    decided_.notify_all();
+  }
+  while (round_ == round && !stop)
+    decided_.wait_for(lock, kPatience);  // A worker that has failed never comes.
+  return answer_ && !stop;
 }
 
 }  // namespace fastconv::cpu

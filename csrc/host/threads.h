@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
+#include <mutex>
 
 namespace fastconv::cpu {
 
@@ -14,5 +16,21 @@ using Stop = std::atomic<bool>;
 // throw to cancel the work. Without one, the calling thread is one of the workers.
 void run_workers(int count, const std::function<void(const Stop&)>& work,
                  const std::function<void()>& supervise = nullptr);
+
+// Where the workers of one call wait for each other.
+class Meeting {
+ public:
+  explicit Meeting(int count) : count_(count) {}
+
+  // The last to come runs `decide`, and all return its answer. False if the work is stopped meanwhile.
+  bool attend(const Stop& stop, const std::function<bool()>& decide);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable decided_;
+  int count_, present_ = 0;
+  int64_t round_ = 0;
+  bool answer_ = false;
+};
 
 }  // namespace fastconv::cpu

@@ -93,8 +93,8 @@ int add_stored(Job& job, int64_t size, std::shared_ptr<const Source> source,
 }
 
 int add_source(Job& job, const py::bytes& path, int64_t size, uint64_t device, uint64_t inode,
-               bool may_bypass_cache, const OptionalChecksums& checksums) {
-  return add_stored(job, size, cpu::source_file({path, size, device, inode}, may_bypass_cache), checksums);
+               cpu::WhenCold when_cold, const OptionalChecksums& checksums) {
+  return add_stored(job, size, cpu::source_file({path, size, device, inode}, when_cold), checksums);
 }
 
 int add_remote(Job& job, py::handle read, int64_t size, int64_t gap, int64_t request, int in_flight,
@@ -122,6 +122,10 @@ std::unique_ptr<Workers> make_workers(std::string level, int device, int threads
 }  // namespace
 
 void bind_jobs(py::module_& module) {
+  py::enum_<cpu::WhenCold>(module, "WhenCold")
+      .value("as_needed", cpu::WhenCold::as_needed)
+      .value("direct", cpu::WhenCold::direct)
+      .value("into_cache", cpu::WhenCold::into_cache);
   py::enum_<Merge::Operation>(module, "MergeOperation", py::module_local())
       .value("add", Merge::add)
       .value("square", Merge::square)
@@ -138,8 +142,8 @@ void bind_jobs(py::module_& module) {
       .def("add_file", [](Job& job, const py::bytes& path,
                           int64_t size) { return job.add_buffer({Buffer::file, size, 0, path}); })
       .def("add_writer", &add_writer, py::keep_alive<1, 2>())
-      .def("add_source", &add_source, "path"_a, "size"_a, py::kw_only(), "device"_a, "inode"_a,
-           "may_bypass_cache"_a, "checksums"_a = py::none())
+      .def("add_source", &add_source, "path"_a, "size"_a, py::kw_only(), "device"_a, "inode"_a, "when_cold"_a,
+           "checksums"_a = py::none())
       .def("add_remote", &add_remote, "read"_a, "size"_a, py::kw_only(), "gap"_a, "request"_a = 0,
            "in_flight"_a = 0, "checksums"_a = py::none(), py::keep_alive<1, 2>())
       .def("add_memory",

@@ -76,6 +76,7 @@ class Track:
         self._settings, self._model, self._cold, self._on_gpu = settings, settings.model, cold, on_gpu
         self._device = settings.gpu if on_gpu else "cpu"
         self.notes: list[str] = []
+        system.keep_tensors_off_the_heap()
 
     def contender(self, work: str, tool: str, load: Callable[[], Any], is_right: Callable[[Any], bool]) -> Contender:
         made = 0

@@ -26,6 +26,7 @@ seconds = time.perf_counter() - started
 print("\\n" + json.dumps([status, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)]))
 """
 _HOME = Path(__file__).absolute().parents[2]  # From here, `python -m fastconv` is this very package.
+_MMAP_THRESHOLD = -3  # An option of mallopt.
 _MOST_TOUCHED = 6 << 30
 WORK_SECONDS = "work seconds:"  # A command that prints this, and a number, has the rest counted as start-up.
 
@@ -39,6 +40,15 @@ def run_process(*command: object) -> Sample:
         raise SystemFailure(f"a measured command failed: {(result.stderr.strip() or 'no message').splitlines()[-1]}")
     work = re.search(rf"^{WORK_SECONDS} (\S+)$", result.stdout, re.MULTILINE)
     return Sample(seconds, memory, seconds - float(work[1]) if work else None)
+
+
+def keep_tensors_off_the_heap() -> None:
+    """Has glibc map each large allocation anew, as it does until a program first frees one.
+
+    The heap would remember that fastconv asked for huge pages, and give them to the next contender too.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_MMAP_THRESHOLD, 128 << 10)
 
 
 def with_peak_memory(work: Callable[[], object], expected: int) -> Sample:

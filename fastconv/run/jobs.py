@@ -117,8 +117,8 @@ class Runner(ExitStack):
 
 
 class Job:
-    def __init__(self, runner: Runner, may_bypass_cache: bool = False) -> None:
-        self._may_bypass_cache = may_bypass_cache
+    def __init__(self, runner: Runner, when_cold: _native.WhenCold = _native.WhenCold.as_needed) -> None:
+        self._when_cold = when_cold
         self.native = _native.Job()
         self._runner = runner
         self._buffers: dict[Storage, int] = {}
@@ -172,7 +172,7 @@ class Job:
 
     def _new_buffer(self, storage: Storage) -> int:
         if isinstance(storage, File | Deflated):
-            return self._runner.sources.add_to(self.native, storage, self._may_bypass_cache)
+            return self._runner.sources.add_to(self.native, storage, self._when_cold)
         if isinstance(storage, bytes):
             return self.native.add_bytes(storage)
         if isinstance(storage, Memory):

@@ -30,8 +30,8 @@ class Sources(ExitStack):
         self._inflated: dict[Deflated, tuple[File, int]] = {}
         self._scratch: BinaryIO | None = None
 
-    def add_to(self, job: _native.Job, storage: File | Deflated, may_bypass_cache: bool) -> int:
-        """Returns the job's new buffer. With `may_bypass_cache`, a cold file is read straight from the disk."""
+    def add_to(self, job: _native.Job, storage: File | Deflated, when_cold: _native.WhenCold) -> int:
+        """Returns the job's new buffer."""
         file, _ = self.file_of(storage)
         local, checksums = local_file(file.absolute), self._checksums_of(file)
         if local is None:
@@ -47,7 +47,7 @@ class Sources(ExitStack):
             file.size,
             device=file.device,
             inode=file.inode,
-            may_bypass_cache=may_bypass_cache,
+            when_cold=when_cold,
             checksums=checksums,
         )
 

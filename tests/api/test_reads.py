@@ -3,15 +3,20 @@
 import ctypes
 import mmap
 import os
+import shutil
 import struct
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import fastconv
 from fastconv.bench import system
 from fastconv.run import cores
+from fastconv.run.jobs import Job
 from fastconv.run.machine import Machine
 from tests.support.checkpoints import assert_same_bits, assert_same_tensors
 from tests.support.counts import REFERENCE_LAYER, bytes_per_read, bytes_read
@@ -78,17 +83,58 @@ def cached_share(path):
     return sum(page & 1 for page in pages) / len(pages)
 
 
-def test_a_cold_load_bypasses_the_page_cache_unless_other_ranks_will_want_it(tmp_path, monkeypatch):
+@pytest.fixture
+def cold(tmp_path):
     tensors = write_llama(tmp_path, hidden_size=512, intermediate_size=3000, num_hidden_layers=6)
     file = tmp_path / "model.safetensors"
     system.evict([file])
     if cached_share(file) > 0 or system.file_system(tmp_path) not in ("ext4", "xfs"):
         pytest.skip("needs a file system with direct reads")
-    assert_same_tensors(fastconv.load(tmp_path), tensors)
+    return file, tensors
+
+
+def test_a_cold_load_bypasses_the_page_cache_unless_other_ranks_will_want_it(cold, monkeypatch):
+    file, tensors = cold
+    assert_same_tensors(fastconv.load(file.parent), tensors)
     assert cached_share(file) < 0.5
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert_same_tensors(fastconv.load(tmp_path), tensors)
+    assert_same_tensors(fastconv.load(file.parent), tensors)
     assert cached_share(file) > 0.9
+
+
+def test_a_lazy_rank_that_sees_one_gpu_still_leaves_the_file_in_the_cache_for_its_group(cold, monkeypatch):
+    file, tensors = cold
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with fastconv.lazy(file.parent, batch=True) as weights:
+        copied = {key: torch.empty_like(tensors[key]).copy_(weight) for key, weight in weights.items()}
+    assert_same_tensors(copied, tensors)
+    assert cached_share(file) > 0.9
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_cold_file_that_is_cut_short_while_reads_are_under_way_is_an_error(tp, cold, monkeypatch):
+    file, _ = cold
+    write = Job.write
+
+    def cut_and_write(job, **keywords):
+        os.truncate(file, file.stat().st_size * 3 // 4)
+        return write(job, **keywords)
+
+    monkeypatch.setattr(Job, "write", cut_and_write)
+    with pytest.raises(fastconv.FastconvError, match=r"model\.safetensors: it was cut short"):
+        fastconv.load(file.parent, "vllm", tp=tp, dtype="fp32")
+
+
+def test_threads_that_share_a_file_on_tmpfs_write_all_of_it(tmp_path):
+    if system.file_system(Path("/dev/shm")) != "tmpfs" or shutil.disk_usage("/dev/shm").free < 128 << 20:
+        pytest.skip("needs room on tmpfs")
+    tensors = write_llama(tmp_path / "hf", hidden_size=512, intermediate_size=3000, num_hidden_layers=4)
+    fastconv.convert(tmp_path / "hf", tmp_path / "rtp", "rtp-llm", threads=1, sync=False)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        fastconv.convert(tmp_path / "rtp", Path(folder, "hf"), "hf", threads=8, max_memory="32M")
+        assert_same_tensors(load_file(Path(folder, "hf/model.safetensors")), tensors)
 
 
 @pytest.mark.parametrize(

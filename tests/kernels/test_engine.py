@@ -60,7 +60,7 @@ class Remote:
 
     def __init__(self, runner, path, on_batch=lambda: None, **pace):
         self.data, self.batches, self._on_batch = path.read_bytes(), [], on_batch
-        runner.sources.add_to = lambda job, file, may_bypass_cache: job.add_remote(self.read, file.size, **pace)
+        runner.sources.add_to = lambda job, file, when_cold: job.add_remote(self.read, file.size, **pace)
 
     def read(self, ranges):
         self.batches.append([len(room) for _, room in ranges])

@@ -23,7 +23,7 @@ from fastconv.run.to_tensors.tensors import Elements, check_fillable, mark_chang
 _DOWNLOAD_GAP = 128 << 10
 
 # A series of smaller jobs is better served by the system's read-ahead.
-_SMALLEST_DIRECT_JOB = 32 << 20
+_SMALLEST_LARGE_JOB = 32 << 20
 
 _HUGE_PAGE = 2 << 20
 
@@ -40,6 +40,12 @@ def torch_device(device: object) -> torch.device:
     return chosen
 
 
+def _has_other_ranks() -> bool:
+    """A rank that sees only its own GPU cannot tell how many of its group are on this node, so it assumes some."""
+    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return local_ranks() > 1 or (in_group and torch.distributed.get_world_size() > 1)
+
+
 class TensorRunner(Runner):
     """Runs jobs whose results stay on one device. They are complete, for any stream, when a call returns.
 
@@ -50,7 +56,8 @@ class TensorRunner(Runner):
         self, device: torch.device, threads: int | None, max_memory: int | str | None, shares_sources: bool = False
     ) -> None:
         self.device = device
-        self._reads_alone = not shares_sources and local_ranks() == 1
+        is_shared = shares_sources or _has_other_ranks()
+        self._when_cold = _native.WhenCold.into_cache if is_shared else _native.WhenCold.direct
         self._stream = CallerStream(device)
         found = tensors.gpu_stream(device, "device")
         self._gpu = None if found is None else found.gpu
@@ -81,8 +88,8 @@ class TensorRunner(Runner):
         self._write([output for output, _ in pairs], [tensor for _, tensor in pairs], progress)
 
     def _write(self, outputs: Sequence[Output], targets: Sequence[torch.Tensor], progress: Progress | None) -> None:
-        is_large = sum([tensor.nbytes for tensor in targets]) >= _SMALLEST_DIRECT_JOB
-        job = Job(self, may_bypass_cache=self._reads_alone and is_large)
+        is_large = sum([tensor.nbytes for tensor in targets]) >= _SMALLEST_LARGE_JOB
+        job = Job(self, self._when_cold if is_large else _native.WhenCold.as_needed)
         for output, tensor in zip(outputs, targets, strict=True):
             job.add(output, self._place(job.native, output.key, tensor))
         self.wait_for_caller()
