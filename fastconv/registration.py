@@ -13,7 +13,7 @@ from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
 from fastconv.families.decoder import Blocks, RopeSpelling, decoder
 from fastconv.families.measured import measured
-from fastconv.formats import all_formats
+from fastconv.formats import all_formats, format_named
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM
@@ -101,6 +101,7 @@ def _language_model(
         if format not in known:
             raise FastconvError(f"{format} takes no rows for a language model. These do: {', '.join(sorted(known))}.")
         if isinstance(entries, Dialect):
+            _check_settings(format, entries)
             dialects[format] = entries
             continue
         table = _table(format, list(entries))
@@ -112,6 +113,15 @@ def _language_model(
     if rope is None:
         return family(exhaustive=True)
     return family(exhaustive=True, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
+
+
+def _check_settings(format: str, dialect: Dialect) -> None:
+    if not dialect.settings:
+        return
+    traits = format_named(format, "tables").traits
+    if traits is None:
+        raise FastconvError(f"{format} has no settings for a Dialect, so not {', '.join(dialect.settings)}.")
+    dialect.traits(traits)
 
 
 def _measured(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers, survey
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Table
+from fastconv.settings.fields import as_config
+from fastconv.settings.values import Settings
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Family:
     tables: Mapping[str, Table] = field(default_factory=dict)
     sample: Config | None = None
     exhaustive: bool = True
+
+    @cached_property
+    def sample_model(self) -> Model:
+        return self.describe(self.sample or {}, self.name, Headers(self.name))
+
+    def config_for(self, settings: Settings) -> Config:
+        """As much of the settings as its config can say, in the fields that its sample's blocks have."""
+        return {"model_type": self.model_types[0]} | as_config(self.sample_model.statement.fields, settings)
 
     def is_named_by(self, config: Config) -> bool:
         return any(config.get(name) in tuple(self.model_types) for name in ("model_type", "_class_name"))

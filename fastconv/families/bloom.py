@@ -11,7 +11,17 @@ from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.table import Row, Table, linear, norm
-from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
+from fastconv.settings import known
+from fastconv.settings.checks import (
+    flag_field,
+    number_field,
+    size_field,
+    with_defaults,
+)
+from fastconv.settings.fields import (
+    Statement,
+    fixed,
+)
 
 _LAYER = "transformer.h.{layer}"
 _ROWS = (
@@ -34,7 +44,7 @@ _DEFAULTS = {
 }
 # The second spelling wins in transformers.
 _SPELLINGS = {"hidden_size": "n_embed", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
-_RTP_LLM = Dialect(settings={"alibi": True}, features=["alibi"])
+_RTP_LLM = Dialect(settings={"alibi": True}, features=["alibi"], fields=[fixed(known.EPSILON, 1e-5)])
 _IGNORED_RESIDUAL = Dialect(
     refusal="RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
 )
@@ -63,8 +73,17 @@ def _model(config: Config) -> Model:
     }
     ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
     rtp_llm = _RTP_LLM | _IGNORED_RESIDUAL if config["apply_residual_connection_post_layernorm"] else _RTP_LLM
+    statement = Statement({}, (), {known.LAYERS: sizes["layer"], known.EPSILON: config["layer_norm_epsilon"]})
     return Model(
-        "bloom", config, sizes, Table(_ROWS), ties, "transformer.", dialects={"rtp-llm": rtp_llm}, features=["alibi"]
+        "bloom",
+        config,
+        sizes,
+        Table(_ROWS),
+        ties,
+        "transformer.",
+        dialects={"rtp-llm": rtp_llm},
+        features=["alibi"],
+        statement=statement,
     )
 
 

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
-from fastconv.families import megatron_args as args
-from fastconv.families.blocks import Block, corrected_router, experts, latent_attention, mixed_mlps, norms
+from fastconv.families.blocks import Block, Dialect, corrected_router, experts, latent_attention, mixed_mlps, norms
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
+from fastconv.settings import known
 from fastconv.settings.checks import count_field, flag_field, size_field
+from fastconv.settings.fields import write_only
+from fastconv.settings.values import Settings
+
+
+def _shared_experts(settings: Settings) -> int:
+    return (settings[known.SHARED_WIDTH] or 0) // (settings[known.EXPERT_WIDTH] or 1)
+
+
+_MIXTURE_FIELDS = (
+    write_only("n_shared_experts", _shared_experts),
+    write_only("first_k_dense_replace", lambda settings: settings.each(known.SPARSE).count(False)),
+    write_only("num_nextn_predict_layers", lambda settings: settings[known.PREDICTION_LAYERS]),
+)
 
 
 def mixture_layers(config: Config, attention: Block) -> list[Block]:
@@ -26,6 +39,7 @@ def mixture_layers(config: Config, attention: Block) -> list[Block]:
         attention,
         mixed_mlps(config, sparse, mixture),
         *prediction_layers(config, [norms(), attention, *mixture]),
+        Block(fields=_MIXTURE_FIELDS),
     ]
 
 
@@ -35,24 +49,7 @@ def _blocks(config: Config) -> list[Block]:
     return mixture_layers(config, latent_attention(config))
 
 
-def _latent_config(given: args.Args) -> Config:
-    plain, rotary = size_field(given, "qk_head_dim"), size_field(given, "qk_pos_emb_head_dim")
-    sizes = {"qk_nope_head_dim": plain, "qk_rope_head_dim": rotary, "qk_head_dim": plain + rotary, "head_dim": rotary}
-    return (
-        sizes
-        | {"rope_interleave": True}
-        | {name: given[name] for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
-    )
-
-
-MIXTURE_ARGS = (
-    args.experts("n_routed_experts"),
-    args.SIGMOID_ROUTER,
-    args.SHARED_EXPERT_COUNT,
-    args.DENSE_LAYERS_FIRST,
-    args.PREDICTION_LAYERS,
-)
-_DIALECTS = {"megatron": args.dialect(*MIXTURE_ARGS, args.Translation(_latent_config), features=["sigmoid_router"])}
+_DIALECTS = {"megatron": Dialect()}
 _DEFAULTS: Config = {
     "theta": 1e4,
     "hidden_act": "silu",

@@ -8,11 +8,21 @@ from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
-from fastconv.settings.checks import flag_field, size_field, with_defaults
+from fastconv.settings import known
+from fastconv.settings.checks import (
+    Entries,
+    flag_field,
+    number_field,
+    size_field,
+    with_defaults,
+)
+from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import with_two_ropes
-from fastconv.settings.windows import FULL, SLIDING
+from fastconv.settings.values import Setting, Settings, Values
+from fastconv.settings.windows import SLIDING, stored_window, window
 
-_FEATURES = ("scaled_embedding", "centered_norms", "layer_types")
+_QUERY_SCALAR = Setting("query_pre_attn_scalar", number_field)
+_BIDIRECTIONAL = Setting("use_bidirectional_attention", flag_field, False)
 _DEFAULTS: Config = {
     "rms_norm_eps": 1e-6,
     "hidden_size": 2304,
@@ -30,28 +40,36 @@ _DEFAULTS: Config = {
 }
 
 
+def _built_in(entries: Entries, settings: Settings) -> Values:
+    return {known.EMBEDDING_SCALE: settings[known.WIDTH] ** 0.5, known.CENTERED_NORMS: True}
+
+
+def _layers(config: Config, period: int, qk_norm: bool) -> list[Block]:
+    layer_types(config, SLIDING, period)
+    bias = flag_field(config, "attention_bias")
+    fields = [
+        Field("sliding_window_pattern", _built_in),
+        window(lambda _, layer: (layer + 1) % period > 0),
+        field("hidden_activation hidden_act", known.ACTIVATION),
+        *named(_QUERY_SCALAR, _BIDIRECTIONAL, known.SCORE_CAP, known.LOGIT_CAP),
+    ]
+    return [sandwich_norms(), attention(config, bias, bias, qk_norm), mlp(config), Block(fields=fields)]
+
+
 def _gemma2(config: Config) -> list[Block]:
-    layer_types(config, SLIDING, 2)
-    bias, features = flag_field(config, "attention_bias"), (*_FEATURES, "logit_softcapping")
-    return [sandwich_norms(), attention(config, bias, bias), mlp(config), Block(features=features)]
+    return _layers(config, 2, qk_norm=False)
 
 
 def _gemma3(config: Config) -> list[Block]:
-    layer_types(config, SLIDING, size_field({"sliding_window_pattern": 6, **config}, "sliding_window_pattern"))
-    bias = flag_field(config, "attention_bias")
-    return [sandwich_norms(), attention(config, bias, bias, qk_norm=True), mlp(config), Block(features=_FEATURES)]
+    period = size_field({"sliding_window_pattern": 6, **config}, "sliding_window_pattern")
+    return _layers(config, period, qk_norm=True)
 
 
-def _in_llama_cpp(config: Config) -> Config:
-    """What it assumes of Gemma 3. It knows the 27B model, which scales its queries differently, by its layers."""
-    layers, width_per_head = config["num_hidden_layers"], config["hidden_size"] // config["num_attention_heads"]
-    return {
-        "hidden_activation": "gelu_pytorch_tanh",
-        "layer_types": [SLIDING if (layer + 1) % 6 else FULL for layer in range(layers)],
-        "query_pre_attn_scalar": width_per_head if layers == 62 else config["head_dim"],
-        "attn_logit_softcapping": None,
-        "use_bidirectional_attention": False,
-    }
+def _scalar_in_llama_cpp(entries: Entries, settings: Settings) -> Values:
+    """It knows the 27B model, which scales its queries differently, by its layers."""
+    if settings[known.LAYERS] == 62:
+        return {_QUERY_SCALAR: settings[known.WIDTH] // settings[known.HEADS]}
+    return {_QUERY_SCALAR: settings[known.HEAD_SIZE]}
 
 
 _GGUF = Dialect(
@@ -59,14 +77,17 @@ _GGUF = Dialect(
         Row("blk.{layer}.post_attention_norm.weight", "attn_post_norm.weight", "dim"),
         Row("blk.{layer}.post_ffw_norm.weight", "mlp_post_norm.weight", "dim"),
     ),
-    features=_FEATURES,
+    fields=(
+        Field(read=_built_in),
+        Field(read=_scalar_in_llama_cpp),
+        fixed(known.ACTIVATION, "gelu_pytorch_tanh"),
+        stored_window("attention.sliding_window", period=6),
+        field("rope.freq_base_swa", known.LOCAL_ROPE_BASE, 1e4),
+        field("final_logit_softcapping", known.LOGIT_CAP, quiet=True),
+    ),
     settings={
         "name": "gemma3",
-        "counts": {"attention.sliding_window": "sliding_window"},
-        "reals": {"final_logit_softcapping": "final_logit_softcapping"},
-        "assumed": _in_llama_cpp,
         "rope_types": ("linear",),
-        "applies_window": True,
         "norm_shift": 1.0,
         "tower": ("vision_tower.*", "multi_modal_projector.*"),
     },

@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
-from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.decoder import decoder
-from fastconv.families.deepseek import MIXTURE_ARGS, mixture_layers
+from fastconv.families.deepseek import mixture_layers
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
 from fastconv.settings.checks import flag_field
+from fastconv.settings.fields import field, named
 
 _VLLM_ROUTER = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{EXPERTS}.routed_experts.e_score_correction_bias", "router_correction", "route", dtype=FP32),
 )
-_MEGATRON = args.dialect(
-    *MIXTURE_ARGS,
-    args.PARTIAL_ROTARY,
-    args.shown(attention_bias="add_qkv_bias", use_qk_norm="qk_layernorm"),
-    features=["sigmoid_router", "partial_rotary"],
-)
+_FIELDS = (field("attention_bias", known.QKV_BIAS), *named(known.QK_NORM, known.ROTARY_SHARE))
 
 
 def _blocks(config: Config) -> list[Block]:
     bias, qk_norm = flag_field(config, "attention_bias"), flag_field(config, "use_qk_norm")
     layers = mixture_layers(config, attention(config, qkv_bias=bias, qk_norm=qk_norm))
-    return [*layers, Block(features=["partial_rotary"])]
+    return [*layers, Block(fields=_FIELDS)]
 
 
 GLM4_MOE = decoder(
     "glm4_moe",
     "Glm4MoeForCausalLM",
     _blocks,
-    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": _MEGATRON},
+    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": Dialect()},
     sample={"n_routed_experts": 8},
     max_position_embeddings=131072,
     theta=1e4,

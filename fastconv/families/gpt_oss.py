@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.attention import ATTENTION, layer_types
 from fastconv.families.blocks.block import LAYER, LOADED
 from fastconv.families.blocks.mlp import EXPERTS, MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row, linear
-from fastconv.settings.checks import flag_field, number_field
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, any_field, flag_field, number_field
+from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import with_rope_default
-from fastconv.settings.windows import SLIDING
+from fastconv.settings.values import Setting, Settings, Values
+from fastconv.settings.windows import SLIDING, window
 
 _ALTERNATING = "([expert_ffn] (gate: 1 | up: 1))"
 # vLLM does not repeat this family's KV heads, so it cannot have more ranks than those.
@@ -48,16 +49,32 @@ _VLLM = Dialect(
     renames={f"{ATTENTION}.": f"{LAYER}.attn.", "model.embed_tokens.": "model.embedding."},
     settings={"router": "router"},
 )  # fmt: skip
-_MEGATRON = args.dialect(
-    args.experts("num_local_experts", "intermediate_size"),
-    args.window(WindowRule(lambda config, layer: layer % 2 == 0)),
-    args.fixed({"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0}, {"swiglu_alpha": 1.702}),
-    args.Translation(
-        lambda given: {"swiglu_limit": given["activation_func_clamp_value"]},
-        lambda config: {"activation_func_clamp_value": number_field(config, "swiglu_limit")},
-        respelled=["experts_per_token", "initial_context_length"],  # The release repeats two fields as these.
-    ),
-    features=["clamped_swiglu", "layer_types"],
+
+_LIMIT, _ALPHA = Setting("swiglu_limit", number_field), Setting("swiglu_alpha", number_field, 1.702)
+_UNUSUAL = Setting("args that differ from those of gpt-oss", any_field)
+_CLAMPED = "clamped swiglu"
+_FIELDS = (
+    window(lambda config, layer: layer % 2 == 0),
+    fixed(known.NORMALIZED, True),
+    fixed(known.ACTIVATION, _CLAMPED),
+    *named(_LIMIT, _ALPHA),
+    Field("hidden_act experts_per_token initial_context_length"),  # The release has them, and nothing reads them.
+)
+_ARGS = {"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0, "softmax_type": "learnable"}
+
+
+def _read_activation(args: Entries, settings: Settings) -> Values:
+    return {
+        known.ACTIVATION: _CLAMPED,
+        _UNUSUAL: [name for name, value in _ARGS.items() if args[name] != value] or None,
+    }
+
+
+_MEGATRON = Dialect(
+    fields=(
+        Field(" ".join(_ARGS), _read_activation, lambda _: _ARGS, [known.ACTIVATION]),
+        field("activation_func_clamp_value", _LIMIT),
+    )
 )
 _YARN = {
     "rope_type": "yarn",
@@ -76,9 +93,9 @@ def _blocks(config: Config) -> list[Block]:
     return [
         norms(),
         attention(config, bias, bias),
-        Block([_SINKS, _ROUTER_BIAS], features=["clamped_swiglu", "layer_types"]),
+        Block([_SINKS, _ROUTER_BIAS]),
         experts(config, "intermediate_size"),
-        Block(_EXPERT_BIASES),
+        Block(_EXPERT_BIASES, fields=_FIELDS),
     ]
 
 

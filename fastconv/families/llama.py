@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
 from fastconv.families.decoder import decoder
-from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
+from fastconv.settings import known
 from fastconv.settings.checks import flag_field
+from fastconv.settings.fields import named
+from fastconv.settings.values import Settings
+from fastconv.settings.windows import window
 
-_WINDOW = WindowRule()  # With layer_types, transformers builds a Ministral from the config.
 
-
-def _is_70b(config: Config) -> bool:
-    return bool(config["num_hidden_layers"] == 80 and config["num_key_value_heads"] != config["num_attention_heads"])
+def _is_70b(settings: Settings) -> bool:
+    return settings[known.LAYERS] == 80 and settings[known.KV_HEADS] != settings[known.HEADS]
 
 
 GGUF_LLAMA = Dialect(
@@ -29,11 +29,13 @@ GGUF_LLAMA = Dialect(
 
 def llama_blocks(config: Config) -> list[Block]:
     bias = flag_field(config, "attention_bias")
-    return [norms(), attention(config, bias, bias), mlp(config, bias=flag_field(config, "mlp_bias"))]
+    switches = Block(fields=named(known.OUT_BIAS, known.MLP_BIAS))
+    return [norms(), attention(config, bias, bias), mlp(config, bias=flag_field(config, "mlp_bias")), switches]
 
 
 def _mistral(config: Config) -> list[Block]:
-    return [norms(), attention(config), mlp(config)]
+    """With layer_types, transformers builds a Ministral from the config."""
+    return [norms(), attention(config), mlp(config), Block(fields=[window()])]
 
 
 LLAMA = decoder(
@@ -41,7 +43,7 @@ LLAMA = decoder(
     "LlamaForCausalLM",
     llama_blocks,
     {
-        "megatron": args.dialect(args.shown(attention_bias="add_bias_linear", mlp_bias="add_bias_linear")),
+        "megatron": Dialect(),
         "gguf": GGUF_LLAMA,
         "torchtitan": Dialect(settings={"rotary": "freq pair", "llama3_rope": True}),
     },
@@ -59,14 +61,14 @@ MISTRAL = decoder(
     _mistral,
     {
         "torchtune": Dialect(settings={"scales_rope": False, "ties": False}),
-        "megatron": args.dialect(args.window(_WINDOW)),
-        "mistral": Dialect(settings={"window": _WINDOW}),
+        "megatron": Dialect(),
         "gguf": GGUF_LLAMA,
     },
     exhaustive=True,
     theta=1e4,
     hidden_act="silu",
     rms_norm_eps=1e-6,
+    sample={"sliding_window": None},
     max_position_embeddings=131072,
     num_key_value_heads=8,
     sliding_window=4096,

@@ -10,7 +10,12 @@ from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import HF, Config
-from fastconv.settings.checks import flag_field, layers_field, size_field, with_defaults
+from fastconv.settings.checks import (
+    flag_field,
+    layers_field,
+    size_field,
+    with_defaults,
+)
 
 _FEED_FORWARD = {f"{MLP}.gate.": f"{MLP}.router.", f"{MLP}.": f"{LAYER}.feed_forward."}
 

@@ -10,7 +10,9 @@ from fastconv.families.mixtral import SPARSE_MOE
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
 from fastconv.settings.checks import number_field
+from fastconv.settings.fields import Field, fixed, named
 
 _Q_NORM = Row(f"{ATTENTION}.q_norm.weight", "whole_q_norm.weight", "([head] channel)")
 _K_NORM = Row(f"{ATTENTION}.k_norm.weight", "whole_k_norm.weight", "(kv_head channel)")
@@ -31,9 +33,10 @@ def _blocks(config: Config) -> list[Block]:
     return [
         norms(),
         heads,
-        Block([_Q_NORM, _K_NORM], features=["partial_rotary"]),
+        Block([_Q_NORM, _K_NORM]),
         experts(config, "intermediate_size", ("w1", "w3", "w2")),
         corrected_router("e_score_correction_bias"),
+        Block(fields=[*named(known.ROTARY_SHARE), fixed(known.NORMALIZED, True), Field("rotary_dim use_routing_bias")]),
     ]
 
 

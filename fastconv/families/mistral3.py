@@ -7,8 +7,13 @@ from fastconv.families.decoder import decoder
 from fastconv.families.llama import MISTRAL
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
-from fastconv.settings.checks import flag_field, size_field, with_defaults
+from fastconv.settings.checks import (
+    flag_field,
+    size_field,
+    with_defaults,
+)
 from fastconv.settings.rope import with_rope_default
+from fastconv.settings.windows import window
 
 _YARN = {
     "rope_type": "yarn",
@@ -24,7 +29,7 @@ _YARN = {
 
 
 def _ministral3(config: Config) -> list[Block]:
-    return [norms(), attention(config), mlp(config), Block(features=["scaled_queries"])]
+    return [norms(), attention(config), mlp(config), Block(fields=[window(reads_layer_types=False)])]
 
 
 MINISTRAL3 = decoder(

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import GGUF_LLAMA
-from fastconv.families.windows import WindowRule
 from fastconv.planning.model import HF, Config
+from fastconv.settings import known
+from fastconv.settings.fields import field, fixed
+from fastconv.settings.windows import window
 
 SPARSE_MOE = {f"{MLP}.": f"{LAYER}.block_sparse_moe."}
-GGUF_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
-_WINDOW = WindowRule(reads_layer_types=False)
+GGUF_EXPERTS = (
+    field("expert_count", known.EXPERTS),
+    field("expert_used_count", known.EXPERTS_PER_TOKEN),
+    fixed(known.SPARSE, True),
+)
+_FIELDS = (window(reads_layer_types=False), fixed(known.NORMALIZED, True))
 
 
 def _blocks(config: Config) -> list[Block]:
     config["num_local_experts"] = expert_count(config, 8)
-    return [norms(), attention(config), experts(config, "intermediate_size", ("w1", "w3", "w2"))]
+    return [norms(), attention(config), experts(config, "intermediate_size", ("w1", "w3", "w2")), Block(fields=_FIELDS)]
 
 
 MIXTRAL = decoder(
@@ -27,9 +32,8 @@ MIXTRAL = decoder(
     _blocks,
     {
         HF: Dialect(renames=SPARSE_MOE),
-        "megatron": args.dialect(args.experts("num_local_experts", "intermediate_size"), args.window(_WINDOW)),
-        "mistral": Dialect(settings={"window": _WINDOW}),
-        "gguf": GGUF_LLAMA | Dialect(settings={"counts": GGUF_EXPERTS}),
+        "megatron": Dialect(),
+        "gguf": GGUF_LLAMA | Dialect(fields=(*GGUF_EXPERTS, field("feed_forward_length", known.EXPERT_WIDTH))),
         "vllm": Dialect(renames=SPARSE_MOE, settings={"router": "gate", "on_every_stage": ("embed", "norm", "head")}),
     },
     theta=1e6,

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, norms
-from fastconv.families.blocks.attention import ATTENTION, stated_head_sizes
+from dataclasses import replace
+
+from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
+from fastconv.families.blocks.attention import ATTENTION
+from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.settings import known
 from fastconv.settings.checks import size_field
-from fastconv.settings.rope import with_both_rope_spellings
+from fastconv.settings.fields import field, named
+from fastconv.settings.rope import ORIGINAL, with_both_rope_spellings
+from fastconv.settings.values import Role, Setting
+from fastconv.settings.windows import stored_window, window
 
 _QKV = "(q: head channel | k: kv_head channel | v: kv_head channel)"
 _ROWS = (
@@ -18,26 +25,32 @@ _ROWS = (
     Row(f"{MLP}.gate_up_proj.weight",   "*.weight",        "(gate: ffn | up: ffn) dim"),
     Row(f"{MLP}.down_proj.weight",      "down.weight",     "dim ffn"),
 )  # fmt: skip
+_TRAINED = Setting(ORIGINAL, size_field, role=Role.ADVISORY)
 _GGUF = Dialect(
     (
         Row("blk.{layer}.attn_qkv.weight", "*.weight", f"{_QKV} dim"),
         Row("blk.{layer}.ffn_up.weight", "*.weight", "(gate: ffn | up: ffn) dim"),
     ),
+    fields=(
+        stored_window("attention.sliding_window"),
+        field("rope.scaling.original_context_length", _TRAINED, quiet=True),
+    ),
     settings={
         "name": "phi3",
-        "counts": {"attention.sliding_window": "sliding_window"},
+        "ignores_window": True,
         "rope_types": ("longrope",),
         "partial_rotary": True,
         "derives_head_size": True,
         "literal_tokens": True,
     },
 )
-_CONTEXT = "original_max_position_embeddings"
 _NO_LOADER = "RTP-LLM has no Phi-3 loader. The tensors are laid out as for its llama model type."
 
 
 def _blocks(config: Config) -> list[Block]:
-    return [norms(), Block(_ROWS, {**stated_head_sizes(config), "ffn": size_field(config, "intermediate_size")})]
+    fused = replace(joined([attention(config), mlp(config)]), rows=_ROWS)
+    fields = [window(reads_layer_types=False), *named(known.ROTARY_SHARE, _TRAINED, quiet=True)]
+    return [norms(), fused, Block(fields=fields)]
 
 
 def _with_long_rope(config: Config, theta: float) -> Config:
@@ -47,13 +60,13 @@ def _with_long_rope(config: Config, theta: float) -> Config:
     """
     config = with_both_rope_spellings(config, theta)
     rope = config["rope_parameters"]
-    context = config.get(_CONTEXT, 4096)
-    if rope["rope_type"] not in ("longrope", "su") or rope.get(_CONTEXT, context) != context:
+    context = config.get(ORIGINAL, 4096)
+    if rope["rope_type"] not in ("longrope", "su") or rope.get(ORIGINAL, context) != context:
         return config
-    elsewhere = ("type", "rope_type", "rope_theta", "partial_rotary_factor", _CONTEXT)
+    elsewhere = ("type", "rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL)
     old = {"type": "longrope"} | {name: value for name, value in rope.items() if name not in elsewhere}
-    new = rope | {"type": "longrope", "rope_type": "longrope", _CONTEXT: context}
-    return config | {_CONTEXT: context, "rope_scaling": old, "rope_parameters": new}
+    new = rope | {"type": "longrope", "rope_type": "longrope", ORIGINAL: context}
+    return config | {ORIGINAL: context, "rope_scaling": old, "rope_parameters": new}
 
 
 PHI3 = decoder(

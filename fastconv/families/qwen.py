@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from fastconv.families import megatron_args as args
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.decoder import decoder
 from fastconv.families.mixtral import GGUF_EXPERTS
-from fastconv.families.windows import WindowRule
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
-from fastconv.settings.checks import count_field, flag_field, layers_field, size_field
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, count_field, flag_field, layers_field, size_field
+from fastconv.settings.fields import Field, field, named
+from fastconv.settings.values import Settings
+from fastconv.settings.windows import window
 
 QWEN_DEFAULTS: Config = {"theta": 1e4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 _DEFAULTS: Config = QWEN_DEFAULTS | {"use_sliding_window": False}
@@ -23,13 +25,11 @@ _GGUF_QWEN2 = {
     "name": "qwen2",
     "biases": ("q", "k", "v"),
     "derives_head_size": True,
-    "is_70b": lambda config: config["num_hidden_layers"] == 80,
+    "is_70b": lambda settings: settings[known.LAYERS] == 80,
 }
-_GGUF_QWEN3_MOE = {
-    "name": "qwen3moe",
-    "counts": GGUF_EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
-    "assumed": lambda _: {"hidden_act": "silu", "norm_topk_prob": True},
-}
+_GGUF_QWEN3_MOE = Dialect(
+    settings={"name": "qwen3moe"}, fields=(*GGUF_EXPERTS, field("expert_feed_forward_length", known.EXPERT_WIDTH))
+)
 _IGNORED_BIASES = {
     "vllm": Dialect(
         refusal="vLLM's Qwen3 has no self_attn.o_proj.bias, so with attention_bias=true it computes another model."
@@ -44,25 +44,20 @@ _VLLM_QWEN2_SHARED = (
 )
 
 
-def _first_window_layer(config: Config) -> int:
-    return count_field({"max_window_layers": 28} | config, "max_window_layers")
+def _first_window_layer(config: Entries) -> int:
+    return count_field({"max_window_layers": 28, **config}, "max_window_layers")
+
+
+def _write_dense_layers(settings: Settings) -> Entries:
+    dense = [layer for layer, has_experts in enumerate(settings.each(known.SPARSE)) if not has_experts]
+    return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
 # Which layers have the window: the last ones, every other one of the first, or all.
-_LAST = args.window(WindowRule(lambda config, layer: layer >= _first_window_layer(config), needs_switch=True))
-_FIRST = args.window(
-    WindowRule(lambda config, layer: layer % 2 == 0 and layer < _first_window_layer(config), needs_switch=True)
-)
-_ALL = args.window(WindowRule(reads_layer_types=False, needs_switch=True))
-_MIXTURE_ARGS = (
-    args.experts("num_experts"),
-    args.SOFTMAX_ROUTER,
-    args.Translation(
-        lambda given: {"decoder_sparse_step": 1, "mlp_only_layers": args.dense_layers(given)},
-        respelled=("decoder_sparse_step", "mlp_only_layers"),
-    ),
-)
-GATED_MIXTURE_ARGS = (*_MIXTURE_ARGS, args.shown(shared_expert_intermediate_size="moe_shared_expert_intermediate_size"))
+_LAST = window(lambda config, layer: layer >= _first_window_layer(config), needs_switch=True)
+_FIRST = window(lambda config, layer: layer % 2 == 0 and layer < _first_window_layer(config), needs_switch=True)
+_ALL = window(reads_layer_types=False, needs_switch=True)
+DENSE_LAYERS = Field("decoder_sparse_step mlp_only_layers", write=_write_dense_layers)
 
 
 def _qwen3_attention(config: Config) -> list[Block]:
@@ -81,33 +76,39 @@ def gated_mixture(config: Config, default_count: int) -> list[Block]:
     """Routed experts, and a shared one with a gate."""
     config["num_experts"] = expert_count(config, default_count)
     width = size_field(config, "shared_expert_intermediate_size")
-    return [experts(config), shared_expert(width, "shared_expert", gated=True)]
+    return [experts(config), shared_expert(width, "shared_expert", gated=True), Block(fields=named(known.SHARED_WIDTH))]
 
 
 def _qwen2(config: Config) -> list[Block]:
-    return [norms(), attention(config, qkv_bias=True), mlp(config)]
+    return [norms(), attention(config, qkv_bias=True), mlp(config), Block(fields=[_LAST])]
 
 
 def _qwen3(config: Config) -> list[Block]:
-    return [norms(), *_qwen3_attention(config), mlp(config)]
+    return [norms(), *_qwen3_attention(config), mlp(config), Block(fields=[_LAST])]
 
 
 def _qwen2_moe(config: Config) -> list[Block]:
     mlps = mixed_mlps(config, sparse_layers(config), gated_mixture(config, 60))
-    return [norms(), attention(config, qkv_bias=flag_field(config, "qkv_bias")), mlps]
+    return [
+        norms(),
+        attention(config, qkv_bias=flag_field(config, "qkv_bias")),
+        mlps,
+        Block(fields=[_FIRST, DENSE_LAYERS, *named(known.QKV_BIAS)]),
+    ]
 
 
 def qwen3_moe_blocks(config: Config) -> list[Block]:
     # transformers 4 knows only the second name.
     config["num_local_experts"] = config["num_experts"] = expert_count(config, 128)
-    return [norms(), *_qwen3_attention(config), mixed_mlps(config, sparse_layers(config), [experts(config)])]
+    mlps = mixed_mlps(config, sparse_layers(config), [experts(config)])
+    return [norms(), *_qwen3_attention(config), mlps, Block(fields=[_ALL, DENSE_LAYERS])]
 
 
 QWEN2 = decoder(
     "qwen2",
     "Qwen2ForCausalLM",
     _qwen2,
-    _DENSE | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings=_GGUF_QWEN2)},
+    _DENSE | {"megatron": Dialect(), "gguf": Dialect(settings=_GGUF_QWEN2)},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -116,7 +117,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | _TITAN | {"megatron": args.dialect(_LAST), "gguf": Dialect(settings={"name": "qwen3"})},
+    _DENSE | _TITAN | {"megatron": Dialect(), "gguf": Dialect(settings={"name": "qwen3"})},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -129,7 +130,7 @@ QWEN2_MOE = decoder(
     _qwen2_moe,
     {
         "vllm": Dialect(_VLLM_QWEN2_SHARED),
-        "megatron": args.dialect(*GATED_MIXTURE_ARGS, _FIRST, args.shown(qkv_bias="add_qkv_bias")),
+        "megatron": Dialect(),
     },
     **_DEFAULTS,
     num_key_value_heads=16,
@@ -143,7 +144,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
-    _TITAN | {"megatron": args.dialect(*_MIXTURE_ARGS, _ALL), "gguf": Dialect(settings=_GGUF_QWEN3_MOE)},
+    _TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3_MOE},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

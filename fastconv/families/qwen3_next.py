@@ -8,19 +8,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.families import megatron_args as args
-from fastconv.families.blocks import Block, delta_net, gated_attention, mixed_mlps, mlp, norms
+from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, mixed_mlps, mlp, norms
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
+from fastconv.families.blocks.delta_net import DELTA_NET
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE
-from fastconv.families.qwen import GATED_MIXTURE_ARGS, QWEN_DEFAULTS, gated_mixture, sparse_layers
+from fastconv.families.qwen import DENSE_LAYERS, QWEN_DEFAULTS, gated_mixture, sparse_layers
 from fastconv.planning.model import Config
+from fastconv.settings import known
 from fastconv.settings.checks import flag_field, size_field
+from fastconv.settings.fields import Field, field, named, write_only
 from fastconv.settings.windows import FULL
 
 _LINEAR = "linear_attention"
+_FIELDS = (
+    *named(known.ROTARY_SHARE),
+    DENSE_LAYERS,
+    write_only("layer_types", lambda settings: [_LINEAR if has else FULL for has in settings.each(DELTA_NET)]),
+    Field("full_attention_interval"),
+)
 
 
 def _layers(config: Config, mlps: Block, predicting_mlp: Sequence[Block], by_head: bool) -> list[Block]:
@@ -34,7 +42,7 @@ def _layers(config: Config, mlps: Block, predicting_mlp: Sequence[Block], by_hea
         delta_net(config, by_head).on(layer for layer, kind in enumerate(kinds) if kind != FULL),
         mlps,
         prediction_module(config, [norms(), full, *predicting_mlp]),
-        Block(features=["centered_norms", "partial_rotary"]),
+        Block(fields=_FIELDS, settings={known.CENTERED_NORMS: True}),
     ]
 
 
@@ -52,27 +60,15 @@ def _sparse(config: Config) -> list[Block]:
     return _layers(config, joined(mixture), mixture, by_head=False)
 
 
-def _layer_types(given: args.Args) -> Config:
-    flags = given["linear_attention_freq"] or [0] * given["num_layers"]
-    return {"layer_types": [_LINEAR if flag else FULL for flag in flags]}
-
-
-_DELTA_NET = {
+_NET_SIZES = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_MEGATRON = args.dialect(
-    *GATED_MIXTURE_ARGS,
-    args.PARTIAL_ROTARY,
-    args.Translation(_layer_types, respelled=["full_attention_interval"]),
-    args.shown(**{name: name for name in _DELTA_NET}),
-    args.fixed({"layernorm_zero_centered_gamma": True, "apply_layernorm_1p": True}),
-    features=["centered_norms", "partial_rotary"],
-)
-_DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_DELTA_NET}
+_MEGATRON = Dialect(fields=[field("layernorm_zero_centered_gamma apply_layernorm_1p", known.CENTERED_NORMS)])
+_DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_NET_SIZES}
 _EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
 QWEN3_NEXT = decoder(

@@ -6,10 +6,26 @@ from fastconv.families.blocks import Block
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import llama_blocks
 from fastconv.planning.model import Config
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, layers_field, size_field
+from fastconv.settings.fields import Field
+from fastconv.settings.values import Settings, Values, by_layer
+
+
+def _read_rope_layers(config: Entries, settings: Settings) -> Values:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that has a rope."""
+    period = size_field({"no_rope_layer_interval": 4, **config}, "no_rope_layer_interval")
+    flags = layers_field(config, "no_rope_layers") or [(layer + 1) % period for layer in range(settings[known.LAYERS])]
+    return {known.ROPE_BASE: by_layer(settings[known.ROPE_BASE] if flag else None for flag in flags)}
+
+
+def _write_rope_layers(settings: Settings) -> Entries:
+    return {"no_rope_layers": [int(base is not None) for base in settings.each(known.ROPE_BASE)]}
 
 
 def _blocks(config: Config) -> list[Block]:
-    return [*llama_blocks(config), Block(features=["layers_without_rope"])]
+    ropes = Field("no_rope_layers no_rope_layer_interval", _read_rope_layers, _write_rope_layers)
+    return [*llama_blocks(config), Block(fields=[ropes])]
 
 
 SMOLLM3 = decoder(

@@ -12,7 +12,7 @@ from fastconv.formats.spellings import stored_spelling
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.view import View
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 from fastconv.planning.binding import Shard
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout, Rank
@@ -20,6 +20,10 @@ from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Table
 from fastconv.quant.stored import Packing
+from fastconv.settings.compare import Difference, differences
+from fastconv.settings.fields import Fields, read, written
+from fastconv.settings.unknown import AMBIGUOUS, switched_on, unknown_entries
+from fastconv.settings.values import Settings
 
 Options = Mapping[str, Any]
 
@@ -113,7 +117,8 @@ class Checkpoint:
 
     config: The source's, if it has one; else what the format's own files give, which may be nothing.
     options: The values that the files record for options which the user left out.
-    settings: What the format keeps instead of a config.json, as it is stored, for `comparable_settings`.
+    settings: What the format keeps instead of a config.json, as it is stored, for `stated_settings`.
+    rebuilt_from: The settings that `config` was made from, if it was. It may not say them all.
     packing: If the format has a quantization of its own, and gives its weights as dequantized matrices.
     side_folder: Where the config and the tokenizer lie, if not in the source's own folder.
     adapter: One that lay among the tensors. It is yet to be merged.
@@ -127,6 +132,7 @@ class Checkpoint:
     options: Options = field(default_factory=dict)
     settings: Options | None = None
     settings_origin: str = ""
+    rebuilt_from: Settings | None = None
     packing: Packing | None = None
     side_folder: Location | None = None
     adapter: InnerAdapter | None = None
@@ -153,13 +159,6 @@ class Target:
     mix: str | None = None
     skip: str | None = None
 
-    def warn_of_lost(self, holder: str, settings: Sequence[str]) -> None:
-        if settings:
-            self.notes.warnings.append(
-                f"{holder} cannot hold {', '.join(settings)}, so the target's own code will compute something else. "
-                "fastconv.json keeps it for the way back."
-            )
-
 
 def check_derived_head_size(model: Model, format_name: str) -> None:
     """For formats that have no setting for the head size."""
@@ -184,7 +183,9 @@ class Format(ABC):
     mixes: Collection[str] = ()  # What --quant takes instead of a scheme, if it has types of its own.
     shards_by_size = False  # Whether --max-shard-size applies.
     own_files: Sequence[str] = ()  # Wildcards for the names of those that are read, but not for their tensors.
-    owns_config = False  # Whether its config file beats the record.
+    owns_config = True  # Whether it keeps a config.json, which then beats the record.
+    fields: Fields | None = None  # The settings that its consumer heeds. None for all: it runs the family's config.
+    traits: type[NamedTuple] | None = None  # What a dialect's `settings` may say of its consumer.
 
     @abstractmethod
     def recognizes(self, folder: Location, file: Location | None) -> bool: ...
@@ -214,7 +215,7 @@ class Format(ABC):
 
     @abstractmethod
     def files(self, target: Target) -> list[OutputFile]:
-        """Also warns of settings that the format cannot hold."""
+        """Everything that is written, but for the side files and the record."""
 
     def check(self, model: Model) -> None:
         """Refuses a model that the format cannot express for reasons that its table does not show."""
@@ -240,9 +241,41 @@ class Format(ABC):
         """The command that serves a written folder, if its name is not all that the consumer needs."""
         return None
 
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        """What `Checkpoint.settings` say of the model, and what they would say if written for `target`."""
-        return {}, {}
+    def fields_for(self, model: Model) -> Fields:
+        return (*(self.fields or ()), *self.dialect(model).fields)
+
+    def stated_settings(self, stored: Options, model: Model) -> Settings:
+        """What the consumer takes from the format's own entries. It finds in the tensors what they show."""
+        return read(self.fields_for(model), stored, model.settings.shown())
+
+    def settings_read_back(self, model: Model) -> Settings:
+        return self.stated_settings(written(self.fields_for(model), model.settings), model)
+
+    def lost_settings(self, model: Model) -> list[Difference]:
+        """Those that change what is computed, and do not survive writing and reading back."""
+        if self.fields is not None:
+            return differences(model.settings, self.settings_read_back(model))
+        return differences(model.settings, model.statement.settings()) if model.beyond_config else []
+
+    def check_settings(self, target: Target) -> None:
+        """Objects to the settings that are lost, and warns of entries of the config that nothing accounts for."""
+        model, notes = target.model, target.notes
+        unknown = {} if self.fields is None else unknown_entries(model.statement)
+        lost = self.lost_settings(model)
+        ambiguous = switched_on({name: unknown.pop(name, None) for name in AMBIGUOUS})
+        if names := [*map(str, lost), *ambiguous]:
+            notes.refuse_unless_accepted(
+                Risk.LOST_SETTINGS,
+                f"{self.name} cannot hold {', '.join(names)}, so this {model.family} model would compute something "
+                f"else there. {self.advice_on(lost, model)}",
+            )
+        if unknown:
+            notes.warnings.append(
+                f"{listed(switched_on(unknown), most=12)} is unknown to fastconv, and {self.name} does not carry it."
+            )
+
+    def advice_on(self, lost: Sequence[Difference], model: Model) -> str:
+        return "No config of its family can say that." if self.fields is None else "Choose another format."
 
     def model_folder(self, folder: Location) -> Location:
         """The folder that holds the model, when `folder` holds more than that."""

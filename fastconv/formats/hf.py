@@ -51,7 +51,6 @@ class HuggingFace(Format):
     quantized = ("files", "memory")
     shards_by_size = True
     own_files = ("*.index.json",)
-    owns_config = True
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         return file is not None or any((self.model_folder(folder) / name).exists() for name in (CONFIG, *WEIGHT_FILES))
@@ -87,7 +86,7 @@ def _inferred_config(target: Target) -> Config:
             f"the source has no config, and a {model.family} model has settings that its tensors do not reveal. "
             "Pass its config.json with --config."
         )
-    target.notes.warnings.append(f"the source has no config, so {CONFIG} holds only the sizes of its tensors.")
+    target.notes.remarks.append(f"the source has no config, so {CONFIG} holds only the sizes of its tensors.")
     return model.inferred_config
 
 

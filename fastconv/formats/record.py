@@ -60,7 +60,7 @@ def record_file(format_name: str, target: Target, weights: Weights, dtype: DType
         "options": {name: value for name, value in target.options.items() if value is not None},
         "dtype": dtype.name if dtype else None,
         "source_dtypes": {_OTHERS: main.name, **unusual},
-        "config": target.config,
+        "config": {} if target.model.beyond_config else target.config,  # Then the format's own settings say more.
         "accepted": target.notes.accepted,
     }
     return Document(RECORD, json_bytes(record))

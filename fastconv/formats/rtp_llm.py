@@ -13,15 +13,18 @@ from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shar
 from fastconv.io.dtypes import FP32
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
+from fastconv.notes import Risk
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
-from fastconv.settings.rope import rope_scaling
-from fastconv.settings.unknown import unusual_settings
+from fastconv.settings import known
+from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.rope import scaling_of
 
 _INDEX = "model.safetensors.index.json"
+_SCALINGS = ("linear", "dynamic", "yarn", "llama3")
 _PART_SIZE = 6 << 30
 _FILE = re.compile(r"model-\d+-\d+-part-\d+\.safetensors")
 _KEY = re.compile(r"rank_([0-9]{1,4})_([0-9]{1,4})_[0-9]+\.(.*)", re.DOTALL)
@@ -54,7 +57,7 @@ _ROWS = (
 )  # fmt: skip
 
 
-class Settings(NamedTuple):
+class Server(NamedTuple):
     """What the server does for a family."""
 
     alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
@@ -68,6 +71,8 @@ class RtpLlm(Format):
     axes = ("tp",)
     shards_by_size = True
     own_files = (_INDEX, "done")
+    fields = named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING)  # What the server reads of the config.
+    traits = Server
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and file.name != _INDEX:
@@ -99,11 +104,13 @@ class RtpLlm(Format):
         shards = [Shard(Rank(tp), f"{path}, rank {tp}", tensors) for (tp, _), tensors in sorted(ranks.items())]
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
 
-    def _settings(self, model: Model) -> Settings:
-        return Settings(**self.dialect(model).settings)
+    def fields_for(self, model: Model) -> Fields:
+        kinds = _SCALINGS if self.dialect(model).traits(Server).scales_rope else ()
+        scaling = write_only("rope_scaling", lambda settings: scaling_of(settings, *kinds) or None)
+        return (*super().fields_for(model), scaling)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        sharded, alibi = layout.tp > 1, self._settings(model).alibi
+        sharded, alibi = layout.tp > 1, self.dialect(model).traits(Server).alibi
         rows = [
             *_ROWS,
             Row(f"{_A}query_weight.bias", "*.bias", f"1 {_QKV}" if sharded else _QKV),
@@ -121,7 +128,7 @@ class RtpLlm(Format):
         return self.dialect(model).applied(Table(rows, sizes=sizes))
 
     def files(self, target: Target) -> list[OutputFile]:
-        _warn(target, self._settings(target.model))
+        _warn(target, self.dialect(target.model).traits(Server))
         files: list[TensorFile] = []
         for rank, outputs in target.outputs.items():
             # The server's expert rank equals its tensor rank by default, even for a dense model.
@@ -160,23 +167,15 @@ def _alibi(heads: int) -> list[float]:
     return [2 ** (-8 * (h + 1) / power if h < power else -4 * (2 * (h - power) + 1) / power) for h in range(heads)]
 
 
-def _warn(target: Target, server: Settings) -> None:
-    config, family, warnings = target.config, target.model.family, target.notes.warnings
-    ignored = [] if server.alibi else unusual_settings(config)
-    if server.alibi and config["layer_norm_epsilon"] != 1e-5:
-        ignored.append(f"layer_norm_epsilon={config['layer_norm_epsilon']}")
-    scaling = rope_scaling(config)
-    applied = ("linear", "dynamic", "yarn", "llama3") if server.scales_rope else ()
-    if scaling and scaling["rope_type"] not in applied:
-        ignored.append(f"rope scaling {scaling['rope_type']}")
-    if ignored:
-        warnings.append(f"the RTP-LLM server does not apply {', '.join(ignored)} to a {family} model.")
+def _warn(target: Target, server: Server) -> None:
+    warnings = target.notes.warnings
     if server.warning:
         warnings.append(server.warning)
     if target.dtype == FP32:
         warnings.append("the RTP-LLM server takes an fp32 model for fp16 unless ACT_TYPE is set. Consider --dtype.")
     fixed = ("global.lm_head", "global.linear_bias_slopes")
     if odd := next((o for o in target.outputs[Rank()] if o.dtype != target.dtype and o.key not in fixed), None):
-        warnings.append(
-            f"{odd.key} stays {odd.dtype}, but the RTP-LLM server casts nothing. Consider --dtype {target.dtype}."
+        target.notes.refuse_unless_accepted(
+            Risk.UNLOADABLE,
+            f"{odd.key} stays {odd.dtype}, but the RTP-LLM server casts nothing. Pass --dtype {target.dtype}.",
         )

@@ -20,8 +20,11 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
-from fastconv.settings.rope import LLAMA3_ROPE, describe_scaling, rope_scaling
-from fastconv.settings.unknown import unusual_settings
+from fastconv.settings import known
+from fastconv.settings.checks import Entries
+from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.rope import llama3_scaling, scaling_of
+from fastconv.settings.values import Settings
 
 _WEIGHTS = "model-00001-of-00001.bin"
 _SUFFIXES = (".bin", ".pt", ".pth", ".safetensors")
@@ -29,12 +32,12 @@ _TRAINING_FILES = ("recipe_state.", "adapter_")
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "output_proj")
 
 
-class Settings(NamedTuple):
+class Builder(NamedTuple):
     """What a family's builder does."""
 
     interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
     scales_rope: bool = True  # As Llama 3.1 does.
-    ties: bool = True
+    ties: bool = True  # Otherwise a tied model gets a copy of its embedding as a head.
 
 
 def _parse_modules(value: Any) -> list[str]:
@@ -44,7 +47,7 @@ def _parse_modules(value: Any) -> list[str]:
     return list(names)
 
 
-def _rows(rotary: str) -> tuple[Row, ...]:
+def _rows(rotary: str, ties: bool) -> tuple[Row, ...]:
     return (
         Row("tok_embeddings.weight",                  EMBED,               "vocab dim"),
         Row("layers.{layer}.sa_norm.scale",           "attn_norm.weight",  "dim"),
@@ -62,13 +65,15 @@ def _rows(rotary: str) -> tuple[Row, ...]:
         Row("layers.{layer}.mlp.w2.weight",           "down.weight",       "dim ffn"),
         Row("layers.{layer}.mlp.w3.weight",           "up.weight",         "ffn dim"),
         Row("norm.scale",                             "final_norm.weight", "dim"),
-        Row("output.weight",                          HEAD,                "vocab dim", unless_tied=True),
+        Row("output.weight",                          HEAD,                "vocab dim", unless_tied=ties),
     )  # fmt: skip
 
 
 class Torchtune(Format):
     name = "torchtune"
     summary = "torchtune: one state dict, and config.json"
+    fields = named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING)  # The arguments of its model builders.
+    traits = Builder
     options = (
         Option("triton_kernel", None, "q and k keep the rotary order of transformers; false when writing", flag),
         Option(
@@ -95,7 +100,7 @@ class Torchtune(Format):
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
         shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
         config = folder_config(source)
-        interleaved = self._settings(describe(config, source.folder / CONFIG)).interleaved
+        interleaved = self.dialect(describe(config, source.folder / CONFIG)).traits(Builder).interleaved
         if interleaved and source.options["triton_kernel"] is None:
             source.notes.refuse_unless_accepted(
                 Risk.GUESSES,
@@ -112,11 +117,16 @@ class Torchtune(Format):
         return {key: re.sub(r"\.base(\.weight|\.bias)$", r"\1", key) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        interleaved = self._settings(model).interleaved and not options["triton_kernel"]
-        return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel")))
+        builder = self.dialect(model).traits(Builder)
+        interleaved = builder.interleaved and not options["triton_kernel"]
+        return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel", builder.ties)))
 
-    def _settings(self, model: Model) -> Settings:
-        return Settings(**self.dialect(model).settings)
+    def fields_for(self, model: Model) -> Fields:
+        scales_rope = self.dialect(model).traits(Builder).scales_rope
+        return (
+            *super().fields_for(model),
+            write_only("rope_scaling", _built_scaling if scales_rope else lambda _: None),
+        )
 
     def files(self, target: Target) -> list[OutputFile]:
         options = target.options
@@ -131,18 +141,13 @@ class Torchtune(Format):
             output._replace(key=output.key.removesuffix("weight") + "base.weight") if output.key in adapted else output
             for output in target.outputs[Rank()]
         ]
-        lost = _beyond_the_builders(target.model, self._settings(target.model))
-        target.warn_of_lost("the arguments of torchtune's model builders", lost)
         return [torch_file(_WEIGHTS, [outputs], lambda dicts: dicts[0]), config_file(target.config)]
 
 
-def _beyond_the_builders(model: Model, builder: Settings) -> list[str]:
-    found, scaling = unusual_settings(model.config), rope_scaling(model.config)
-    if scaling and (not builder.scales_rope or scaling != {**LLAMA3_ROPE, "factor": scaling.get("factor")}):
-        found.append(describe_scaling(scaling))
-    if model.tied and not builder.ties:
-        found.append("tie_word_embeddings=True")
-    return found
+def _built_scaling(settings: Settings) -> Entries | None:
+    """A builder takes only the factor."""
+    scaling = scaling_of(settings, "llama3")
+    return llama3_scaling(scaling["factor"]) if scaling else None
 
 
 def _candidates(folder: Location) -> list[Location]:

@@ -1,24 +1,19 @@
-"""A given config, or else the record, beats a format's own settings. This finds those that it contradicts."""
+"""A format's own settings may contradict the record's config, or a given one. They say what was trained."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.formats.base import Checkpoint, Format, Target
-from fastconv.formats.folders import CONFIG
+from fastconv.formats.base import Checkpoint, Format
 from fastconv.formats.record import RECORD
-from fastconv.io.dtypes import BF16
-from fastconv.io.json_files import read_json
-from fastconv.io.location import Location
-from fastconv.notes import Notes
-from fastconv.planning.model import Config
-from fastconv.settings.unknown import HARMLESS
-
-_BOOKKEEPING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "_diffusers_version")
-_ADVICE = f"To use other settings, pass --config or delete {RECORD}."
+from fastconv.notes import Notes, Risk
+from fastconv.planning.model import Model
+from fastconv.settings.compare import Difference, differences
+from fastconv.settings.fields import edited
+from fastconv.settings.values import Role, Settings, Values
 
 
 class Edit(NamedTuple):
@@ -26,62 +21,59 @@ class Edit(NamedTuple):
     recorded: Any
 
 
-def overruled_settings(format: Format, checkpoint: Checkpoint, folder: Location, notes: Notes) -> dict[str, Edit]:
-    """Also warns of them. `checkpoint` is as the format opened it, with the record's config."""
-    origin = checkpoint.config_origin
-    try:
-        if checkpoint.settings:
-            own, recorded = _comparable(format, checkpoint)
-        elif checkpoint.settings is None and (folder / CONFIG).exists():
-            own, recorded = _own_config(folder / CONFIG, checkpoint.config), checkpoint.config
-        else:
-            return {}
-    except FastconvError as error:
-        notes.warnings.append(f"{RECORD} is used instead of {origin}, which could not be compared with it: {error}")
-        return {}
-    edits = _edits(own, recorded)
-    if edits:
-        notes.warnings.append(f"{origin} disagrees with {RECORD}, which wins: {_described(edits)}. {_ADVICE}")
-    return edits
-
-
-def warn_of_overruled(format: Format, checkpoint: Checkpoint, given: str, notes: Notes) -> None:
-    """For a config that the user gave, from `given`. It may well set token ids and the like, so those do not count."""
+def with_own_settings(format: Format, checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
+    """`checkpoint` has the record's config. It gets whatever was changed in the format's own settings since."""
     if not checkpoint.settings:
-        return
-    origin = checkpoint.config_origin
+        return checkpoint
     try:
-        edits = _edits(*_comparable(format, checkpoint))
+        model = describe(checkpoint.config, RECORD)
+        format.check(model)
+        own, changes = _changes(format, checkpoint, model, Role.COMPUTED, Role.ADVISORY)
     except FastconvError as error:
-        notes.warnings.append(f"{given} is used instead of {origin}, which could not be compared with it: {error}")
-        return
-    edits = {name: edit for name, edit in edits.items() if name not in HARMLESS}
-    if edits:
-        notes.warnings.append(f"{origin} disagrees with {given}, which wins: {_described(edits)}.")
+        _object(checkpoint, RECORD, str(error), notes)
+        return checkpoint
+    if not changes:
+        return checkpoint
+    notes.remarks.append(f"{checkpoint.config_origin} wins over {RECORD}: {', '.join(map(str, changes))}.")
+    wanted = model.settings | _values(own, changes)
+    config = edited(checkpoint.config, model.statement.fields, model.settings, wanted)
+    return replace(checkpoint, config=config, rebuilt_from=wanted)
 
 
-def _comparable(format: Format, checkpoint: Checkpoint) -> tuple[Config, Config]:
-    """A format holds only some settings, so they are compared with what it would write, not with the config."""
-    model, options = describe(checkpoint.config, "the config"), format.parsed_options({}, reading=False)
-    target = Target(model, model.config, BF16, checkpoint.layout, options, {}, None, Notes())
-    return format.comparable_settings(checkpoint.settings or {}, target)
+def with_unsaid_settings(model: Model, rebuilt_from: Settings) -> Model:
+    """A model whose config was made from a format's settings keeps those that the config cannot say."""
+    return replace(model, beyond_config=_values(rebuilt_from, differences(rebuilt_from, model.settings)))
 
 
-def _edits(own: Config, recorded: Config) -> dict[str, Edit]:
-    return {
-        name: Edit(value, recorded.get(name))
-        for name, value in own.items()
-        if name not in _BOOKKEEPING and repr(value) != repr(recorded.get(name)) and value != recorded.get(name)
-    }
+def overruled_settings(
+    format: Format, checkpoint: Checkpoint, model: Model, given: str, notes: Notes
+) -> dict[str, Edit]:
+    """Also objects to them. `model` is that of a config which the user gave, from `given`."""
+    if not checkpoint.settings:
+        return {}
+    try:
+        _, changes = _changes(format, checkpoint, model, Role.COMPUTED)
+    except FastconvError as error:
+        _object(checkpoint, given, str(error), notes)
+        return {}
+    if changes:
+        _object(checkpoint, given, f"it has {', '.join(map(str, changes))}.", notes)
+    return {change.setting.name: Edit(change.first, change.second) for change in changes}
 
 
-def _described(edits: dict[str, Edit]) -> str:
-    return "; ".join(f"{name} is {edit.own!r} instead of {edit.recorded!r}" for name, edit in edits.items())
+def _changes(format: Format, checkpoint: Checkpoint, model: Model, *roles: Role) -> tuple[Settings, list[Difference]]:
+    """A format holds only some settings, so its own are compared with what it would write, not with the config."""
+    own = format.stated_settings(checkpoint.settings or {}, model)
+    found = differences(own, format.settings_read_back(model), roles)
+    return own, [change for change in found if change.setting in own]
 
 
-def _own_config(path: Location, recorded: Config) -> Config:
-    """A field that is left out has its family's default, or none. Where only tensors can tell, it is not compared."""
-    config = read_json(path)
-    with suppress(FastconvError):
-        return dict.fromkeys(recorded) | describe(config, path).config | config
-    return config
+def _values(settings: Settings, chosen: list[Difference]) -> Values:
+    return {one.setting: settings.values.get(one.setting, one.setting.usual) for one in chosen}
+
+
+def _object(checkpoint: Checkpoint, config: str, fault: str, notes: Notes) -> None:
+    notes.refuse_unless_accepted(
+        Risk.LOST_SETTINGS,
+        f"{checkpoint.config_origin} disagrees with {config}: {fault} Correct one of them; otherwise the config wins.",
+    )

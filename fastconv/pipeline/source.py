@@ -20,7 +20,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.notes import Notes
-from fastconv.pipeline.edited_settings import Edit, overruled_settings, warn_of_overruled
+from fastconv.pipeline.edited_settings import Edit, overruled_settings, with_own_settings, with_unsaid_settings
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
@@ -38,7 +38,7 @@ class Opened:
 
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     shards: The tensors as they are stored.
-    edits: Settings in the format's own files that the record overrules.
+    edits: Settings in the format's own files that a given config overrules.
     adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
     unmerged: An adapter that lay among the stored tensors, until it is merged.
     """
@@ -107,12 +107,15 @@ def open_checkpoint(
 
     found = format.open(source)
     folder = found.side_folder or folder
+    if recalled:
+        found = with_own_settings(format, found, source.notes)
     checkpoint = replace(found, config_origin=origin or found.config_origin)
     opened = open_stored(format, checkpoint, source, record, dtype, folder)
-    if recalled:
-        opened = replace(opened, edits=overruled_settings(format, found, folder, source.notes))
-    elif origin is not None:
-        warn_of_overruled(format, found, origin, source.notes)
+    model = opened.weights.model
+    if found.rebuilt_from is not None:
+        opened = opened.with_model(with_unsaid_settings(model, found.rebuilt_from))
+    elif origin is not None and not recalled:
+        opened = replace(opened, edits=overruled_settings(format, found, model, origin, source.notes))
     return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards, compare=compare)
 
 

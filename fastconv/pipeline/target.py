@@ -24,7 +24,6 @@ from fastconv.pipeline.summary import file_data, files_table, notes_text, tensor
 from fastconv.pipeline.tokenizers import files_to_copy
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer, check_table
-from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
 from fastconv.planning.model import Model
@@ -154,12 +153,12 @@ def holds(format: Format, family: Family) -> bool:
     """Whether a usual model of the family fits the format. Each conversion checks its own model."""
     if family.sample is None:
         return format.family_table in family.tables
-    model = family.describe(family.sample, family.name, Headers(family.name))
+    model = family.sample_model
     try:
         fit(Request(format, Layout(), format.parsed_options({}, reading=False), None, None), model)
+        return not format.lost_settings(model)
     except FastconvError:
         return False
-    return True
 
 
 def plan_tensors(
@@ -204,6 +203,8 @@ def plan_tensors(
         config = declaring_at_most(config, 0)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
     notes.warnings += format.caveats(target)
+    if ranks is None or format.fields is None:  # Tensors in memory come without the format's own settings.
+        format.check_settings(target)
     return target
 
 

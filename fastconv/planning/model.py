@@ -15,7 +15,7 @@ from fastconv.planning.pattern import Segment, extents, whole_segments
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
 from fastconv.settings.fields import Statement
-from fastconv.settings.values import Settings
+from fastconv.settings.values import Settings, Values
 
 Config = dict[str, Any]
 
@@ -67,6 +67,7 @@ class Model:
     dialects: How it differs from a Llama in each format.
     features: What else it computes that neither its parts nor its settings show. A format must express them all.
     statement: Where the `settings` of its language model come from.
+    beyond_config: Settings that the source's own files state, and that no config of its family can.
     full_precision: Parts that a cast spares if they are stored in fp32.
     optional: Groups of parts that a checkpoint may lack: what their names begin with, and what they are.
     """
@@ -88,11 +89,16 @@ class Model:
     full_precision: Collection[str] = ()
     optional: Mapping[str, str] = field(default_factory=dict)
     statement: Statement = field(default=Statement({}, (), {}))
+    beyond_config: Values = field(default_factory=dict)
 
     @cached_property
     def settings(self) -> Settings:
         """They are read only when asked for, so a format that keeps the config takes one whose settings are odd."""
-        return self.statement.settings() | {known.TIED: self.tied}
+        edited: Values = {
+            known.TIED: self.tied,
+            known.VOCABULARY: self.sizes.get("vocab"),
+        }  # An adapter may change them.
+        return self.statement.settings() | self.beyond_config | edited
 
     @property
     def text_config(self) -> Config:

@@ -7,8 +7,8 @@ from math import isclose
 from typing import Any, NamedTuple
 
 from fastconv.settings import known
-from fastconv.settings.fields import Fields, read, written
-from fastconv.settings.unknown import shown
+from fastconv.settings.checks import Config
+from fastconv.settings.unknown import shortened
 from fastconv.settings.values import Role, Setting, Settings
 
 _FP32_STEP = 2e-7  # Frameworks compute with such numbers in fp32, and some formats store them so.
@@ -22,7 +22,10 @@ class Difference(NamedTuple):
     second: Any
 
     def __str__(self) -> str:
-        return f"{shown(self.setting.name, self.first)} (instead of {shown('', self.second)})"
+        name, first, second = self.setting.name, self.first, self.second
+        if isinstance(first, dict) and isinstance(second, dict):
+            first, second = _beyond(first, second), _beyond(second, first)
+        return f"{name}{'=' if name.isidentifier() else ': '}{_text(first)} (instead of {_text(second)})"
 
 
 def differences(first: Settings, second: Settings, roles: Collection[Role] = (Role.COMPUTED,)) -> list[Difference]:
@@ -32,10 +35,15 @@ def differences(first: Settings, second: Settings, roles: Collection[Role] = (Ro
     return [pair for pair in pairs if not _same(pair.first, pair.second)]
 
 
-def read_back(fields: Fields, settings: Settings) -> Settings:
-    """What a format's consumer takes the settings to be. It finds in the tensors what they show."""
-    in_tensors = {setting: value for setting, value in settings.values.items() if setting.role is Role.SHOWN}
-    return read(fields, written(fields, settings), in_tensors)
+def _beyond(entries: Config, other: Config) -> Config:
+    return {name: value for name, value in entries.items() if name == "rope_type" or not _same(value, other.get(name))}
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, dict):
+        return shortened(value)
+    details = [f"{name}={shortened(detail)}" for name, detail in value.items() if name != "rope_type"]
+    return " ".join([str(value.get("rope_type", "")), *details]).strip()
 
 
 def _effective(settings: Settings, setting: Setting[Any], context: int | None) -> Any:

@@ -57,6 +57,15 @@ def fixed(setting: Setting[Any], value: Any) -> Field:
     return Field(read=lambda entries, settings: {setting: value}, holds=[setting])
 
 
+def read_only(one: Field) -> Field:
+    return Field(one.names, one.read)
+
+
+def write_only(name: str, value: Callable[[Settings], Any]) -> Field:
+    """An entry that follows from settings which are read elsewhere, or which the tensors show."""
+    return Field(name, write=lambda settings: {name: value(settings)})
+
+
 def _in_effect(fields: Fields) -> list[Field]:
     kept: list[Field] = []
     held: set[Setting[Any]] = set()
@@ -90,6 +99,13 @@ def as_config(fields: Fields, settings: Settings) -> Config:
         return all(setting in settings or setting.usual is not REQUIRED for setting in one.holds)
 
     return written([one for one in _in_effect(fields) if is_stated(one)], settings)
+
+
+def edited(config: Entries, fields: Fields, old: Settings, new: Settings) -> Config:
+    """A config of the `old` settings, with only those fields written anew that the `new` ones change."""
+    changed = [one for one in _in_effect(fields) if as_config([one], old) != as_config([one], new)]
+    stale = names_in(changed)
+    return {name: value for name, value in config.items() if name not in stale} | as_config(changed, new)
 
 
 @dataclass(frozen=True)

@@ -150,25 +150,3 @@ ROPE = Field(
     _write,
     (known.ROPE_BASE, known.ROPE_SCALING),
 )
-
-
-def rope_scaling(config: Config) -> dict[str, Any] | None:
-    """The scaling's own settings with its `rope_type`, or None. The config must have both spellings."""
-    rope: Config = config.get("rope_parameters") or {"rope_type": "default"}
-    rope = rope.get("full_attention", rope)  # Where kinds of layer have a rope each, only this one is scaled.
-    if rope["rope_type"] == "default":
-        return None
-    return {name: value for name, value in rope.items() if name not in ("rope_theta", "partial_rotary_factor", "type")}
-
-
-def spelled_scaling(config: Config) -> dict[str, Any] | None:
-    """As `rope_scaling`, with the defaults of YaRN filled in."""
-    scaling = rope_scaling(config)
-    if scaling is None or scaling["rope_type"] != "yarn":
-        return scaling
-    given = {name: value for name, value in scaling.items() if value is not None}
-    return {**_YARN_DEFAULTS, "original_max_position_embeddings": config.get("max_position_embeddings"), **given}
-
-
-def describe_scaling(scaling: Mapping[str, Any]) -> str:
-    return f"rope scaling {scaling['rope_type']} with factor {scaling.get('factor')}"

@@ -1,4 +1,4 @@
-"""Finds the settings that change what a model computes and that a format does not carry.
+"""Finds the entries of a config, or of a format's own settings, that no field accounts for.
 
 The harmless ones are known by name, and all others are reported. So a field that a new release adds is not missed.
 """
@@ -6,12 +6,14 @@ The harmless ones are known by name, and all others are reported. So a field tha
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from fastconv.settings.checks import Config
-from fastconv.settings.windows import FULL, SLIDING, WINDOW_NAMES
+from fastconv.settings.fields import Statement, names_in
+from fastconv.settings.rope import BASICS, DETAILS
+from fastconv.settings.windows import FULL, SLIDING
 
 
 class Names:
@@ -43,57 +45,44 @@ HARMLESS = Names("""
     do_sample temperature top_k top_p typical_p min_length max_length max_new_tokens early_stopping num_beam*
     num_return_sequences *_penalty *no_repeat_ngram_size bad_words_ids *suppress_tokens remove_invalid_values
 """)
-# What every format holds of a decoder, or its tensors show. Each compares the rope scaling for itself.
-_HELD = Names("""
-    hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size
-    rms_norm_eps tie_word_embeddings attention_bias mlp_bias rope_theta rope_scaling rope_parameters
-""")
-# Those that are not simply off when a config leaves them out.
-_USUAL = {"hidden_act": "silu", "partial_rotary_factor": 1, "is_causal": True, "moe_layer_freq": 1}
+# Some consumers heed these in any model, and others only in families whose own code does.
+AMBIGUOUS = ("sliding_window", "partial_rotary_factor")
 _LONGEST = 100
-_ROPE_BASICS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 
 
 def switched_on(settings: Mapping[Any, Any], *known: Container[str]) -> list[str]:
     """`name=value` for each setting that is on and is not among the `known`."""
     found = {name: value for name, value in settings.items() if value and not any(name in names for names in known)}
-    return [shown(name, value) for name, value in found.items()]
+    return [shortened(f"{name}={value}") for name, value in found.items()]
 
 
-def unusual_settings(config: Config, held: Config | None = None, respelled: Collection[str] = ()) -> list[str]:
-    """`name=value` for whatever sets a decoder apart from a plain Llama, but for its rope scaling.
-
-    held: The config that a format's own settings stand for, if they can say more than that.
-    respelled: Fields that the format carries in full, although `held` may spell them otherwise.
-    """
-    expected = _USUAL | (held or {})
-    found = []
-    for name, value in _in_effect(config).items():
-        if name in HARMLESS or name in _HELD or name in respelled or value is None:
-            continue
-        both_off = not value and not expected.get(name)
-        if value != expected.get(name) and not both_off:
-            found.append(shown(name, value))
-    return found
+def unknown_entries(statement: Statement) -> Config:
+    """Those of a config that are switched on, and that its family has no field for."""
+    config, named = dict(statement.config), names_in(statement.fields)
+    ropes = config.get("rope_parameters")
+    if isinstance(ropes, dict) and "rope_parameters" in named and SLIDING not in ropes:
+        config |= {name: value for name, value in ropes.items() if name not in (*BASICS, *DETAILS)}
+    idle = _idle_names(config)
+    return {
+        name: value
+        for name, value in config.items()
+        if value and name not in named and name not in idle and name not in HARMLESS
+    }
 
 
-def _in_effect(config: Config) -> Config:
-    """Without a window that no layer has, and with what hides among the settings of an unscaled rope."""
-    found = {name: value for name, value in config.items() if name not in WINDOW_NAMES.split()}
-    kinds = config.get("layer_types")
-    every_layer_is_full = isinstance(kinds, list) and all(kind == FULL for kind in kinds)
-    if config.get("use_sliding_window", True) and not every_layer_is_full:
-        found["sliding_window"] = config.get("sliding_window")
-    if isinstance(kinds, list) and any(kind not in (FULL, SLIDING) for kind in kinds):
-        found["layer_types"] = kinds
-    if found.get("hidden_act") == "swish":
-        found["hidden_act"] = "silu"
-    rope = config.get("rope_parameters")
-    if isinstance(rope, dict) and rope.get("rope_type") == "default":
-        found |= {name: value for name, value in rope.items() if name not in _ROPE_BASICS}
-    return found
+def _idle_names(config: Config) -> set[str]:
+    """Entries that are set, but to what a config without them means."""
+    idle = {"use_sliding_window", "max_window_layers"}
+    idle |= {name for name in ("partial_rotary_factor", "moe_layer_freq") if config.get(name) == 1}
+    kinds, window, context = (config.get(n) for n in ("layer_types", "sliding_window", "max_position_embeddings"))
+    if isinstance(kinds, list) and all(kind in (FULL, SLIDING) for kind in kinds):
+        idle |= {"layer_types"} if SLIDING in kinds else {"layer_types", "sliding_window"}
+    spans_context = isinstance(window, int) and isinstance(context, int) and window >= context
+    if spans_context or not config.get("use_sliding_window", True):
+        idle.add("sliding_window")
+    return idle
 
 
-def shown(name: object, value: object) -> str:
-    text = f"{name}={value}" if name else str(value)
+def shortened(value: object) -> str:
+    text = str(value)
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

@@ -73,6 +73,10 @@ class Settings:
     def __or__(self, later: Values) -> Settings:
         return Settings({**self.values, **later})
 
+    def shown(self) -> Values:
+        """Those that the tensors show."""
+        return {setting: value for setting, value in self.values.items() if setting.role is Role.SHOWN}
+
     def each(self, setting: Setting[T]) -> list[T]:
         """Its value in every layer."""
         value = self.values.get(setting)

@@ -1,4 +1,4 @@
-"""Sliding windows in a config. Every family has its own rule for which layers get one."""
+"""Sliding windows. Every family has its own rule for which layers get one."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from fastconv.errors import FastconvError
 from fastconv.settings import known
-from fastconv.settings.checks import Config, Entries, size_field
+from fastconv.settings.checks import Config, Entries, count_field, size_field
 from fastconv.settings.fields import Field
 from fastconv.settings.values import Settings, Values, by_layer
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-WINDOW_NAMES = "sliding_window use_sliding_window max_window_layers layer_types"
 
 
 def window(
@@ -46,11 +45,17 @@ def window(
             entries["layer_types"] = [SLIDING if has else FULL for has in sliding]
         return entries
 
-    return Field(WINDOW_NAMES, read, write, [known.WINDOW])
+    return Field("sliding_window use_sliding_window max_window_layers layer_types", read, write, [known.WINDOW])
 
 
-def all_but_every(period: int, settings: Settings) -> list[bool]:
-    return [(layer + 1) % period > 0 for layer in range(settings[known.LAYERS])]
+def stored_window(name: str, period: int | None = None) -> Field:
+    """A size in one entry, with 0 for none. The consumer gives it to every layer, or to all but every `period`-th."""
+
+    def read(entries: Entries, settings: Settings) -> Values:
+        size, numbers = count_field(entries, name) or None, range(1, settings[known.LAYERS] + 1)
+        return {known.WINDOW: by_layer(None if period and number % period == 0 else size for number in numbers)}
+
+    return Field(name, read, lambda settings: {name: settings[known.WINDOW] or 0}, [known.WINDOW])
 
 
 def as_period(flags: list[bool]) -> int | list[int]:

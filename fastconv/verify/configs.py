@@ -12,15 +12,16 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Config, Model
-from fastconv.settings.rope import spelled_scaling
-from fastconv.settings.unknown import unusual_settings
+from fastconv.settings import known
+from fastconv.settings.compare import differences as typed_differences
+from fastconv.settings.fields import names_in
+from fastconv.settings.values import Role
 
 # These say nothing about what a model computes, or the tensors say it better.
 _BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}
 _IGNORED = {*_BOOKKEEPING, *COUNT_FIELDS, "architectures", "tie_word_embeddings", "transformers_weights", "auto_map"}
 # A format without a Hugging Face config does not record these, so they are guessed when it is read.
 _GUESSED = {"model_type", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
-_OPTIONAL = ("sliding_window", "partial_rotary_factor")
 
 
 class SettingDifference(NamedTuple):
@@ -30,21 +31,26 @@ class SettingDifference(NamedTuple):
 
 
 def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
-    first, second = _settings(a, _counterpart(a, b)), _settings(b, _counterpart(b, a))
+    models = _counterpart(a, b), _counterpart(b, a)
+    first, second = _settings(a, models[0]), _settings(b, models[1])
     if first.keys() != second.keys() and a.weights.model.untabled and b.weights.model.untabled:
         first, second = _defaults(a.weights.model.config) | first, _defaults(b.weights.model.config) | second
-    # A consumer reads its format's own files, not the record.
-    for edited, settings, other in ((a, first, second), (b, second, first)):
-        for name, edit in edited.edits.items():
-            if name not in _BOOKKEEPING:
-                settings[name] = edit.own
-                other.setdefault(name, edit.recorded)
     differences = [
         SettingDifference(name, value, second[name])
         for name, value in first.items()
         if second.get(name, value) != value
     ]
-    return differences + _differing_methods(a, b)
+    return differences + _differing_typed(*models) + _differing_methods(a, b)
+
+
+def _differing_typed(a: Model, b: Model) -> list[SettingDifference]:
+    """What the families have fields for, however it is spelled. The tensors say better whether a head is tied."""
+    if not a.statement.fields or not b.statement.fields:
+        return []
+    found = typed_differences(a.settings, b.settings, (Role.COMPUTED, Role.SHOWN))
+    return [
+        SettingDifference(one.setting.name, one.first, one.second) for one in found if one.setting is not known.TIED
+    ]
 
 
 def _counterpart(opened: Opened, other: Opened) -> Model:
@@ -61,11 +67,8 @@ def _settings(opened: Opened, model: Model) -> Config:
     settings = _flattened(model.config)
     if model.untabled:  # Its tensors do not show whether a head that is not stored is the embedding.
         settings |= {name: value for name, value in model.config.items() if name == "tie_word_embeddings"}
-    elif "rope_theta" in settings:
-        active = {setting.partition("=")[0] for setting in unusual_settings(model.config)}
-        settings |= {name: settings[name] if name in active else None for name in _OPTIONAL}
-        settings["rope_scaling"] = spelled_scaling(model.config)
-        settings.pop("rope_parameters", None)
+    typed = names_in(model.statement.fields) - _GUESSED
+    settings = {name: value for name, value in settings.items() if name.removeprefix("text_config.") not in typed}
     if opened.folder is None or not any((opened.folder / name).exists() for name in (CONFIG, RECORD)):
         return {name: value for name, value in settings.items() if name not in _GUESSED}
     return settings

@@ -101,6 +101,42 @@ def test_a_registered_language_model_brings_rows_to_any_format(to, tmp_path):
     assert_same_tensors(got, {key: usual[key] for key in got})
 
 
+def usual_blocks(config):
+    return [blocks.norms(), blocks.attention(config), blocks.mlp(config)]
+
+
+def test_a_registered_family_inherits_neither_a_llamas_prefix_nor_its_settings(tmp_path):
+    tensors = write_llama(tmp_path / "llama")
+    sizes = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    config = {name: read_json(tmp_path / "llama/config.json")[name] for name in sizes.split()}
+    renamed = {key.replace("model.", "backbone.", 1): tensor for key, tensor in tensors.items()}
+    save_hf(tmp_path / "hf", config | {"model_type": "mine"}, renamed)
+    fastconv.register("mine", {"hf": blocks.Dialect(renames={"model.": "backbone."})}, blocks=usual_blocks)
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", sync=False)
+
+    assert_same_tensors(read_hf(tmp_path / "out"), renamed)
+    assert not {"rope_theta", "rope_parameters", "hidden_act", "rms_norm_eps"} & set(
+        read_json(tmp_path / "out/config.json")
+    )
+    assert "rms_norm_eps is missing" in refusal(tmp_path / "hf", "meta")
+
+
+def test_a_setting_of_its_own_goes_only_where_a_dialect_has_a_field_for_it(tmp_path):
+    gain = blocks.Setting("gain", lambda entries, name: entries[name], usual=1)
+    write_llama(tmp_path / "hf", model_type="mine", gain=3, rms_norm_eps=1e-5)
+    fastconv.register(
+        "mine",
+        {"meta": blocks.Dialect(fields=[blocks.field("output_gain", gain)])},
+        blocks=lambda config: [*usual_blocks(config), blocks.Block(fields=[blocks.field("gain", gain)])],
+    )
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "meta", "meta", sync=False)
+
+    assert read_json(tmp_path / "meta/params.json")["output_gain"] == 3
+    assert "cannot hold gain=3" in refusal(tmp_path / "hf", "torchtune")
+
+
 def test_sizes_that_nothing_settles_are_not_guessed(release):
     register_example()
     edit_json(release / "config.json", num_heads=...)
@@ -155,6 +191,8 @@ W = Row("w", "w", "a b")
         ({"hf": [W]}, {"sizes": {"a": 0}}, "positive"),
         ({"hf": [W]}, {"optional": {"x.*": None}}, "matches no part"),
         ({"mindspeed-mm": [W]}, {"blocks": list}, "takes no rows for a language model"),
+        ({"vllm": blocks.Dialect(settings={"has_heads": False})}, {"blocks": list}, "the setting has_heads"),
+        ({"vllm": blocks.Dialect(settings={"has_head": "no"})}, {"blocks": list}, "must be a bool"),
         ({}, {"blocks": list, "sizes": {"a": 1}}, "either blocks"),
         ({"hf": [W]}, {"name": "wan"}, "that name already"),
     ],

@@ -47,6 +47,8 @@ def random_model(rng, family, folder):
     if family in ("mixtral", "qwen3_moe"):
         settings |= {"num_local_experts": rng.choice((1, 2, 6)), "num_experts_per_tok": 1, "moe_intermediate_size": 8}
         settings |= {"norm_topk_prob": True} if family == "qwen3_moe" else {}  # As in every release.
+    if family == "mistral":
+        settings["sliding_window"] = None  # Several formats have none.
     write_with_transformers(folder, family, rng.choice((torch.bfloat16, torch.float16, torch.float32)), **settings)
     tensors = {key: tensor.clone() for key, tensor in read_hf(folder).items()}
     generator = torch.Generator().manual_seed(rng.getrandbits(32))

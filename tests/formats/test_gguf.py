@@ -58,7 +58,7 @@ def test_it_writes_what_llama_cpp_does_and_verifies_it(case, variant, tmp_path):
 
 @pytest.mark.parametrize(("format", "layout"), [("megatron", {"pp": 2}), ("vllm", {"tp": 2}), ("meta", {})])
 def test_any_source_gives_the_same_file(format, layout, tmp_path):
-    fastconv.convert(CASES / "llama3/hf", tmp_path / "shards", format, sync=False, **layout)
+    fastconv.convert(CASES / "llama3/hf", tmp_path / "shards", format, sync=False, accept="lost-settings", **layout)
     report = fastconv.convert(tmp_path / "shards", tmp_path / "out", "gguf", quant="Q8_0", sync=False)
     assert_is_reference(tmp_path / "out", "llama3", "q8_0")
     assert report.usage == f"llama-server -m {tmp_path}/out/model.gguf"
@@ -81,13 +81,21 @@ def test_the_record_brings_back_the_whole_config(tmp_path):
     assert not assert_reads_as(tmp_path / "gguf", CASES / "llama3/hf", tmp_path / "back").warnings
 
 
-def test_settings_that_were_edited_in_the_file_are_reported(tmp_path):
+def test_a_setting_that_was_edited_in_the_file_wins(tmp_path):
+    fastconv.convert(CASES / "qwen2/hf", tmp_path / "gguf", "gguf")
+    field = gguf.GGUFReader(tmp_path / "gguf/model.gguf", "r+").fields["qwen2.rope.freq_base"]
+    field.parts[field.data[0]][0] = 1000.0
+
+    fastconv.convert(tmp_path / "gguf", tmp_path / "back", "hf")
+    assert read_json(tmp_path / "back/config.json")["rope_parameters"]["rope_theta"] == 1000
+
+
+def test_an_edited_rope_base_that_the_stored_frequencies_contradict_is_refused(tmp_path):
     fastconv.convert(CASES / "llama3/hf", tmp_path / "gguf", "gguf")
     field = gguf.GGUFReader(tmp_path / "gguf/model.gguf", "r+").fields["llama.rope.freq_base"]
     field.parts[field.data[0]][0] = 1000.0
 
-    (warning,) = fastconv.convert(tmp_path / "gguf", tmp_path / "back", "hf").warnings
-    assert "rope.freq_base is 1000.0 instead of 500000.0" in warning
+    assert "disagrees with fastconv.json: rope_freqs.weight follows from none" in refusal(tmp_path / "gguf")
 
 
 def test_llama_cpps_file_dequantizes_to_the_values_of_its_own_reader(tmp_path):
@@ -197,7 +205,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "layer_types": ["sliding_attention"]}, "window"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
         ("gemma3", {"query_pre_attn_scalar": 256}, "query_pre_attn_scalar=256"),
-        ("gemma3", {"layer_types": ["sliding_attention", "full_attention"] * 3}, "layer_types"),
+        ("gemma3", {"layer_types": ["sliding_attention", "full_attention"] * 3}, "sliding_window=["),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
     ],

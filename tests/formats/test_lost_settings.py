@@ -1,10 +1,11 @@
-"""A setting that may change what a model computes is carried over, refused or warned of, even if it is new."""
+"""A setting that may change what a model computes is carried over or refused. One that is unknown is warned of."""
 
 import pytest
 import torch
 
 import fastconv
 from tests.support.checkpoints import DATA, edit_json, load_torch, read_json
+from tests.support.command import refusal
 from tests.support.models import logits, write_llama, write_with_transformers
 
 RANK_FILE = "release/mp_rank_00/model_optim_rng.pt"
@@ -27,13 +28,23 @@ def warnings_for(source, to, **changes):
     return " ".join(fastconv.plan(source, to, config=config).notes.warnings)
 
 
+def objection_to(source, to, **changes):
+    try:
+        assert not warnings_for(source, to, **changes)
+    except fastconv.FastconvError as error:
+        assert str(error).endswith("--accept lost-settings")
+        return str(error)
+    return ""
+
+
 @pytest.mark.parametrize("to", ["meta", "mistral", "nanotron", "torchtune", "rtp-llm", "megatron", "megatron-dist"])
 def test_writing_names_whatever_is_not_known_to_be_harmless(to, tmp_path):
     write_llama(tmp_path, **AS_PEOPLE_SAVE_IT)
 
     assert not warnings_for(tmp_path, to)
     assert "logit_gain=3" in warnings_for(tmp_path, to, logit_gain=3)
-    assert "is_causal=False" in warnings_for(tmp_path, to, is_causal=False)
+    assert "is_causal=False" in objection_to(tmp_path, to, is_causal=False)
+    assert "partial_rotary_factor=0.5" in objection_to(tmp_path, to, partial_rotary_factor=0.5)
     assert "layer_types" in warnings_for(tmp_path, to, layer_types=["chunked_attention"] * 2)
     assert "query_beta" in warnings_for(tmp_path, to, rope_parameters={"rope_type": "default", "query_beta": 0.1})
 
@@ -46,18 +57,61 @@ def test_writing_names_whatever_is_not_known_to_be_harmless(to, tmp_path):
         ("deepseek-v3-mtp", {"norm_topk_prob": False}, "norm_topk_prob=False"),
         ("deepseek-v3-mtp", {"scoring_func": "softmax"}, "scoring_func=softmax"),
         ("deepseek-v3-mtp", {"rope_interleave": False}, "rope_interleave=False"),
-        ("deepseek-v3-mtp", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling linear"),
-        ("deepseek-v3-mtp", {"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 1.5}}, "scaling yarn"),
+        ("deepseek-v3-mtp", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling=linear"),
+        (
+            "deepseek-v3-mtp",
+            {"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 1.5}},
+            "attention_factor=1.5",
+        ),
         ("deepseek-v3-mtp", {"rms_norm_eps": 1e-5}, "inside latent attention"),
-        ("deepseek-v3-mtp", {"num_experts_per_tok": 3}, "route differently"),
+        ("deepseek-v3-mtp", {"num_experts_per_tok": 3}, "rank a group of experts"),
         ("qwen3-next", {"full_attention_interval": 2}, ""),
         ("qwen3-next", {"hidden_act": "gelu"}, "hidden_act=gelu"),
     ],
 )
-def test_megatron_warns_of_exactly_what_its_args_cannot_say(case, changes, text):
-    warnings = warnings_for(DATA / case / "hf", "megatron", **changes)
+def test_megatron_refuses_exactly_what_its_args_cannot_say(case, changes, text):
+    message = objection_to(DATA / case / "hf", "megatron", **changes)
 
-    assert text in warnings and bool(text) == bool(warnings)
+    assert text in message and bool(text) == bool(message)
+
+
+@pytest.mark.parametrize("to", ["meta", "nanotron", "torchtune", "rtp-llm"])
+def test_a_window_is_lost_only_if_it_is_smaller_than_the_context(to, tmp_path):
+    write_llama(tmp_path, model_type="mistral", max_position_embeddings=64)
+
+    assert not objection_to(tmp_path, to, sliding_window=64)
+    assert "sliding_window=63" in objection_to(tmp_path, to, sliding_window=63)
+
+
+def test_what_no_config_can_say_survives_resharding_and_is_refused_for_hf(tmp_path):
+    source = DATA / "deepseek-v3-mtp/hf"
+    config = read_json(source / "config.json") | {"rms_norm_eps": 1e-5}
+    fastconv.convert(source, tmp_path / "run", "megatron", config=config, accept="lost-settings", sync=False)
+    (tmp_path / "run/fastconv.json").unlink()
+
+    fastconv.convert(tmp_path / "run", tmp_path / "tp2", "megatron", tp=2, sync=False)
+
+    for folder in ("run", "tp2"):
+        assert "inside latent attention: 1e-05 (instead of 1e-06)" in refusal(tmp_path / folder)
+    with pytest.raises(fastconv.FastconvError, match="inside latent attention"):
+        fastconv.load(tmp_path / "run", "vllm")
+
+
+@pytest.mark.parametrize(
+    ("to", "settings", "edits"),
+    [
+        ("mistral", {}, {"rope_theta": ...}),
+        ("meta", {"tie_word_embeddings": True}, {"use_scaled_rope": True}),
+        ("nanotron", {}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_interleaved": True}),
+    ],
+)
+def test_a_rope_that_no_release_explains_is_not_guessed(to, settings, edits, tmp_path):
+    write_llama(tmp_path / "hf", **settings)
+    fastconv.convert(tmp_path / "hf", folder := tmp_path / "saved", to, sync=False)
+    (folder / "fastconv.json").unlink()
+    edit_json(folder / ("model_config.json" if to == "nanotron" else "params.json"), **edits)
+
+    assert refusal(folder).endswith("--accept guesses")
 
 
 @pytest.mark.parametrize(
@@ -78,15 +132,15 @@ def test_reading_names_a_new_setting_that_is_on(to, name, keeps_record, tmp_path
     else:
         edit_json(folder / name, **added)
 
-    (warning,) = [text for text in fastconv.plan(folder, "hf").notes.warnings if "not carried over" in text]
+    (warning,) = [
+        text for text in fastconv.plan(folder, "hf", accept="guesses").notes.warnings if "not carried over" in text
+    ]
     assert name in warning and ": query_gain=2.5 may" in warning
 
 
 @pytest.mark.parametrize("case", ["megatron-mixtral/tp2pp1ep2", "megatron-mixtral/dist-tp1pp2ep2"])
 def test_the_hundreds_of_args_of_a_real_run_are_all_known(case):
-    (warning,) = fastconv.plan(DATA / case, "hf").notes.warnings
-
-    assert "token ids" in warning
+    assert not fastconv.plan(DATA / case, "hf").notes.warnings
 
 
 def test_phi3_gets_the_rope_scaling_that_transformers_4_insists_on(tmp_path):

@@ -306,7 +306,7 @@ def test_a_setting_that_args_cannot_hold_is_reported_and_survives_the_way_back(t
     scaling = {"rope_type": "dynamic", "factor": 4.0}
     write_llama(tmp_path / "hf", rope_scaling=scaling)
 
-    (warning,) = fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron").warnings
-    assert "cannot hold rope scaling dynamic" in warning
+    (warning,) = fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron", accept="lost-settings").warnings
+    assert "cannot hold rope_scaling=dynamic" in warning
     fastconv.convert(tmp_path / "run", tmp_path / "back", "hf")
     assert read_json(tmp_path / "back/config.json")["rope_scaling"] == scaling

@@ -63,9 +63,9 @@ def run(tmp_path):
 
 
 def test_the_config_is_rebuilt_from_it(run, tmp_path):
-    (warning,) = assert_reads_as(run(), tmp_path / "hf", tmp_path / "out").warnings
+    report = assert_reads_as(run(), tmp_path / "hf", tmp_path / "out")
 
-    assert "token ids" in warning
+    assert not report.warnings and "token ids" in report.remarks[0]
 
 
 @pytest.mark.parametrize("changes", [{"rope_scaling": True, "rope_scaling_factor": 32.0}, {"scale_factor": 32.0}])
@@ -95,12 +95,12 @@ def test_a_given_config_cannot_overrule_what_the_weights_mean(changes, run, tmp_
     ("changes", "name"),
     [({"activation_func": named("torch.nn.functional.gelu")}, "swiglu"), ({"softmax_scale": 0.5}, "softmax_scale")],
 )
-def test_another_computation_is_refused_or_with_a_config_warned_of(changes, name, run, tmp_path):
+def test_another_computation_is_refused_with_or_without_a_config(changes, name, run, tmp_path):
     folder = run(**changes)
 
     assert f"run_config.yaml: in model, {name} is" in refusal(folder)
-    (warning,) = fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
-    assert "run_config.yaml" in warning and name in warning
+    message = refusal(folder, config=tmp_path / "hf/config.json")
+    assert "run_config.yaml" in message and name in message and "--accept lost-settings" in message
 
 
 def test_a_run_without_the_text_tracker_is_read_if_it_has_one_iteration(run, tmp_path):

@@ -117,7 +117,7 @@ def test_more_rows_than_padding_explains_are_not_dropped_in_silence(to, tmp_path
     edited(min(folder.rglob("*.pt")), lambda saved: vars(saved["args"]).update(vocab_size=None))
 
     assert not fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
-    assert "has 384 rows" in " ".join(fastconv.plan(folder, "hf", src_options={"vocab_size": 96}).notes.warnings)
+    assert "has 384 rows" in refusal(folder, src_options={"vocab_size": 96})
 
 
 @pytest.mark.parametrize(
@@ -164,4 +164,4 @@ def test_what_megatron_cannot_build_is_refused(tmp_path):
     write_with_transformers(tmp_path / "oss", "gpt_oss", num_local_experts=2, num_experts_per_tok=2)
     assert "--ep instead of --tp" in refusal(tmp_path / "oss", "megatron", tp=2)
     write_with_transformers(tmp_path / "gemma", "gemma2")
-    assert "megatron-dist does not hold gemma2" in refusal(tmp_path / "gemma", "megatron-dist")
+    assert "post_feedforward_layernorm.weight of this gemma2 model" in refusal(tmp_path / "gemma", "megatron-dist")

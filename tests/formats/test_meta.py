@@ -99,7 +99,7 @@ def test_params_reproduce_any_mlp_width(ffn, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "lost"),
     [
-        ("llama", {"rope_scaling": {**LLAMA3, "factor": 32.0}, "max_position_embeddings": 131072}, "factor 32"),
+        ("llama", {"rope_scaling": {**LLAMA3, "factor": 32.0}, "max_position_embeddings": 131072}, "factor=32"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "linear"),
         ("mistral", {"sliding_window": 5}, "sliding_window=5"),
         ("phi3", {"sliding_window": 7}, "sliding_window=7"),
@@ -108,9 +108,10 @@ def test_params_reproduce_any_mlp_width(ffn, tmp_path):
 def test_a_setting_that_params_cannot_hold_is_reported_and_survives_the_way_back(model_type, settings, lost, tmp_path):
     write_with_transformers(tmp_path / "hf", model_type, **settings)
 
-    report = fastconv.convert(tmp_path / "hf", tmp_path / "meta", "meta", tp=2)
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "meta", "meta", tp=2, accept="lost-settings")
     fastconv.convert(tmp_path / "meta", tmp_path / "back", "hf")
 
+    assert lost in refusal(tmp_path / "hf", "meta")
     assert any(lost in warning for warning in report.warnings)
     assert torch.equal(logits(tmp_path / "back"), logits(tmp_path / "hf"))
 

@@ -53,10 +53,10 @@ def test_the_first_release_has_a_torch_file_and_no_theta(tmp_path):
     (folder / WEIGHTS).unlink()
     edit_json(folder / "params.json", rope_theta=..., sliding_window=16)
 
-    (warning,) = fastconv.convert(folder, tmp_path / "out", "hf").warnings
+    (remark,) = fastconv.convert(folder, tmp_path / "out", "hf").remarks
 
     config = read_json(tmp_path / "out/config.json")
-    assert (config["sliding_window"], config["rope_theta"]) == (16, 10000) and "rope_theta" in warning
+    assert (config["sliding_window"], config["rope_theta"]) == (16, 10000) and "rope_theta" in remark
     assert_same_tensors(read_hf(tmp_path / "out"), read_hf(HF))
 
 

@@ -167,9 +167,9 @@ def test_what_nanotron_cannot_hold_is_refused(settings, layout, message, tmp_pat
 
 def test_rope_scaling_and_further_end_tokens_are_reported(tmp_path):
     write_llama(tmp_path / "hf", rope_scaling={"rope_type": "linear", "factor": 2.0}, eos_token_id=[5, 6])
-    scaling, ends = fastconv.convert(tmp_path / "hf", tmp_path / "out", "nanotron").warnings
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "nanotron", accept="lost-settings")
 
-    assert "rope scaling linear" in scaling and "[5, 6]" in ends
+    assert "rope_scaling=linear" in report.warnings[0] and "[5, 6]" in report.remarks[0]
     assert read_json(tmp_path / "out/model_config.json")["eos_token_id"] == 5
 
 

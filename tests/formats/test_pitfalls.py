@@ -200,11 +200,11 @@ def test_12_both_rope_spellings_give_one_result_and_a_lost_setting_is_reported(t
     for name, settings in spellings.items():
         numbered(tmp_path / name, **settings)
         out = tmp_path / f"{name}-out"
-        report = fastconv.convert(tmp_path / name, out, to, sync=False)
+        report = fastconv.convert(tmp_path / name, out, to, sync=False, accept="lost-settings")
         assert any("yarn" in warning for warning in report.warnings)
         (out / "fastconv.json").unlink()
         results.append({file: (out / file).read_bytes() for file in report.files if file != "fastconv.json"})
-        assert read_json(converted(out, "hf") / "config.json")["rope_theta"] == 5e5
+        assert read_json(converted(out, "hf", accept="guesses") / "config.json")["rope_theta"] == 5e5
     assert results[0] == results[1]
 
 

@@ -1,4 +1,4 @@
-"""fastconv.json beats a format's own settings, but never silently."""
+"""A format's own settings beat fastconv.json, which adds only what they cannot hold."""
 
 import shutil
 
@@ -7,9 +7,11 @@ import torch
 
 import fastconv
 from tests.support.checkpoints import DATA, edit_json, load_torch, read_json
+from tests.support.command import refusal
 from tests.support.golden import variants
 from tests.support.models import write_llama
 
+RANK_FILE = "release/mp_rank_00/model_optim_rng.pt"
 FORMATS = (
     "hf",
     "meta",
@@ -39,33 +41,57 @@ def edit(folder, name, **changes):
     return torch.save(content, folder / name)
 
 
+def edited_copy(tmp_path, to, name, changes, **settings):
+    write_llama(tmp_path / "hf", eos_token_id=5, **settings)
+    fastconv.convert(tmp_path / "hf", tmp_path / "edited", to, sync=False)
+    edit(tmp_path / "edited", name, **changes)
+    return tmp_path / "edited"
+
+
+@pytest.mark.parametrize(
+    ("to", "name", "changes", "wanted"),
+    [
+        ("meta", "params.json", {"rope_theta": 5e5}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+        (
+            "meta",
+            "params.json",
+            {"use_scaled_rope": True},
+            {"rope_scaling": {"rope_type": "llama3", "factor": 8, **LLAMA3}},
+        ),
+        ("mistral", "params.json", {"sliding_window": 7}, {"sliding_window": 7, "eos_token_id": 5}),
+        (
+            "nanotron",
+            "model_config.json",
+            {"rms_norm_eps": 0.5, "eos_token_id": 6},
+            {"rms_norm_eps": 0.5, "eos_token_id": 6},
+        ),
+        ("megatron", RANK_FILE, {"rotary_base": 500000}, {"rope_theta": 5e5, "eos_token_id": 5}),
+        ("megatron-dist", "release/common.pt", {"window_size": (6, 0)}, {"sliding_window": 7}),
+        ("rtp-llm", "config.json", {"rms_norm_eps": 0.5}, {"rms_norm_eps": 0.5}),
+        ("vllm", "config.json", {"max_position_embeddings": 9}, {"max_position_embeddings": 9}),
+        ("torchtune", "config.json", {"eos_token_id": 6}, {"eos_token_id": 6}),
+    ],
+)
+def test_an_edit_reaches_the_output(to, name, changes, wanted, tmp_path):
+    folder = edited_copy(tmp_path, to, name, changes, model_type="mistral", sliding_window=None)
+
+    assert not fastconv.convert(folder, tmp_path / "out", "hf", sync=False).warnings
+    assert wanted.items() <= read_json(tmp_path / "out/config.json").items()
+    if name != "config.json":
+        assert name in refusal(folder, config=tmp_path / "hf/config.json")
+
+
 @pytest.mark.parametrize(
     ("to", "name", "changes", "text"),
     [
-        ("meta", "params.json", {"rope_theta": 5e5}, "rope_theta is 500000.0 instead of 10000.0"),
-        ("meta", "params.json", {"use_scaled_rope": True}, "use_scaled_rope is True instead of False"),
-        ("mistral", "params.json", {"sliding_window": 7}, "sliding_window is 7 instead of None"),
-        ("nanotron", "model_config.json", {"rms_norm_eps": 0.5}, "rms_norm_eps is 0.5 instead of 1e-06"),
-        ("megatron", "release/mp_rank_00/model_optim_rng.pt", {"rotary_base": 500000}, "rope_theta is 500000"),
-        ("megatron", "release/mp_rank_00/model_optim_rng.pt", {"window_size": (6, 0)}, "window_size is (6, 0)"),
-        ("megatron", "release/mp_rank_00/model_optim_rng.pt", {"window_size": (6, 6)}, "window_size"),
-        ("megatron-dist", "release/common.pt", {"swiglu": False}, "swiglu is False instead of True"),
-        ("rtp-llm", "config.json", {"rope_theta": 5e5}, "rope_theta is 500000.0 instead of 10000.0"),
-        ("vllm", "config.json", {"max_position_embeddings": 9}, "max_position_embeddings is 9 instead of 2048"),
-        ("torchtune", "config.json", {"eos_token_id": ...}, "eos_token_id is None instead of 5"),
+        ("mistral", "params.json", {"sliding_window": 7}, "sliding_window=7"),
+        ("megatron", RANK_FILE, {"window_size": (6, 6)}, "window_size"),
+        ("megatron", RANK_FILE, {"softmax_scale": 0.3}, "softmax_scale=0.3"),
+        ("megatron-dist", "release/common.pt", {"swiglu": False}, "swiglu=False"),
     ],
 )
-def test_an_edit_that_the_record_overrules_is_named(to, name, changes, text, tmp_path):
-    write_llama(tmp_path / "hf", eos_token_id=5)
-    fastconv.convert(tmp_path / "hf", folder := tmp_path / "edited", to, sync=False)
-    edit(folder, name, **changes)
-
-    (warning,) = fastconv.convert(folder, tmp_path / "out", "hf", sync=False).warnings
-
-    assert name in warning and text in warning and "--config" in warning
-    assert read_json(tmp_path / "out/config.json") == read_json(folder / "fastconv.json")["config"]
-    given = fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
-    assert [text in warning for warning in given] == ([] if name == "config.json" else [True])
+def test_an_edit_that_a_llamas_config_cannot_say_is_refused(to, name, changes, text, tmp_path):
+    assert text in refusal(edited_copy(tmp_path, to, name, changes))
 
 
 def assert_every_format_reads_back_in_silence(source, tmp_path):
@@ -73,7 +99,9 @@ def assert_every_format_reads_back_in_silence(source, tmp_path):
     for to in FORMATS:
         for number, keywords in enumerate(({}, {"tp": 4, "dtype": "fp16"}, {"pp": 2}, {"max_shard_size": "9KB"})):
             try:
-                fastconv.convert(source, out := tmp_path / f"{to}-{number}", to, sync=False, **keywords)
+                fastconv.convert(
+                    source, out := tmp_path / f"{to}-{number}", to, sync=False, accept="lost-settings", **keywords
+                )
             except fastconv.FastconvError:
                 continue
             notes, read = fastconv.plan(out, "hf").notes, read + 1

@@ -105,13 +105,13 @@ def test_kv_heads_and_ranks_must_divide_one_another(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "named"),
     [
-        ("bloom", {"layer_norm_epsilon": 1e-3}, "layer_norm_epsilon"),
-        ("qwen2", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope scaling"),
+        ("bloom", {"layer_norm_epsilon": 1e-3}, "=0.001 (instead of 1e-05)"),
+        ("qwen2", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_scaling=linear"),
     ],
 )
-def test_warns_of_settings_that_the_server_ignores(model_type, settings, named, tmp_path):
+def test_settings_that_the_server_ignores_are_refused(model_type, settings, named, tmp_path):
     write_with_transformers(tmp_path / "hf", model_type, **settings)
-    assert named in " ".join(fastconv.convert(tmp_path / "hf", tmp_path / "rtp", "rtp-llm").warnings)
+    assert named in refusal(tmp_path / "hf", "rtp-llm")
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_reads_what_torchtune_saved_under_any_name(name, tmp_path):
     ],
 )
 def test_the_rotary_order_follows_the_family_and_the_kernel(family, triton, interleaved, tmp_path):
-    source, got = convert(tmp_path, family, {"triton_kernel": triton}, head_dim=6)
+    source, got = convert(tmp_path, family, {"triton_kernel": triton}, head_dim=6, sliding_window=None)
 
     for name in "qkv":
         order = [0, 3, 1, 4, 2, 5] if interleaved and name != "v" else list(range(6))
@@ -108,10 +108,17 @@ def test_llama_biases_are_refused(tmp_path):
     assert "no place for model.layers.0.mlp.gate_proj.bias" in refusal(tmp_path / "hf", "torchtune")
 
 
-def test_a_setting_that_the_builders_lack_is_reported(tmp_path):
+def test_a_setting_that_the_builders_lack_is_refused(tmp_path):
     write_with_transformers(tmp_path / "hf", "phi3", sliding_window=7)
 
-    assert "sliding_window=7" in fastconv.convert(tmp_path / "hf", tmp_path / "tune", "torchtune").warnings[0]
+    assert "sliding_window=7" in refusal(tmp_path / "hf", "torchtune")
+
+
+def test_a_builder_that_cannot_tie_gets_a_copy_of_the_embedding(tmp_path):
+    source, got = convert(tmp_path, "phi3", tie_word_embeddings=True)
+
+    assert_same_bits(got["output.weight"], source["model.embed_tokens.weight"])
+    assert_reads_as(tmp_path / "tune", tmp_path / "hf", tmp_path / "back")
 
 
 def test_the_config_and_the_choice_among_files_are_never_guessed(tmp_path):

@@ -98,7 +98,6 @@ def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     return Block(
         [Row(f"{MLP}.{key}", "router_correction", "route")],
         dialects={"vllm": Dialect([in_vllm])},
-        features=["sigmoid_router"],
         full_precision=["router_correction", "router.weight"],
         fields=[
             field("scoring_func", known.SCORING, "sigmoid"),
@@ -139,4 +138,4 @@ def mixed_mlps(
     dense = layers.difference(sparse)
     if not dense:
         return joined(blocks)
-    return joined([mlp(config, width).on(dense), joined(blocks).on(layers - dense), Block(features=["mixed_layers"])])
+    return joined([mlp(config, width).on(dense), joined(blocks).on(layers - dense)])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import EMBED, HEAD, Config
+from fastconv.planning.model import EMBED, HEAD
 from fastconv.planning.pattern import axis_names
 from fastconv.planning.table import Drop, Row, Table, linear
+from fastconv.settings.values import Settings
 
 NAME = "gguf"
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
@@ -21,31 +22,26 @@ class Architecture(NamedTuple):
     """The settings of a family's `gguf` dialect. A family without a name here is not held.
 
     name: llama.cpp's.
-    counts, reals: Settings beyond those that all have, and the config's fields that they hold.
-    assumed: Given a config, the fields that no setting holds, with the values that llama.cpp has built in.
     rope_types: The kinds of rope scaling that it has.
     biases: The linear layers, by part, for which it loads one.
     interleaved: Whether the two members of a rotary pair are adjacent in q and k.
     partial_rotary: Whether it can rotate only some of a head's channels.
     derives_head_size: Whether the heads must add up to the hidden size.
-    applies_window: Whether it attends within `sliding_window`. Otherwise it attends to the whole context.
-    is_70b: Whether llama.cpp takes a config for that size, at which it gives v more bits.
+    ignores_window: Whether it attends to the whole context although the file states a window.
+    is_70b: Whether llama.cpp takes a model for that size, at which it gives v more bits.
     literal_tokens: Whether a SentencePiece tokenizer's added tokens are listed just as they are marked and spelled.
     norm_shift: What it expects to have been added to every norm's weight.
     tower: Wildcards for the keys of a vision tower without which the language model computes the same for text.
     """
 
     name: str = ""
-    counts: Mapping[str, str] = {}
-    reals: Mapping[str, str] = {}
-    assumed: Callable[[Config], Config] = lambda _: {"hidden_act": "silu"}
     rope_types: Collection[str] = ("linear", "yarn")
     biases: Collection[str] = ()
     interleaved: bool = False
     partial_rotary: bool = False
     derives_head_size: bool = False
-    applies_window: bool = False
-    is_70b: Callable[[Config], bool] = lambda _: False
+    ignores_window: bool = False
+    is_70b: Callable[[Settings], bool] = lambda _: False
     literal_tokens: bool = False
     norm_shift: float = 0.0
     tower: Sequence[str] = ()
@@ -75,7 +71,7 @@ def _rows(rotated: str) -> list[Row]:
 
 
 def table_for(dialect: Dialect) -> Table:
-    architecture = Architecture(**dialect.settings)
+    architecture = dialect.traits(Architecture)
     rows = [
         row
         for row in _rows("freq pair" if architecture.interleaved else "channel")

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fastconv.errors import FastconvError, TargetMismatch
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size, positive
 from fastconv.formats.gguf import rope
-from fastconv.formats.gguf.architecture import NAME, Architecture, table_for
-from fastconv.formats.gguf.config import ARCHITECTURE, config_from, own_settings
+from fastconv.formats.gguf.architecture import EMBEDDING, NAME, Architecture, table_for
+from fastconv.formats.gguf.config import (
+    ARCHITECTURE,
+    CONTEXT,
+    FIELDS,
+    family_for,
+    gguf_fields,
+    labels_from,
+    own_entries,
+    settings_from,
+)
 from fastconv.formats.gguf.files import SUFFIX, gguf_files, model_files, read_model, read_vector
 from fastconv.formats.gguf.mixes import MIXES
-from fastconv.formats.gguf.settings import CONTEXT, check_computation, model_settings, unknown_settings
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
 from fastconv.formats.gguf.tokenizer_source import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.hf import WEIGHT_FILES
@@ -27,8 +35,15 @@ from fastconv.planning.model import Config, Model
 from fastconv.planning.plan import OutputFile, TensorFile
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import dequantized, packing_of
-from fastconv.settings.checks import check_head_count
+from fastconv.settings import known
+from fastconv.settings.checks import (
+    check_head_count,
+)
+from fastconv.settings.compare import Difference
+from fastconv.settings.fields import Fields, names_in, read, written
+from fastconv.settings.rope import ORIGINAL, scaling_of
 from fastconv.settings.unknown import switched_on
+from fastconv.settings.values import Settings
 
 _FILE = f"model{SUFFIX}"
 _QUANTIZATION_VERSION = 2
@@ -38,6 +53,9 @@ class Gguf(Format):
     name = NAME
     summary = "llama.cpp: model.gguf, with the tokenizer inside"
     mixes = tuple(MIXES)
+    owns_config = False
+    fields = FIELDS
+    traits = Architecture
     options = (
         *TOKENIZER_OPTIONS,
         Option(CONTEXT, None, "to limit the model to fewer tokens than its config", positive, reading=False),
@@ -51,44 +69,77 @@ class Gguf(Format):
 
     def open(self, source: Source) -> Checkpoint:
         paths = model_files(source.folder, source.file)
-        settings, views = read_model(paths)
+        metadata, views = read_model(paths)
         origin = str(paths[0])
         vectors = {entry.name: read_vector(entry, view) for entry, view in views.items() if entry.name in rope.VECTORS}
         source.notes.dropped |= dict.fromkeys(vectors, "follows from the rope settings")
         entries = {entry.name: entry for entry in views if entry.name not in vectors}
+        stored, stated = own_entries(metadata) | vectors, None
         try:
             if source.config is None:
-                config, unknown = config_from(settings, entries, vectors)
-                source.warn_of_unknown(origin, switched_on(unknown))
+                family = family_for(metadata)
+                stated = settings_from(family, stored, entries)
+                config = family.config_for(stated) | labels_from(metadata, entries[EMBEDDING])
+                source.warn_of_unknown(origin, switched_on(stored, names_in(gguf_fields(family.sample_model))))
             else:
                 config = _language_config(source.config)
-                self._check_belongs(describe(config, "the config"), settings)
+                self._check_belongs(describe(config, "the config"), metadata)
         except FastconvError as error:
             raise FastconvError(f"{origin}: {str(error).removeprefix('the config: ')}") from None
         packing = packing_of(entries.values(), config, source.dtype)
         tensors = {
             name: Stored.whole(origin, dequantized(entry, views[entry], packing)) for name, entry in entries.items()
         }
-        stored = own_settings(settings) | vectors
-        return Checkpoint(Layout(), [Shard(Rank(), origin, tensors)], config, origin, settings=stored, packing=packing)
+        return Checkpoint(
+            Layout(),
+            [Shard(Rank(), origin, tensors)],
+            config,
+            origin,
+            settings=stored,
+            rebuilt_from=stated,
+            packing=packing,
+        )
 
-    def _check_belongs(self, model: Model, settings: Mapping[str, Value]) -> None:
+    def _check_belongs(self, model: Model, metadata: Mapping[str, Value]) -> None:
         """Shapes reveal neither the order of rotary channels nor the number of heads."""
-        if settings.get(ARCHITECTURE) != self._architecture(model).name:
+        if metadata.get(ARCHITECTURE) != self._architecture(model).name:
             raise FastconvError(
-                f"{ARCHITECTURE} is {settings.get(ARCHITECTURE)!r}, but the config is a {model.family} model's."
+                f"{ARCHITECTURE} is {metadata.get(ARCHITECTURE)!r}, but the config is a {model.family} model's."
             )
-        check_head_count(model.config, own_settings(settings).get("attention.head_count"), "attention.head_count")
+        check_head_count(model.config, own_entries(metadata).get("attention.head_count"), "attention.head_count")
 
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        config = _language_config(target.model.config)
-        written = {**model_settings(config, self._architecture(target.model)), **rope.Rope.of(config).vectors()}
-        # An option may have set the context. A size that a file leaves out follows from others; a scaling does not.
-        keys = sorted((stored.keys() | (written.keys() & {"rope.scaling.factor", *rope.VECTORS})) - {CONTEXT})
-        return {key: _as_stored(stored.get(key)) for key in keys}, {key: _as_stored(written.get(key)) for key in keys}
+    def fields_for(self, model: Model) -> Fields:
+        return gguf_fields(model)
+
+    def stated_settings(self, stored: Options, model: Model) -> Settings:
+        """An option may have set the context, so that is the model's."""
+        likeliest = {**model.settings.shown(), known.ROPE_SCALING: model.settings[known.ROPE_SCALING]}
+        return read(gguf_fields(model), stored, likeliest) | {known.CONTEXT: model.settings.values.get(known.CONTEXT)}
+
+    def check_settings(self, target: Target) -> None:
+        target = replace(target, model=_within_context(target))
+        super().check_settings(target)
+        settings, name = target.model.settings, self._architecture(target.model).name
+        context, window = settings[known.CONTEXT], settings[known.WINDOW]
+        if self._architecture(target.model).ignores_window and window and window < context:
+            target.notes.warnings.append(
+                f"llama.cpp's {name} ignores sliding_window={window}, and computes another model beyond it. "
+                + _limiting(window)
+            )
+        if (scaling := scaling_of(settings, "longrope")) and context > scaling[ORIGINAL]:
+            target.notes.warnings.append(
+                f"with a context of more than {scaling[ORIGINAL]} tokens, llama.cpp uses longrope's long factors "
+                "even for a short text, and transformers does not."
+            )
+
+    def advice_on(self, lost: Sequence[Difference], model: Model) -> str:
+        window = model.settings[known.WINDOW]
+        if window and [difference.setting for difference in lost] == [known.WINDOW]:
+            return _limiting(window)
+        return super().advice_on(lost, model)
 
     def _architecture(self, model: Model) -> Architecture:
-        return Architecture(**self.dialect(model).settings)
+        return self.dialect(model).traits(Architecture)
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -103,14 +154,13 @@ class Gguf(Format):
 
     def files(self, target: Target) -> list[OutputFile]:
         architecture, config = self._architecture(target.model), _language_config(target.config)
-        own = model_settings(config, architecture)
-        context = own[CONTEXT] = target.options[CONTEXT] or config["max_position_embeddings"]
-        target.notes.warnings += check_computation(config, architecture, context)
-        target.warn_of_lost(NAME, unknown_settings(config, architecture))
+        model = _within_context(target)
+        own = written(gguf_fields(model), model.settings)
+        vectors = {name: own.pop(name) for name in rope.VECTORS if name in own}
         table = self.table(target.model, target.layout, target.options)
         _note_left_out(target, table)
-        tensors = stored_tensors(target, table, rope.Rope.of(config).vectors(), architecture.is_70b(config))
-        settings: dict[str, Value] = {
+        tensors = stored_tensors(target, table, vectors, architecture.is_70b(model.settings))
+        metadata: dict[str, Value] = {
             ARCHITECTURE: architecture.name,
             "general.type": "model",
             "general.file_type": file_type(target),
@@ -118,7 +168,7 @@ class Gguf(Format):
             **{f"{architecture.name}.{key}": value for key, value in own.items()},
             **tokenizer_settings(target, config, architecture.literal_tokens),
         }
-        return [TensorFile(_FILE, frame_gguf(settings, list(tensors)), list(tensors.values()))]
+        return [TensorFile(_FILE, frame_gguf(metadata, list(tensors)), list(tensors.values()))]
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str:
         return shlex.join(["llama-server", "-m", os.path.join(folder, _FILE)])
@@ -142,7 +192,10 @@ def _note_left_out(target: Target, table: Table) -> None:
             target.notes.warnings.append(f"{drop.key} is left out: {drop.why}.")
 
 
-def _as_stored(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_as_stored(item) for item in value]
-    return rope.as_fp32(value) if isinstance(value, float) and abs(value) < 1e38 else value
+def _within_context(target: Target) -> Model:
+    model, context = target.model, target.options[CONTEXT]
+    return replace(model, beyond_config={**model.beyond_config, known.CONTEXT: context}) if context else model
+
+
+def _limiting(window: int) -> str:
+    return f"Pass --opt {CONTEXT}={window} to limit the model to its window."

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence, Sized
+from functools import partial
+from typing import Any
 
-from fastconv.errors import FastconvError
-from fastconv.io.gguf import Value
+from fastconv.errors import FastconvError, listed
+from fastconv.formats.gguf.architecture import Architecture
 from fastconv.planning.model import Config
-from fastconv.settings.checks import number_field, size_field
-from fastconv.settings.rope import LLAMA3_ROPE
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, number_field, size_field
+from fastconv.settings.fields import Field
+from fastconv.settings.rope import LLAMA3_ROPE, ORIGINAL, normalized, scaling_of
+from fastconv.settings.values import Settings, Values
 
 FREQUENCIES, LONG, SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
 VECTORS = (FREQUENCIES, LONG, SHORT)
-GLOBAL, LOCAL = "full_attention", "sliding_attention"  # Where each kind of layer has rope settings of its own.
-ORIGINAL = "original_max_position_embeddings"
-
-# The values that llama.cpp has built in. It reads no others.
-_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+_TYPE, _FACTOR, _ATTENTION, _ORIGINAL = (
+    f"rope.scaling.{name}" for name in ("type", "factor", "attn_factor", "original_context_length")
+)
+_CHANNELS, _BASE = "rope.dimension_count", "rope.freq_base"
 
 Vectors = Mapping[str, Sequence[float]]
 
@@ -28,87 +31,80 @@ def as_fp32(value: float) -> float:
     return float(struct.unpack("<f", struct.pack("<f", value))[0])
 
 
-class Rope(NamedTuple):
-    """A config's rope settings: for all layers or the global ones, and for any local ones."""
-
-    config: Config
-    own: Mapping[str, Any]
-    local: Mapping[str, Any] | None
-
-    @classmethod
-    def of(cls, config: Config) -> Rope:
-        stated = config["rope_parameters"]
-        return cls(config, stated.get(GLOBAL, stated), stated.get(LOCAL))
-
-    @property
-    def kind(self) -> object:
-        return self.own.get("rope_type", "default")
-
-    @property
-    def channels(self) -> int:
-        """How many of a head's are rotated."""
-        share = number_field({"partial_rotary_factor": 1, **self.own}, "partial_rotary_factor")
-        return int(self.config["head_dim"] * share)
-
-    @property
-    def original_context(self) -> int:
-        stated = self.config.get(ORIGINAL) or self.own.get(ORIGINAL) or self.config["max_position_embeddings"]
-        return size_field({ORIGINAL: stated}, ORIGINAL)
-
-    @property
-    def factor(self) -> float:
-        if self.own.get("factor") is None and self.kind in ("yarn", "longrope"):
-            return size_field(self.config, "max_position_embeddings") / self.original_context
-        return float(number_field(self.own, "factor"))
-
-    def unsupported(self, kinds: Sequence[str]) -> list[str]:
-        """The settings that llama.cpp would ignore."""
-        found = [] if self.kind in ("default", *kinds) else [f"rope scaling {self.kind}"]
-        if self.local and self.local.get("rope_type", "default") != "default":
-            found.append("rope scaling in sliding layers")
-        if self.kind == "yarn":
-            stated = {name: self.own[name] for name in _YARN if self.own.get(name) is not None}
-            found += [f"yarn with {name}={value}" for name, value in stated.items() if value != _YARN[name]]
-        return found
-
-    def settings(self) -> dict[str, Value]:
-        settings: dict[str, Value] = {
-            "rope.dimension_count": self.channels,
-            "rope.freq_base": float(number_field(self.own, "rope_theta")),
-        }
-        if self.local:
-            settings["rope.freq_base_swa"] = float(number_field(self.local, "rope_theta"))
-        if self.kind in ("linear", "yarn"):
-            settings |= {"rope.scaling.type": str(self.kind), "rope.scaling.factor": self.factor}
-        if self.kind in ("yarn", "longrope") or self.config.get(ORIGINAL):
-            settings["rope.scaling.original_context_length"] = self.original_context
-        if self.kind == "longrope":
-            settings["rope.scaling.attn_factor"] = self._attention_factor()
-        return settings
-
-    def _attention_factor(self) -> float:
-        if self.own.get("attention_factor") is not None:
-            return float(number_field(self.own, "attention_factor"))
-        return longrope_attention(self.factor, self.original_context)
-
-    def vectors(self) -> Vectors:
-        if self.kind == "longrope":
-            return {LONG: self._factors("long_factor"), SHORT: self._factors("short_factor")}
-        if self.kind == "llama3":
-            return {FREQUENCIES: llama3_divisors({**LLAMA3_ROPE, **self.own}, self.channels)}
-        return {}
-
-    def _factors(self, name: str) -> list[float]:
-        factors = self.own.get(name)
-        if not isinstance(factors, list) or len(factors) != self.channels // 2:
-            raise FastconvError(f"the rope's {name} must be a list of {self.channels // 2} numbers. Check the config.")
-        return [as_fp32(number_field({name: factor}, name)) for factor in factors]
+def shortest(value: Any) -> Any:
+    """The shortest number that is a stored one in fp32, so that 1e-06 comes back as that."""
+    if not isinstance(value, float) or not 0 < value < 1e30:
+        return value
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((number for number in rounded if as_fp32(number) == value), value)
 
 
-def longrope_attention(factor: float, original_context: int) -> float:
-    if factor <= 1 or original_context == 1:
-        return 1.0
-    return math.sqrt(1 + math.log(factor) / math.log(original_context))
+def rope_field(architecture: Architecture) -> Field:
+    """Its entries include the vectors."""
+    names = " ".join([_CHANNELS, _BASE, _TYPE, _FACTOR, _ATTENTION, _ORIGINAL, *VECTORS])
+    holds = (known.ROPE_BASE, known.ROPE_SCALING, known.ROTARY_SHARE)
+    return Field(names, _read, partial(_write, architecture), holds)
+
+
+def _write(architecture: Architecture, settings: Settings) -> Entries:
+    head_size, scaling = settings[known.HEAD_SIZE], scaling_of(settings, *architecture.rope_types)
+    channels = int(head_size * settings[known.ROTARY_SHARE]) if architecture.partial_rotary else head_size
+    if channels % 2 or not 0 < channels <= head_size:
+        raise FastconvError(f"llama.cpp has no heads that rotate {channels} channels. Choose another format.")
+    entries: Config = {_CHANNELS: channels, _BASE: settings[known.ROPE_BASE]}
+    kind = scaling.get("rope_type")
+    if kind in ("linear", "yarn"):
+        entries |= {_TYPE: kind, _FACTOR: scaling["factor"]}
+    if kind in ("yarn", "longrope"):
+        entries[_ORIGINAL] = scaling[ORIGINAL]
+    if kind == "longrope":
+        entries[_ATTENTION] = number_field(scaling, "attention_factor")
+        entries[LONG], entries[SHORT] = (_factors(scaling, f"{size}_factor", channels) for size in ("long", "short"))
+    if kind == "llama3":
+        entries[FREQUENCIES] = llama3_divisors(LLAMA3_ROPE | scaling | {"rope_theta": entries[_BASE]}, channels)
+    return entries
+
+
+def _factors(scaling: Entries, name: str, channels: int) -> list[float]:
+    factors = scaling.get(name)
+    if not isinstance(factors, list) or len(factors) != channels // 2:
+        raise FastconvError(f"the rope's {name} must be a list of {channels // 2} numbers. Check the config.")
+    return [as_fp32(number_field({name: factor}, name)) for factor in factors]
+
+
+def _read(stored: Entries, settings: Settings) -> Values:
+    head_size, context = settings[known.HEAD_SIZE], settings.values.get(known.CONTEXT)
+    entries = {_CHANNELS: head_size, _BASE: 1e4, _TYPE: "linear", _ATTENTION: 1.0, **stored}  # llama.cpp's defaults.
+    channels, base = size_field(entries, _CHANNELS), number_field(entries, _BASE)
+    vectors = [name for name in VECTORS if name in entries]
+    if any(not isinstance(entries[name], Sized) or len(entries[name]) != channels // 2 for name in vectors):
+        raise FastconvError(f"{listed(vectors)} should have {channels // 2} values. The file is damaged.")
+    scaling: Config = {}
+    if FREQUENCIES in vectors:
+        scaling = _llama3_scaling(base, entries[FREQUENCIES], scaling_of(settings, "llama3"))
+    elif vectors == [LONG, SHORT]:
+        scaling = {"rope_type": "longrope", "long_factor": list(entries[LONG]), "short_factor": list(entries[SHORT])}
+        scaling |= {ORIGINAL: size_field(entries, _ORIGINAL), "attention_factor": number_field(entries, _ATTENTION)}
+    elif vectors:
+        raise FastconvError(f"{LONG} and {SHORT} belong together, but one is missing. The file is damaged.")
+    elif entries[_TYPE] in ("linear", "yarn") and entries.get(_FACTOR):
+        scaling = {"rope_type": entries[_TYPE], "factor": entries[_FACTOR], ORIGINAL: entries.get(_ORIGINAL) or None}
+    share = channels / head_size
+    return {known.ROPE_BASE: base, known.ROPE_SCALING: normalized(scaling, context), known.ROTARY_SHARE: share}
+
+
+def _llama3_scaling(theta: float, divisors: Sequence[float], likeliest: Config) -> Config:
+    """The file has only the result. So after the `likeliest`, the usual settings are tried with each context."""
+    factor = number_field({FREQUENCIES: shortest(max(divisors, default=0))}, FREQUENCIES)
+    contexts = (LLAMA3_ROPE[ORIGINAL], *(2**power for power in range(4, 21)))
+    candidates = [{"factor": factor, ORIGINAL: context} for context in contexts]
+    for scaling in [likeliest, *candidates] if likeliest else candidates:
+        expected = llama3_divisors(LLAMA3_ROPE | scaling | {"rope_theta": theta}, 2 * len(divisors))
+        if all(math.isclose(a, b, rel_tol=1e-5) for a, b in zip(expected, divisors, strict=True)):
+            return LLAMA3_ROPE | scaling
+    raise FastconvError(
+        f"{FREQUENCIES} follows from none of Llama 3's usual rope settings. Pass the model's config.json with --config."
+    )
 
 
 def llama3_divisors(rope: Mapping[str, Any], channels: int) -> list[float]:

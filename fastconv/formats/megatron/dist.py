@@ -12,9 +12,9 @@ from typing import Any
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Checkpoint, Options, Source, Target
 from fastconv.formats.folders import inside, torch_file
-from fastconv.formats.megatron.args import common_entries, warn_of_differences
+from fastconv.formats.megatron.args import common_entries
 from fastconv.formats.megatron.bridge import RUN_CONFIG
-from fastconv.formats.megatron.config import read_saved, source_config, vocabulary_warnings
+from fastconv.formats.megatron.config import check_vocabulary, read_saved, source_config
 from fastconv.formats.megatron.format import NORM_NAMES, VOCAB_OPTIONS, MegatronCore, stored_vocab
 from fastconv.formats.megatron.rank_files import (
     ITERATION,
@@ -108,7 +108,7 @@ class MegatronDist(MegatronCore):
         files = _data_files(path, index)
         origin, common = _read_common(folder, index, files)
         saved = read_saved(folder, saved_args(common), origin)
-        config = source_config(source, saved)
+        config, rebuilt_from = source_config(source, saved)
         note_training_state({**common, **{name.split("/")[0]: True for name in index.objects}}, source.notes)
         if any(name.startswith(_OPTIMIZER) for name in index.tensors):
             source.notes.dropped["optimizer"] = OPTIMIZER_STATE
@@ -118,8 +118,16 @@ class MegatronDist(MegatronCore):
         chunks = read_chunks(weights, files)
         tensors = {key: Stored(str(path), tensor.shape, chunks[key]) for key, tensor in weights.items()}
         shard = Shard(Rank(), str(path), tensors)
-        source.notes.warnings += vocabulary_warnings(saved.args, config, stored_vocab(shard, 1), tp=None)
-        return Checkpoint(Layout(), [shard], config, saved.origin, settings=saved.args, settings_origin=saved.origin)
+        check_vocabulary(saved.args, config, stored_vocab(shard, 1), None, source.notes)
+        return Checkpoint(
+            Layout(),
+            [shard],
+            config,
+            saved.origin,
+            settings=saved.args,
+            settings_origin=saved.origin,
+            rebuilt_from=rebuilt_from,
+        )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
         fusions: tuple[Fusion, ...] = TE_FUSIONS
@@ -142,7 +150,6 @@ class MegatronDist(MegatronCore):
                 "the norm before the experts is named for Megatron's local layer spec. "
                 "For Transformer Engine, pass --opt norm_names=te."
             )
-        warn_of_differences(target)
         table = self.table(model, target.layout, target.options)
         whole = RankMap(model, table, model.unsharded, Rank())
         files, tensors = _chunk_files(folder, target, whole)

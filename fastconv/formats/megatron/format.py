@@ -6,18 +6,24 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families.megatron_args import MEGATRON
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
-from fastconv.formats.megatron.args import common_entries, padded_vocab, warn_of_differences
+from fastconv.formats.megatron.args import (
+    MEGATRON,
+    common_entries,
+    padded_vocab,
+    script_caveats,
+    settings_in,
+    stated_args,
+)
 from fastconv.formats.megatron.bridge import RUN_CONFIG
 from fastconv.formats.megatron.config import (
+    check_vocabulary,
     check_weight_layout,
-    comparable_args,
     read_saved,
     source_config,
-    vocabulary_warnings,
 )
+from fastconv.formats.megatron.fields import FIELDS
 from fastconv.formats.megatron.rank_files import (
     ITERATION,
     RANK_FILE,
@@ -44,10 +50,11 @@ from fastconv.formats.megatron.rows import (
 from fastconv.io.location import Location
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
+from fastconv.settings.values import Settings
 
 VOCAB_OPTIONS = (
     Option(
@@ -72,7 +79,8 @@ class MegatronCore(Format):
     """What both kinds of checkpoint have in common."""
 
     family_table = MEGATRON
-    features = ("mixed_layers",)
+    owns_config = False
+    fields = FIELDS
     axes = ("tp", "pp", "vpp", "ep")
 
     def check(self, model: Model) -> None:
@@ -117,8 +125,12 @@ class MegatronCore(Format):
     @abstractmethod
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling: ...
 
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        return comparable_args(stored, target.model)
+    def stated_settings(self, stored: Options, model: Model) -> Settings:
+        return settings_in(stored, model)
+
+    def check_settings(self, target: Target) -> None:
+        super().check_settings(target)
+        target.notes.warnings += script_caveats(stated_args(target.model))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
         return {key: canonical_key(key) for key in keys}
@@ -143,12 +155,20 @@ class Megatron(MegatronCore):
         ranks = read_ranks(folder, source.notes, expert_key=".mlp.experts.")
         first, tp = ranks.shards[0], ranks.layout.tp
         saved = read_saved(folder, ranks.args, ranks.args_file)
-        config = source_config(source, saved)
+        config, rebuilt_from = source_config(source, saved)
         _check_expert_layout(ranks.shards, saved.args, tp)
-        source.notes.warnings += vocabulary_warnings(saved.args, config, stored_vocab(first, tp), tp)
+        check_vocabulary(saved.args, config, stored_vocab(first, tp), tp, source.notes)
         layers = config.get("num_hidden_layers")
         layout = with_counted_layers(ranks, LAYERS, layers if type(layers) is int else None)
-        return Checkpoint(layout, ranks.shards, config, saved.origin, settings=saved.args, settings_origin=saved.origin)
+        return Checkpoint(
+            layout,
+            ranks.shards,
+            config,
+            saved.origin,
+            settings=saved.args,
+            settings_origin=saved.origin,
+            rebuilt_from=rebuilt_from,
+        )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
         if layout.tp > 1 and "expert_down.bias" in model.parts:
@@ -171,7 +191,6 @@ class Megatron(MegatronCore):
         )
 
     def files(self, target: Target) -> list[OutputFile]:
-        warn_of_differences(target)
         return rank_files(target, common_entries(target, target.options["norm_names"]))
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from math import isclose
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.families.megatron_args import Args
 from fastconv.formats.megatron.harmless import HARMLESS
 from fastconv.io.pickle_reader import kind_of
 from fastconv.limits import MAX_LAYERS
-from fastconv.settings.checks import number_field, size_field
+from fastconv.settings.checks import Entries, number_field, size_field
 from fastconv.settings.unknown import Names, switched_on
 
 # Each table gives the value of an argument that is not set. For the first four, that is a Llama's.
@@ -78,7 +77,7 @@ _EXPERTS = {
         """)
     ),
 }
-_USUAL: dict[str, Any] = {**_ALWAYS, **_WINDOW, **_LLAMA3_ROPE, **_YARN, **_LATENT, **_DELTA_NET, **_EXPERTS}
+USUAL: dict[str, Any] = {**_ALWAYS, **_WINDOW, **_LLAMA3_ROPE, **_YARN, **_LATENT, **_DELTA_NET, **_EXPERTS}
 
 _OTHER_SPELLINGS = {"norm_epsilon", "group_query_attention", "rope_type", *(f"yarn_{name}" for name in _YARN)}
 _SIZES = Names("""
@@ -108,21 +107,21 @@ def _plain(value: object) -> object:
     return kind_of(value)
 
 
-def unknown_args(args: Args) -> list[str]:
-    return switched_on(args, _USUAL, _OTHER_SPELLINGS, HARMLESS)
+def unknown_args(args: Entries, named: Container[str]) -> list[str]:
+    return switched_on(args, named, USUAL, _OTHER_SPELLINGS, HARMLESS)
 
 
-def given_names(args: Args) -> list[str]:
+def given_names(args: Entries) -> list[str]:
     """Those of `stated` that the arguments speak of. Converters save only a few."""
     given = _respelled(args)
-    return [name for name in _USUAL if name in given]
+    return [name for name in USUAL if name in given]
 
 
-def stated(args: Args) -> dict[str, Any]:
+def stated(args: Entries) -> dict[str, Any]:
     """Every argument that defines a model. One that has no effect gets its usual value."""
     args = _respelled(args)
-    found = _USUAL | {name: args[name] for name in _USUAL if args.get(name) is not None}
-    found |= {name: _USUAL[name] for name in _ZERO_IS_OFF if found[name] == 0}
+    found = USUAL | {name: args[name] for name in USUAL if args.get(name) is not None}
+    found |= {name: USUAL[name] for name in _ZERO_IS_OFF if found[name] == 0}
     _check(found)
     _settle_attention(found)
     _settle_window(found)
@@ -131,7 +130,7 @@ def stated(args: Args) -> dict[str, Any]:
     return found
 
 
-def _respelled(args: Args) -> dict[str, Any]:
+def _respelled(args: Entries) -> dict[str, Any]:
     found = dict(args)
     if found.get("layernorm_epsilon") is None and "norm_epsilon" in found:
         found["layernorm_epsilon"] = found["norm_epsilon"]
@@ -144,7 +143,7 @@ def _respelled(args: Args) -> dict[str, Any]:
     return found
 
 
-def _check(found: Args) -> None:
+def _check(found: Entries) -> None:
     for name, value in found.items():
         if value is None:
             continue
@@ -221,7 +220,7 @@ def _settle_experts(found: dict[str, Any]) -> None:
         found["moe_router_load_balancing_type"] = None
 
 
-def _all_but_every_nth(found: Args, name: str) -> Any:
+def _all_but_every_nth(found: Entries, name: str) -> Any:
     """A flag for each layer, or None if the argument is not set."""
     step = found[name]
     if type(step) is int and step > 0:
@@ -231,7 +230,7 @@ def _all_but_every_nth(found: Args, name: str) -> Any:
     return step
 
 
-def _check_flags(found: Args, name: str) -> None:
+def _check_flags(found: Entries, name: str) -> None:
     flags = found[name]
     if not isinstance(flags, tuple) or not set(flags) <= {0, 1} or found["num_layers"] not in (None, len(flags)):
         raise FastconvError(f"{name} is {flags!r}, but must be a positive whole number, or 0 or 1 for each layer.")

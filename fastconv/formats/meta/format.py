@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 
 from fastconv.errors import FastconvError
+from fastconv.families.llama import LLAMA
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size
 from fastconv.formats.folders import torch_file
 from fastconv.formats.meta.params import (
+    FIELDS,
     PARAMS,
     VERSIONS,
-    config_from,
-    model_params,
+    is_like_llama_3_2,
     params_for,
     parse_version,
     read_params,
+    settings_from,
     unknown_params,
 )
 from fastconv.formats.ranks import check_ranks
@@ -24,10 +26,14 @@ from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import EMBED, HEAD, Config, Model
+from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Drop, Row, Table
-from fastconv.settings.checks import check_head_count
+from fastconv.settings import known
+from fastconv.settings.checks import (
+    check_head_count,
+)
+from fastconv.settings.compare import Difference
 
 _EMBEDDING, _OUTPUT, _GATE = "tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"
 _QUERY = "layers.0.attention.wq.weight"
@@ -55,6 +61,8 @@ class Meta(Format):
     summary = "Meta's Llama releases: consolidated.NN.pth and params.json"
     axes = ("tp",)
     own_files = (PARAMS,)
+    owns_config = False
+    fields = FIELDS
     options = (
         Option("llama_version", None, f"{', '.join(VERSIONS)}; 3 when writing, guessed when reading", parse_version),
     )
@@ -75,15 +83,18 @@ class Meta(Format):
             vocab, ffn = (_matrix(paths[0], ranks[0], key).shape[0] * len(ranks) for key in (_OUTPUT, _GATE))
             params["n_kv_heads"] //= _kv_copies(source, ranks) if params["n_kv_heads"] == len(ranks) else 1
             tied = _drop_tied_output(source, ranks)
-            config = config_from(params, source, vocab, ffn, tied, query.dtype)
+            config = LLAMA.config_for(settings_from(params, source, vocab, ffn, tied, query.dtype))
         elif params_file.exists():
             params = read_params(params_file)
             check_head_count(config, params["n_heads"], f"{params_file}: n_heads")
         source.warn_of_unknown(params_file, unknown_params(params))
         return Checkpoint(Layout(tp=len(ranks)), as_shards(paths, ranks), config, str(params_file), settings=params)
 
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        return model_params(stored), model_params(params_for(target))
+    def lost_settings(self, model: Model) -> list[Difference]:
+        lost = super().lost_settings(model)
+        if is_like_llama_3_2(model.settings):
+            return [difference for difference in lost if difference.setting is not known.ROPE_SCALING]
+        return lost
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -101,7 +112,7 @@ class Meta(Format):
             torch_file(_shard_name(rank.tp), [outputs], lambda dicts: dicts[0])
             for rank, outputs in target.outputs.items()
         ]
-        return [*shards, Document(PARAMS, json_bytes(params_for(target)))]
+        return [*shards, Document(PARAMS, json_bytes(params_for(target, self.fields_for(target.model))))]
 
 
 def meta_table(model: Model, layout: Layout, embedding_split: str) -> Table:

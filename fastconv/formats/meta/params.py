@@ -1,4 +1,4 @@
-"""Meta's `params.json`, to and from a Hugging Face config."""
+"""Meta's `params.json`, and what each generation's code assumes beyond it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.planning.model import Config
-from fastconv.settings.checks import flag_field, number_field, size_field
-from fastconv.settings.rope import LLAMA3_ROPE, describe_scaling, rope_scaling
-from fastconv.settings.unknown import Names, switched_on, unusual_settings
+from fastconv.notes import Risk
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, flag_field, number_field, size_field
+from fastconv.settings.fields import Field, Fields, field, names_in, read, write_only, written
+from fastconv.settings.rope import llama3_scaling, scaling_of
+from fastconv.settings.unknown import Names, switched_on
+from fastconv.settings.values import Settings, Values
 
 PARAMS = "params.json"
 
@@ -36,15 +39,13 @@ VERSIONS = {
     "3.2": Version("vocab", 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
     "3.3": Version("vocab", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
 }
-# Those that are read, those that the tensors' shapes confirm, and the sizes of the loader's cache.
-_KNOWN = Names("""
-    dim n_layers n_heads n_kv_heads vocab_size multiple_of ffn_dim_multiplier norm_eps rope_theta use_scaled_rope
-    hidden_dim head_dim vision_* max_batch_size max_seq_len
-""")
+_HARMLESS = Names("head_dim vision_* max_batch_size max_seq_len")  # The tensors confirm them, or they size a cache.
+_BUILT_IN_SCALING = llama3_scaling(8.0)
+_BASE_SINCE_3 = 500_000
 
 
 def unknown_params(params: Options) -> list[str]:
-    return switched_on(params, _KNOWN)
+    return switched_on(params, names_in(FIELDS), _HARMLESS)
 
 
 def parse_version(value: object) -> str:
@@ -63,19 +64,34 @@ def _stated_width(params: Options) -> object:
     return params.get("hidden_dim") or _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
 
 
-def _with_defaults(found: Options) -> dict[str, Any]:
-    params = {name: value for name, value in found.items() if value is not None}
-    defaults = {"norm_eps": 1e-5, "multiple_of": 256, "rope_theta": 10000.0, "n_kv_heads": params.get("n_heads")}
-    return defaults | {"vocab_size": -1, "ffn_dim_multiplier": 1, "use_scaled_rope": False} | params
+def _write_width(settings: Settings) -> Entries:
+    dim, ffn = settings[known.WIDTH], settings[known.MLP_WIDTH]
+    for multiple_of in (256, ffn):
+        if _mlp_width(dim, multiple_of, None) == ffn:
+            return {"multiple_of": multiple_of}
+    # The half keeps the product from truncating to one less.
+    return {"multiple_of": min(ffn & -ffn, 256), "ffn_dim_multiplier": (ffn + 0.5) / (8 * dim // 3)}
 
 
-def model_params(found: Options) -> Config:
-    """What they say of the model, however it is spelled."""
-    params = _with_defaults(found)
-    names = ["dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta", "use_scaled_rope"]
-    names += ["vocab_size"] if params["vocab_size"] != -1 else []
-    width = _stated_width(params)
-    return {name: params[name] for name in names} | {"the MLP width of multiple_of and ffn_dim_multiplier": width}
+def _read_scaling(params: Entries, settings: Settings) -> Values:
+    return {known.ROPE_SCALING: _BUILT_IN_SCALING if params.get("use_scaled_rope") else None}
+
+
+def _write_scaling(settings: Settings) -> Entries:
+    return {"use_scaled_rope": True} if scaling_of(settings, "llama3") else {}
+
+
+FIELDS = (
+    field("dim",        known.WIDTH),
+    field("n_layers",   known.LAYERS),
+    field("n_heads",    known.HEADS),
+    field("n_kv_heads", known.KV_HEADS),
+    field("norm_eps",   known.EPSILON, 1e-5),
+    field("rope_theta", known.ROPE_BASE, 1e4),
+    write_only("vocab_size", lambda settings: settings[known.VOCABULARY]),
+    Field("multiple_of ffn_dim_multiplier hidden_dim", write=_write_width),
+    Field("use_scaled_rope", _read_scaling, _write_scaling),
+)  # fmt: skip
 
 
 def read_params(path: Location) -> dict[str, Any]:
@@ -84,7 +100,9 @@ def read_params(path: Location) -> dict[str, Any]:
         raise FastconvError(f"{path}: this file is missing. Restore it, or pass a Hugging Face config with --config.")
     found = read_json(path)
     found = found["model"] if isinstance(found.get("model"), dict) else found
-    params = _with_defaults(found)
+    defaults = {"norm_eps": 1e-5, "multiple_of": 256, "rope_theta": 1e4, "n_kv_heads": found.get("n_heads")}
+    defaults |= {"vocab_size": -1, "ffn_dim_multiplier": 1}
+    params = defaults | {name: value for name, value in found.items() if value is not None}
     try:
         for name, value in params.items():
             if name in ("quantization_args", "lora_args", "moe_args") or (name == "vision_chunk_size" and value != -1):
@@ -107,7 +125,7 @@ def _guess_version(params: dict[str, Any], tied: bool, dtype: DType) -> str:
     return "1" if dtype == FP16 and params["n_kv_heads"] == params["n_heads"] else "2"
 
 
-def config_from(params: dict[str, Any], source: Source, vocab: int, ffn: int, tied: bool, dtype: DType) -> Config:
+def settings_from(params: dict[str, Any], source: Source, vocab: int, ffn: int, tied: bool, dtype: DType) -> Settings:
     """`vocab` and `ffn` are the sizes that the tensors have."""
     stated = _stated_width(params)
     if stated != ffn or params["vocab_size"] not in (-1, vocab):
@@ -118,63 +136,45 @@ def config_from(params: dict[str, Any], source: Source, vocab: int, ffn: int, ti
     name = source.options["llama_version"] or _guess_version(params, tied, dtype)
     version = VERSIONS[name]
     if not source.options["llama_version"]:
-        source.notes.warnings.append(
-            f"{PARAMS} records no context length, rope factor or token ids; those of Llama {name} are used. "
-            "To choose, pass --src-opt llama_version=... or --config."
-        )
-    bos, eos = (128000, 128001) if name.startswith("3") and vocab > 128001 else (1, 2)
-    return {
-        "model_type": "llama",
-        "hidden_size": params["dim"],
-        "intermediate_size": ffn,
-        "num_hidden_layers": params["n_layers"],
-        "num_attention_heads": params["n_heads"],
-        "num_key_value_heads": params["n_kv_heads"],
-        "vocab_size": vocab,
-        "rms_norm_eps": params["norm_eps"],
-        "rope_theta": params["rope_theta"],
-        "rope_scaling": {**LLAMA3_ROPE, "factor": version.rope_factor} if params["use_scaled_rope"] else None,
-        "max_position_embeddings": version.context,
-        "tie_word_embeddings": tied,
-        "bos_token_id": bos,
-        "eos_token_id": eos,
+        _note_guess(name, params, source)
+    first, end = (128000, 128001) if name.startswith("3") and vocab > 128001 else (1, 2)
+    return read(FIELDS, params) | {
+        known.VOCABULARY: vocab,
+        known.MLP_WIDTH: ffn,
+        known.TIED: tied,
+        known.ROPE_SCALING: llama3_scaling(version.rope_factor) if params["use_scaled_rope"] else None,
+        known.CONTEXT: version.context,
+        known.FIRST_TOKEN: first,
+        known.END_TOKENS: end,
     }
 
 
-def _width_fields(dim: int, ffn: int) -> dict[str, Any]:
-    for multiple_of in (256, ffn):
-        if _mlp_width(dim, multiple_of, None) == ffn:
-            return {"multiple_of": multiple_of}
-    # The half keeps the product from truncating to one less.
-    return {"multiple_of": min(ffn & -ffn, 256), "ffn_dim_multiplier": (ffn + 0.5) / (8 * dim // 3)}
+def _note_guess(name: str, params: Options, source: Source) -> None:
+    """Only the rope factor changes what is computed, and only for 3.2 is it not the one in Meta's code."""
+    message = (
+        f"{PARAMS} records no context length, rope factor or token ids; those of Llama {name} are used. "
+        "To choose, pass --src-opt llama_version=... or --config."
+    )
+    if name == "3.2" and params["rope_theta"] != _BASE_SINCE_3:
+        source.notes.refuse_unless_accepted(Risk.GUESSES, message)
+    else:
+        source.notes.remarks.append(message)
 
 
-def params_for(target: Target) -> dict[str, Any]:
-    model, config, name = target.model, target.config, target.options["llama_version"]
-    scaling = rope_scaling(config)
-    scaled = scaling is not None and scaling["rope_type"] == "llama3"
-    params = {
-        "dim": model.size("dim"),
-        "n_layers": model.size("layer"),
-        "n_heads": model.size("head"),
-        "vocab_size": model.size("vocab"),
-        "norm_eps": config["rms_norm_eps"],
-        **_width_fields(model.size("dim"), model.size("ffn")),
-    }
-    known = VERSIONS[name or "3.1"].fields
-    for field, value, default in (
-        ("n_kv_heads", max(model.size("kv_head"), target.layout.tp), params["n_heads"]),
-        ("rope_theta", float(config["rope_theta"]), 10000.0),
-    ):
-        if value != default or field in known:
-            params[field] = value
-    if scaled:
-        params["use_scaled_rope"] = True
+def is_like_llama_3_2(settings: Settings) -> bool:
+    """Its rope factor is not in Meta's own files either. It is known by its tied head."""
+    return settings[known.TIED] and settings[known.ROPE_SCALING] == llama3_scaling(VERSIONS["3.2"].rope_factor)
 
-    if too_new := [field for field in VERSIONS["3.1"].fields if field in params and field not in known]:
+
+def params_for(target: Target, fields: Fields) -> dict[str, Any]:
+    params, name = written(fields, target.model.settings), target.options["llama_version"]
+    params["n_kv_heads"] = max(params["n_kv_heads"], target.layout.tp)
+    accepted = VERSIONS[name or "3.1"].fields
+    for key, default in (("n_kv_heads", params["n_heads"]), ("rope_theta", 1e4)):
+        if params[key] == default and key not in accepted:
+            del params[key]
+    if too_new := [key for key in VERSIONS["3.1"].fields if key in params and key not in accepted]:
         target.notes.warnings.append(f"this model needs {', '.join(too_new)}, which the code of Llama {name} rejects.")
-    lost = unusual_settings(config)
-    if scaling is not None and scaling != {**LLAMA3_ROPE, "factor": 8.0}:
-        lost.append(describe_scaling(scaling))
-    target.warn_of_lost(PARAMS, lost)
+    if is_like_llama_3_2(target.model.settings):
+        target.notes.warnings.append("Meta's code has the rope factor 8 built in, even for Llama 3.2, which has 32.")
     return params

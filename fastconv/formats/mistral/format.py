@@ -5,22 +5,27 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
+from fastconv.families.llama import MISTRAL
+from fastconv.families.mixtral import MIXTRAL
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, folder_config, read_indexed, read_stored, safetensors_files
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.meta.format import as_shards, meta_table, read_ranks, shard_files, stored_embedding_split
 from fastconv.formats.meta.params import PARAMS
-from fastconv.formats.mistral.params import Settings, config_from, lost_settings, params_for, unknown_params
+from fastconv.formats.mistral.params import FIELDS, settings_from, unknown_params
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import without_wrappers
-from fastconv.notes import Notes
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import HEAD, Config, Model
+from fastconv.planning.model import HEAD, Model
 from fastconv.planning.plan import Document, OutputFile
 from fastconv.planning.table import Row, Table
-from fastconv.settings.checks import check_head_count
+from fastconv.settings import known
+from fastconv.settings.checks import (
+    check_head_count,
+)
+from fastconv.settings.fields import written
 
 _STEM = "consolidated"
 _WEIGHT_FILES = (f"{_STEM}.safetensors", f"{_STEM}.safetensors.index.json")
@@ -39,6 +44,8 @@ class Mistral(Format):
     summary = "Mistral's own releases: consolidated.safetensors and params.json"
     shards_by_size = True
     own_files = (PARAMS, "*.index.json")
+    owns_config = False
+    fields = FIELDS
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and file.name in _WEIGHT_FILES:
@@ -56,18 +63,16 @@ class Mistral(Format):
             if source.config is None and not is_listed(source.folder / CONFIG):
                 raise FastconvError(f"{path}: this file is missing. Restore it, or pass a config with --config.")
             return Checkpoint(layout, shards, folder_config(source), str(source.folder / CONFIG), settings={})
-        params = read_json(path)
+        params, config, stated = read_json(path), source.config, None
         try:
             source.warn_of_unknown(path, unknown_params(params))
-            config = source.config or config_from(params, source.notes)
+            if not config:
+                stated = settings_from(params, source.notes)
+                config = (MIXTRAL if stated[known.SPARSE] else MISTRAL).config_for(stated)
         except FastconvError as error:
             raise FastconvError(f"{path}: {error}") from None
         check_head_count(config, params.get("n_heads"), f"{path}: n_heads")
-        return Checkpoint(layout, shards, config, str(path), settings=params)
-
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        written = params_for(target.model, self._settings(target.model))
-        return config_from(stored, Notes()), config_from(written, Notes())
+        return Checkpoint(layout, shards, config, str(path), settings=params, rebuilt_from=stated)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
         return self._table(model, layout, "vocab")
@@ -80,14 +85,10 @@ class Mistral(Format):
         rows = [replace(row, unless_tied=True) if row.part == HEAD else row for row in table.rows]
         return self.dialect(model).applied(replace(table, rows=[*rows, *_EXPERT_ROWS]))
 
-    def _settings(self, model: Model) -> Settings:
-        return Settings(**self.dialect(model).settings)
-
     def files(self, target: Target) -> list[OutputFile]:
-        settings = self._settings(target.model)
-        target.warn_of_lost(PARAMS, lost_settings(target.model, settings))
+        params = written(self.fields_for(target.model), target.model.settings)
         weights = safetensors_files(_STEM, target.outputs[Rank()], target.max_shard_size)
-        return [*weights, Document(PARAMS, json_bytes(params_for(target.model, settings)))]
+        return [*weights, Document(PARAMS, json_bytes(params))]
 
 
 def _has_own_params(folder: Location) -> bool:

@@ -6,19 +6,25 @@ import re
 from typing import Any
 
 from fastconv.errors import FastconvError
+from fastconv.families.llama import LLAMA
+from fastconv.families.qwen import QWEN2
 from fastconv.formats.base import Options, Target
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.notes import Notes
+from fastconv.io.view import File
+from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Config
-from fastconv.settings.checks import flag_field
-from fastconv.settings.rope import describe_scaling, rope_scaling
-from fastconv.settings.unknown import Names, switched_on, unusual_settings
+from fastconv.settings import known
+from fastconv.settings.checks import Entries, flag_field, number_field
+from fastconv.settings.fields import Field, Fields, field, named, read, written
+from fastconv.settings.rope import scaling_of
+from fastconv.settings.unknown import Names, switched_on
+from fastconv.settings.values import Settings, Values
 
 MODEL_CONFIG = "model_config.json"
 
-# The fields that have the same name on both sides, with nanotron's defaults. It rejects any that it does not know.
-_SHARED = {
+# nanotron's, for the entries that a config has too. It rejects any entry that it does not know.
+DEFAULTS = {
     "hidden_size": 4096,
     "intermediate_size": 11008,
     "num_hidden_layers": 32,
@@ -38,6 +44,7 @@ _SHARED = {
     "rope_scaling": None,
 }
 _UNSUPPORTED = ("sliding_window_size", "no_rope_layer", "moe_config")
+_LABELS = ("initializer_range", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 _LINEAR_FACTOR = "rope_seq_len_interpolation_factor"
 _KNOWN = Names(f"""
     is_llama_config is_qwen2_config attention_bias rope_interleaved {_LINEAR_FACTOR} pretraining_tp z_loss_*
@@ -47,12 +54,12 @@ _KNOWN = Names(f"""
 
 
 def unknown_fields(stored: Options) -> list[str]:
-    return switched_on(stored, _SHARED, _KNOWN)
+    return switched_on(stored, DEFAULTS, _KNOWN)
 
 
 def read_model_config(path: Location) -> dict[str, Any]:
     """With nanotron's defaults filled in. Releases that lacked `rope_interleaved` always interleaved."""
-    found = _SHARED | {"rope_interleaved": True} | read_json(path)
+    found = DEFAULTS | {"rope_interleaved": True} | read_json(path)
     if name := next((name for name in _UNSUPPORTED if found.get(name) is not None), None):
         raise FastconvError(f"{path}: {name} is set, so this is not a plain Llama or Qwen2, and cannot be converted.")
     try:
@@ -63,44 +70,60 @@ def read_model_config(path: Location) -> dict[str, Any]:
     if (
         not found.get("is_qwen2_config")
         and trainer.is_file()
-        and re.search(rb"(?m)^\s*use_mup: *[Tt]rue", trainer.read_bytes())
+        and re.search(rb"(?m)^\s*use_mup: *[Tt]rue", File.at(trainer).path.read_bytes())
     ):
         raise FastconvError(f"{trainer}: use_mup changes the attention scale, which no other Llama can express.")
     return found
 
 
+def _read_scaling(stored: Entries, settings: Settings) -> Values:
+    """nanotron stores `rope_scaling`, and never applies it."""
+    if stored.get(_LINEAR_FACTOR) is None:
+        return {known.ROPE_SCALING: None}
+    return {known.ROPE_SCALING: {"rope_type": "linear", "factor": number_field(stored, _LINEAR_FACTOR)}}
+
+
+def _write_scaling(settings: Settings) -> Entries:
+    """Only nanotron's Qwen2 class has biases, and only it scales a rope."""
+    stored: Config = {"rope_scaling": settings[known.ROPE_SCALING]}
+    if not settings[known.QKV_BIAS]:
+        return stored | {"is_llama_config": True}
+    if scaling := scaling_of(settings, "linear"):
+        stored[_LINEAR_FACTOR] = scaling["factor"]
+    return stored | {"is_qwen2_config": True, "attention_bias": True}
+
+
+def _write_end_token(settings: Settings) -> Entries:
+    ends = settings[known.END_TOKENS]
+    return {"eos_token_id": next(iter(ends), None) if isinstance(ends, list) else ends}
+
+
+FIELDS = (
+    *named(known.WIDTH, known.MLP_WIDTH, known.LAYERS, known.HEADS, known.KV_HEADS, known.VOCABULARY, known.TIED),
+    *named(known.CONTEXT, known.EPSILON, known.ACTIVATION, known.ROPE_BASE, known.FIRST_TOKEN, known.PAD_TOKEN),
+    field("eos_token_id", known.END_TOKENS)._replace(write=_write_end_token),
+    Field(f"rope_scaling {_LINEAR_FACTOR}", _read_scaling, _write_scaling),
+)
+
+
 def config_from(stored: dict[str, Any], has_biases: bool, notes: Notes) -> Config:
     """The Qwen2 class also serves for Llama models, so the biases decide the family."""
-    config = {name: stored[name] for name in _SHARED}
-    if stored.get(_LINEAR_FACTOR) is not None:
-        config["rope_scaling"] = {"rope_type": "linear", "factor": stored[_LINEAR_FACTOR]}
-    elif config["rope_scaling"]:
-        notes.warnings.append(f"rope_scaling is carried over from {MODEL_CONFIG}, although nanotron never applies it.")
     qwen2 = has_biases or (stored.get("is_qwen2_config") and stored.get("attention_bias"))
-    return config | {"model_type": "qwen2" if qwen2 else "llama"}
+    settings = read(FIELDS, stored, {known.KV_HEADS: stored["num_attention_heads"]})
+    config = (QWEN2 if qwen2 else LLAMA).config_for(settings) | {name: stored[name] for name in _LABELS}
+    if not stored["rope_scaling"] or settings[known.ROPE_SCALING]:
+        return config
+    notes.refuse_unless_accepted(
+        Risk.GUESSES,
+        f"{MODEL_CONFIG} has a rope_scaling, which nanotron never applies. An imported model needs it, and one that "
+        "nanotron trained does not. Pass the right config with --config; otherwise it is carried over.",
+    )
+    return config | {"rope_scaling": stored["rope_scaling"]}
 
 
-def stated_config(stored: Options) -> Config:
-    return config_from(_SHARED | dict(stored), False, Notes())
-
-
-def model_config_for(target: Target) -> dict[str, Any]:
-    config = target.config
-    qwen2 = "q.bias" in target.model.parts  # Only nanotron's Qwen2 class has biases.
-    scaling = rope_scaling(config)
-    stored = {name: config[name] for name in _SHARED if name in config}
-    stored |= {"rope_theta": float(config["rope_theta"]), "rope_scaling": scaling}
-    stored |= {"is_qwen2_config": True, "attention_bias": True} if qwen2 else {"is_llama_config": True}
-    stored["rope_interleaved"] = bool(target.options["rope_interleaved"])
-
-    lost = [setting for setting in unusual_settings(config) if not setting.startswith("hidden_act")]
-    if scaling and qwen2 and scaling["rope_type"] == "linear":
-        stored[_LINEAR_FACTOR] = scaling.get("factor")
-    elif scaling:
-        lost.append(describe_scaling(scaling))
-    target.warn_of_lost("nanotron's model", lost)
-    if isinstance(ends := stored.get("eos_token_id"), list):
-        stored["eos_token_id"] = next(iter(ends), None)
-        if len(ends) > 1:
-            target.notes.warnings.append(f"{MODEL_CONFIG} holds one eos_token_id, and gets the first of {ends}.")
-    return stored
+def model_config_for(target: Target, fields: Fields) -> dict[str, Any]:
+    stored = written(fields, target.model.settings)
+    stored |= {name: target.config[name] for name in ("initializer_range", "use_cache") if name in target.config}
+    if isinstance(ends := target.config.get("eos_token_id"), list) and len(ends) > 1:
+        target.notes.remarks.append(f"{MODEL_CONFIG} holds one eos_token_id, and gets the first of {ends}.")
+    return stored | {"rope_interleaved": bool(target.options["rope_interleaved"])}

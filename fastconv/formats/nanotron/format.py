@@ -12,11 +12,11 @@ from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, T
 from fastconv.formats.folders import safetensors_file
 from fastconv.formats.megatron.rank_files import note_training_state
 from fastconv.formats.nanotron.config import (
+    FIELDS,
     MODEL_CONFIG,
     config_from,
     model_config_for,
     read_model_config,
-    stated_config,
     unknown_fields,
 )
 from fastconv.formats.nanotron.files import (
@@ -68,7 +68,9 @@ class Nanotron(Format):
     name = "nanotron"
     summary = "nanotron: model_config.json, and a safetensors file per parameter and rank"
     axes = ("tp", "pp")
-    own_files = (MODEL_CONFIG, _LATEST)
+    own_files = (MODEL_CONFIG, _LATEST, "config.yaml", "checkpoint_metadata.json")
+    owns_config = False
+    fields = FIELDS
     options = (
         Option("rope_interleaved", None, f"false when writing; {MODEL_CONFIG}'s when reading", flag, recalled=False),
     )
@@ -103,9 +105,6 @@ class Nanotron(Format):
         shards = _shards(folder, parameters, model, layout, self.table(model, layout, options))
         return Checkpoint(layout, shards, config, str(path), options, stored)
 
-    def comparable_settings(self, stored: Options, target: Target) -> tuple[Config, Config]:
-        return stated_config(stored), stated_config(model_config_for(target))
-
     def check(self, model: Model) -> None:
         super().check(model)
         check_derived_head_size(model, self.name)
@@ -132,7 +131,7 @@ class Nanotron(Format):
                     files.append(safetensors_file(name, data, shard_metadata(output.shape, blocks, layout.tp)))
                 elif rank.tp == 0:
                     files.append(safetensors_file(file_name(output.key, None), data, {}))
-        return [*files, Document(MODEL_CONFIG, json_bytes(model_config_for(target)))]
+        return [*files, Document(MODEL_CONFIG, json_bytes(model_config_for(target, self.fields_for(model))))]
 
 
 def _check_rotary_order(folder: Location, stored: Config, source: Source) -> None:

@@ -22,7 +22,8 @@ from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import filled
 from fastconv.planning.table import Drop, Row, Table
-from fastconv.settings.rope import LLAMA3_ROPE, rope_scaling
+from fastconv.settings import known
+from fastconv.settings.rope import llama3_scaling
 
 _ATTENTION, _MLP, _MOE = (f"layers.{{layer}}.{name}" for name in ("attention", "feed_forward", "moe"))
 _OWN_KEY = re.compile(rb"(?<![\w.])tok_embeddings\.weight")
@@ -103,10 +104,10 @@ def _releases(rotary: str) -> list[Table]:
     return [Table((*_COMMON, *rows), _DROPS) for rows in (in_0_4, in_0_3, in_0_2)]
 
 
-class Settings(NamedTuple):
+class Flavors(NamedTuple):
     """What torchtitan's code for a family does. A family that states nothing has no such code."""
 
-    rotary: str  # The axes of a head of q or k: "freq pair" as in Meta's code, or "channel" as in transformers.
+    rotary: str = ""  # The axes of a head of q or k: "freq pair" as in Meta's code, or "channel" as in transformers.
     llama3_rope: bool = False  # Whether all its flavors have Llama 3.1's theta and scaling.
 
 
@@ -114,7 +115,7 @@ class Torchtitan(Dcp):
     name = "torchtitan"
     summary = "torchtitan's checkpoint/step-N folders, of releases 0.2 to 0.4. Read only"
     family_table = ""
-    features = ("mixed_layers", "sigmoid_router")
+    traits = Flavors
     options = (
         *Dcp.options,
         Option(
@@ -134,7 +135,7 @@ class Torchtitan(Dcp):
         (shard,) = checkpoint.shards
         model = describe(checkpoint.config, checkpoint.config_origin if source.config is None else "--config")
         self.check(model)
-        if Settings(**self.dialect(model).settings).llama3_rope:
+        if self.dialect(model).traits(Flavors).llama3_rope:
             _check_rope(model, source)
         if "router_correction" not in model.parts:
             shard = _without_expert_biases(shard, source)
@@ -142,7 +143,7 @@ class Torchtitan(Dcp):
 
     def check(self, model: Model) -> None:
         super().check(model)
-        if "rotary" not in self.dialect(model).settings:
+        if not self.dialect(model).traits(Flavors).rotary:
             raise TargetMismatch(
                 f"{self.name} does not hold {model.family} models: fastconv does not know their rotary order there. "
                 "`fastconv formats` lists those that it holds."
@@ -167,7 +168,7 @@ class Torchtitan(Dcp):
 
     def _tables(self, model: Model) -> list[Table]:
         dialect = self.dialect(model)
-        return [dialect.applied(table) for table in _releases(Settings(**dialect.settings).rotary)]
+        return [dialect.applied(table) for table in _releases(dialect.traits(Flavors).rotary)]
 
 
 def _has_own_keys(index: Location) -> bool:
@@ -179,8 +180,8 @@ def _has_own_keys(index: Location) -> bool:
 
 
 def _check_rope(model: Model, source: Source) -> None:
-    scaling = rope_scaling(model.config) or {}
-    if model.config["rope_theta"] != 500_000 or scaling not in ({**LLAMA3_ROPE, "factor": n} for n in (8, 32)):
+    base, scaling = model.settings[known.ROPE_BASE], model.settings[known.ROPE_SCALING]
+    if base != 500_000 or scaling not in (llama3_scaling(8), llama3_scaling(32)):
         source.notes.refuse_unless_accepted(
             Risk.GUESSES,
             f"all of torchtitan's {model.family} flavors train with rope_theta 500000 and llama3 scaling, and this "

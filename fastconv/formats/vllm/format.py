@@ -18,7 +18,7 @@ from fastconv.formats.ranks import check_ranks
 from fastconv.formats.vllm.moe_backends import MOE_BACKEND, check_kernel_order, check_padding
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
-from fastconv.formats.vllm.table import ROUTED, Settings, Variant, table_for
+from fastconv.formats.vllm.table import ROUTED, Build, Variant, table_for
 from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
 from fastconv.notes import Risk
@@ -51,6 +51,7 @@ class Vllm(Format):
     name = "vllm"
     summary = "vLLM's per-rank parameters; on disk, its sharded_state files"
     features = None
+    traits = Build
     axes = ("tp", "pp")
     shards_by_size = True
     own_files = (INDEX,)
@@ -114,7 +115,7 @@ class Vllm(Format):
 
     def _cut_varies(self, model: Model, layout: Layout) -> bool:
         """Whether releases cut the model in different ways that give the same names and shapes."""
-        return layout.tp > 1 and Settings(**self.dialect(model).settings).whole_gate_up_since is not None
+        return layout.tp > 1 and self.dialect(model).traits(Build).whole_gate_up_since is not None
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         if layout.ep == 1:
@@ -131,7 +132,7 @@ class Vllm(Format):
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
         """Gives every release's tensors their newest names."""
-        router = f".mlp.{Settings(**self.dialect(model).settings).router}."
+        router = f".mlp.{self.dialect(model).traits(Build).router}."
         return {key: key.replace(".experts.w", f"{ROUTED}w").replace(".mlp.gate.", router) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
@@ -183,7 +184,7 @@ class Vllm(Format):
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []
         settings = declared_in(target.config)
-        whole_gate_up = Settings(**self.dialect(target.model).settings).has_whole_gate_up(_rank_files(version))
+        whole_gate_up = self.dialect(target.model).traits(Build).has_whole_gate_up(_rank_files(version))
         for rank, outputs in target.outputs.items():
             if settings is not None:
                 outputs = as_parameters(outputs, settings, target.dtype, _rank_files(version), whole_gate_up)

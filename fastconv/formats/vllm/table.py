@@ -37,7 +37,7 @@ _EXPERT_ROWS = (
 )  # fmt: skip
 
 
-class Settings(NamedTuple):
+class Build(NamedTuple):
     """How vLLM builds a family. Where it has several names for a tensor, it saves the first in the alphabet."""
 
     on_every_stage: Collection[str] = ()  # Of "embed", "norm" and "head".
@@ -61,7 +61,7 @@ class Variant(NamedTuple):
 
 
 def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) -> Table:
-    settings = Settings(**dialect.settings)
+    settings = dialect.traits(Build)
     whole = settings.has_whole_gate_up(variant.cuts)
     gate_up = "[gate: ffn | up: ffn]" if whole else "(gate: [ffn] | up: [ffn])"
     router = settings.router if variant.names.routed_experts else "gate"
@@ -88,7 +88,7 @@ def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) 
     return replace(table, rows=[_in_variant(row, variant) for row in table.rows])
 
 
-def _outer_rows(model: Model, layout: Layout, settings: Settings) -> list[Row]:
+def _outer_rows(model: Model, layout: Layout, settings: Build) -> list[Row]:
     def stage(name: str, usual: Stage) -> Stage | None:
         return None if name in settings.on_every_stage else usual
 
