@@ -129,7 +129,7 @@ def test_a_config_is_made_from_the_tensors_where_they_settle_it(case, tmp_path):
     assert_same_tensors(read_hf(tmp_path / "hf"), read_hf(DATA / case / "hf"))
     want = {k: v for k, v in read_json(DATA / case / "hf/config.json").items() if k != "mlp_width_ratio"}
     assert {name: read_json(tmp_path / "hf/config.json")[name] for name in want} == want
-    assert "only the sizes" in report.warnings[0]
+    assert "only the sizes" in report.remarks[0]
 
 
 @pytest.mark.parametrize("case", ["mm-wan-i2v", "mm-cogvideox", "mm-opensoraplan"])
