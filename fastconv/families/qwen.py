@@ -145,6 +145,7 @@ QWEN3_MOE = decoder(
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
     _TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3_MOE},
+    sample={"norm_topk_prob": True},  # As in every release.
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=4,

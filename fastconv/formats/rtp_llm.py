@@ -20,11 +20,12 @@ from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
+from fastconv.settings.checks import Entries
 from fastconv.settings.fields import Fields, named, write_only
 from fastconv.settings.rope import scaling_of
+from fastconv.settings.values import Settings
 
 _INDEX = "model.safetensors.index.json"
-_SCALINGS = ("linear", "dynamic", "yarn", "llama3")
 _PART_SIZE = 6 << 30
 _FILE = re.compile(r"model-\d+-\d+-part-\d+\.safetensors")
 _KEY = re.compile(r"rank_([0-9]{1,4})_([0-9]{1,4})_[0-9]+\.(.*)", re.DOTALL)
@@ -105,9 +106,11 @@ class RtpLlm(Format):
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
 
     def fields_for(self, model: Model) -> Fields:
-        kinds = _SCALINGS if self.dialect(model).traits(Server).scales_rope else ()
-        scaling = write_only("rope_scaling", lambda settings: scaling_of(settings, *kinds) or None)
-        return (*super().fields_for(model), scaling)
+        scales_rope = self.dialect(model).traits(Server).scales_rope
+        return (
+            *super().fields_for(model),
+            write_only("rope_scaling", _applied_scaling if scales_rope else lambda _: None),
+        )
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
         sharded, alibi = layout.tp > 1, self.dialect(model).traits(Server).alibi
@@ -143,6 +146,11 @@ class RtpLlm(Format):
             "__env__params__": {"TP_SIZE": size, "DP_SIZE": "1", "WORLD_SIZE": size, "ACT_TYPE": target.dtype.name},
         }
         return [*files, Document(_INDEX, json_bytes(index)), config_file(target.config), Document("done", b"")]
+
+
+def _applied_scaling(settings: Settings) -> Entries | None:
+    scaling = scaling_of(settings, "linear", "dynamic", "yarn", "llama3")
+    return {name: value for name, value in scaling.items() if not name.startswith(("llama_4", "mrope"))} or None
 
 
 def _file_name(tp: int, part: int) -> str:

@@ -30,7 +30,7 @@ class Difference(NamedTuple):
 
 def differences(first: Settings, second: Settings, roles: Collection[Role] = (Role.COMPUTED,)) -> list[Difference]:
     settings = [setting for setting in first.values | second.values if setting.role in roles]
-    context = first.values.get(known.CONTEXT) or second.values.get(known.CONTEXT)
+    context = max(side.values.get(known.CONTEXT) or 0 for side in (first, second))
     pairs = [Difference(one, _effective(first, one, context), _effective(second, one, context)) for one in settings]
     return [pair for pair in pairs if not _same(pair.first, pair.second)]
 
@@ -46,7 +46,7 @@ def _text(value: object) -> str:
     return " ".join([str(value.get("rope_type", "")), *details]).strip()
 
 
-def _effective(settings: Settings, setting: Setting[Any], context: int | None) -> Any:
+def _effective(settings: Settings, setting: Setting[Any], context: int) -> Any:
     if setting not in settings and not isinstance(setting.usual, str | int | float):
         return None
     values = settings.each(setting)

@@ -14,6 +14,7 @@ from fastconv.settings.checks import Config
 from fastconv.settings.fields import Statement, names_in
 from fastconv.settings.rope import BASICS, DETAILS
 from fastconv.settings.windows import FULL, SLIDING
+from fastconv.text import one_line
 
 
 class Names:
@@ -84,5 +85,5 @@ def _idle_names(config: Config) -> set[str]:
 
 
 def shortened(value: object) -> str:
-    text = str(value)
+    text = one_line(str(value))
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

@@ -201,7 +201,7 @@ def test_the_record(source, tmp_path):
     assert "its version is 2" in refusal(out)
 
 
-def test_inspect_warns_of_an_edit_that_the_record_overrules(tmp_path):
+def test_inspect_names_an_edit_that_overrules_the_record(tmp_path):
     assert run("convert", DATA / "llama-meta1/hf", tmp_path / "meta", "--to", "meta").returncode == 0
     edit_json(tmp_path / "meta/params.json", norm_eps=0.5)
-    assert "norm_eps is 0.5" in printed_json("inspect", tmp_path / "meta")["warnings"][0]
+    assert "norm_eps=0.5" in printed_json("inspect", tmp_path / "meta")["remarks"][0]

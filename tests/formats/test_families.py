@@ -238,7 +238,7 @@ def test_a_checkpoint_that_its_table_does_not_fit_goes_only_to_hf(tensors, field
         ("deepseek-v3", {}, "vllm", {"tp": 2, "ep": 3}, "--tp 3 --opt enable_expert_parallel=true"),
         ("deepseek-v3", {}, "vllm", {"tp": 4, "options": {"enable_expert_parallel": True}}, "expert axis"),
         ("gemma2", {}, "vllm", {"options": {"enable_expert_parallel": True}}, "no experts"),
-        ("gemma2", {}, "meta", {}, "scaled_embedding"),
+        ("gemma2", {}, "torchtune", {}, "no place for"),
         ("gpt-oss", {}, "vllm", {"tp": 4}, "these would work: 1, 2."),
         ("qwen3-next", {}, "vllm", {"tp": 4}, "these would work: 1, 2"),
     ],
