@@ -17,8 +17,9 @@ template <class... Members>
 struct List {};
 
 // What can be written.
-using Schemes = List<Fp8, Fp8Block, Int8, Int4, Nf4, Nf4Scales, Nvfp4, Mxfp4, Mxfp8, RowAbsmax, GroupAbsmax,
-                     ggml::Q8_0, ggml::Q4_0, ggml::Q5_0, ggml::Q5_1, ggml::Q4_K, ggml::Q5_K, ggml::Q6_K>;
+using Schemes =
+    List<Fp8, Fp8Block, Int8, Int4By128, Int4By64, Int4By32, Nf4, Nf4Scales, Nvfp4, Mxfp4, Mxfp8, RowAbsmax,
+         GroupAbsmax, ggml::Q8_0, ggml::Q4_0, ggml::Q5_0, ggml::Q5_1, ggml::Q4_K, ggml::Q5_K, ggml::Q6_K>;
 
 // What can be read.
 using Codes = List<Uint8, Uint4, SignedBytes, E4m3, E8m0, E2m1, E2m1OneZero, Table4, Table8, Uint4Down,

@@ -20,9 +20,8 @@ struct Int8 : ScaledRows<8, kLikeWeights> {
 };
 
 // A code is its value plus 8.
-struct Int4 : ScaledGroups<128, 4, kLikeWeights> {
-  static constexpr char kName[] = "int4";
-
+template <int Group>
+struct Int4 : ScaledGroups<Group, 4, kLikeWeights> {
   template <class W>
   static FASTCONV_INLINE Scaling scaling(float largest, float) {
     return divided_scaling<W>(largest, 7.5f);
@@ -32,6 +31,16 @@ struct Int4 : ScaledGroups<128, 4, kLikeWeights> {
     const Pair values = quotients<W>(weights, scale);
     return (nearest_integer(values.second, 8) * 16 + nearest_integer(values.first, 8) + 0x88) & 0xFF;
   }
+};
+
+struct Int4By128 : Int4<128> {
+  static constexpr char kName[] = "int4";
+};
+struct Int4By64 : Int4<64> {
+  static constexpr char kName[] = "int4-64";
+};
+struct Int4By32 : Int4<32> {
+  static constexpr char kName[] = "int4-32";
 };
 
 }  // namespace fastconv
