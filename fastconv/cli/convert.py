@@ -73,7 +73,7 @@ def convert(
     dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
     quant: Annotated[str | None, Option(metavar="SCHEME", help=_SCHEMES)] = None,
     skip: Annotated[list[str] | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
-    lora: Annotated[str | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,
+    lora: Annotated[list[str] | None, Option(metavar="PATH", help="An adapter to merge. Repeatable.")] = None,
     lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,
     tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="A tokenizer to put in DST instead.")] = None,
     opt: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target format.")] = None,
@@ -118,7 +118,7 @@ def convert(
             from fastconv.cli.dry_run import show_plan
 
             machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
-            destination.check_spares([*api.named_inputs(src, config, lora, tokenizer), *plan.inputs()])
+            destination.check_spares([*api.named_inputs(src, config, *(lora or ()), tokenizer), *plan.inputs()])
             if not if_needed:
                 destination.check()
             show_plan(plan, destination, machine, as_json)

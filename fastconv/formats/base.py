@@ -64,7 +64,8 @@ def one_of(*choices: str) -> Callable[[Any], str]:
 
 REPLICAS = Option("replicas", "check", "check or first: copies across ranks", one_of("check", "first"), writing=False)
 ADAPTER = Option("adapter", None, "merge or ignore: one beside the weights", one_of("merge", "ignore"), writing=False)
-COMMON_OPTIONS = (REPLICAS, ADAPTER)  # Those for reading any format.
+QLORA = Option("qlora", None, "how training quantized an adapter's base", one_of("nf4", "nf4-double"), writing=False)
+COMMON_OPTIONS = (REPLICAS, ADAPTER, QLORA)  # Those for reading any format.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import ADAPTER, Compare, Options
+from fastconv.formats.base import ADAPTER, QLORA, Compare, Options
 from fastconv.formats.folders import CONFIG
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
@@ -44,9 +44,14 @@ def adapted(
     if not adapters and opened.unmerged is None:
         if wanted.alpha is not None:
             raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
+        if options[QLORA.name] is not None:
+            raise FastconvError("--src-opt qlora needs an adapter. Pass it with --lora.")
         return opened
     from fastconv.lora.kinds import with_adapter, with_inner_adapter  # Slow to import.
+    from fastconv.lora.qlora import quantize_base
 
+    if options[QLORA.name] is not None:
+        quantize_base(opened, options[QLORA.name], dtype)
     if opened.unmerged is not None:
         alpha = None if adapters else wanted.alpha
         opened = with_inner_adapter(opened, opened.unmerged, alpha, dtype, compare)

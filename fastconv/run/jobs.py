@@ -14,7 +14,7 @@ from fastconv._native import acyclic
 from fastconv.descriptors import Lender, Place, Read
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
-from fastconv.io.view import Constant, Deflated, File, Memory, Storage
+from fastconv.io.view import Constant, Deflated, File, Memory, Storage, View, dense_view
 from fastconv.planning.norms import partial_sums, scaled
 from fastconv.planning.plan import (
     Dequantized,
@@ -28,6 +28,8 @@ from fastconv.planning.plan import (
 )
 from fastconv.planning.replicas import bundled
 from fastconv.planning.transformed import Transformed
+from fastconv.quant.round_trip import Encoded, as_blocks, stored_part
+from fastconv.quant.schemes import SCHEMES
 from fastconv.run.machine import Machine, translated_native_errors
 from fastconv.run.native import add_dequantized, element, fault_message, first_pass, measured, native_quantization
 from fastconv.run.sources import Sources, changed
@@ -44,6 +46,7 @@ class Runner(ExitStack):
         self.sources = self.enter_context(Sources(machine.level))
         self.workers = machine.workers(lender)
         self.callback(self.workers.release)
+        self._encoded: dict[tuple[Output, str], dict[str, View]] = {}
         self._factors: dict[Normalized, Constant] = {}
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
@@ -111,6 +114,20 @@ class Runner(ExitStack):
             job.add(output, Place(job.native.add_writer(partial(write, result), output.size), 0))
         job.write()
         return results
+
+    def encoded(self, matrix: Encoded) -> Output:
+        """The first call for some weights quantizes them all, into a temporary file."""
+        key = matrix.weights, matrix.scheme
+        if key not in self._encoded:
+            scheme, blocks = SCHEMES[matrix.scheme], as_blocks(matrix.weights)
+            number = self.measure(scheme.statistic, [blocks])[0] if scheme.statistic else 0.0
+            outputs = scheme.outputs(blocks, measured=number)
+            stored = {}
+            for output, data in zip(outputs, self.made_on_host(outputs), strict=True):
+                file, start = self.sources.keep(data, f"quantize {blocks.key}")
+                stored[output.key.removeprefix(blocks.key)] = dense_view(file, start, output.dtype, output.shape)
+            self._encoded[key] = stored
+        return stored_part(matrix, self._encoded[key])
 
     def check_sources_unchanged(self) -> None:
         self.sources.check_unchanged()
@@ -182,6 +199,8 @@ class Job:
             return self.native.add_memory(values.buffer_info()[0], FP32.size * len(values), False)
         if isinstance(storage, Gathered):
             return self._matrix(storage.source)
+        if isinstance(storage, Encoded):
+            return self._matrix(self._runner.encoded(storage))
         if isinstance(storage, Normalized):
             return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
         if isinstance(storage, Merged):

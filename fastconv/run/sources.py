@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,7 @@ from fastconv.io.zips import damaged, inflate
 _GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
 _REQUEST_BYTES = 8 << 20
 IN_FLIGHT = 16
+_ALIGNMENT = 8
 
 
 class Sources(ExitStack):
@@ -27,6 +29,7 @@ class Sources(ExitStack):
         self._accelerated = level != "portable"
         self._checksums: dict[File, _native.Checksums] = {}
         self._files: set[File] = set()
+        self._own: set[File] = set()  # The scratch file, which grows.
         self._inflated: dict[Deflated, tuple[File, int]] = {}
         self._scratch: BinaryIO | None = None
 
@@ -79,26 +82,44 @@ class Sources(ExitStack):
         return self._inflated[storage]
 
     def _inflate(self, record: Deflated) -> tuple[File, int]:
-        """All records share one file, which has no name, so that not even a kill leaves it behind."""
+        with self._appending(f"inflate {record.file.path}") as output:
+            start = output.tell()
+            inflate(record, output)
+        return self._scratch_as_it_is(), start
+
+    def keep(self, data: bytes | bytearray, purpose: str) -> tuple[File, int]:
+        """Puts bytes that jobs will read out of memory. Returns their file, and where in it they begin."""
+        with self._appending(purpose) as output:
+            output.write(bytes(-output.tell() % _ALIGNMENT))
+            start = output.tell()
+            output.write(data)
+        return self._scratch_as_it_is(), start
+
+    @contextmanager
+    def _appending(self, purpose: str) -> Iterator[BinaryIO]:
+        """Everything shares one file, which has no name, so that not even a kill leaves it behind."""
         import tempfile  # Slow to import, and rarely needed.
 
         self._scratch = self._scratch or self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        descriptor = self._scratch.fileno()
         try:
-            with open(descriptor, "ab", closefd=False) as output:
-                start = output.tell()
-                inflate(record, output)
+            with open(self._scratch.fileno(), "ab", closefd=False) as output:
+                yield output
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise SystemFailure(
-                f"{tempfile.gettempdir()}: there is no room to inflate {record.file.path}. Set TMPDIR to a larger disk."
+                f"{tempfile.gettempdir()}: there is no room to {purpose}. Set TMPDIR to a larger disk."
             ) from None
-        return File.at(Path(f"/dev/fd/{descriptor}"), is_input=False), start
+
+    def _scratch_as_it_is(self) -> File:
+        assert self._scratch is not None
+        file = File.at(Path(f"/dev/fd/{self._scratch.fileno()}"), is_input=False)
+        self._own.add(file)
+        return file
 
     def check_unchanged(self) -> None:
         """Since they were opened; and since they were saved, as far as their checksums tell."""
-        for file in self._files:
+        for file in self._files - self._own:
             if File.at(file.absolute).version != file.version:
                 raise changed(file.path)
         for file, checksums in self._checksums.items():

@@ -15,6 +15,7 @@ from fastconv.io.remote.path import local_file
 from fastconv.io.view import Computed, Deflated, File, Shape, View
 from fastconv.planning.plan import Copy, Dequantized, Gathered, Merged, Output
 from fastconv.planning.transformed import Transformed
+from fastconv.quant.round_trip import Encoded
 from fastconv.run.jobs import Runner
 from fastconv.run.to_tensors.tensors import torch_dtype
 from fastconv.verify import merged, quantized
@@ -112,6 +113,8 @@ class PlainReader:
     def _computed(self, matrix: Computed, rows: range, columns: range) -> Tensor:
         if isinstance(matrix, Gathered):
             return self.box(matrix.source, rows, columns)
+        if isinstance(matrix, Encoded):  # These codes are the engine's own.
+            return self.box(self._runner.encoded(matrix), rows, columns)
         if isinstance(matrix, Dequantized):
             return quantized.values(matrix, rows, columns, self.box).to(torch_dtype(matrix.dtype))
         assert isinstance(matrix, Merged)
@@ -171,6 +174,8 @@ class ToleranceReader(PlainReader):
     def _computed(self, matrix: Computed, rows: range, columns: range) -> Tensor:
         if isinstance(matrix, Gathered):
             return self.box(matrix.source, rows, columns)
+        if isinstance(matrix, Encoded):
+            return torch.zeros(len(rows), len(columns))
         if isinstance(matrix, Dequantized):
             return quantized.tolerance(matrix, rows, columns, self._values.box, self.box)
         assert isinstance(matrix, Merged)

@@ -75,6 +75,16 @@ def test_several_adapters_merge_in_order(base, tmp_path):
     assert_merged(fastconv.load(base, lora=[first, second, first]), base, *updates, updates[0])
     assert "several --lora" in refusal(base, lora=[first, second], lora_alpha=3)
 
+    for adapter, value in ((first, 1.0), (second, 2.0)):
+        tensors = {key: tensor.clone() for key, tensor in load_file(adapter / "adapter_model.safetensors").items()}
+        tensors["base_model.model.model.norm.weight"] = torch.full((48,), value)
+        save_file(tensors, adapter / "adapter_model.safetensors")
+    flags = ["--to", "hf", "--lora", str(second), "--lora", str(first)]
+    assert CliRunner().invoke(app, ["convert", str(base), str(tmp_path / "out"), *flags]).exit_code == 0
+    merged = read_hf(tmp_path / "out")
+    torch.testing.assert_close(merged[WEIGHT], read_hf(base)[WEIGHT] + sum(updates))
+    assert merged["model.norm.weight"].tolist() == [1.0] * 48
+
 
 def test_trainers_output_folder_stands_for_its_highest_step_until_it_has_a_final_model(tmp_path):
     run = tmp_path / "run"
