@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, make_request
+from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, following_stub, make_request
 from fastconv.errors import Mismatch, as_callers_own, translated_os_errors
 from fastconv.formats.base import Compare
 from fastconv.formats.record import RECORD
 from fastconv.io.view import File
 from fastconv.io.watch import watching
-from fastconv.pipeline.locate import locate_revision
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
 from fastconv.pipeline.quantizing import Measure
 from fastconv.pipeline.source import Opened
@@ -189,6 +188,7 @@ def plan(
     request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
+        origin, request = following_stub(origin, request, download=False)
         _, planned, _ = _open_and_plan(origin, request, None, None)
     return planned
 
@@ -239,7 +239,8 @@ def convert(
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
         machine = Machine.choose(device, threads, max_memory)
         destination = Destination.at(dst, overwrite)
-        origin = Origin(locate_revision(src, revision), source, config, src_options, lora, lora_alpha)
+        origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
+        origin, request = following_stub(origin, request)
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
             inputs = named_inputs(origin.src, config, lora, tokenizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -12,15 +13,18 @@ from fastconv.errors import FastconvError
 from fastconv.formats import all_formats, format_named
 from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
+from fastconv.io.location import Location
 from fastconv.lora.apply import Wanted, adapted
 from fastconv.lora.folders import find_source
 from fastconv.notes import Notes, risks_named
+from fastconv.pipeline.contradictions import Expected, own_config
 from fastconv.pipeline.locate import SourceName, locate_revision
+from fastconv.pipeline.pointer import Pointer, read_pointer
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
-from fastconv.pipeline.tokenizers import tokenizer_folder
+from fastconv.pipeline.tokenizers import has_tokenizer, tokenizer_folder
 from fastconv.planning.layout import Layout
-from fastconv.planning.model import Config
+from fastconv.planning.model import HF, Config
 from fastconv.quant.schemes import SCHEMES, scheme_named
 from fastconv.units import parse_size
 
@@ -28,6 +32,8 @@ StrPath = str | os.PathLike[str]
 ConfigLike = StrPath | Mapping[str, Any]
 Loras = StrPath | Sequence[StrPath] | None
 Accept = str | Iterable[str] | None
+
+_MOST_STUBS = 8
 
 
 def given_config(config: ConfigLike | None) -> Config | Path | None:
@@ -44,17 +50,44 @@ class Origin(NamedTuple):
     lora: Any = None
     lora_alpha: float | None = None
     revision: str | None = None
+    stubs: int = 0  # How many have led here.
 
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
         """`dtype` is what computed weights, dequantized or merged, are rounded to."""
         path = locate_revision(self.src, self.revision, download=compare is not None)
+        if pointer := read_pointer(path):
+            return self._open_stub(path, pointer, dtype, compare)
         on_the_way = Notes()
         found = find_source(path, on_the_way, download=compare is not None)
         config = given_config(self.config)
         opened = open_checkpoint(found.weights, self.format, config, self.options or {}, compare, dtype)
         opened.notes.objections += on_the_way.objections
         opened.notes.remarks += on_the_way.remarks
+        if isinstance(self.config, Expected):
+            self.config.check(own_config(opened.folder), found.weights, opened.notes)
         return adapted(opened, self.wanted, dtype, compare, found.adapter)
+
+    def _open_stub(self, stub: Location, pointer: Pointer, dtype: DType | None, compare: Compare | None) -> Opened:
+        """Its source with its adapters, and then this origin's. The tokenizer and the like are the stub's own."""
+        if self.stubs >= _MOST_STUBS:
+            raise FastconvError(f"{stub}: more than {_MOST_STUBS} stubs point at each other. Name the checkpoint.")
+        source = Origin(
+            pointer.src,
+            self.format or pointer.source,
+            pointer.config_of_source(stub, None if isinstance(self.config, Expected) else given_config(self.config)),
+            {**pointer.src_options, **(self.options or {})},
+            list(pointer.lora),
+            pointer.lora_alpha,
+            stubs=self.stubs + 1,
+        )
+        dtype = dtype or (castable(pointer.dtype) if pointer.dtype else None)
+        opened = source.open(dtype, compare)
+        if isinstance(self.config, Expected):
+            self.config.check(own_config(stub), stub, opened.notes)
+        opened.notes.remarks.append(f"{stub} is a stub of {pointer}.")
+        if self.loras or self.lora_alpha is not None:
+            opened = adapted(replace(opened, root=None), self.wanted, dtype, compare)
+        return replace(opened, folder=stub, root=None)
 
     @property
     def loras(self) -> list[StrPath]:
@@ -65,6 +98,30 @@ class Origin(NamedTuple):
     @property
     def wanted(self) -> Wanted:
         return Wanted(self.loras, self.lora_alpha, self.options or {})
+
+
+def following_stub(origin: Origin, request: Request, download: bool = True) -> tuple[Origin, Request]:
+    """The same call with its source located. If that is a stub, the stub's conversion fills in what is left open.
+
+    As for any quantized source, a dtype alone asks for plain weights.
+    """
+    path = locate_revision(origin.src, origin.revision, download)
+    origin, pointer = origin._replace(src=path, revision=None), read_pointer(path)
+    if pointer is None:
+        return origin, request
+    if pointer.quant and not (request.dtype or request.quant or request.mix):
+        if not request.format.quantized:
+            raise FastconvError(
+                f"{path} is a stub that quantizes to {pointer.quant}, which {request.format.name} cannot hold. "
+                "Pass --dtype bf16 for its weights as they are before that."
+            )
+        own = make_request(HF, Layout(), None, None, pointer.quant, pointer.skip)
+        request = replace(request, quant=own.quant, skip=own.skip)
+    if pointer.dtype and not request.dtype:
+        request = replace(request, dtype=castable(pointer.dtype))
+    if pointer.lora and not (request.tokenizer or origin.loras) and has_tokenizer(path):
+        request = replace(request, tokenizer=path)  # It may have been given in place of the adapter's.
+    return origin, replace(request, accepted=request.accepted | risks_named(pointer.accept))
 
 
 def make_request(

@@ -24,7 +24,7 @@ import torch
 from typing_extensions import Unpack
 
 from fastconv.api import log
-from fastconv.arguments import Accept, ConfigLike, Loras, Origin, StrPath, given_config, make_request
+from fastconv.arguments import Accept, ConfigLike, Loras, Origin, StrPath, following_stub, given_config, make_request
 from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.formats import format_named
 from fastconv.formats.base import Checkpoint, Source
@@ -33,6 +33,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
 from fastconv.lora.apply import adapted
 from fastconv.notes import Notes
+from fastconv.pipeline.locate import SourceName
 from fastconv.pipeline.source import Opened, open_stored
 from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
 from fastconv.planning.binding import Shard, Stored
@@ -77,7 +78,7 @@ class Call(NamedTuple):
     keywords: Keywords
 
     @classmethod
-    def of(cls, src: StrPath, to: str, source: str | None, config: ConfigLike | None, given: Keywords) -> Call:
+    def of(cls, src: SourceName, to: str, source: str | None, config: ConfigLike | None, given: Keywords) -> Call:
         if unknown := given.keys() - Keywords.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         get: Callable[..., Any] = given.get
@@ -88,12 +89,11 @@ class Call(NamedTuple):
         request = make_request(
             to, layout, get("options"), get("dtype"), get("quant"), get("skip"), accept=get("accept")
         )
-        return cls(
-            request,
-            rank,
-            Origin(src, source, config, get("src_options"), get("lora"), get("lora_alpha"), get("revision")),
-            given,
-        )
+        origin = Origin(src, source, config, get("src_options"), get("lora"), get("lora_alpha"), get("revision"))
+        if src:
+            with translated_os_errors():
+                origin, request = following_stub(origin, request)
+        return cls(request, rank, origin, given)
 
     def runner(self, device: object = None) -> TensorRunner:
         device = self.keywords.get("device") if device is None else device
@@ -176,7 +176,7 @@ def _streamed(call: Call, outputs: Sequence[Output], runner: TensorRunner) -> It
 
 def load_into(
     target: parameters.Holder,
-    src: StrPath,
+    src: SourceName,
     to: str = "hf",
     *,
     source: str | None = None,
@@ -190,8 +190,9 @@ def load_into(
     """
     call = Call.of(src, to, source, config, keywords)
     found = parameters.parameters_of(target)
-    if call.request.dtype is None and call.request.quant is None and not parameters.holds_quantized(found):
-        call = call._replace(request=replace(call.request, dtype=parameters.main_dtype(found)))
+    if keywords.get("quant") is None and not parameters.holds_quantized(found):  # Also if a stub would quantize.
+        dtype = call.request.dtype or parameters.main_dtype(found)
+        call = call._replace(request=replace(call.request, dtype=dtype, quant=None, skip=None))
     with translated_os_errors(), call.runner() as runner:
         opened = call.origin.open(call.request.dtype, runner.same)
         if to == HF and not parameters.holds_quantized(found):

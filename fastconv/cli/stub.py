@@ -1,15 +1,17 @@
 """`fastconv stub`."""
 
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from fastconv.arguments import Origin
-from fastconv.cli.convert import ConfigFile, From, Revision, Src, SrcOpt, parse_options
+from fastconv.arguments import Origin, make_request
+from fastconv.cli.convert import Accept, ConfigFile, From, Revision, Src, SrcOpt, parse_options
 from fastconv.cli.terminal import say, warn
 from fastconv.integrations.stub import write_stub
+from fastconv.planning.layout import Layout
+from fastconv.planning.model import HF
+from fastconv.run.to_files.destination import Destination
 
 
 def stub(
@@ -19,9 +21,20 @@ def stub(
     revision: Revision = None,
     config: ConfigFile = None,
     src_opt: SrcOpt = None,
-    tokenizer: Annotated[Path | None, Option(metavar="FOLDER", help="Where the tokenizer is. Default: in SRC.")] = None,
+    dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
+    quant: Annotated[str | None, Option(metavar="SCHEME", help="Quantize while loading, as convert does.")] = None,
+    skip: Annotated[str | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
+    lora: Annotated[list[str] | None, Option(metavar="PATH", help="An adapter to merge, or its model id.")] = None,
+    lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,
+    tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="Where the tokenizer is. Default: in SRC.")] = None,
+    accept: Accept = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the stub or checkpoint at DST.")] = False,
+    if_needed: Annotated[bool, Option("--if-needed", help="Do nothing if DST already is this stub.")] = False,
 ) -> None:
-    """Write a folder that vLLM can serve: a config, a tokenizer and a pointer to SRC, but no weights."""
-    origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"), revision=revision)
-    warn(write_stub(origin, Path(dst), tokenizer))
-    say(f"{dst}: start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`")
+    """Write a folder that a server can start from: a config, a tokenizer and a pointer to SRC, but no weights."""
+    origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"), lora, lora_alpha, revision)
+    request = make_request(HF, Layout(), None, dtype, quant, skip, tokenizer=tokenizer, accept=accept)
+    written = write_stub(origin, request, Destination.at(dst, overwrite), if_needed)
+    warn(written.warnings)
+    state = "it already is this stub; " if written.skipped else ""
+    say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`")

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from fastconv.arguments import Origin
+from fastconv.api import named_inputs
+from fastconv.arguments import Origin, following_stub
 from fastconv.errors import FastconvError, translated_os_errors
-from fastconv.formats.folders import config_file
-from fastconv.formats.record import POINTER
-from fastconv.formats.side_files import side_files
-from fastconv.io.json_files import json_bytes, read_json
-from fastconv.io.location import Location
-from fastconv.pipeline.locate import is_url, lasting_name, locate_revision
-from fastconv.pipeline.tokenizers import files_to_copy
+from fastconv.formats.folders import CONFIG
+from fastconv.formats.record import RECORD
+from fastconv.io.json_files import parse_object
+from fastconv.lora.folders import find_source
+from fastconv.notes import Notes
+from fastconv.pipeline.contradictions import differences, own_config
+from fastconv.pipeline.locate import lasting_name, locate
+from fastconv.pipeline.pointer import Pointer
+from fastconv.pipeline.source import Opened
+from fastconv.pipeline.target import Plan, Request, plan_files
+from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
@@ -22,59 +28,86 @@ from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 
-_FIELDS = {"src": str, "source": str, "src_options": dict}  # Arguments of `load`.
+_TOKENIZERS = ("tokenizer.", "vocab.", "tekken.")
 
 
-def write_stub(origin: Origin, destination: Path, tokenizer: Path | None) -> list[str]:
-    """Returns warnings. Weights are read only where the config depends on them, as for tied embeddings."""
+class Written(NamedTuple):
+    warnings: list[str]
+    skipped: bool  # The destination already was this stub.
+
+
+def write_stub(origin: Origin, request: Request, destination: Destination, if_needed: bool) -> Written:
+    """`request` is for `hf`. Weights are read only where the config depends on them, as for tied embeddings."""
     with translated_os_errors(), Runner(Machine.choose("cpu", None, None)) as runner:
-        target = Destination.at(destination, False)
-        target.check()
-        path = locate_revision(origin.src, origin.revision)
-        opened = origin._replace(src=path).open(None, runner.same)
-        model = opened.weights.model
-        if model.is_diffusers:
-            raise FastconvError(f"{path}: a stub is for a language model, and this is {model.family}.")
-        beside = {file.name: file for file in (side_files(tokenizer) if tokenizer else files_to_copy(opened, None))}
-        if not any(name.startswith(("tokenizer.", "vocab.", "tekken.")) for name in beside):
-            if tokenizer:
-                raise FastconvError(f"--tokenizer {tokenizer}: there is no tokenizer.json or the like in this folder.")
-            opened.notes.warnings.append(f"{path} has no tokenizer. Pass --tokenizer, here or to the server.")
-        opened.download()  # A model id stands for its download.
-        pointer = {
-            "src": lasting_name(path),
-            "source": opened.format.name,
-            "src_options": dict(origin.options or {}),
-        }
-        config = model.config_as_written(opened.weights.main_dtype())
-        if opened.packing is not None:
-            config = opened.packing.config_for_copy(model.config, config)
-            beside |= {file.name: Document(file.name, file) for file in opened.packing.found.files}
-        files = [
-            *beside.values(),
-            config_file(config),
-            Document(POINTER, json_bytes(pointer)),
-        ]
-        with Staging(target) as staging:
+        if not if_needed:
+            destination.check()
+        origin, request = following_stub(origin, request)
+        files, plan = _plan(origin, request, runner)
+        notes = plan.notes
+        # The first look takes no lock, so that a finished stub may be read-only.
+        if if_needed and not destination.workspace.exists() and _holds(destination.path, files):
+            return Written(notes.warnings, skipped=True)
+        named = named_inputs(origin.src, origin.config, *origin.loras, request.tokenizer)
+        destination.check_spares([*named, *plan.inputs()])
+        with Staging(destination, if_needed) as staging:
+            if if_needed and _holds(destination.path, files):
+                return Written(notes.warnings, skipped=True)
+            destination.check()
             staging.begin(None)
-            folder = staged_folder(target, staging.token)
+            folder = staged_folder(destination, staging.token)
             for file in files:
-                (folder / file.name).parent.mkdir(exist_ok=True)
+                (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
             write_files(files, folder, runner, lambda _: None, lambda _: None)
             staging.commit(sync=True)
-    return opened.notes.warnings
+    return Written(notes.warnings + staging.warnings, skipped=False)
 
 
-def read_pointer(folder: Location) -> dict[str, Any] | None:
-    """None unless the folder is a stub."""
-    path = folder / POINTER
-    if not path.exists():
-        return None
-    with translated_os_errors():
-        found = read_json(path)
-    if wrong := [name for name, kind in _FIELDS.items() if not isinstance(found.get(name), kind)]:
-        raise FastconvError(f"{path}: {wrong[0]} is missing or malformed. Write the stub again with `fastconv stub`.")
-    source = found["src"]
-    if not is_url(source):
-        source = Path(source) if os.path.isabs(source) else folder / source
-    return {name: found[name] for name in _FIELDS} | {"src": source}
+def _plan(origin: Origin, request: Request, runner: Runner) -> tuple[list[Document], Plan]:
+    """The files that a conversion would write beside its weights, and a pointer in their place."""
+    opened = origin.open(request.dtype, runner.same)
+    model = opened.weights.model
+    if model.is_diffusers:
+        raise FastconvError(f"{origin.src}: a stub is for a language model, and this is {model.family}.")
+    plan = plan_files(opened, request)
+    documents = [file for file in plan.files if isinstance(file, Document)]
+    files = {file.name: file for file in documents if file.name != RECORD and not file.name.endswith(".index.json")}
+    if not any(name.startswith(_TOKENIZERS) for name in files):
+        plan.notes.warnings.append(f"{origin.src} has no tokenizer. Pass --tokenizer, here or to the server.")
+    opened.download()  # A model id stands for its download.
+    served, earlier = parse_object(_content(files[CONFIG]), CONFIG), _config_before_conversion(origin, opened)
+    own = own_config(opened.folder)
+    pointer = Pointer(
+        src=lasting_name(locate(origin.src)),
+        source=opened.format.name,
+        src_options=dict(origin.options or {}),
+        lora=[lasting_name(locate(adapter)) for adapter in origin.loras],
+        lora_alpha=origin.lora_alpha,
+        dtype=request.dtype.name if request.dtype else None,
+        quant=request.quant.name if request.quant else None,
+        skip=request.skip,
+        accept=sorted(risk.value for risk in request.accepted),
+        source_config={name: earlier.get(name) for name in served | earlier if served.get(name) != earlier.get(name)},
+        overruled=sorted(differences(own, earlier)) if own else (),
+        files=sorted(files),
+    )
+    return [*files.values(), pointer.document()], plan
+
+
+def _config_before_conversion(origin: Origin, opened: Opened) -> Config:
+    if opened.adapters:  # They may have added tokens, or untied the head.
+        base = find_source(locate(origin.src), Notes(), download=True).weights
+        opened = origin._replace(src=base, lora=None, lora_alpha=None).open(None, opened.compare)
+    model = opened.weights.model
+    config = model.config_as_written(opened.weights.main_dtype())
+    return opened.packing.config_for_copy(model.config, config) if opened.packing else config
+
+
+def _content(file: Document) -> bytes:
+    return file.content if isinstance(file.content, bytes) else file.content.read_bytes()
+
+
+def _holds(folder: Path, files: Sequence[Document]) -> bool:
+    """The pointer lists the other files, so one that should no longer be there shows too."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return all((folder / file.name).read_bytes() == _content(file) for file in files)
+    return False

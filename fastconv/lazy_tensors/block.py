@@ -16,6 +16,7 @@ from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.tensor import lazy_tensor
 from fastconv.loading import Call, SourceKeywords
+from fastconv.pipeline.locate import SourceName
 
 
 class LazyWeights(Mapping[str, torch.Tensor]):
@@ -66,11 +67,14 @@ def lazy(
 
 
 def open_reader(
-    src: StrPath, *, source: str | None = None, config: ConfigLike | None = None, **keywords: Any
+    src: SourceName, *, source: str | None = None, config: ConfigLike | None = None, **keywords: Any
 ) -> Reader:
     if unknown := keywords.keys() - SourceKeywords.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     call = Call.of(src, "hf", source, config, keywords)  # type: ignore[arg-type]
     with translated_os_errors(), call.runner() as runner:
-        outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
-        return Reader(outputs, call.runner, runner.device, call.progress(sum(output.size for output in outputs)))
+        opened = call.origin.open(call.request.dtype, runner.same)
+        outputs = call.outputs(opened, runner)
+        reader = Reader(outputs, call.runner, runner.device, call.progress(sum(output.size for output in outputs)))
+    reader.is_complete = not opened.weights.model.untabled
+    return reader

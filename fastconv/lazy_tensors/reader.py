@@ -26,9 +26,11 @@ class Reader:
 
     batches: Whether copies may be put off. None: while there is no other thread.
     bytes_made: Of all that was filled so far.
+    is_complete: Whether a family's table has checked that they are all that the config calls for.
     used: The names of the tensors that anything was taken from.
     overflowed: Those in which a cast has turned a number into infinity.
     before_unwatched_use: Called when a tensor is used where the guard cannot see it.
+    on_unwatched_copy: Called with each target that is filled there.
     """
 
     def __init__(
@@ -42,12 +44,14 @@ class Reader:
         self.outputs = {output.key: self._products.stand_in(output) for output in outputs}
         self.batches: bool | None = None
         self.bytes_made = 0
+        self.is_complete = False
         self.device = device
         self.lock = threading.RLock()
         self.closed = False
         self.used: set[str] = set()
         self.overflowed: set[str] = set()
         self.before_unwatched_use: Callable[[], None] = lambda: None
+        self.on_unwatched_copy: Callable[[torch.Tensor], None] = lambda target: None
         self._new_runner, self._progress = new_runner, progress
         self._runners: dict[torch.device, TensorRunner] = {}
 

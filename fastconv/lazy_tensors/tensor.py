@@ -47,8 +47,10 @@ class LazyTensor(torch.Tensor):
         tree_map_only(cls, lambda tensor: tensor.contents.reader.before_unwatched_use(), (args, keywords))
         if need_of(operator) is Need.PARTS:
             return operator.decompose(*args, **keywords)
-        if operator is COPY and _copied(args[0], args[1]):
-            return args[0]
+        if operator is COPY and isinstance(args[1], cls):
+            args[1].contents.reader.on_unwatched_copy(args[0])
+            if _copied(args[0], args[1]):
+                return args[0]
         return operate(operator, args, keywords, lambda operator, args, keywords: operator(*args, **keywords))
 
     @property

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from fastconv.errors import FastconvError
@@ -18,6 +21,18 @@ SourceName = str | os.PathLike[str] | Location
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://?(?P<rest>.*)", re.DOTALL)
 _MODEL_ID = r"\w[\w.-]*/\w[\w.-]*"
 _HUB_PLACE = re.compile(rf"(?P<id>{_MODEL_ID})(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<key>.*))?", re.ASCII)
+
+_hub_cache: ContextVar[str | None] = ContextVar("hub_cache", default=None)
+
+
+@contextmanager
+def downloading_to(folder: str | None) -> Iterator[None]:
+    """The cache for every model id that the block locates, also an adapter's base. None is the hub's usual one."""
+    token = _hub_cache.set(folder)
+    try:
+        yield
+    finally:
+        _hub_cache.reset(token)
 
 
 def is_url(name: object) -> bool:
@@ -91,7 +106,7 @@ def _hub_place(rest: str, revision: str | None) -> RemotePath:
 def _model(model_id: str, revision: str | None, download: bool) -> Location:
     from fastconv.io.remote.hub import Repository
 
-    repository = Repository(model_id, revision, download)
+    repository = Repository(model_id, revision, download, _hub_cache.get())
     cached = repository.cached_snapshot()
     try:
         repository.pin(patiently=cached is None)

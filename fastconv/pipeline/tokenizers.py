@@ -25,9 +25,13 @@ def _matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
     return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
+def has_tokenizer(folder: Location) -> bool:
+    return folder.is_dir() and bool(_matching([file.name for file in side_files(folder)], TOKENIZER_FILES))
+
+
 def tokenizer_folder(name: SourceName) -> Location:
     folder = locate(name)
-    if not folder.is_dir() or not _matching([file.name for file in side_files(folder)], TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         raise FastconvError(f"--tokenizer {folder}: expected a folder with a tokenizer, such as tokenizer.json.")
     return folder
 

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -47,6 +49,22 @@ def test_a_stub_of_an_adapters_id_has_its_weights_in_the_cache(command, tmp_path
     edit_json(tmp_path / "hub/main/adapter_config.json", base_model_name_or_path=str(DATA / "peft-llama/hf"))
     assert command("stub", "owner/name", "stub").returncode == 0
     assert cached(tmp_path) == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+def test_a_servers_download_folder_gets_the_weights_and_then_serves_offline(hub, tmp_path):
+    tensors = write_llama(tmp_path / "hub/main")
+    code = """
+from fastconv.integrations.served import Served
+served = Served("owner/name", None, {}, {}, is_draft=False, download_dir="downloads")
+with served.loading():
+    reader = served.at_start().reader()
+    print(len(reader.outputs), reader.same(*[reader.outputs[f"model.layers.{n}.mlp.up_proj.weight"] for n in (0, 1)]))
+"""
+    for offline in "01":
+        environment = os.environ | hub.environment() | {"HF_HUB_OFFLINE": offline}
+        printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+        assert printed.split() == [str(len(tensors)), "False"]
+    assert any((tmp_path / "downloads").glob("*/snapshots/*/model.safetensors")) and not cached(tmp_path)
 
 
 def test_only_the_transformer_of_a_pipeline_is_downloaded(command, tmp_path):

@@ -1,13 +1,13 @@
 """The plug-in inside a stand-in for vLLM. `make test-vllm` runs it inside the real one."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import fastconv
 from fastconv.integrations.vllm import register
@@ -15,85 +15,12 @@ from fastconv.lazy_tensors.tensor import LazyTensor
 from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
 from tests.support.models import save_hf, write_with_transformers
-
-CASE = DATA / "vllm-llama-gqa"
-SAVED = CASE / "vllm-tp2-pp2/model-pp-0-tp-1-part-0.safetensors"
-
-
-class BaseModelLoader:
-    def __init__(self, load_config):
-        self.load_config = load_config
-
-
-class Model(torch.nn.Module):
-    """By default the second of two ranks in the first of two stages. Its own loader only keeps what it is handed."""
-
-    def __init__(self, tensors=None):
-        super().__init__()
-        self.handed = None
-        for key, tensor in (tensors or load_file(SAVED)).items():
-            if "attn._" not in key:
-                self.add(key, torch.nn.Parameter(torch.zeros_like(tensor), requires_grad=False))
-
-    def add(self, key, parameter):
-        module, (*path, name) = self, key.split(".")
-        for step in path:
-            if not hasattr(module, step):
-                module.add_module(step, torch.nn.Module())
-            module = getattr(module, step)
-        module.register_parameter(name, parameter)
-
-    def tensors(self):
-        return dict(self.named_parameters(remove_duplicate=False))
-
-    def load_weights(self, weights):
-        self.handed = dict(weights)
-        return set(self.tensors())
-
-
-class Copying(Model):
-    """Holds the tensors under their own names. Like vLLM, it ignores a head that is tied."""
-
-    def load_weights(self, weights):
-        self.handed, own = dict(weights), dict(self.named_parameters())
-        for key in self.handed.keys() & own.keys():
-            own[key][: len(self.handed[key])].copy_(self.handed[key])
-        return set(self.handed)
+from tests.support.vllm_stand_in import CASE, SAVED, Copying, Model, reloaded, starter, write_unknown
 
 
 @pytest.fixture
 def start(monkeypatch):
-    registered, stage = [], SimpleNamespace(world_size=2, rank_in_group=0)
-    modules = {
-        "vllm": {"__version__": "0.35.0"},
-        "vllm.model_executor.model_loader": {
-            "BaseModelLoader": BaseModelLoader,
-            "register_model_loader": lambda name: lambda loader: registered.append((name, loader)),
-        },
-        "vllm.distributed": {
-            "get_tp_group": lambda: SimpleNamespace(world_size=2, rank_in_group=1),
-            "get_pp_group": lambda: stage,
-        },
-    }
-    for name, members in modules.items():
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
-    register.cache_clear()
-    register()
-    register()
-    [(name, loader)] = registered
-    assert name == "fastconv" and issubclass(loader, BaseModelLoader)
-
-    def start(folder, model=None, quantization=None, runner_type="generate", **extra):
-        hf_config = SimpleNamespace(to_dict=lambda: read_json(folder / "config.json"))
-        config = SimpleNamespace(model=str(folder), model_weights="", revision=None, hf_config=hf_config)
-        vars(config).update(quantization=quantization, runner_type=runner_type, multimodal_config=None)
-        model = model or Model()
-        model.config, model.loader = config, loader(SimpleNamespace(model_loader_extra_config=extra))
-        model.loader.load_weights(model, config)
-        return model
-
-    start.stage = stage
-    return start
+    return starter(monkeypatch)
 
 
 def assert_filled_directly(model):
@@ -147,7 +74,7 @@ def test_a_quantized_source_stays_quantized_through_a_stub(start, tmp_path):
 def test_a_checkpoint_that_does_not_fit_the_servers_config_is_refused(start, tmp_path):
     shutil.copy(CASE / "hf/config.json", tmp_path)
     edit_json(tmp_path / "config.json", num_hidden_layers=4)
-    with pytest.raises(fastconv.FastconvError, match=r"layers\.2"):
+    with pytest.raises(fastconv.FastconvError, match=r"num_hidden_layers=\d \(instead of 4\)"):
         start(tmp_path, src=str(CASE / "hf"))
 
 
@@ -184,16 +111,6 @@ def test_any_other_fault_is_raised_instead_of_being_left_to_the_model(fault, sta
     with pytest.raises(fastconv.FastconvError, match=fault):
         start(tmp_path, model)
     assert model.handed is None
-
-
-def write_unknown(folder, seed=0, **changes):
-    """A model without a table. A value of `...` leaves a tensor out."""
-    shapes = {"embed.weight": (6, 4), "lm_head.weight": (6, 4), "qkv.weight": (9, 4), "norm.gamma": (4,)}
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()} | changes
-    tensors = {key: tensor for key, tensor in tensors.items() if tensor is not ...}
-    save_hf(folder, {"model_type": "unknown"}, tensors)
-    return tensors
 
 
 @pytest.mark.parametrize(("key", "stored"), [("norm.gamma", ...), ("qkv.weight", torch.ones(6, 4))])
@@ -237,9 +154,8 @@ def test_the_settings_are_neither_for_a_draft_nor_for_a_reload_from_a_given_path
     assert_same_tensors(start(tmp_path / "base", Copying(base), runner_type="draft", **settings).tensors(), base)
 
     model = start(tmp_path / "base", Copying(base), **settings)
-    assert_same_tensors(dict(model.loader.get_all_weights(model.config, model)), run)
-    model.config.model, model.config.model_weights = str(tmp_path / "base"), ""  # As vLLM's reload does.
-    assert_same_tensors(dict(model.loader.get_all_weights(model.config, model)), base)
+    assert_same_tensors(reloaded(model), run)
+    assert_same_tensors(reloaded(model, tmp_path / "base"), base)
 
 
 def test_a_tensor_that_the_model_keeps_is_a_real_one(start, tmp_path):
@@ -252,3 +168,46 @@ def test_a_tensor_that_the_model_keeps_is_a_real_one(start, tmp_path):
     tensors = write_unknown(tmp_path)
     turned = start(tmp_path, Keeping(tensors)).qkv.turned
     assert type(turned) is torch.Tensor and torch.equal(turned, tensors["qkv.weight"].T)
+
+
+def test_too_old_a_vllm_is_refused_by_name(start):
+    sys.modules["vllm"].__version__ = "0.11.2"
+    with pytest.raises(fastconv.FastconvError, match=r"needs vLLM 0\.30\.0 or later, and this is vLLM 0\.11\.2"):
+        start(CASE / "hf")
+    sys.modules["vllm"].__version__ = "0.1.dev7+g1234"  # Built from a clone without tags.
+    assert start(CASE / "hf", quantization="fp8").handed
+
+
+def test_the_table_tells_vllm_what_each_later_update_must_hold(start):
+    model = start(CASE / "hf")
+    assert model.marked == set(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "consolidated.safetensors", "trained.pt"])
+def test_a_folder_that_only_the_default_loader_reads_is_handed_over_as_it_is(name, start, tmp_path):
+    shutil.copy(CASE / "hf/config.json", tmp_path)
+    tensors = {f"own.{key}": tensor for key, tensor in read_hf(CASE / "hf").items()}
+    (save_file if name.endswith("safetensors") else torch.save)(tensors, tmp_path / name)
+    torch.save({"lr": torch.ones(1)}, tmp_path / "optimizer.pt")
+    assert_same_tensors(start(tmp_path).handed, tensors)
+
+
+def test_a_checkpoint_whose_own_config_contradicts_the_servers_is_refused_unless_accepted(start, tmp_path):
+    tuned = shutil.copytree(CASE / "hf", tmp_path / "tuned")
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6}}
+    edit_json(tuned / "config.json", **rope)
+    fastconv.convert(tuned, tmp_path / "megatron", "megatron")
+    for source in (tuned, tmp_path / "megatron"):
+        with pytest.raises(fastconv.FastconvError, match=r'(?s)5000000.*{"accept": \["lost-settings"\]}'):
+            start(CASE / "hf", src=str(source))
+        assert_filled_directly(start(CASE / "hf", src=str(source), accept=["lost-settings"]))
+        assert_filled_directly(start(CASE / "hf", src=str(source), overrides=rope))
+    assert_filled_directly(start(CASE / "hf", overrides=rope))
+
+
+def test_another_spelling_of_the_servers_config_is_no_contradiction(start, tmp_path):
+    tuned = shutil.copytree(CASE / "hf", tmp_path / "tuned")
+    config = read_json(tuned / "config.json")
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "eos_token_id": 5, "trained_steps": 200}
+    (tuned / "config.json").write_text(json.dumps(config))
+    assert_filled_directly(start(CASE / "hf", src=str(tuned)))

@@ -41,13 +41,19 @@ without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """The released model, and the stub."""
+    """For each scheme, what the default loader is given, and the stub."""
     assert shutil.which("vllm"), "there is no vllm on PATH"
     folder = tmp_path_factory.mktemp("serve")
-    for command in (("convert", MODEL, "run", "--to", "megatron", "--tp", 3, "--pp", 2), ("stub", "run", "stub")):
+    commands = [
+        ("convert", MODEL, "run", "--to", "megatron", "--tp", 3, "--pp", 2),
+        ("convert", MODEL, "int8", "--to", "hf", "--quant", "int8"),
+        ("stub", "run", "stub"),
+        ("stub", "run", "int8-stub", "--quant", "int8"),
+    ]
+    for command in commands:
         result = run(*command, cwd=folder)
         assert result.returncode == 0, result.stderr
-    return downloaded(MODEL), folder / "stub"
+    return {"plain": (downloaded(MODEL), folder / "stub"), "int8": (folder / "int8", folder / "int8-stub")}
 
 
 @contextmanager
@@ -84,15 +90,17 @@ def completion(address, prompt):
 
 
 @pytest.mark.parametrize("tp", [1, 3])
-def test_the_server_gives_the_log_probabilities_of_its_default_loader(tp, folders, tmp_path):
+@pytest.mark.parametrize("scheme", ["plain", "int8"])
+def test_the_server_gives_the_log_probabilities_of_its_default_loader(scheme, tp, folders, tmp_path):
     answers = []
-    for model, load_format in zip(folders, ("auto", "fastconv"), strict=True):
+    for model, load_format in zip(folders[scheme], ("auto", "fastconv"), strict=True):
         flags = ("--load-format", load_format, "--tensor-parallel-size", tp)
         with server(tmp_path / f"{load_format}.log", model, *flags) as address:
             answers.append([completion(address, prompt) for prompt in PROMPTS])
     want, got = answers
     assert "Paris" in want[0][0]
     assert got == want
+    assert (tmp_path / "fastconv.log").read_text().count("fastconv loaded") == tp
 
 
 def test_int8_rank_files_give_the_log_probabilities_of_the_default_loader(tmp_path):

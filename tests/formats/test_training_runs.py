@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import fastconv
-from fastconv.integrations.stub import read_pointer
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_files, read_hf
 from tests.support.command import refusal, run
 from tests.support.families import tiny_model
@@ -111,7 +110,7 @@ def test_a_run_serves_wherever_a_source_does(name, tmp_path):
         got = {key: torch.empty_like(want[key]).copy_(weights[key]) for key in weights}
     assert_same_tensors(got, want)
     assert run("stub", folder, tmp_path / "stub").returncode == 0
-    assert_same_tensors(fastconv.load(**read_pointer(tmp_path / "stub"), config=tmp_path / "stub/config.json"), want)
+    assert_same_tensors(fastconv.load(tmp_path / "stub"), want)
     assert json.loads(run("inspect", folder, "--json").stdout)["tensors"] == len(want)
     result = run(
         "convert", folder, tmp_path / "c", "--to", "hf", program=(sys.executable, "-Ximporttime", "-mfastconv")

@@ -11,14 +11,13 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastconv.errors import FastconvError, listed
+from fastconv.errors import FastconvError
+from fastconv.integrations import LOAD_FORMAT, check_release
 
 if TYPE_CHECKING:
     import torch
 
-    from fastconv.integrations.vllm.sources import Checkpoint
-
-LOAD_FORMAT = "fastconv"
+OLDEST = "0.30.0"
 
 log = logging.getLogger("vllm.fastconv")  # Under vLLM's logger, so that the server prints it.
 
@@ -26,47 +25,42 @@ log = logging.getLogger("vllm.fastconv")  # Under vLLM's logger, so that the ser
 @cache
 def register() -> None:
     loaders = import_module("vllm.model_executor.model_loader")
+    if not hasattr(loaders, "register_model_loader"):  # Raising would also stop servers that use another loader.
+        try:
+            _check_release()
+        except FastconvError as error:
+            log.warning("%s", error)
+        return
     loaders.register_model_loader(LOAD_FORMAT)(type("FastconvLoader", (Loader, loaders.BaseModelLoader), {}))
     for handler in logging.getLogger("vllm").handlers:  # Or nobody would see what a conversion warns of.
         logging.getLogger("fastconv").addHandler(handler)
 
 
+def _check_release() -> None:
+    check_release("vLLM", import_module("vllm").__version__, OLDEST)
+
+
 class Loader:
     """The methods of a vLLM `BaseModelLoader`."""
 
-    load_config: Any
+    def __init__(self, load_config: Any) -> None:
+        _check_release()
+        self.load_config = load_config
 
     def download_model(self, model_config: Any) -> None:
-        self._checkpoint(model_config, None).reader(model_config.hf_config.to_dict()).close()
+        from fastconv.integrations.vllm.loading import download
+
+        download(model_config, self.load_config)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         """Reads only this rank's share, straight into the parameters."""
-        from fastconv.integrations.vllm.loading import load_by_table, load_lazily
-        from fastconv.integrations.vllm.sources import ALLOW_UNFILLED
+        from fastconv.integrations.vllm.loading import load
 
-        checkpoint = self._checkpoint(model_config, model)
-        if (reason := load_by_table(model, model_config, checkpoint)) is None:
-            return
-        log.info("The model's own loader chooses what this rank reads, because %s", reason)
-        if unfilled := load_lazily(model, model_config, checkpoint):
-            fault = f"{checkpoint.arguments['src']} leaves {listed(unfilled)} wholly or partly unfilled."
-            if self._settings().get(ALLOW_UNFILLED) is not True:
-                raise FastconvError(
-                    f"{fault} Check that it is complete and belongs to this config. If the model does not need "
-                    f'them, add {{"{ALLOW_UNFILLED}": true}} to --model-loader-extra-config.'
-                )
-            log.warning("%s", fault)
+        if reason := load(model, model_config, self.load_config):
+            log.info("The model's own loader chose what this rank read, because %s", reason)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """For reloading in place."""
+        """For reloading in place. It raises at once, before the server has begun to take its model apart."""
         from fastconv.integrations.vllm.loading import weights_for_reload
 
-        return weights_for_reload(model, model_config, self._checkpoint(model_config, model))
-
-    def _settings(self) -> dict[str, Any]:
-        return dict(self.load_config.model_loader_extra_config or {})
-
-    def _checkpoint(self, model_config: Any, model: Any) -> Checkpoint:
-        from fastconv.integrations.vllm.sources import checkpoint_of
-
-        return checkpoint_of(self._settings(), model_config, model)
+        return weights_for_reload(model, model_config, self.load_config)

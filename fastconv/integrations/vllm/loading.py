@@ -1,100 +1,130 @@
-"""The two ways into one of vLLM's models: by the `vllm` format's table, or by the model's own `load_weights`."""
+"""Starts and reloads of one of vLLM's models."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import logging
+import time
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
+from fastconv.integrations.checkpoint import Checkpoint
+from fastconv.integrations.coverage import Role
+from fastconv.integrations.filling import Pairs, check_casts, check_filled, fill, tensors_of
+from fastconv.integrations.heads import head_of
+from fastconv.integrations.reloads import Headers, checked_reader
+from fastconv.integrations.served import Served
+from fastconv.integrations.vllm.table import load_by_table
 
-from fastconv.errors import FastconvError, TargetMismatch, listed
-from fastconv.families import families_named_by
-from fastconv.integrations.vllm import checks
-from fastconv.integrations.vllm.sources import Checkpoint
-from fastconv.lazy_tensors.guard import guarded
-from fastconv.lazy_tensors.reader import Reader
-from fastconv.lazy_tensors.tensor import LazyTensor, lazy_tensor
-from fastconv.loading import load_into
+log = logging.getLogger("vllm.fastconv")
 
-Pairs = Iterator[tuple[str, torch.Tensor]]
-
-
-def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str | None:
-    """Spares the server's Python for each tensor. Returns why it does not apply, and has then written nothing."""
-    config, distributed = model_config.hf_config.to_dict(), import_module("vllm.distributed")
-    tp, pp = distributed.get_tp_group(), distributed.get_pp_group()
-    if model_config.quantization:
-        return f"the model is quantized with {model_config.quantization}."
-    if model_config.runner_type != "generate" or getattr(model, "secondary_weights", None):
-        return "the model is more or less than its checkpoint."
-    if not any(families_named_by(config)):
-        return f"fastconv has no table for {config.get('model_type')}."
-    if tp.world_size > 1 and config.get("model_type") == "phi3":
-        return "vLLM has two ways to split Phi-3's MLP, with the same names and shapes."
-    try:
-        load_into(
-            dict(model.named_parameters(remove_duplicate=False)),
-            **checkpoint.arguments,
-            to="vllm",
-            config=config,  # So that the checkpoint is checked against the model that was built.
-            options={"version": import_module("vllm").__version__},
-            tp=tp.world_size,
-            tp_rank=tp.rank_in_group,
-            pp=pp.world_size,
-            pp_rank=pp.rank_in_group,
-        )
-    except TargetMismatch as error:  # Any other fault is the checkpoint's, and the server might not notice it.
-        return str(error)
-    return None
+_NAMING = ("model", "model_weights", "revision")  # A reload says what to read only by changing these in the config.
 
 
-def load_lazily(model: Any, model_config: Any, checkpoint: Checkpoint) -> list[str]:
-    """Returns the parameters that were left unfilled."""
-    reader, coverage = checkpoint.reader(model_config.hf_config.to_dict()), checks.Coverage(model)
-    with guarded(reader) as guard:
-        guard.on_write = coverage.note
-        loaded = model.load_weights(chain(_tensors(reader), _secondary_weights(model, model_config, checkpoint)))
-        _replace_lazy_attributes(model)
-    _check_casts(reader)
-    if _computes_logits(model_config) and (checks.has_tied_head(model) or not checks.has_used_head(reader)):
-        checks.check_head_is_spare(reader)
-    return coverage.unfilled(loaded, model_config)
+@dataclasses.dataclass
+class _Running:
+    """named: The config's fields after the last load that was not refused. `path` is what a reload has named."""
+
+    served: Served
+    named: dict[str, Any]
+    path: str | None = None
+    headers: Headers | None = None
 
 
-def weights_for_reload(model: Any, model_config: Any, checkpoint: Checkpoint) -> Pairs:
+_running: WeakKeyDictionary[Any, _Running] = WeakKeyDictionary()
+
+
+def download(model_config: Any, load_config: Any) -> None:
+    served = _served(None, model_config, load_config)
+    with served.loading():
+        checkpoint = served.at_start()
+        checkpoint.reader().close()
+
+
+def load(model: Any, model_config: Any, load_config: Any) -> str | None:
+    """Returns why the model's own `load_weights` was used, if it was."""
+    started, is_first = time.perf_counter(), model not in _running
+    running = _state_of(model, model_config, load_config)
+    with running.served.loading():
+        checkpoint = running.served.at_start() if is_first else running.served.for_reload(_path(running, model_config))
+        if reason := load_by_table(model, model_config, checkpoint):
+            reader = checkpoint.reader()
+            pairs = chain(tensors_of(reader), _secondary_weights(model, model_config, load_config, checkpoint))
+            unfilled = fill(model, reader, lambda: model.load_weights(pairs), _role(model_config))
+            check_filled(checkpoint.source, unfilled, running.served.allows_unfilled)
+            running.headers = Headers.of(reader, has_all_layers=_stages().world_size == 1)
+            size = reader.bytes_made
+        else:
+            size = sum(parameter.nbytes for parameter in model.parameters())
+    log.info("%s", checkpoint.summary(size, time.perf_counter() - started))
+    return reason
+
+
+def weights_for_reload(model: Any, model_config: Any, load_config: Any) -> Pairs:
     """The server goes on using these after the last, so there is no block: each copy is made at once."""
-    reader = checkpoint.reader(model_config.hf_config.to_dict())
-    is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False) or checks.has_tied_head(model)
-    if _computes_logits(model_config) and is_tied:
-        checks.check_head_is_spare(reader)
+    started, running = time.perf_counter(), _state_of(model, model_config, load_config)
+    path = _path(running, model_config)
+    head = head_of(model, model_config.hf_config, _has_logits(model_config))
+    try:
+        with running.served.loading():
+            checkpoint = running.served.for_reload(path)
+            reader = checked_reader(checkpoint, running.headers, head, running.served.allows_unfilled)
+    except BaseException:
+        vars(model_config).update(running.named)  # Or waking from sleep would read the path that was refused.
+        raise
+    running.path, running.named = path, _named(model_config)
 
     def pairs() -> Pairs:
         try:
-            yield from _tensors(reader)
+            yield from tensors_of(reader)
         finally:
             reader.close()
-        _check_casts(reader)
+        check_casts(reader)
+        log.info("%s", checkpoint.summary(reader.bytes_made, time.perf_counter() - started))
 
-    return chain(pairs(), _secondary_weights(model, model_config, checkpoint))
-
-
-def _tensors(reader: Reader) -> Pairs:
-    """Sorted, as in a safetensors file: the server takes a module's tensors together."""
-    return ((key, lazy_tensor(reader, reader.outputs[key])) for key in sorted(reader.outputs))
+    return chain(pairs(), _secondary_weights(model, model_config, load_config, checkpoint))
 
 
-def _secondary_weights(model: Any, model_config: Any, checkpoint: Checkpoint) -> Pairs:
+def _state_of(model: Any, model_config: Any, load_config: Any) -> _Running:
+    if model not in _running:
+        # A reload that names a path empties this field. So it shows even if the path is the server's own.
+        model_config.model_weights = model_config.model_weights or model_config.model
+        _running[model] = _Running(_served(model, model_config, load_config), _named(model_config))
+    return _running[model]
+
+
+def _served(model: Any, model_config: Any, load_config: Any) -> Served:
+    return Served(
+        model_config.model_weights or model_config.model,
+        model_config.revision,
+        model_config.hf_config.to_dict(),
+        load_config.model_loader_extra_config or {},
+        is_draft=model_config.runner_type == "draft",
+        download_dir=getattr(load_config, "download_dir", None),
+        patterns=getattr(model, "allow_patterns_overrides", None),
+        reads_mistral=getattr(model_config, "config_format", "auto") != "hf",
+    )
+
+
+def _named(model_config: Any) -> dict[str, Any]:
+    return {field: getattr(model_config, field) for field in _NAMING}
+
+
+def _path(running: _Running, model_config: Any) -> str | None:
+    return running.path if _named(model_config) == running.named else str(model_config.model)
+
+
+def _secondary_weights(model: Any, model_config: Any, load_config: Any, checkpoint: Checkpoint) -> Pairs:
     """Towers and heads in other files or repositories. The server's default loader knows how to find them."""
     for source in getattr(model, "secondary_weights", ()):
-        loaders = import_module("vllm.model_executor.model_loader")
-        loader = loaders.DefaultModelLoader(import_module("vllm.config").LoadConfig())
-        beside = Path(str(checkpoint.arguments["src"])).expanduser()
+        default = import_module("vllm.config").LoadConfig(download_dir=load_config.download_dir)
+        loader = import_module("vllm.model_executor.model_loader").DefaultModelLoader(default)
+        beside = Path(str(checkpoint.weights))
         # A file that belongs beside the main weights was trained with those that are really loaded.
-        if source.model_or_path == model_config.model and _holds(beside, source):
+        if source.model_or_path == _running[model].served.name and _holds(beside, source):
             source = dataclasses.replace(source, model_or_path=str(beside))
         yield from loader._get_weights_iterator(source)
 
@@ -106,23 +136,19 @@ def _holds(folder: Path, source: Any) -> bool:
     return any(any((folder / (source.subfolder or "")).glob(pattern)) for pattern in patterns)
 
 
-def _replace_lazy_attributes(model: Any) -> None:
-    """A loader may keep a tensor instead of copying it, and kernels need its memory."""
-    for module in model.modules():
-        for attributes in (vars(module), module._buffers):
-            lazy = {name: value for name, value in attributes.items() if isinstance(value, LazyTensor)}
-            attributes.update({name: value.shared() for name, value in lazy.items()})
+def _stages() -> Any:
+    return import_module("vllm.distributed").get_pp_group()
 
 
-def _check_casts(reader: Reader) -> None:
-    if reader.overflowed:
-        raise FastconvError(
-            f"{listed(sorted(reader.overflowed))} has values too large for the server's dtype. Use --dtype bfloat16."
-        )
+def _has_logits(model_config: Any) -> bool:
+    is_encoder = getattr(model_config.multimodal_config, "mm_encoder_only", False)
+    return model_config.runner_type == "generate" and not is_encoder
 
 
-def _computes_logits(model_config: Any) -> bool:
-    if getattr(model_config.multimodal_config, "mm_encoder_only", False):
-        return False
-    group = import_module("vllm.distributed").get_pp_group()
-    return bool(model_config.runner_type == "generate" and group.rank_in_group == group.world_size - 1)
+def _role(model_config: Any) -> Role:
+    is_last = _stages().rank_in_group == _stages().world_size - 1
+    return Role(
+        is_quantized=bool(model_config.quantization),
+        is_draft=model_config.runner_type == "draft",
+        computes_logits=is_last and _has_logits(model_config),
+    )

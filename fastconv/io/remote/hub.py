@@ -22,7 +22,10 @@ from fastconv.io.remote.store import Entry, RequestFailed, Store
 _TIMEOUT_SECONDS = 60
 _LINK_SECONDS = 600  # A signed link is valid for an hour.
 _MOST_SKIPPED = 1 << 20  # Bytes that are read and dropped when a mirror ignores a range.
-_MARKERS = ("config.json", "adapter_config.json", "params.json", "fastconv.json", "transformer/config.json")
+_MARKERS = (
+    "config.json", "adapter_config.json", "params.json", "fastconv.json", "transformer/config.json",
+    "model.safetensors", "model.safetensors.index.json",  # A server downloads only the weights into its own folder.
+)  # fmt: skip
 
 
 class _Link(NamedTuple):
@@ -39,8 +42,9 @@ class Repository(Store):
     )
     endpoint_advice = "Check the network, and HF_ENDPOINT."
 
-    def __init__(self, model_id: str, revision: str | None, download: bool) -> None:
+    def __init__(self, model_id: str, revision: str | None, download: bool, cache: str | None = None) -> None:
         super().__init__()
+        self._cache = cache
         self.model_id, self.revision, self.download = model_id, revision, download
         self.url = f"hf://{model_id}@{revision}" if revision else f"hf://{model_id}"
         self.commit = ""
@@ -56,7 +60,7 @@ class Repository(Store):
     def cached_snapshot(self) -> Path | None:
         """The folder in the hub's cache that holds whatever was downloaded of this revision."""
         for name in _MARKERS:
-            if isinstance(found := try_to_load_from_cache(self.model_id, name, revision=self.revision), str):
+            if isinstance(found := try_to_load_from_cache(self.model_id, name, self._cache, self.revision), str):
                 return Path(found.removesuffix(name))
         return None
 
@@ -85,7 +89,7 @@ class Repository(Store):
         return {}  # `pin` has listed all that exist.
 
     def local_copy(self, key: str, fetch: bool) -> Path | None:
-        if isinstance(cached := try_to_load_from_cache(self.model_id, key, revision=self.commit), str):
+        if isinstance(cached := try_to_load_from_cache(self.model_id, key, self._cache, self.commit), str):
             return Path(cached)
         return self._retried(key, lambda: self._download(key)) if fetch and self.download else None
 
@@ -93,7 +97,7 @@ class Repository(Store):
         # The first goes by the revision's name, so that the cache can answer to that name offline.
         revision = self.commit if self._named else self.revision
         with _translated_errors():
-            path = Path(hf_hub_download(self.model_id, key, revision=revision))
+            path = Path(hf_hub_download(self.model_id, key, revision=revision, cache_dir=self._cache))
         if self.commit not in path.parts:
             raise RequestFailed(412)
         self._named = True

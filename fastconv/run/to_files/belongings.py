@@ -11,10 +11,11 @@ from fastconv.errors import FastconvError
 from fastconv.formats import detect
 from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG
-from fastconv.formats.record import RECORD
+from fastconv.formats.record import POINTER, RECORD
 from fastconv.formats.side_files import side_files
 from fastconv.io.watch import watching
 from fastconv.notes import Notes
+from fastconv.pipeline.pointer import Pointer, read_pointer
 from fastconv.pipeline.provenance import recorded_provenance
 
 # What file managers, Python and the hub's client leave in a model's folder.
@@ -33,7 +34,7 @@ def files_below(paths: Iterable[Path]) -> Iterator[Path]:
 
 def strangers(folder: Path, contents: Iterable[Path]) -> list[str] | None:
     """The names of the files that are no part of the folder's checkpoint. None if it holds no checkpoint."""
-    own = _written_files(folder) or _read_files(folder)
+    own = _stubs_files(folder) or _written_files(folder) or _read_files(folder)
     if own is None:
         return None
     names = (path.relative_to(folder).as_posix() for path in files_below(contents))
@@ -42,6 +43,17 @@ def strangers(folder: Path, contents: Iterable[Path]) -> list[str] | None:
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _stubs_files(folder: Path) -> set[str] | None:
+    """Those of release 0.1.0 do not list theirs."""
+    try:
+        pointer = read_pointer(folder)
+    except FastconvError:  # A damaged one is to be written again.
+        pointer = Pointer("", "", {})
+    if pointer is None:
+        return None
+    return {POINTER, CONFIG, *(pointer.files or [file.name for file in side_files(folder)])}
 
 
 def _written_files(folder: Path) -> set[str] | None:

@@ -1,4 +1,4 @@
-"""What vLLM's `load_weights` lets pass in silence: a parameter left unfilled, and a head left unused."""
+"""Finds the parameters that a model's own `load_weights` has left unfilled, which servers let pass in silence."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fastconv.errors import FastconvError
-from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
 from fastconv.planning.slicing import Window
 
@@ -20,7 +18,14 @@ from fastconv.planning.slicing import Window
 _WEIGHT = re.compile(r"(^|\.)(w13_|w2_)?(weight|qweight|weight_packed|scales|weight_scale|weight_scale_inv)$")
 _HAS_DEFAULT = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 _SHARED_BY_DRAFTS = re.compile(r"embed_tokens|lm_head|shared_head")
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+
+
+class Role(NamedTuple):
+    """What a server does with a model on this rank."""
+
+    is_quantized: bool
+    is_draft: bool
+    computes_logits: bool
 
 
 class _Watched(NamedTuple):
@@ -29,7 +34,7 @@ class _Watched(NamedTuple):
 
 
 class Coverage:
-    """Notes what is written into a model's parameters. vLLM calls a fused one loaded once any part of it is."""
+    """Notes what is written into a model's parameters. A server calls a fused one loaded once any part of it is."""
 
     @unwatched
     def __init__(self, model: Any) -> None:
@@ -44,29 +49,29 @@ class Coverage:
             regions.add(Region.of(tensor))
 
     @unwatched
-    def unfilled(self, loaded: Collection[str] | None, model_config: Any) -> list[str]:
+    def unfilled(self, loaded: Collection[str] | None, role: Role) -> list[str]:
         """`loaded` is what `load_weights` returned."""
         found = []
         for name, parameter in self._model.named_parameters():
             watched = self._watched.get(name)
             if watched is None or watched.parameter is not parameter or watched.storage != _storage_of(parameter):
                 continue  # The loader has put another in its place.
-            if parameter.numel() == 0 or (model_config.runner_type == "draft" and _SHARED_BY_DRAFTS.search(name)):
+            if parameter.numel() == 0 or (role.is_draft and _SHARED_BY_DRAFTS.search(name)):
                 continue
             if windows := self._windows_in(parameter, watched.storage):
                 is_unfilled = _has_holes(name, parameter, windows)
             else:
-                is_unfilled = name not in (loaded or ()) and self._is_needed(name, loaded is not None, model_config)
+                is_unfilled = name not in (loaded or ()) and self._is_needed(name, loaded is not None, role)
             if is_unfilled:
                 found.append(name)
         return found
 
-    def _is_needed(self, name: str, is_tracked: bool, model_config: Any) -> bool:
+    def _is_needed(self, name: str, is_tracked: bool, role: Role) -> bool:
         """`is_tracked`: The model reports what it has loaded, and counts in whatever it works out by itself."""
         method = getattr(self._model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
         if getattr(method, "uses_meta_device", False):  # The server quantizes this layer, and makes its scales.
             return name.endswith("weight")
-        if model_config.quantization or not is_tracked:
+        if role.is_quantized or not is_tracked:
             return bool(_WEIGHT.search(name))
         return not _HAS_DEFAULT.search(name)
 
@@ -102,25 +107,3 @@ def _experts_differ(parameter: torch.Tensor, written: list[Window]) -> bool:
             return False
         sizes[expert] += prod(window.shape)
     return len({sizes[expert] for expert in range(len(parameter))}) > 1
-
-
-def has_tied_head(model: Any) -> bool:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    uses = Counter(map(id, parameters.values()))
-    return any(_HEAD.search(name) and uses[id(parameter)] > 1 for name, parameter in parameters.items())
-
-
-def has_used_head(reader: Reader) -> bool:
-    return any(_HEAD.search(key) for key in reader.used)
-
-
-def check_head_is_spare(reader: Reader) -> None:
-    """For a model that computes its logits with its embedding."""
-    heads = [output for key, output in reader.outputs.items() if _HEAD.search(key)]
-    for head in sorted(heads, key=lambda output: len(output.key))[:1]:  # Any others belong to a tower.
-        alike = [output for key, output in reader.outputs.items() if output.shape == head.shape and key != head.key]
-        if alike and not any(reader.same(head, other) for other in alike):
-            raise FastconvError(
-                f"{head.key} differs from the embedding, but the server would use the embedding in its place. "
-                "Set tie_word_embeddings to false in the server's config."
-            )

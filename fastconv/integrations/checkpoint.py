@@ -1,0 +1,64 @@
+"""What one start or reload of a server reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastconv.errors import translated_os_errors
+from fastconv.integrations.stored import stored_outputs
+from fastconv.io.location import Location
+from fastconv.lazy_tensors.block import open_reader
+from fastconv.lazy_tensors.reader import Reader
+from fastconv.loading import Call
+from fastconv.planning.model import HF
+from fastconv.text import one_line
+from fastconv.units import format_size
+
+MACHINE_SETTINGS = ("threads", "max_memory")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """keywords: For `load`.
+
+    is_plain: Whether nothing asks for a conversion, so that the files may be handed over as they are.
+    patterns: Which files those are, if not the usual ones.
+    weights: Where they lie: at `path`, unless that is a stub.
+    adapters, scheme: For the log.
+    """
+
+    path: Location
+    keywords: dict[str, Any]
+    is_plain: bool
+    patterns: Sequence[str]
+    weights: object
+    adapters: Sequence[object]
+    scheme: str | None
+
+    @property
+    def source(self) -> str:
+        return str(self.path) if self.weights is self.path else f"{self.weights} through {self.path}"
+
+    def reader(self) -> Reader:
+        return self.as_stored() or self.converted()
+
+    def as_stored(self) -> Reader | None:
+        with translated_os_errors():
+            outputs = stored_outputs(self.path, self.patterns) if self.is_plain else None
+        if outputs is None:
+            return None
+        machine: Any = {name: value for name, value in self.keywords.items() if name in MACHINE_SETTINGS}
+        return Reader(outputs, Call.of("", HF, None, None, machine).runner)
+
+    def converted(self) -> Reader:
+        return open_reader(self.path, **self.keywords)
+
+    def summary(self, size: int, seconds: float) -> str:
+        """The line that a server logs for each load. `size` is what this rank was given."""
+        adapters = ", ".join(map(str, self.adapters)) or "none"
+        return one_line(
+            f"fastconv loaded {self.source}; adapter: {adapters}; scheme: {self.scheme or 'none'}; "
+            f"{size} bytes ({format_size(size)}) in {seconds:.2f} seconds"
+        )
