@@ -5,6 +5,7 @@ VLLM_VENV ?= .venv-vllm
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 LOWEST_BIN := $(abspath $(LOWEST_VENV))/bin
+BUILD_TOOLS := "setuptools>=69" "setuptools-scm>=8" wheel pybind11 ninja
 NATIVE := $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu csrc/*/*.cuh)
 CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/emulator/*.cpp)
 
@@ -52,7 +53,7 @@ test-llama: setup
 # It leaves the clone, so that commands import the installed package.
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST_VENV)
-	$(LOWEST_BIN)/pip install -q uv "setuptools>=69" wheel pybind11 ninja pytest "moto[s3]" flask flask-cors
+	$(LOWEST_BIN)/pip install -q uv $(BUILD_TOOLS) pytest "moto[s3]" flask flask-cors
 	$(LOWEST_BIN)/uv pip install -q -p $(LOWEST_VENV) --upgrade --resolution lowest-direct --extra remote -r pyproject.toml
 	PATH="$(LOWEST_BIN):$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation --no-deps .
 	cd tests && $(LOWEST_BIN)/pytest -q --import-mode=append -m "not slow and not hub" -k "$(NOT_ON_LOWEST)" $(ON_LOWEST)
@@ -79,20 +80,20 @@ $(BIN)/python:
 
 # The build tools live in the environment, so that rebuilding compiles only what changed.
 $(VENV)/.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install -q "setuptools>=69" wheel pybind11 ninja
+	$(BIN)/pip install -q $(BUILD_TOOLS)
 	$(BIN)/pip install -q --no-build-isolation -e ".[dev]"
 	touch $@
 
 # Without their dependencies, which are several gigabytes of CUDA libraries.
 $(VLLM_VENV)/.installed: tests/consumers/vllm_oracle/requirements.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts "setuptools>=69" wheel pybind11 ninja -r $<
+	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts $(BUILD_TOOLS) -r $<
 	$(VLLM_VENV)/bin/pip install -q --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1
 	touch $@
 
 $(BENCH_VENV)/.installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install -q "setuptools>=69" wheel pybind11 ninja -r $<
+	$(BENCH_VENV)/bin/pip install -q $(BUILD_TOOLS) -r $<
 	if command -v nvidia-smi >/dev/null; then $(BENCH_VENV)/bin/pip install -q instanttensor; fi
 	touch $@
 

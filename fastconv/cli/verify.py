@@ -36,7 +36,8 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that two checkpoints are the same model. Exits with 1 if they are not."""
-    from fastconv.verify.comparison import PlainRunner, compare
+    from fastconv.verify.comparison import Difference, PlainRunner, compare
+    from fastconv.verify.tokenizers import differing_tokenizers
 
     options, accepted = parse_options(src_opt, "--src-opt"), risks_named(accept)
     with translated_os_errors(), PlainRunner(Machine.choose()) as runner, progress_bar() as bar:
@@ -45,6 +46,8 @@ def verify(
         if unknown := [name for name in options if name not in known]:
             raise FastconvError(f"--src-opt {unknown[0]}: neither format has this option.")
         result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
+        tokenizers = differing_tokenizers(opened[0], opened[1])
+    result.differences[:0] = [Difference("tokenizer", f"they differ in {name}") for name in tokenizers or ()]
     notes = Notes(
         warnings=[warning for side in opened for warning in side.notes.warnings],
         objections=[objection for side in opened for objection in side.notes.objections],
@@ -61,8 +64,10 @@ def verify(
         }
         summary = {"same": result.same, "exact": result.same and not result.approximations, "tensors": result.tensors}
         details = {name: [_plain(entry._asdict()) for entry in entries] for name, entries in lists.items()}
-        say_json(summary | details | {"warnings": warnings})
+        say_json(summary | details | {"tokenizers_compared": tokenizers is not None, "warnings": warnings})
     else:
+        if tokenizers is None:
+            say("note: no tokenizers were compared, since they have none in common.")
         _describe(result)
     if not result.same:
         sys.exit(1)
@@ -97,8 +102,10 @@ def _describe(result: "Comparison") -> None:
         say(one_line(difference))
     if not result.same:
         more = f"; the first {_SHOWN} are shown, and --json lists all" if len(result.differences) > _SHOWN else ""
-        say(f"different: {len(result.settings)} config fields and {len(result.differences)} tensors{more}")
+        say(f"different: {len(result.settings)} config fields and {len(result.differences)} tensors or files{more}")
     elif result.approximations:
-        say(f"the same model: {len(result.approximations)} of {result.tensors} tensors within bounds, the rest exact")
+        worst = max(entry.relative_error for entry in result.approximations)
+        share = f"{len(result.approximations)} of {result.tensors} tensors"
+        say(f"close: {share} differ by at most {worst:.3%}, as the way they are stored explains; the rest are equal")
     else:
         say(f"the same model: all {result.tensors} tensors have equal values")

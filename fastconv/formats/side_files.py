@@ -17,10 +17,10 @@ TOKENIZER_FILES = (
     "word_pronunciation.json", "word_shape.json", "byte_maps.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*", "tokenization_*.py",
 )  # fmt: skip
+PAPERS = ("README.md", "LICENSE*", "NOTICE*", "USE_POLICY*")
 SIDE_FILES = (
     *TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "configuration_*.py", "modeling_*.py",
-    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "README.md", "LICENSE*", "NOTICE*",
-    "USE_POLICY*",
+    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", *PAPERS,
 )  # fmt: skip
 
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "*processor_config.json")  # In their `auto_map`.

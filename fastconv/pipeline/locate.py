@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from fastconv.io.remote.path import RemotePath
 from fastconv.io.remote.store import RequestFailed
 
 SourceName = str | os.PathLike[str] | Location
+
+log = logging.getLogger("fastconv")
 
 # `Path` drops one of the two slashes.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://?(?P<rest>.*)", re.DOTALL)
@@ -111,7 +114,11 @@ def _model(model_id: str, revision: str | None, download: bool) -> Location:
     try:
         repository.pin(patiently=cached is None)
     except (RequestFailed, FastconvError) as error:
-        if cached is not None:  # As in transformers, the cache stands in for a hub that cannot be asked.
-            return cached
-        raise FastconvError(f"{model_id}: no such folder, so it was taken for a model id.\n  {error}") from None
+        was_denied = isinstance(error, RequestFailed) and not error.may_pass
+        if cached is None or was_denied:
+            cause = repository.explained("", error.status) if isinstance(error, RequestFailed) else error
+            raise FastconvError(f"{model_id}: no such folder, so it was taken for a model id.\n  {cause}") from None
+        if cached.name != revision:  # As in transformers, the cache stands in for a hub that cannot be asked.
+            log.warning("%s: the hub cannot be asked, so its cached commit %s is used.", model_id, cached.name)
+        return cached
     return RemotePath(repository)

@@ -9,6 +9,7 @@ from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location
+from fastconv.pipeline.links import without_outside_links
 from fastconv.pipeline.locate import SourceName, locate
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Config, Model
@@ -49,6 +50,7 @@ def files_to_copy(opened: Opened, tokenizer: Location | None) -> list[Document]:
             notes.dropped[name] = f"superseded by the files of {folder}"
         files |= {name: offered[name] for name in taken}
         notes.replaced |= dict.fromkeys(taken, f"from {folder}")
+    files = {file.name: file for file in without_outside_links(files.values(), opened, folders)}
     if _matching(notes.replaced, TOKENIZER_FILES):
         _add_stop_token(files, opened)
     if opened.adapters and _MODEL_CARD in files:

@@ -23,6 +23,7 @@ from fastconv.planning.tensors import copies_into
 from fastconv.planning.transformed import Transformed
 from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
+from fastconv.verify.activations import differing_activations
 from fastconv.verify.configs import SettingDifference, differing_settings
 from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, ToleranceReader, bits, tiles
@@ -107,7 +108,6 @@ def compare(
     for opened in (a, b):
         check_offsets(opened.weights, PlainReader(runner))
         result.differences += _unequal_replicas(opened.weights, runner)
-    result.differences += _unequal_activation_scales(a, b, runner)
     loaded = {"B": b} if a_is_truth else {"A": a, "B": b}
     for label, opened in loaded.items():
         if not opened.adapters:  # No consumer reads a base's config beside merged weights.
@@ -129,6 +129,10 @@ def compare(
             if progress:
                 progress(done, total)
         tally.report(slot.key, result)
+    has_same_weights = not result.approximations and not result.differences
+    result.differences += _unequal_activation_scales(a, b, runner, has_same_weights)
+    if has_same_weights:
+        result.settings += differing_activations(a, b)
     if boxes is tiles:  # A spot check must not read everything.
         damaged = dict.fromkeys(record for opened in (a, b) for record in damaged_records(opened.weights))
         result.differences += [Difference(record, DAMAGED) for record in damaged]
@@ -143,10 +147,13 @@ def _unequal_replicas(weights: Weights, runner: PlainRunner) -> Iterator[Differe
             yield Difference(second.key, f"differs from {first.key} at element {index}")
 
 
-def _unequal_activation_scales(a: Opened, b: Opened, runner: PlainRunner) -> Iterator[Difference]:
+def _unequal_activation_scales(
+    a: Opened, b: Opened, runner: PlainRunner, has_same_weights: bool
+) -> Iterator[Difference]:
     """They change what a server computes. A model whose weights were dequantized has lost them for good reason."""
     first, second = (opened.packing.activation_scales if opened.packing else {} for opened in (a, b))
-    for key in {**first, **second} if first and second else ():
+    are_both_quantized = has_same_weights and a.packing and b.packing
+    for key in {**first, **second} if are_both_quantized or (first and second) else ():
         if key not in first or key not in second:
             yield Difference(key, f"only in {'A' if key in first else 'B'}")
             continue
@@ -267,7 +274,8 @@ class _Tally:
             for side, other, values in ((a, b, x), (b, a, y)):
                 if not side.computed and side.dtype in CASTABLE and side.dtype != other.dtype:
                     bound = bound + _half_spacing(values)
-            within = (x.float() - y.float()).abs() <= bound
+            distance = (x.float() - y.float()).abs()
+            within = (distance <= bound) & distance.isfinite()  # An infinite scale makes the bound infinite too.
             return ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
         if x.dtype == y.dtype:
             return bits(x) != bits(y)

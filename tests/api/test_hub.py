@@ -122,3 +122,17 @@ def test_code_tokenizers_and_pooling_come_along_and_the_rest_is_reported(command
 
     assert {name: (tmp_path / "out" / name).read_text() for name in needed} == needed
     assert list(json.loads(done.stdout)["dropped"]) == ["train.py"]
+
+
+def test_the_cache_stands_in_for_a_hub_that_is_down_but_not_for_one_that_says_no(hub, command, tmp_path):
+    write_llama(tmp_path / "hub/main")
+    assert command("convert", "owner/name", "out", "--to", "hf").returncode == 0
+    [snapshot] = (tmp_path / "hub/.home").glob("hub/*/snapshots/*")
+    for status, exit_status, words in [
+        (503, 0, f"cached commit {snapshot.name}"),
+        (401, 2, "denied"),
+        (404, 2, "not exist"),
+    ]:
+        hub.fault = lambda request, status=status: status
+        done = command("inspect", "owner/name")
+        assert (done.returncode, done.stderr.count(words)) == (exit_status, 1)

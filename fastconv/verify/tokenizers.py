@@ -1,0 +1,123 @@
+"""Compares two checkpoints' tokenizers by what they do, since each release of transformers saves them differently."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from typing import Any
+
+from fastconv.errors import FastconvError
+from fastconv.formats.gguf.files import SUFFIX, model_files
+from fastconv.formats.side_files import TOKENIZER_FILES
+from fastconv.io.gguf import read_gguf
+from fastconv.io.json_files import parse_object, read_json
+from fastconv.io.location import Location
+from fastconv.io.view import File
+from fastconv.limits import MAX_TOKENIZER_BYTES
+from fastconv.pipeline.source import Opened
+from fastconv.pipeline.tokenizers import files_to_copy
+
+_Files = Mapping[str, bytes | Location]
+_Traits = dict[str, Any]
+
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_SETTINGS = ("bos_token", "eos_token", "unk_token", "add_bos_token", "add_eos_token", "do_lower_case")
+_TEMPLATE = "the chat template"
+# These are read for single traits. Code is no trait.
+_READ_APART = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "generation_config.json",
+    "*.py",
+)  # fmt: skip
+
+
+def differing_tokenizers(a: Opened, b: Opened) -> list[str] | None:
+    """What differs, of all that both state. None if they have nothing to compare."""
+    first, second = _traits(a), _traits(b)
+    shared = [name for name in first if name in second]
+    if not shared:
+        return None
+    return [name for name in shared if first[name] != second[name]]
+
+
+def _traits(opened: Opened) -> _Traits:
+    files = {file.name: file.content for file in files_to_copy(opened, None)}
+    try:
+        return dict(_from_files(files)) | _from_gguf(opened)
+    except (AttributeError, KeyError, TypeError):
+        raise FastconvError(f"{opened.folder}: its tokenizer's files are malformed. Save it again.") from None
+
+
+def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
+    for name, content in files.items():
+        if _matches(name, TOKENIZER_FILES) and not _matches(name, _READ_APART):
+            yield name, _json(files, name) if name.endswith(".json") else sha256(_bytes(content)).digest()
+    if tokenizer := _json(files, "tokenizer.json"):
+        yield from _from_tokenizer_json(tokenizer)
+    settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+    for name in _SETTINGS:
+        if (value := settings.get(name)) is not None:
+            yield name, value["content"] if isinstance(value, dict) else value
+    if "chat_template.jinja" in files:
+        yield _TEMPLATE, _bytes(files["chat_template.jinja"]).decode(errors="replace")
+    elif settings:
+        yield (
+            _TEMPLATE,
+            _default_template(settings.get("chat_template") or _json(files, "chat_template.json").get("chat_template")),
+        )
+    if (stops := _json(files, "generation_config.json").get("eos_token_id")) is not None:
+        yield "the stop tokens", set(stops) if isinstance(stops, list) else {stops}
+
+
+def _default_template(stated: Any) -> Any:
+    """There may be several, each with a name."""
+    if not isinstance(stated, list):
+        return stated
+    return next((entry["template"] for entry in stated if entry["name"] == "default"), None)
+
+
+def _from_tokenizer_json(tokenizer: _Traits) -> Iterator[tuple[str, Any]]:
+    model = dict(tokenizer.get("model") or {})
+    yield "the vocabulary", model.pop("vocab", None)
+    yield "the merges", [pair if isinstance(pair, str) else " ".join(pair) for pair in model.pop("merges", ())]
+    yield "the added tokens", {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
+    yield "the model's settings", _switched_on(model)
+    for step in _STEPS:
+        yield f"the {step}", _switched_on(tokenizer.get(step))
+
+
+def _switched_on(value: Any) -> Any:
+    """A newer release also writes its new options, switched off."""
+    if isinstance(value, list):
+        return list(map(_switched_on, value))
+    if isinstance(value, dict):
+        return {name: _switched_on(inner) for name, inner in value.items() if inner}
+    return value
+
+
+def _from_gguf(opened: Opened) -> _Traits:
+    file = min((path for path in opened.files if path.suffix == SUFFIX), default=None)
+    if file is None:
+        return {}
+    settings = read_gguf(File.at(model_files(file.parent, file)[0])).settings
+    if "tokenizer.ggml.tokens" not in settings:
+        return {}
+    own = {name: value for name, value in settings.items() if name.startswith("tokenizer.ggml.")}
+    return own | {_TEMPLATE: settings.get("tokenizer.chat_template")}
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _json(files: _Files, name: str) -> _Traits:
+    content = files.get(name, b"{}")
+    return parse_object(content, name) if isinstance(content, bytes) else read_json(content)
+
+
+def _bytes(content: bytes | Location) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    if File.at(content).size > MAX_TOKENIZER_BYTES:
+        raise FastconvError(f"{content}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
+    return content.read_bytes()
