@@ -229,8 +229,8 @@ def _settle_ties(weights: Weights, widened: Collection[str], source: Source) -> 
         weights.model = weights.model.untied(part)
         if part == HEAD:
             source.notes.warnings.append(
-                f"the config ties {pair[1].key} to {pair[0].key}, but they differ. Both are kept, and "
-                "tie_word_embeddings is now false."
+                f"the config ties {pair[1].key} to {pair[0].key}, but they differ. Both are kept, as in "
+                "transformers 5, and tie_word_embeddings is now false. vLLM would have ignored the source's head."
             )
 
 

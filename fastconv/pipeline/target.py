@@ -189,10 +189,10 @@ def plan_tensors(
         raise FastconvError(f"{error}\n  These TP sizes would work: {', '.join(map(str, sizes)) or 'none'}.") from None
     if composer.widened:
         keys = listed(list(dict.fromkeys(composer.widened)))
-        notes.warnings.append(f"{keys} fuses tensors of different dtypes, and is written as fp32 to keep every bit.")
+        notes.remarks.append(f"{keys} fuses tensors of different dtypes, and is written as fp32 to keep every bit.")
     if composer.spared and ranks is None:
         keys = listed(list(dict.fromkeys(composer.spared)))
-        notes.warnings.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
+        notes.remarks.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
     if ranks is None:
         _note_left_out(weights.model, table, format, notes)
     if request.dtype is None:
@@ -231,7 +231,7 @@ def _note_left_out(model: Model, table: Table, format: Format, notes: Notes) -> 
     for start in model.left_out_by(table):
         keys = [model.key_of(tensor) for tensor in model.tensor_ids() if tensor.part.startswith(start)]
         notes.dropped |= dict.fromkeys(keys, model.optional[start])
-        notes.warnings.append(
+        notes.remarks.append(
             f"{format.name} has no place for the layer for {model.optional[start]}, so it is left behind. "
             "The model computes the same without it."
         )
@@ -279,7 +279,7 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     weights, notes, format = opened.weights, opened.notes, request.format
     layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
-        notes.warnings.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
+        notes.remarks.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
     copied = files_to_copy(opened, request.tokenizer)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     if request.mix is not None and opened.packing is not None:

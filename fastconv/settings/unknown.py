@@ -63,7 +63,7 @@ def unknown_entries(statement: Statement) -> Config:
     ropes = config.get("rope_parameters")
     if isinstance(ropes, dict) and "rope_parameters" in named and SLIDING not in ropes:
         config |= {name: value for name, value in ropes.items() if name not in (*BASICS, *DETAILS)}
-    idle = _idle_names(config)
+    idle = idle_names(config)
     return {
         name: value
         for name, value in config.items()
@@ -71,7 +71,7 @@ def unknown_entries(statement: Statement) -> Config:
     }
 
 
-def _idle_names(config: Config) -> set[str]:
+def idle_names(config: Config) -> set[str]:
     """Entries that are set, but to what a config without them means."""
     idle = {"use_sliding_window", "max_window_layers"}
     idle |= {name for name in ("partial_rotary_factor", "moe_layer_freq") if config.get(name) == 1}

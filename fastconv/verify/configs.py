@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from fastconv.planning.model import Config, Model
 from fastconv.settings import known
 from fastconv.settings.compare import differences as typed_differences
 from fastconv.settings.fields import names_in
+from fastconv.settings.unknown import HARMLESS, idle_names
 from fastconv.settings.values import Role
 
 # These say nothing about what a model computes, or the tensors say it better.
@@ -33,14 +35,38 @@ class SettingDifference(NamedTuple):
 def differing_settings(a: Opened, b: Opened) -> list[SettingDifference]:
     models = _counterpart(a, b), _counterpart(b, a)
     first, second = _settings(a, models[0]), _settings(b, models[1])
-    if first.keys() != second.keys() and a.weights.model.untabled and b.weights.model.untabled:
-        first, second = _defaults(a.weights.model.config) | first, _defaults(b.weights.model.config) | second
+    lone = _lone_names(first, second, models) if _has_config(a) and _has_config(b) else []
+    first, second = _filled(first, models[0], lone), _filled(second, models[1], lone)
     differences = [
         SettingDifference(name, value, second[name])
         for name, value in first.items()
-        if second.get(name, value) != value
+        if second.get(name, value) != value and (name not in lone or _is_on_in_one(value, second[name]))
     ]
     return differences + _differing_typed(*models) + _differing_methods(a, b)
+
+
+def _lone_names(first: Config, second: Config, models: Sequence[Model]) -> list[str]:
+    """The settings that only one config has, and that may matter. Typed ones are compared apart."""
+    tabled = [model for model in models if not model.untabled]
+    settled = {name for model in tabled for name in (*names_in(model.statement.fields), *idle_names(model.text_config))}
+    lone = sorted(first.keys() ^ second.keys())
+    return [name for name in lone if (last := name.rpartition(".")[2]) not in settled and last not in HARMLESS]
+
+
+def _filled(settings: Config, model: Model, names: Sequence[str]) -> Config:
+    """With those of `names` that it leaves out at their defaults, or else switched off."""
+    absent = [name for name in names if name not in settings]
+    defaults = _defaults(model.config) if absent else {}
+    return settings | {name: defaults.get(name) for name in absent}
+
+
+def _is_on_in_one(first: Any, second: Any) -> bool:
+    """False and an empty list say no more than leaving a setting out."""
+    return bool(first or second)
+
+
+def _has_config(opened: Opened) -> bool:
+    return opened.folder is not None and any((opened.folder / name).exists() for name in (CONFIG, RECORD))
 
 
 def _differing_typed(a: Model, b: Model) -> list[SettingDifference]:
@@ -69,7 +95,7 @@ def _settings(opened: Opened, model: Model) -> Config:
         settings |= {name: value for name, value in model.config.items() if name == "tie_word_embeddings"}
     typed = names_in(model.statement.fields) - _GUESSED
     settings = {name: value for name, value in settings.items() if name.removeprefix("text_config.") not in typed}
-    if opened.folder is None or not any((opened.folder / name).exists() for name in (CONFIG, RECORD)):
+    if not _has_config(opened):
         return {name: value for name, value in settings.items() if name not in _GUESSED}
     return settings
 

@@ -12,7 +12,7 @@ import fastconv
 from fastconv.cli.app import app
 from fastconv.notes import Risk
 from fastconv.pipeline import source as opening
-from tests.support.checkpoints import DATA, read_hf, read_json
+from tests.support.checkpoints import read_hf, read_json
 from tests.support.command import refusal, run
 from tests.support.models import write_llama
 
@@ -105,7 +105,7 @@ def test_the_report_shows_remarks(doubtful, tmp_path):
 
 
 def test_a_warning_is_printed_once_with_or_without_the_command(tmp_path):
-    source, options = DATA / "llama-tied/hf", ("--to", "meta", "--max-shard-size", "1GB")
-    assert run("convert", source, tmp_path / "a", *options).stderr.count("has no effect") == 1
-    program = f"import fastconv; fastconv.convert({str(source)!r}, 'b', 'meta', max_shard_size='1GB')"
-    assert run("-c", program, program=[sys.executable], cwd=tmp_path).stderr.count("has no effect") == 1
+    write_llama(tmp_path / "source", novel_gain=2)
+    assert run("convert", "source", "a", "--to", "meta", cwd=tmp_path).stderr.count("novel_gain") == 1
+    program = "import fastconv; fastconv.convert('source', 'b', 'meta')"
+    assert run("-c", program, program=[sys.executable], cwd=tmp_path).stderr.count("novel_gain") == 1

@@ -88,3 +88,15 @@ def test_the_tokenizer_inside_a_gguf_file_counts(tmp_path):
     assert verify(source, tmp_path / "a")["same"]
     [difference] = verify(tmp_path / "a", tmp_path / "b")["differences"]
     assert difference["reason"] == "they differ in tokenizer.ggml.pre"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [({"novel_gain": 2}, ["novel_gain"]), ({"novel_gain": False, "attention_dropout": 0.1, "top_k": 5}, [])],
+)
+def test_a_setting_that_only_one_side_has_counts_unless_it_is_off_or_harmless(model_type, settings, fields, tmp_path):
+    write_llama(tmp_path / "a", model_type=model_type)
+    write_llama(tmp_path / "b", model_type=model_type, **settings)
+    for pair in ("ab", "ba"):
+        assert [entry["field"] for entry in verify(*(tmp_path / name for name in pair))["config"]] == fields

@@ -229,7 +229,7 @@ def test_a_shard_size_either_changes_the_files_or_is_warned_of(to, tmp_path):
     usual = fastconv.convert(tmp_path / "hf", tmp_path / "usual", to, sync=False)
     small = fastconv.convert(tmp_path / "hf", tmp_path / "small", to, sync=False, max_shard_size="20KB")
     assert not usual.warnings
-    assert ("--max-shard-size" in " ".join(small.warnings)) == (small.files == usual.files)
+    assert ("--max-shard-size" in " ".join(small.remarks)) == (small.files == usual.files)
 
 
 @pytest.mark.parametrize("recorded", [True, False])

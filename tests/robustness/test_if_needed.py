@@ -24,7 +24,8 @@ def source(tmp_path):
 
 
 def test_the_same_conversion_is_skipped_and_its_report_repeated(source, tmp_path):
-    keywords = {"tp": 2, "max_shard_size": "1GB"}  # The size gets a warning.
+    edit_json(source / "config.json", hidden_act="gelu")
+    keywords = {"tp": 2, "accept": "lost-settings"}
     first = fastconv.convert(source, tmp_path / "out", "meta", **keywords)
     before = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
 
@@ -137,7 +138,7 @@ def really_opened():
     is_on.clear()  # A hook cannot be removed.
 
 
-@pytest.mark.parametrize("variant", variants("meta", "rtp-llm", "megatron", "megatron-dist", "vllm"))
+@pytest.mark.parametrize("variant", variants("meta", "rtp-llm", "megatron", "megatron-dist", "nanotron", "vllm"))
 def test_no_reader_opens_a_file_unwatched(variant, really_opened):
     really_opened.clear()
     with watching() as watched:
