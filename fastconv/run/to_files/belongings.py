@@ -20,7 +20,6 @@ from fastconv.pipeline.provenance import recorded_provenance
 
 # What file managers, Python and the hub's client leave in a model's folder.
 _LITTER = ("*.DS_Store", "._*", "*/._*", "*__pycache__/*", ".gitattributes", ".cache/huggingface/*")
-_DESCRIPTIONS = ("config.yaml", "checkpoint_metadata.json")  # Trainers save them with the weights.
 
 
 def files_below(paths: Iterable[Path]) -> Iterator[Path]:
@@ -76,4 +75,4 @@ def _read_files(folder: Path) -> set[str] | None:
     paths = {Path(str(path)) for path in opened}
     for place in {folder, *(path.parent for path in paths)}:
         paths |= {path for path in place.iterdir() if _matches(path.name, format.own_files)}
-    return {CONFIG, RECORD, *_DESCRIPTIONS, *beside, *(os.path.relpath(path, folder) for path in paths)}
+    return {CONFIG, RECORD, *beside, *(os.path.relpath(path, folder) for path in paths)}
