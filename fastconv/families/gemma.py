@@ -7,7 +7,6 @@ from fastconv.families.blocks.attention import layer_types
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import (
     Entries,
@@ -73,10 +72,6 @@ def _scalar_in_llama_cpp(entries: Entries, settings: Settings) -> Values:
 
 
 _GGUF = Dialect(
-    (
-        Row("blk.{layer}.post_attention_norm.weight", "attn_post_norm.weight", "dim"),
-        Row("blk.{layer}.post_ffw_norm.weight", "mlp_post_norm.weight", "dim"),
-    ),
     fields=(
         Field(read=_built_in),
         Field(read=_scalar_in_llama_cpp),

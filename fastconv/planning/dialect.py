@@ -54,7 +54,7 @@ class Dialect:
         return kind._make(self.settings.get(name, kind._field_defaults.get(name)) for name in kind._fields)
 
     def applied(self, table: Table) -> Table:
-        return replace(table, rows=[self._renamed(row) for row in overlaid(table.rows, self.rows)])
+        return replace(table, rows=[self._renamed(row) for row in overlaid(table.rows, self.rows, place=1)])
 
     def _renamed(self, row: Row) -> Row:
         key = row.key
@@ -64,12 +64,15 @@ class Dialect:
         return row if key == row.key else replace(row, key=key)
 
 
-def overlaid(usual: Sequence[Row], own: Sequence[Row]) -> list[Row]:
-    """`own` rows take over their parts. They follow the last row of a layer, so that tensors stay in layer order."""
+def overlaid(usual: Sequence[Row], own: Sequence[Row], place: int | None = None) -> list[Row]:
+    """`own` rows take over their parts. They follow the last row of a layer, so that tensors stay in layer order.
+
+    place: Where they go if there is no such row. By default, at the end.
+    """
     taken = {part for row in own for part in row.parts}
     kept = [row for row in usual if taken.isdisjoint(row.parts)]
     ends = [index + 1 for index, row in enumerate(kept) if "layer" in row.fields]
-    place = max(ends, default=len(kept))
+    place = max(ends, default=len(kept) if place is None else place)
     return [*kept[:place], *own, *kept[place:]]
 
 

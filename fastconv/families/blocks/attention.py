@@ -9,10 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks.block import LAYER, Block, projection
-from fastconv.planning.dialect import Dialect
+from fastconv.families.blocks import megatron
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, Block, joined, projection
+from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, linear
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
 from fastconv.settings.fields import Field, named
@@ -21,6 +22,31 @@ from fastconv.settings.values import Values
 from fastconv.settings.windows import FULL
 
 ATTENTION = f"{LAYER}.self_attn"
+
+# Each KV head follows its own queries. Megatron's ranks cut this order evenly, even through a head.
+_QKV = "[kv_head (q: group channel | k: channel | v: channel)]"
+_GATED_QKV = "[kv_head (q: group channel | q_gate: group channel | k: channel | v: channel)]"
+MEGATRON_OUT = linear(f"{megatron.ATTENTION}.linear_proj", "attn_out", "dim", "([head] channel)")
+_MEGATRON = (
+    *linear(f"{megatron.ATTENTION}.linear_qkv",                "*",             _QKV, "dim"),
+    Row(f"{megatron.ATTENTION}.q_layernorm.weight",            "q_norm.weight", "channel"),
+    Row(f"{megatron.ATTENTION}.k_layernorm.weight",            "k_norm.weight", "channel"),
+    Row(f"{megatron.ATTENTION}.core_attention.softmax_offset", "sinks",         "[head]"),
+    *MEGATRON_OUT,
+)  # fmt: skip
+_GGUF = (
+    *linear(f"{GGUF_LAYER}.attn_q",         "q",             "(head channel)", "dim"),
+    *linear(f"{GGUF_LAYER}.attn_k",         "k",             "(kv_head channel)", "dim"),
+    *linear(f"{GGUF_LAYER}.attn_v",         "v",             "(kv_head channel)", "dim"),
+    *linear(f"{GGUF_LAYER}.attn_output",    "attn_out",      "dim", "(head channel)"),
+    Row(f"{GGUF_LAYER}.attn_q_norm.weight", "q_norm.weight", "channel"),
+    Row(f"{GGUF_LAYER}.attn_k_norm.weight", "k_norm.weight", "channel"),
+)  # fmt: skip
+_DIALECTS = {
+    "megatron": Dialect(_MEGATRON),
+    megatron.TE: megatron.fused_norms({"self_attention.linear_qkv": "input_layernorm"}),
+    "gguf": Dialect(_GGUF),
+}
 
 
 def head_sizes(heads: int, kv_heads: int, head_dim: int) -> dict[str, int | str]:
@@ -55,15 +81,27 @@ def attention(
         rows += [Row(f"{ATTENTION}.{name}.weight", f"{name}.weight", "channel") for name in ("q_norm", "k_norm")]
     fields = [*named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE), *named(known.CAUSAL, quiet=True)]
     settings: Values = {known.QKV_BIAS: qkv_bias, known.OUT_BIAS: out_bias, known.QK_NORM: qk_norm}
-    return Block(rows, stated_head_sizes(config), fields=[*fields, ROPE] if rope else fields, settings=settings)
+    return Block(
+        rows, stated_head_sizes(config), _DIALECTS, fields=[*fields, ROPE] if rope else fields, settings=settings
+    )
+
+
+def norm(part: str, name: str, in_gguf: str, in_megatron: str | None = None) -> Block:
+    """A norm of the hidden state, within a layer. `name` and the others are what each format calls its module."""
+
+    def rows(layer: str, module: str | None) -> list[Row]:
+        return [Row(f"{layer}.{module}.weight", f"{part}.weight", "dim")] if module else []
+
+    dialects = {"gguf": Dialect(rows(GGUF_LAYER, in_gguf)), "megatron": Dialect(rows(megatron.LAYER, in_megatron))}
+    return Block(rows(LAYER, name), dialects=dialects)
 
 
 def norms() -> Block:
     """One before the attention, and one before the MLP."""
-    return Block(
+    return joined(
         [
-            Row(f"{LAYER}.input_layernorm.weight", "attn_norm.weight", "dim"),
-            Row(f"{LAYER}.post_attention_layernorm.weight", "mlp_norm.weight", "dim"),
+            norm("attn_norm", "input_layernorm", "attn_norm", "input_layernorm"),
+            norm("mlp_norm", "post_attention_layernorm", "ffn_norm", "pre_mlp_layernorm"),
         ]
     )
 
@@ -75,22 +113,26 @@ def gated_attention(config: Config) -> Block:
     fused = f"([head] {gated} | k: [kv_head kv_copy] channel | v: [kv_head kv_copy] channel) dim"
     plain = attention(config, qk_norm=True)
     rows = [query, *(row for row in plain.rows if row.part != "q.weight")]
+    switch = Field("attention_output_gate", write=lambda _: {"attention_output_gate": True})
     dialects = {
         "vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)]),
-        "megatron": Dialect(fields=[Field("attention_output_gate", write=lambda _: {"attention_output_gate": True})]),
+        "megatron": Dialect(linear(f"{megatron.ATTENTION}.linear_qkv", "*", _GATED_QKV, "dim"), fields=[switch]),
+        "gguf": Dialect([replace(query, key=f"{GGUF_LAYER}.attn_q.weight")]),
     }
-    return replace(plain, rows=rows, dialects=dialects)
+    return replace(plain, rows=rows, dialects=merged(plain.dialects, dialects))
 
 
 def sandwich_norms() -> Block:
     """One on each side of the attention and of the MLP. `post_attention_layernorm` has another job than in a Llama."""
-    rows = (
-        Row(f"{LAYER}.input_layernorm.weight",            "attn_norm.weight",      "dim"),
-        Row(f"{LAYER}.post_attention_layernorm.weight",   "attn_post_norm.weight", "dim"),
-        Row(f"{LAYER}.pre_feedforward_layernorm.weight",  "mlp_norm.weight",       "dim"),
-        Row(f"{LAYER}.post_feedforward_layernorm.weight", "mlp_post_norm.weight",  "dim"),
+    four = joined(
+        [
+            norm("attn_norm",      "input_layernorm",            "attn_norm"),
+            norm("attn_post_norm", "post_attention_layernorm",   "post_attention_norm"),
+            norm("mlp_norm",       "pre_feedforward_layernorm",  "ffn_norm"),
+            norm("mlp_post_norm",  "post_feedforward_layernorm", "post_ffw_norm"),
+        ]
     )  # fmt: skip
-    return Block(rows, dialects={"vllm": Dialect(rows)})
+    return replace(four, dialects={**four.dialects, "vllm": Dialect(four.rows)})
 
 
 def layer_types(config: Config, usual: str, period: int) -> list[str]:

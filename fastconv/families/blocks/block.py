@@ -12,6 +12,7 @@ from fastconv.settings.fields import Field, Fields
 from fastconv.settings.values import ByLayer, Setting, Values
 
 LAYER = "model.layers.{layer}"
+GGUF_LAYER = "blk.{layer}"
 
 # The dialect of a model that transformers has loaded, where that differs from its files.
 LOADED = "transformers"

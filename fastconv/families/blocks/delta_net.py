@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
+from fastconv.families.blocks import megatron
 from fastconv.families.blocks.block import LAYER, Block
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
@@ -66,6 +67,25 @@ def _write_args(settings: Settings) -> Entries:
 
 
 _MEGATRON_FIELDS = (*_SIZES, Field("experimental_attention_variant linear_attention_freq", _read_args, _write_args))
+_CONVOLVED = {"q": ("query", _KEYS), "k": ("key", _KEYS), "v": ("value", _VALUES)}
+_PROJECTED = {**_CONVOLVED, "z": ("z", _VALUES), "b": ("beta", _HEADS), "a": ("alpha", _HEADS)}
+_IN, _IN_APART = megatron.pieces(f"{megatron.ATTENTION}.in_proj.weight", "delta_*.weight", _PROJECTED, "dim")
+_CONV, _CONV_APART = megatron.pieces(f"{megatron.ATTENTION}.conv1d.weight", "conv_*.weight", _CONVOLVED, "1 conv_width")
+_MEGATRON_ROWS = (
+    _IN,
+    _CONV,
+    Row(f"{megatron.ATTENTION}.dt_bias",         "delta_step",        f"({_HEADS})"),
+    Row(f"{megatron.ATTENTION}.A_log",           "delta_decay",       f"({_HEADS})"),
+    # Megatron centres every norm on zero or none. transformers centres all but this one.
+    Row(f"{megatron.ATTENTION}.out_norm.weight", "delta_norm.weight", "value_channel", shift=-1.0),
+    Row(f"{megatron.ATTENTION}.out_proj.weight", "delta_out.weight",  f"dim ({_VALUES})"),
+)  # fmt: skip
+_MEGATRON = {
+    "megatron": Dialect(_MEGATRON_ROWS, fields=_MEGATRON_FIELDS),
+    megatron.TE: megatron.fused_norms({"self_attention.in_proj": "input_layernorm"}),
+    megatron.LOCAL: Dialect(refusal="Megatron has a gated delta net only with Transformer Engine."),
+    megatron.DIST: Dialect([*_IN_APART, *_CONV_APART], settings={"numbers_layers": True, "prefers_te": True}),
+}
 
 
 def delta_net(config: Config, by_head: bool) -> Block:
@@ -82,5 +102,5 @@ def delta_net(config: Config, by_head: bool) -> Block:
     }
     vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), *_COMMON, replace(_DECAY, dtype=FP32)])
     rows = [*(_BY_HEAD if by_head else _APART), *_COMMON, _DECAY]
-    dialects = {"vllm": vllm, "megatron": Dialect(fields=_MEGATRON_FIELDS)}
+    dialects = {"vllm": vllm, **_MEGATRON}
     return Block(rows, sizes, dialects, full_precision=[_DECAY.part], fields=_SIZES, settings={DELTA_NET: True})

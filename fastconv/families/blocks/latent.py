@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks.attention import ATTENTION, head_sizes
+from fastconv.families.blocks import megatron
+from fastconv.families.blocks.attention import ATTENTION, MEGATRON_OUT, head_sizes
 from fastconv.families.blocks.block import Block
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
@@ -39,6 +40,27 @@ _VLLM_LATENT_Q = (
     Row(f"{_INNER}.q_a_layernorm.weight",       "q_down_norm.weight", "q_rank"),
     Row(f"{_INNER}.q_b_proj.weight",            "q_up.weight",        "([head] qk_channel) q_rank"),
 )  # fmt: skip
+
+_MEGATRON = (
+    Row(f"{megatron.ATTENTION}.linear_q_proj.weight",       "q_direct.weight",     "([head] qk_channel) dim"),
+    Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight",  "q_down.weight",       "q_rank dim"),
+    Row(f"{megatron.ATTENTION}.q_layernorm.weight",         "q_down_norm.weight",  "q_rank"),
+    Row(f"{megatron.ATTENTION}.linear_q_up_proj.weight",    "q_up.weight",         "([head] qk_channel) q_rank"),
+    Row(f"{megatron.ATTENTION}.linear_kv_down_proj.weight", "kv_down.weight",      "kv_latent dim"),
+    Row(f"{megatron.ATTENTION}.kv_layernorm.weight",        "kv_down_norm.weight", "kv_rank"),
+    Row(f"{megatron.ATTENTION}.linear_kv_up_proj.weight",   "kv_up.weight",        "([head] kv_channel) kv_rank"),
+    *MEGATRON_OUT,
+)  # fmt: skip
+_CUT = (
+    Row(f"{megatron.ATTENTION}.linear_kv_down_proj.weight", "kv_down.weight",      "[kv_latent] dim"),
+    Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight",  "q_down.weight",       "[q_rank] dim"),
+)  # fmt: skip
+_HOSTS = {f"self_attention.linear_{name}_up_proj": f"self_attention.{name}_layernorm" for name in ("q", "kv")}
+_MEGATRON_VARIANTS = {
+    megatron.TE: megatron.fused_norms(_HOSTS),
+    megatron.LOCAL: Dialect(_CUT),
+    megatron.DIST: Dialect(settings={"prefers_te": True}),
+}
 
 _HALVES = "vLLM ignores rope_interleave=false, and would pair the rotary channels wrongly."
 _TITAN_HALVES = "torchtitan trains with interleaved rotary channels. Set rope_interleave to true in the config."
@@ -99,7 +121,12 @@ def latent_attention(config: Config) -> Block:
     return Block(
         [*([_DIRECT_Q] if is_direct else _LATENT_Q), *_KV, _OUT],
         sizes,
-        {"torchtitan": titan, "vllm": vllm, "megatron": Dialect(fields=_MEGATRON_FIELDS)},
+        {
+            "torchtitan": titan,
+            "vllm": vllm,
+            "megatron": Dialect(_MEGATRON, fields=_MEGATRON_FIELDS),
+            **_MEGATRON_VARIANTS,
+        },
         fields=_FIELDS,
         settings={known.LATENT: True, known.KV_HEADS: heads, known.HEAD_SIZE: value},
     )

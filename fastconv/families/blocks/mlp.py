@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks.block import LAYER, LOADED, Block, joined, projection
+from fastconv.families.blocks import megatron
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED, Block, joined, projection
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, linear
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, any_field, size_field
 from fastconv.settings.fields import Field, field, named
@@ -32,6 +33,37 @@ _STACKED = (
 )
 
 
+def megatron_mlp(module: str, kind: str) -> list[Row]:
+    """`kind` is what the names of its parts and of its width begin with."""
+    return [
+        *linear(f"{module}.linear_fc1", f"{kind}*", f"(gate: [{kind}ffn] | up: [{kind}ffn])", "dim"),
+        *linear(f"{module}.linear_fc2", f"{kind}down", "dim", f"[{kind}ffn]"),
+    ]
+
+
+_GGUF_DENSE = (
+    *linear(f"{GGUF_LAYER}.ffn_gate", "gate", "ffn", "dim"),
+    *linear(f"{GGUF_LAYER}.ffn_up",   "up",   "ffn", "dim"),
+    *linear(f"{GGUF_LAYER}.ffn_down", "down", "dim", "ffn"),
+)  # fmt: skip
+_GGUF_SPARSE = (
+    Row(f"{GGUF_LAYER}.ffn_gate_inp.weight",  "router.weight",      "route dim", dtype=FP32),
+    Row(f"{GGUF_LAYER}.ffn_gate_exps.weight", "expert_gate.weight", "expert expert_ffn dim"),
+    Row(f"{GGUF_LAYER}.ffn_up_exps.weight",   "expert_up.weight",   "expert expert_ffn dim"),
+    Row(f"{GGUF_LAYER}.ffn_down_exps.weight", "expert_down.weight", "expert dim expert_ffn"),
+)  # fmt: skip
+_MEGATRON_SPARSE = (
+    *linear(f"{megatron.MLP}.router", "router", "route", "dim"),
+    *megatron_mlp(f"{megatron.MLP}.experts.{megatron.ONE_EXPERT}", "expert_"),
+)
+_DENSE = {
+    "megatron": Dialect(megatron_mlp(megatron.MLP, "")),
+    megatron.TE: megatron.fused_norms({"mlp.linear_fc1": "pre_mlp_layernorm"}),
+    "gguf": Dialect(_GGUF_DENSE),
+}
+_SPARSE = {LOADED: Dialect(_STACKED), "megatron": Dialect(_MEGATRON_SPARSE), "gguf": Dialect(_GGUF_SPARSE)}
+
+
 def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) -> Block:
     """`width` names the config's field."""
     rows = [
@@ -40,7 +72,7 @@ def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) ->
         *projection(f"{MLP}.down_proj", "down", "dim", "ffn", bias),
     ]
     fields = [field(width, known.MLP_WIDTH), *named(known.ACTIVATION)]
-    return Block(rows, {"ffn": size_field(config, width)}, fields=fields, settings={known.MLP_BIAS: bias})
+    return Block(rows, {"ffn": size_field(config, width)}, _DENSE, fields=fields, settings={known.MLP_BIAS: bias})
 
 
 def expert_count(config: Config, default: int | None = None) -> int:
@@ -74,7 +106,7 @@ def experts(
         field(width, known.EXPERT_WIDTH),
         *named(known.EXPERTS_PER_TOKEN, known.NORMALIZED, known.ACTIVATION),
     ]
-    return Block(rows, sizes, {LOADED: Dialect(_STACKED)}, fields=fields, settings={known.SPARSE: True})
+    return Block(rows, sizes, _SPARSE, fields=fields, settings={known.SPARSE: True})
 
 
 def transposed_rows(gate_up: str = "(gate: expert_ffn | up: expert_ffn)") -> list[Row]:
@@ -95,9 +127,10 @@ def _read_groups(config: Entries, settings: Settings) -> Values:
 def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     """Scores are sigmoids, and a bias steers which experts are chosen. Rounding that bias changes the choice."""
     in_vllm = Row(f"{EXPERTS}.gate.e_score_correction_bias", "router_correction", "route", dtype=FP32)
+    in_megatron = Row(f"{megatron.MLP}.router.expert_bias", "router_correction", "route")
     return Block(
         [Row(f"{MLP}.{key}", "router_correction", "route")],
-        dialects={"vllm": Dialect([in_vllm])},
+        dialects={"vllm": Dialect([in_vllm]), "megatron": Dialect([in_megatron])},
         full_precision=["router_correction", "router.weight"],
         fields=[
             field("scoring_func", known.SCORING, "sigmoid"),
@@ -116,11 +149,15 @@ def shared_expert(width: int, name: str = "shared_experts", gated: bool = False)
         Row(f"{MLP}.{name}.down_proj.weight", "shared_down.weight", "dim shared_ffn"),
     ]
     in_vllm = vllm_shared_rows(VLLM_SHARED)
+    in_megatron = megatron_mlp(f"{megatron.MLP}.shared_experts", "shared_")
     if gated:
         rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim"))
         in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
+        in_megatron.append(Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim"))
     settings: Values = {known.SHARED_WIDTH: width, known.SHARED_GATE: gated}
-    return Block(rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm)}, settings=settings)
+    return Block(
+        rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm), "megatron": Dialect(in_megatron)}, settings=settings
+    )
 
 
 def vllm_shared_rows(module: str) -> list[Row]:

@@ -8,28 +8,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fastconv.families.blocks import megatron
 from fastconv.families.blocks.block import LAYER, LOADED, Block, joined
-from fastconv.planning.dialect import Dialect
+from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import EMBED, HEAD, Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, Stage
 from fastconv.settings.checks import flag_field, size_field
 
 COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MOST = 16
-_JOIN = "dim (mtp_input hidden)"  # Of the next token's embedding and the last hidden state.
+JOIN = "dim (mtp_input hidden)"  # Of the next token's embedding and the last hidden state.
+_MEGATRON = (
+    Row("enorm.weight",           "embed_norm.weight",  "dim"),
+    Row("hnorm.weight",           "hidden_norm.weight", "dim"),
+    Row("eh_proj.weight",         "join.weight",        "[dim] (mtp_input hidden)"),
+    Row("final_layernorm.weight", "final_norm.weight",  "dim"),
+)  # fmt: skip
 
 
-def _prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequence[Row], dim: int) -> Block:
-    """`key` is where the layer's `blocks` lie."""
-    layer, start = joined(blocks), f"mtp.{number}."
+def prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequence[Row], dim: int) -> Block:
+    """`key` is where the layer's `blocks` lie, and `own` are the rows around them."""
+    layer, start, module = joined(blocks), f"mtp.{number}.", f"mtp.layers.{number}"
 
-    def moved(rows: Sequence[Row]) -> list[Row]:
-        return [replace(row, key=row.key.replace(LAYER, key), part=start + row.part, layers=None) for row in rows]
+    def moved(rows: Sequence[Row], old: str = LAYER, new: str = key, stage: Stage | None = None) -> list[Row]:
+        return [
+            replace(row, key=row.key.replace(old, new), part=start + row.part, stage=stage, layers=None) for row in rows
+        ]
 
+    around = Dialect([replace(row, key=f"{module}.{row.key}") for row in _MEGATRON])
+    inner = merged({megatron.PLAIN: around}, layer.dialects)
+    dialects = {LOADED: Dialect(moved(inner.get(LOADED, Dialect()).rows))}
+    for name in inner.keys() & {megatron.PLAIN, megatron.LOCAL, megatron.DIST}:
+        dialects[name] = Dialect(moved(inner[name].rows, megatron.LAYER, f"{module}.transformer_layer", "last"))
     return Block(
         moved([*layer.rows, *own]),
         {**layer.sizes, "mtp_input": 2, "hidden": dim},
-        {LOADED: Dialect(moved(layer.dialects.get(LOADED, Dialect()).rows))},
+        dialects,
         full_precision=[start + part for part in layer.full_precision],
         optional={start: "multi-token prediction"},
     )
@@ -46,14 +60,14 @@ def prediction_layers(config: Config, blocks: Sequence[Block]) -> list[Block]:
         Row(f"{LAYER}.embed_tokens.weight",     EMBED,                "vocab dim"),
         Row(f"{LAYER}.enorm.weight",            "embed_norm.weight",  "dim"),
         Row(f"{LAYER}.hnorm.weight",            "hidden_norm.weight", "dim"),
-        Row(f"{LAYER}.eh_proj.weight",          "join.weight",        _JOIN),
+        Row(f"{LAYER}.eh_proj.weight",          "join.weight",        JOIN),
         Row(f"{LAYER}.shared_head.norm.weight", "final_norm.weight",  "dim"),
         Row(f"{LAYER}.shared_head.head.weight", HEAD,                 "vocab dim"),
     )  # fmt: skip
     head = EMBED if flag_field(config, "tie_word_embeddings") else HEAD
     return [
         replace(
-            _prediction_layer(number, LAYER.format(layer=first + number), blocks, own, dim),
+            prediction_layer(number, LAYER.format(layer=first + number), blocks, own, dim),
             ties={f"mtp.{number}.{EMBED}": EMBED, f"mtp.{number}.{HEAD}": head},
         )
         for number in range(count)
@@ -65,10 +79,10 @@ def prediction_module(config: Config, blocks: Sequence[Block]) -> Block:
     own = (
         Row("mtp.pre_fc_norm_embedding.weight", "embed_norm.weight",  "dim"),
         Row("mtp.pre_fc_norm_hidden.weight",    "hidden_norm.weight", "dim"),
-        Row("mtp.fc.weight",                    "join.weight",        _JOIN),
+        Row("mtp.fc.weight",                    "join.weight",        JOIN),
         Row("mtp.norm.weight",                  "final_norm.weight",  "dim"),
     )  # fmt: skip
-    return _prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
+    return prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
 
 
 def declaring_at_most(config: Config, layers: int) -> Config:

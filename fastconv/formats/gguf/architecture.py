@@ -10,12 +10,16 @@ from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD
 from fastconv.planning.pattern import axis_names
-from fastconv.planning.table import Drop, Row, Table, linear
+from fastconv.planning.table import Drop, Row, Table
 from fastconv.settings.values import Settings
 
 NAME = "gguf"
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
-_BLOCK = "blk.{layer}"
+_OUTER_ROWS = (
+    Row(EMBEDDING, EMBED, "vocab dim"),
+    Row("output_norm.weight", "final_norm.weight", "dim"),
+    Row(OUTPUT, HEAD, "vocab dim", unless_tied=True),
+)
 
 
 class Architecture(NamedTuple):
@@ -47,43 +51,19 @@ class Architecture(NamedTuple):
     tower: Sequence[str] = ()
 
 
-def _rows(rotated: str) -> list[Row]:
-    return [
-        Row(EMBEDDING,                          EMBED,                "vocab dim"),
-        Row(f"{_BLOCK}.attn_norm.weight",       "attn_norm.weight",   "dim"),
-        *linear(f"{_BLOCK}.attn_q",             "q",                  f"(head {rotated})", "dim"),
-        *linear(f"{_BLOCK}.attn_k",             "k",                  f"(kv_head {rotated})", "dim"),
-        *linear(f"{_BLOCK}.attn_v",             "v",                  "(kv_head channel)", "dim"),
-        *linear(f"{_BLOCK}.attn_output",        "attn_out",           "dim", "(head channel)"),
-        Row(f"{_BLOCK}.attn_q_norm.weight",     "q_norm.weight",      "channel"),
-        Row(f"{_BLOCK}.attn_k_norm.weight",     "k_norm.weight",      "channel"),
-        Row(f"{_BLOCK}.ffn_norm.weight",        "mlp_norm.weight",    "dim"),
-        *linear(f"{_BLOCK}.ffn_gate",           "gate",               "ffn", "dim"),
-        *linear(f"{_BLOCK}.ffn_up",             "up",                 "ffn", "dim"),
-        *linear(f"{_BLOCK}.ffn_down",           "down",               "dim", "ffn"),
-        Row(f"{_BLOCK}.ffn_gate_inp.weight",    "router.weight",      "route dim", dtype=FP32),
-        Row(f"{_BLOCK}.ffn_gate_exps.weight",   "expert_gate.weight", "expert expert_ffn dim"),
-        Row(f"{_BLOCK}.ffn_up_exps.weight",     "expert_up.weight",   "expert expert_ffn dim"),
-        Row(f"{_BLOCK}.ffn_down_exps.weight",   "expert_down.weight", "expert dim expert_ffn"),
-        Row("output_norm.weight",               "final_norm.weight",  "dim"),
-        Row(OUTPUT,                             HEAD,                 "vocab dim", unless_tied=True),
-    ]  # fmt: skip
-
-
 def table_for(dialect: Dialect) -> Table:
     architecture = dialect.traits(Architecture)
-    rows = [
-        row
-        for row in _rows("freq pair" if architecture.interleaved else "channel")
-        if not row.part.endswith(".bias") or row.part.removesuffix(".bias") in architecture.biases
-    ]
     drops = [Drop(key, "llama.cpp takes the vision tower from a file of its own") for key in architecture.tower]
-    table = dialect.applied(Table(rows, drops))
-    return replace(table, rows=[_as_stored(row, architecture) for row in table.rows])
+    table = dialect.applied(Table(_OUTER_ROWS, drops))
+    loaded = [f"{name}.bias" for name in architecture.biases]
+    rows = [row for row in table.rows if not row.part.endswith(".bias") or row.part in loaded]
+    return replace(table, rows=[_as_stored(row, architecture) for row in rows])
 
 
 def _as_stored(row: Row, architecture: Architecture) -> Row:
     """llama.cpp takes every vector in fp32."""
+    if architecture.interleaved and row.part.startswith(("q.", "k.")):
+        row = replace(row, pattern=row.pattern.replace("channel", "freq pair"))
     if len(axis_names(row.pattern)) > 1:
         return row
     return replace(row, dtype=FP32, shift=architecture.norm_shift if row.part.endswith("norm.weight") else 0.0)

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.blocks import megatron as names
 from fastconv.formats.base import Checkpoint, Options, Source, Target
 from fastconv.formats.folders import inside, torch_file
 from fastconv.formats.megatron.args import common_entries
@@ -29,12 +30,9 @@ from fastconv.formats.megatron.rank_files import (
 )
 from fastconv.formats.megatron.rows import (
     LAYERS,
-    LOCAL_DIST_FUSIONS,
-    TE_FUSIONS,
-    Fusion,
     Spelling,
-    is_latent,
-    layers_with,
+    layer_rows,
+    variant,
 )
 from fastconv.io.distcp import (
     INDEX,
@@ -69,7 +67,6 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_NUMBERED_LAYER = LAYERS + "{layer}."
 # The weights of the modules that have an extra state: all linear layers, and Transformer Engine's norms.
 _STATEFUL = re.compile(r"(.*(?:\.linear_\w+|_proj|norm))\.weight(?:\.\w+)?")
 _OPTIMIZER = ("optimizer.", "chained_")
@@ -130,17 +127,19 @@ class MegatronDist(MegatronCore):
         )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        fusions: tuple[Fusion, ...] = TE_FUSIONS
-        if _layer_spec(model, options) == "local":
-            fusions = () if is_latent(model) else LOCAL_DIST_FUSIONS
-        mixed = layers_with(model, "router.weight") and layers_with(model, "up.weight")
-        uniform = not mixed and "delta_q.weight" not in model.parts
-        return Spelling(padded, LAYERS if uniform else _NUMBERED_LAYER, fusions, is_global=True)
+        traits, is_local = _traits(model), _layer_spec(model, options) == "local"
+        is_uniform = all(len(layers) == model.size("layer") for layers in layer_rows(model).values())
+        return Spelling(
+            padded,
+            [names.DIST] if is_local else [names.DIST, names.TE],
+            "stacked" if is_uniform and not traits.numbers_layers else "numbered",
+            renames_norms=is_local and not traits.prefers_te,
+        )
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shard = checkpoint.shards[0]
         numbered = any(key.startswith(f"{LAYERS}0.") for key in shard.tensors)
-        return Spelling(stored_vocab(shard, 1), _NUMBERED_LAYER if numbered else LAYERS, is_global=True)
+        return Spelling(stored_vocab(shard, 1), [names.DIST], "numbered" if numbered else "stacked")
 
     def files(self, target: Target) -> list[OutputFile]:
         model, iteration = target.model, target.options["iteration"]
@@ -167,10 +166,14 @@ class MegatronDist(MegatronCore):
         ]
 
 
+def _traits(model: Model) -> names.DistTraits:
+    return variant(model, names.DIST).traits(names.DistTraits)
+
+
 def _layer_spec(model: Model, options: Options) -> str:
     """Unless one is named, experts after plain attention are written for the local spec."""
-    only_te_is_used = is_latent(model) or "delta_q.weight" in model.parts
-    return str(options["norm_names"] or ("local" if "expert" in model.counts and not only_te_is_used else "te"))
+    usual = "local" if "expert" in model.counts and not _traits(model).prefers_te else "te"
+    return str(options["norm_names"] or usual)
 
 
 def _is_distributed(folder: Location) -> bool:

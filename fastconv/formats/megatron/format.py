@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.blocks import megatron as names
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.args import (
@@ -36,22 +37,21 @@ from fastconv.formats.megatron.rank_files import (
 )
 from fastconv.formats.megatron.rows import (
     EMBEDDING,
-    KV_DOWN,
     LAYERS,
     OUTPUT,
-    TE_FUSIONS,
     Spelling,
-    canonical_key,
+    canonical_keys,
     gpt_table,
     irregular_parts,
-    is_latent,
+    layer_rows,
     predicts_like_last_layer,
+    variant,
 )
 from fastconv.io.location import Location
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Model
-from fastconv.planning.pattern import Indivisible
+from fastconv.planning.pattern import Indivisible, extents
 from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
 from fastconv.settings.values import Settings
@@ -65,7 +65,6 @@ VOCAB_OPTIONS = (
 NORM_NAMES = Option(
     "norm_names", "te", "te or local: the layer spec that will load it", one_of("te", "local"), reading=False
 )
-_LOCAL_LAYER = LAYERS + "{local_layer}."
 _ONE_BIAS_SWITCH = ("attn_out", "down", "router", "expert_down", "shared_down")  # add_bias_linear serves them all.
 
 
@@ -107,17 +106,17 @@ class MegatronCore(Format):
         groups = model.size("kv_head")
         if groups % layout.tp and layout.tp % groups:
             raise Indivisible(f"the kv_head axis, whose length is {groups}")
-        if options.get("norm_names") == "local" and "delta_q.weight" in model.parts:
-            raise FastconvError("--opt norm_names=local: Megatron has a gated delta net only with Transformer Engine.")
+        if options.get("norm_names") == "local" and (refusal := variant(model, names.LOCAL).refusal):
+            raise FastconvError(f"--opt norm_names=local: {refusal}")
         if not predicts_like_last_layer(model):
             raise FastconvError("Megatron builds its prediction layers like the last layer, but this model's differ.")
         padded = padded_vocab(model.size("vocab"), options["make_vocab_size_divisible_by"], layout.tp)
-        return self.dialect(model).applied(gpt_table(model, self.spelling(model, layout, options, padded)))
+        return gpt_table(model, self.spelling(model, layout, options, padded))
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         if checkpoint.settings:
             check_weight_layout(checkpoint.settings, model, checkpoint.settings_origin)
-        return self.dialect(model).applied(gpt_table(model, self.stored_spelling(model, checkpoint)))
+        return gpt_table(model, self.stored_spelling(model, checkpoint))
 
     @abstractmethod
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling: ...
@@ -133,7 +132,7 @@ class MegatronCore(Format):
         target.notes.warnings += script_caveats(stated_args(target.model))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
-        return {key: canonical_key(key) for key in keys}
+        return canonical_keys(model, keys)
 
 
 class Megatron(MegatronCore):
@@ -171,21 +170,19 @@ class Megatron(MegatronCore):
         )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        if layout.tp > 1 and "expert_down.bias" in model.parts:
+        if layout.tp > 1 and any("expert" in row.fields and row.key.endswith(".bias") for row in layer_rows(model)):
             raise FastconvError(
                 "Megatron cannot cut experts that have biases, and its torch format needs them cut like the rest. "
                 "Use --ep instead of --tp, or --to megatron-dist."
             )
-        local, pipelined = options["norm_names"] == "local", layout.pp > 1
-        fusions = () if local else TE_FUSIONS
-        return Spelling(padded, _LOCAL_LAYER, fusions, local, copies_head=pipelined, copies_embedding=pipelined)
+        spec = names.LOCAL if options["norm_names"] == "local" else names.TE
+        return Spelling(padded, [spec], copies_head=layout.pp > 1, copies_embedding=layout.pp > 1)
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shards, args = checkpoint.shards, checkpoint.settings or {}
         return Spelling(
             stored_vocab(shards[0], checkpoint.layout.tp),
-            _LOCAL_LAYER,
-            cuts_latents=is_latent(model) and _has_cut_latents(shards, model.size("kv_latent")),
+            [names.LOCAL] if _has_local_cuts(model, shards) else [],
             copies_head=OUTPUT in shards[-1].tensors and not args.get("untie_embeddings_and_output_weights"),
             copies_embedding=checkpoint.layout.pp > 1 and EMBEDDING in shards[-1].tensors,
         )
@@ -194,10 +191,13 @@ class Megatron(MegatronCore):
         return rank_files(target, common_entries(target, target.options["norm_names"]))
 
 
-def _has_cut_latents(shards: Sequence[Shard], whole_rows: int) -> bool:
-    """The local spec cuts them, and so did Transformer Engine's at first. So the names do not tell."""
-    shapes = (stored.shape for shard in shards for key, stored in shard.tensors.items() if key.endswith(KV_DOWN))
-    return next(shapes, ())[:1] != (whole_rows,)
+def _has_local_cuts(model: Model, shards: Sequence[Shard]) -> bool:
+    """Transformer Engine's spec made them too at first. So the names do not tell."""
+    for row in variant(model, names.LOCAL).rows[:1]:
+        end, whole = row.key.removeprefix(names.LAYER), extents(row.pattern, model.sizes)[0].size
+        shapes = (stored.shape for shard in shards for key, stored in shard.tensors.items() if key.endswith(end))
+        return next(shapes, ())[:1] != (whole,)
+    return False
 
 
 def _check_expert_layout(shards: Sequence[Shard], args: Options, tp: int) -> None:
