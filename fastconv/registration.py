@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -11,15 +12,17 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
+from fastconv.families.blocks import Block
 from fastconv.families.decoder import Blocks, RopeSpelling, decoder
 from fastconv.families.measured import measured
 from fastconv.formats import all_formats, format_named
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
-from fastconv.planning.model import HF, MINDSPEED_MM
+from fastconv.planning.model import HF, MINDSPEED_MM, Config
 from fastconv.planning.pattern import ZEROS, axis_names, whole_segments
-from fastconv.planning.table import Drop, Row, Table
+from fastconv.planning.table import Drop, Kind, Row, Table
 from fastconv.settings.rope import USUAL_BASE
+from fastconv.structure.from_names import kind_by_name
 
 _Tables = Mapping[str, Iterable[Row | Drop] | Dialect]
 # What blocks and formats need of a config, for the sample by which to ask what formats hold a family.
@@ -109,10 +112,32 @@ def _language_model(
             raise FastconvError(f"the table of {format} may hold only rows, which replace the format's own.")
         dialects[format] = Dialect(table.rows)
     sample = {field: value for field, value in _SAMPLE.items() if field not in defaults}
-    family = partial(decoder, name, None, blocks, dialects, model_types=types, sample=sample, defaults=defaults)
+    family = partial(
+        decoder,
+        name,
+        None,
+        partial(_blocks_with_kinds, blocks),
+        dialects,
+        model_types=types,
+        sample=sample,
+        defaults=defaults,
+    )
     if rope is None:
         return family(exhaustive=True)
     return family(exhaustive=True, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
+
+
+def _blocks_with_kinds(blocks: Blocks, config: Config) -> list[Block]:
+    return [replace(block, rows=list(map(_with_kind, block.rows))) for block in blocks(config)]
+
+
+def _with_kind(row: Row) -> Row:
+    """A forgotten `kind` must not get an embedding or a router quantized, so then its name counts."""
+    suggested = kind_by_name(row.key, (1, 1))
+    is_matrix = row.pattern == ANY_SHAPE or len(axis_names(row.pattern)) == 2
+    if row.kind is None and is_matrix and suggested in (Kind.EMBEDDING, Kind.HEAD, Kind.ROUTER):
+        return replace(row, kind=suggested)
+    return row
 
 
 def _check_settings(format: str, dialect: Dialect) -> None:
@@ -163,7 +188,7 @@ def _table(format: str, entries: Sequence[Row | Drop]) -> Table:
         if not all(re.fullmatch(r"[\w.]+", part) for part in row.parts):
             raise FastconvError(f"the part of {row.key} must be made of letters, digits, dots and underscores.")
         keys.add(row.key)
-    return Table(rows, drops)
+    return Table(list(map(_with_kind, rows)), drops)
 
 
 def _part_axes(row: Row) -> list[tuple[str, list[str]]]:

@@ -10,14 +10,9 @@ from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, Config, Model
-from fastconv.planning.table import Row, Table, linear, norm
+from fastconv.planning.table import Kind, Row, Table, linear, norm
 from fastconv.settings import known
-from fastconv.settings.checks import (
-    flag_field,
-    number_field,
-    size_field,
-    with_defaults,
-)
+from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import (
     Statement,
     fixed,
@@ -25,7 +20,7 @@ from fastconv.settings.fields import (
 
 _LAYER = "transformer.h.{layer}"
 _ROWS = (
-    Row("transformer.word_embeddings.weight", EMBED, "vocab dim"),
+    Row("transformer.word_embeddings.weight", EMBED, "vocab dim", kind=Kind.EMBEDDING),
     *norm("transformer.word_embeddings_layernorm", "embed_norm"),
     *norm(f"{_LAYER}.input_layernorm", "attn_norm"),
     *linear(f"{_LAYER}.self_attention.query_key_value", "*", "(head (q: channel | k: channel | v: channel))", "dim"),
@@ -34,7 +29,7 @@ _ROWS = (
     *linear(f"{_LAYER}.mlp.dense_h_to_4h", "plain_up", "ffn", "dim"),
     *linear(f"{_LAYER}.mlp.dense_4h_to_h", "plain_down", "dim", "ffn"),
     *norm("transformer.ln_f", "final_norm"),
-    Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True),
+    Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True, kind=Kind.HEAD),
 )
 _DEFAULTS = {
     "architectures": ["BloomForCausalLM"],

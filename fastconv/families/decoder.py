@@ -13,7 +13,7 @@ from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, Spellings
-from fastconv.planning.table import Drop, Row, Table
+from fastconv.planning.table import Drop, Kind, Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Field, Statement, named
@@ -88,10 +88,12 @@ class Decoder:
             sizes["layer"] = size_field(config, "num_hidden_layers", MAX_LAYERS)
             fields += named(known.LAYERS)
         ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
-        first = Block([Row("model.embed_tokens.weight", EMBED, "vocab dim")], sizes, ties=ties, fields=fields)
+        first = Block(
+            [Row("model.embed_tokens.weight", EMBED, "vocab dim", kind=Kind.EMBEDDING)], sizes, ties=ties, fields=fields
+        )
         last = [
             Row("model.norm.weight", "final_norm.weight", "dim"),
-            Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True),
+            Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True, kind=Kind.HEAD),
         ]
         return config, joined([first, layers, Block(last, dialects=self.dialects)])
 

@@ -7,14 +7,9 @@ from fastconv.families.blocks.attention import layer_types
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
+from fastconv.planning.table import Kind
 from fastconv.settings import known
-from fastconv.settings.checks import (
-    Entries,
-    flag_field,
-    number_field,
-    size_field,
-    with_defaults,
-)
+from fastconv.settings.checks import Entries, flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import with_two_ropes
 from fastconv.settings.values import Setting, Settings, Values
@@ -132,7 +127,7 @@ def _siglip(config: Config, vision: Config) -> list[Block]:
     sizes = towers.tower_sizes(vision) | {"vision_in": size_field(vision, "num_channels"), "vision_position": side**2}
     rows = [
         *towers.module(f"{_TOWER}.embeddings.patch_embedding", "vision_dim", _PATCH),
-        towers.tensor(f"{_TOWER}.embeddings.position_embedding.weight", "vision_position vision_dim"),
+        towers.tensor(f"{_TOWER}.embeddings.position_embedding.weight", "vision_position vision_dim", Kind.EMBEDDING),
         *towers.module(f"{_TOWER}.post_layernorm", "vision_dim"),
         towers.tensor("multi_modal_projector.mm_soft_emb_norm.weight", "vision_dim"),
         towers.tensor("multi_modal_projector.mm_input_projection_weight", "vision_dim dim"),

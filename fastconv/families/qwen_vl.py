@@ -12,7 +12,7 @@ from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Kind, Row
 from fastconv.settings.checks import layers_field, size_field, with_defaults
 
 _BLOCK = "visual.blocks.{vision_layer}"
@@ -63,7 +63,7 @@ def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
     vision = with_defaults(vision, _QWEN3 | {"num_position_embeddings": 2304})
     rows = [
         *towers.module("visual.patch_embed.proj", "vision_dim", _PATCH),
-        towers.tensor("visual.pos_embed.weight", "vision_position vision_dim"),
+        towers.tensor("visual.pos_embed.weight", "vision_position vision_dim", Kind.EMBEDDING),
         *towers.module("visual.merger.norm", "vision_dim"),
         *_merger("visual.merger.linear_fc1", "visual.merger.linear_fc2"),
         *towers.module(f"{_BLOCK}.norm1", "vision_dim"),

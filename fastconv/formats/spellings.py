@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastconv.families.blocks.prediction import declaring_at_most
 from fastconv.io.view import Shape
-from fastconv.planning.model import Model
+from fastconv.planning.model import EMBED, Model
 from fastconv.planning.pattern import extents
 from fastconv.planning.table import Row, Table
 
@@ -60,7 +60,8 @@ def respelled(model: Model, shapes: Mapping[str, Shape]) -> Model:
 
 def with_base_prefix(model: Model, keys: Collection[str]) -> dict[str, str]:
     """New names for the keys of a base model, which lack the prefix."""
-    if any(key.startswith(model.prefix) for key in keys):
+    embeddings = {row.key for table in model.spellings or () for row in table.rows if row.part == EMBED}
+    if not embeddings.isdisjoint(keys) or any(key.startswith(model.prefix) for key in keys):
         return {}
     outside = {row.key for row in model.table.rows if not row.key.startswith(model.prefix)}
     return {key: model.prefix + key for key in keys if key not in outside}

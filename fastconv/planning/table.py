@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +14,20 @@ from fastconv.planning.pattern import labels
 from fastconv.planning.transforms import Transform, plus
 
 Stage = Literal["first", "last"]
+
+
+class Kind(Enum):
+    """What a stored tensor is the weight of. Each value completes "it is ..."."""
+
+    LINEAR = "a linear layer"  # [out, in]
+    CONV1D = "a Conv1D, which loaders do not treat as a linear layer"  # [in, out]
+    EMBEDDING = "an embedding"
+    HEAD = "a head"  # A linear layer that gives the logits.
+    ROUTER = "a router"
+    EXPERT = "one expert's matrix"  # [out, in]. transformers stacks these as it loads them.
+    STACKED_EXPERTS = "the matrices of all experts, stacked in one tensor"
+    UNUSED = "not used by transformers"
+    OTHER = "not the weight of a linear layer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +42,8 @@ class Row:
     values: Contents that no model holds, in row-major order before sharding. Written, and checked when read.
     unless_tied: Not written when its part is tied to another.
     layers: The only layers that have it. By default, those that have its parts.
+    kind: Its parts' role, on their `hf` row. Unless stated, a `.weight` with two axes is that of a linear layer.
+    read_directly: transformers uses this linear layer's weight without calling the layer.
     transform: What the format stores instead of each value. Only for small tensors.
     shift: Short for a transform that adds this.
     """
@@ -41,6 +58,8 @@ class Row:
     layers: Collection[int] | None = None
     shift: InitVar[float] = 0.0
     transform: Transform | None = None
+    kind: Kind | None = None
+    read_directly: bool = False
 
     def __post_init__(self, shift: float) -> None:
         if shift:

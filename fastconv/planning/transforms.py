@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import add
+
+_EXP_ERROR = 2.0**-22  # Of another program's exponential in fp32: two steps.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _log_of_negated(stored: float) -> float:
     fraction, exponent = math.frexp(found)
     for digits in (8, 11):
         narrow = math.ldexp(round(fraction * 2**digits), exponent - digits)
-        if struct.pack("f", _negated_exp(narrow)) == struct.pack("f", stored):
+        if math.isclose(_negated_exp(narrow), stored, rel_tol=_EXP_ERROR):
             return narrow
     return found
 

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fastconv.io.view import Shape
-from fastconv.planning.model import Model, TensorId
+from fastconv.planning.model import EMBED, Model, TensorId
 from fastconv.planning.placement import Slot
 from fastconv.planning.table import Row
-from fastconv.structure.from_names import kind_by_name
 from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
 
 _NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",)}  # See `Structure`.
@@ -17,14 +16,14 @@ _NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",
 
 def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
     loaded_rows: dict[str, list[Row]] = defaultdict(list)
-    for row in model.spellings.loaded.rows if model.spellings else ():
+    for row in model.spellings.loaded.rows if model.spellings else model.table.rows:
         for part in row.parts:
             loaded_rows[part].append(row)
     kind_of: dict[Row, Kind] = {}
     kinds, renamed, rearranged = {}, {}, set()
     for slot in slots:
-        if slot.row not in kind_of:  # A table's keys are known, so their names are a sure guide.
-            kind_of[slot.row] = kind_by_name(slot.key, shapes[slot.key])
+        if slot.row not in kind_of:
+            kind_of[slot.row] = _kind(model, slot.row, len(shapes[slot.key]))
         kinds[slot.key] = kind_of[slot.row]
         rows = [row for part in slot.row.parts for row in loaded_rows[part] if _is_at(row, slot)]
         names = tuple(dict.fromkeys(row.key.format(**slot.position) for row in rows))
@@ -34,6 +33,7 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
             rearranged.add(slot.key)
     linear_keys = [key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)]
     linears = {module_of(name) for key in linear_keys for name in renamed.get(key, (key,))}
+    direct = [slot.key for slot in slots if slot.row.read_directly]
     return Structure(
         "table",
         kinds,
@@ -43,9 +43,21 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
         rearranged,
         fp32={slot.key for slot in slots if slot.row.part in model.full_precision},
         linears=linears,
-        prefix=model.prefix,
+        read_directly={module_of(name) for key in direct for name in renamed.get(key, (key,))},
+        prefix=model.prefix and loaded_rows[EMBED][0].key.partition(".")[0] + ".",
         needed_to_load={name for name in linears if name.startswith(_NEEDED_TO_LOAD.get(model.family, ()))},
     )
+
+
+def _kind(model: Model, row: Row, axes: int) -> Kind:
+    own = model.parts[row.parts[0]].row if row.values is None else row
+    if stated := row.kind or own.kind:
+        return stated
+    if axes == 3 and row.pattern.startswith("expert ") and row.part.endswith(".weight"):
+        return Kind.STACKED_EXPERTS
+    if axes != 2 or not row.key.endswith(".weight"):
+        return Kind.OTHER
+    return Kind.EXPERT if "expert" in row.fields else Kind.LINEAR
 
 
 def _is_at(row: Row, slot: Slot) -> bool:

@@ -5,24 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Literal, NamedTuple
 
 from fastconv.io.view import Shape
-
-
-class Kind(Enum):
-    """What a stored tensor is the weight of. Each value completes "it is ..."."""
-
-    LINEAR = "a linear layer"  # [out, in]
-    CONV1D = "a Conv1D, which loaders do not treat as a linear layer"  # [in, out]
-    EMBEDDING = "an embedding"
-    HEAD = "a head"  # A linear layer that gives the logits.
-    ROUTER = "a router"
-    EXPERT = "one expert's matrix"  # [out, in]. transformers stacks these as it loads them.
-    STACKED_EXPERTS = "the matrices of all experts, stacked in one tensor"
-    UNUSED = "not used by transformers"
-    OTHER = "not the weight of a linear layer"
+from fastconv.planning.table import Kind as Kind
 
 
 class Region(NamedTuple):

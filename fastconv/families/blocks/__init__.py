@@ -7,6 +7,7 @@ from fastconv.families.blocks.delta_net import delta_net
 from fastconv.families.blocks.latent import latent_attention
 from fastconv.families.blocks.mlp import corrected_router, experts, mixed_mlps, mlp, shared_expert
 from fastconv.planning.dialect import Dialect
+from fastconv.planning.table import Kind
 from fastconv.planning.transforms import Transform
 from fastconv.settings import known as settings
 from fastconv.settings.fields import Field, field, fixed
@@ -15,7 +16,7 @@ from fastconv.settings.values import Setting, by_layer
 from fastconv.settings.windows import window
 
 __all__ = [
-    "Block", "Dialect", "Field", "Setting", "Transform", "attention", "by_layer", "corrected_router", "delta_net",
-    "experts", "field", "fixed", "gated_attention", "latent_attention", "mixed_mlps", "mlp", "norms", "sandwich_norms",
-    "settings", "shared_expert", "towers", "window", "with_two_ropes",
+    "Block", "Dialect", "Field", "Kind", "Setting", "Transform", "attention", "by_layer", "corrected_router",
+    "delta_net", "experts", "field", "fixed", "gated_attention", "latent_attention", "mixed_mlps", "mlp", "norms",
+    "sandwich_norms", "settings", "shared_expert", "towers", "window", "with_two_ropes",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row, linear
+from fastconv.planning.table import Kind, Row, linear
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, any_field, size_field
 from fastconv.settings.fields import Field, field, named
@@ -95,7 +95,7 @@ def experts(
     size_field(config, "num_experts_per_tok", count)
     gate, up, down = (f"{EXPERTS}.{{expert}}.{name}.weight" for name in names)
     rows = [
-        Row(f"{MLP}.gate.weight", "router.weight", "route dim"),
+        Row(f"{MLP}.gate.weight", "router.weight", "route dim", kind=Kind.ROUTER),
         Row(gate, "expert_gate.weight", "expert_ffn dim"),
         Row(up, "expert_up.weight", "expert_ffn dim"),
         Row(down, "expert_down.weight", "dim expert_ffn"),
@@ -151,7 +151,7 @@ def shared_expert(width: int, name: str = "shared_experts", gated: bool = False)
     in_vllm = vllm_shared_rows(VLLM_SHARED)
     in_megatron = megatron_mlp(f"{megatron.MLP}.shared_experts", "shared_")
     if gated:
-        rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim"))
+        rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim", kind=Kind.ROUTER))
         in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
         in_megatron.append(Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim"))
     settings: Values = {known.SHARED_WIDTH: width, known.SHARED_GATE: gated}

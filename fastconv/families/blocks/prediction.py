@@ -12,7 +12,7 @@ from fastconv.families.blocks import megatron
 from fastconv.families.blocks.block import LAYER, LOADED, Block, joined
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import EMBED, HEAD, Config
-from fastconv.planning.table import Row, Stage
+from fastconv.planning.table import Kind, Row, Stage
 from fastconv.settings.checks import flag_field, size_field
 
 COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -57,12 +57,12 @@ def prediction_layers(config: Config, blocks: Sequence[Block]) -> list[Block]:
     count = size_field({"num_nextn_predict_layers": count}, "num_nextn_predict_layers", _MOST)
     first, dim = size_field(config, "num_hidden_layers"), size_field(config, "hidden_size")
     own = (
-        Row(f"{LAYER}.embed_tokens.weight",     EMBED,                "vocab dim"),
+        Row(f"{LAYER}.embed_tokens.weight",     EMBED,                "vocab dim", kind=Kind.EMBEDDING),
         Row(f"{LAYER}.enorm.weight",            "embed_norm.weight",  "dim"),
         Row(f"{LAYER}.hnorm.weight",            "hidden_norm.weight", "dim"),
         Row(f"{LAYER}.eh_proj.weight",          "join.weight",        JOIN),
         Row(f"{LAYER}.shared_head.norm.weight", "final_norm.weight",  "dim"),
-        Row(f"{LAYER}.shared_head.head.weight", HEAD,                 "vocab dim"),
+        Row(f"{LAYER}.shared_head.head.weight", HEAD,                 "vocab dim", kind=Kind.HEAD),
     )  # fmt: skip
     head = EMBED if flag_field(config, "tie_word_embeddings") else HEAD
     return [

@@ -13,7 +13,7 @@ from fastconv.families.blocks.block import Block, projection
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Kind, Row
 from fastconv.settings.checks import size_field
 
 HEADS = "[vision_head] vision_channel"
@@ -46,9 +46,9 @@ def _part(key: str) -> str:
     return key.replace(".{vision_layer}", "")
 
 
-def tensor(key: str, pattern: str) -> Row:
+def tensor(key: str, pattern: str, kind: Kind | None = None) -> Row:
     """Its part is named after its key."""
-    return Row(key, _part(key), pattern)
+    return Row(key, _part(key), pattern, kind=kind)
 
 
 def module(key: str, rows: str, columns: str = "", bias: bool = True) -> list[Row]:

@@ -179,7 +179,7 @@ class Vllm(Format):
             target.notes.warnings.append(f"start vLLM with VLLM_PP_LAYER_PARTITION={partition} to load these stages.")
         if target.options["enable_expert_parallel"] and layout.tp > 1:
             target.notes.warnings.append("start vLLM with --enable-expert-parallel to load these files.")
-        check_padding(target)
+        check_padding(target, self.table(target.model, target.layout, target.options))
         # vLLM records no layout, and loads the files of more ranks into fewer with only a warning.
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []

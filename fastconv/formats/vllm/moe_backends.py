@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from fastconv.formats.base import Option, Source, Target, one_of
 from fastconv.io.dtypes import CASTABLE
 from fastconv.notes import Risk
+from fastconv.planning.table import Table
 
 MOE_BACKEND = Option("moe_backend", None, "triton: vLLM runs experts with this plain back end", one_of("triton"))
 
@@ -25,13 +27,13 @@ def check_kernel_order(source: Source, keys: Collection[str]) -> None:
         )
 
 
-def check_padding(target: Target) -> None:
+def check_padding(target: Target, table: Table) -> None:
     """`sharded_state` fills a padded parameter from its corner, so rows of up would land in the padding of gate."""
     model, options = target.model, target.options
     if options[MOE_BACKEND.name] is not None or "expert" not in model.counts:
         return
-    if "clamped_swiglu" in model.features:  # Its rows of gate and up alternate, so the corner is their place.
-        return
+    if not any(row.key.endswith(_GATE_UP) and re.search(r"gate: .?expert_ffn", row.pattern) for row in table.rows):
+        return  # Without a gate, or where its rows alternate with those of up, the corner is their place.
     outputs = (output for rank in target.outputs.values() for output in rank)
     if not any(output.key.endswith(_GATE_UP) and output.dtype in CASTABLE for output in outputs):
         return  # Quantized experts are padded only after they are loaded.
