@@ -46,6 +46,7 @@ FAMILIES = {
     "gemma3": "gemma:GEMMA3",
     "phi3": "phi3:PHI3",
     "granite": "granite:GRANITE",
+    "nemotron_h": "nemotron_h:NEMOTRON_H",
     "smollm3": "smollm3:SMOLLM3",
     "bloom": "bloom:BLOOM",
     "wan": "video.wan:FAMILY",

@@ -75,6 +75,17 @@ TEXT_MODELS = {
     "granite": {"head_dim": 16, "embedding_multiplier": 3.0, "tie_word_embeddings": True},
     "smollm3": {},
     "ministral3": {},
+    "nemotron_h": {
+        **_ROUTED,
+        "hybrid_override_pattern": "ME*E-",
+        "num_hidden_layers": 5,
+        "n_routed_experts": 6,
+        "moe_shared_expert_intermediate_size": 40,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 5,
+        "n_groups": 4,
+        "ssm_state_size": 7,
+    },
 }
 # The language model's settings, and the tower's.
 MULTIMODAL_MODELS = {

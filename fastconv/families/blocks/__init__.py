@@ -5,6 +5,7 @@ from fastconv.families.blocks.attention import attention, gated_attention, norms
 from fastconv.families.blocks.block import Block
 from fastconv.families.blocks.delta_net import delta_net
 from fastconv.families.blocks.latent import latent_attention
+from fastconv.families.blocks.mamba import mamba
 from fastconv.families.blocks.mlp import corrected_router, experts, mixed_mlps, mlp, shared_expert
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.table import Kind
@@ -17,6 +18,6 @@ from fastconv.settings.windows import window
 
 __all__ = [
     "Block", "Dialect", "Field", "Kind", "Setting", "Transform", "attention", "by_layer", "corrected_router",
-    "delta_net", "experts", "field", "fixed", "gated_attention", "latent_attention", "mixed_mlps", "mlp", "norms",
-    "sandwich_norms", "settings", "shared_expert", "towers", "window", "with_two_ropes",
+    "delta_net", "experts", "field", "fixed", "gated_attention", "latent_attention", "mamba", "mixed_mlps", "mlp",
+    "norms", "sandwich_norms", "settings", "shared_expert", "towers", "window", "with_two_ropes",
 ]  # fmt: skip

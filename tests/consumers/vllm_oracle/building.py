@@ -18,6 +18,11 @@ dtypes = import_module("vllm.utils.torch_utils")
 
 register()
 ranks.CPUUnquantizedExperts._supports_grouped_gemm = lambda *_: (True, None)  # Its limits on sizes: no kernel is run.
+# vLLM builds experts without a gate only for an accelerator. They are laid out alike on any.
+moe_config = import_module("vllm.model_executor.layers.fused_moe.config")
+moe_config.current_platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
+ranks.CPUUnquantizedExperts._supports_no_act_and_mul = staticmethod(lambda: True)
+ranks.CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)
 # Multimodal models import their image processors. No image is processed, and PyPI's torchvision needs a CUDA torch.
 for module in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional"):
     sys.modules[f"torchvision{module}"] = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{module}", None))

@@ -5,6 +5,7 @@ from functools import cache, partial
 from unittest import mock
 
 import pytest
+import torch
 
 import fastconv
 from tests.consumers.vllm_oracle import ranks
@@ -15,11 +16,16 @@ from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODEL
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
 WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
 PLAIN_EXPERTS = {"moe_backend": "triton"}
+# Further models, as their family and what they change.
+VARIANTS = {
+    "nemotron_h-dense": {"hybrid_override_pattern": "M-*M-", "n_groups": 1, "mlp_bias": True},
+    "nemotron_h-latent": {"moe_latent_size": 20, "use_bias": True, "use_conv_bias": False},
+}
 LAYOUTS = {
-    "tp2": (2, 1, {}, NEWER_FAMILIES),
-    "pp2": (1, 2, {}, NEWER_FAMILIES),
-    "ep2": (2, 1, {"enable_expert_parallel": True}, WITH_EXPERTS),
-    "tp4": (4, 1, {}, ["minimax_m2", "llama4_text"]),  # More ranks than KV heads.
+    "tp2": (2, 1, {}, [*NEWER_FAMILIES, *VARIANTS]),
+    "pp2": (1, 2, {}, [*NEWER_FAMILIES, *VARIANTS]),
+    "ep2": (2, 1, {"enable_expert_parallel": True}, [*WITH_EXPERTS, "nemotron_h-latent"]),
+    "tp4": (4, 1, {}, ["minimax_m2", "llama4_text", "nemotron_h"]),  # More ranks than KV heads.
 }
 
 
@@ -31,9 +37,17 @@ def root(tmp_path_factory):
 @cache
 def released(root, family):
     """As fastconv writes it: vLLM cannot load every folder that transformers saves."""
-    tiny_model(family).save_pretrained(root / f"{family}-saved")
+    tiny_model(family.partition("-")[0], **VARIANTS.get(family, {})).save_pretrained(root / f"{family}-saved")
     fastconv.convert(root / f"{family}-saved", root / family, "hf")
     return root / family
+
+
+def assert_same_parameters(ours, theirs):
+    """vLLM works out Mamba's `A` with torch's exponential, whose last bit differs between devices."""
+    decays = [key for key in theirs if str(key).endswith("mixer.A")]
+    for key in decays:
+        torch.testing.assert_close(ours[key], theirs[key], rtol=2**-23, atol=0)
+    assert_same_tensors(ours, theirs | {key: ours[key] for key in decays})
 
 
 def _check(default, others, save_to):
@@ -41,7 +55,7 @@ def _check(default, others, save_to):
     loaders.ShardedStateLoader.save_model(model, str(save_to))
     for config in others:
         with mock.patch("fastconv.integrations.vllm.log") as log:
-            assert_same_tensors(dict(loaded(config).named_parameters()), dict(model.named_parameters()))
+            assert_same_parameters(dict(loaded(config).named_parameters()), dict(model.named_parameters()))
         assert default.parallel_config.enable_expert_parallel or not log.info.call_args_list
 
 
@@ -74,7 +88,7 @@ def results(root, layout):
 def test_the_files_and_the_plug_in_match_the_default_loader(layout, family, root):
     folder = results(root, layout) / family
 
-    assert_same_tensors(read_files(folder / "ours"), read_files(folder / "theirs"))
+    assert_same_parameters(read_files(folder / "ours"), read_files(folder / "theirs"))
     assert [path.read_text() for path in folder.glob("error-*")] == []
     fastconv.convert(
         folder / "theirs", folder / "back", "hf", config=root / family / "config.json", src_options=PLAIN_EXPERTS
