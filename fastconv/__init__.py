@@ -9,9 +9,8 @@ from fastconv.errors import FastconvError, SystemFailure
 from fastconv.version import __version__
 
 if TYPE_CHECKING:
-    from fastconv import ops
+    from fastconv import blocks, ops
     from fastconv.api import Report, convert, plan
-    from fastconv.families import blocks
     from fastconv.lazy_tensors.block import lazy
     from fastconv.loading import convert_state_dict, load, load_into, stream
     from fastconv.pipeline.target import Plan
@@ -35,10 +34,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("fastconv.ops")
-    if name == "blocks":
-        return importlib.import_module("fastconv.families.blocks")
+    if name in ("blocks", "ops"):
+        return importlib.import_module(f"fastconv.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"fastconv.{module}"), name)

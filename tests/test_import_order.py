@@ -23,7 +23,7 @@ LAYERS = [
     "arguments",
     "verify",
     "api",
-    "loading ops registration",
+    "blocks loading ops registration",
     "lazy_tensors",
     "__init__",
     "integrations bench",

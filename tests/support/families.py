@@ -1,4 +1,4 @@
-"""A tiny random model of each of the newer families, as transformers builds and saves it."""
+"""A tiny random model of each family, as transformers builds and saves it."""
 
 import torch
 
@@ -55,6 +55,12 @@ def _rope(*sections):
 
 
 TEXT_MODELS = {
+    "llama": {"head_dim": 16},
+    "mistral": {"head_dim": 16, "sliding_window": None},
+    "mixtral": {"head_dim": 16, "num_local_experts": 6},
+    "qwen2": {"head_dim": 16},
+    "qwen3": {},
+    "phi3": {"head_dim": 16},
     "deepseek_v3": {**_DEEPSEEK, **_LATENT},
     "glm4_moe": {**_DEEPSEEK, "attention_bias": True, "use_qk_norm": True},
     "minimax_m2": {
@@ -103,7 +109,7 @@ _OUTER = {
     "qwen2_5_vl": {"tie_word_embeddings": True},
     "qwen3_vl": {"tie_word_embeddings": True},
 }
-NEWER_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
+FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
 
 
 def tiny_model(family, dtype=torch.bfloat16, **settings):

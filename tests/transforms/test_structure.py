@@ -15,7 +15,7 @@ from fastconv.structure.from_names import in_block
 from fastconv.structure.weight_uses import read_directly
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
-from tests.support.families import NEWER_FAMILIES, tiny_model
+from tests.support.families import FAMILIES, tiny_model
 from tests.support.models import save_hf, write_llama, write_with_transformers
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 8}
@@ -36,7 +36,7 @@ def quantized(folder):
     return {key.partition(".weight")[0] for key in read_hf(folder) if "weight_scale" in key or "absmax" in key}
 
 
-@pytest.mark.parametrize("family", NEWER_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_table_gives_the_answer_that_transformers_gives(family):
     with torch.device("meta"):
         model = describe(tiny_model(family).config.to_dict(), family)

@@ -1,4 +1,4 @@
-"""The newer families against the real vLLM, whose default loader gives the answer. Run it with `make test-vllm`."""
+"""Every family against the real vLLM, whose default loader gives the answer. Run it with `make test-vllm`."""
 
 import traceback
 from functools import cache, partial
@@ -11,19 +11,19 @@ import fastconv
 from tests.consumers.vllm_oracle import ranks
 from tests.consumers.vllm_oracle.building import in_ranks, loaded, loaders
 from tests.support.checkpoints import assert_same_tensors, read_files, read_hf
-from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, TEXT_MODELS, tiny_model
+from tests.support.families import FAMILIES, MULTIMODAL_MODELS, TEXT_MODELS, tiny_model
 
 SETTINGS = TEXT_MODELS | {family: text for family, (text, _) in MULTIMODAL_MODELS.items()}
-WITH_EXPERTS = [family for family in NEWER_FAMILIES if any("experts" in name for name in SETTINGS[family])]
-PLAIN_EXPERTS = {"moe_backend": "triton"}
+WITH_EXPERTS = [family for family in FAMILIES if any("experts" in name for name in SETTINGS[family])]
+AS_BUILT = {"moe_backend": "triton", "version": "0.35.0"}
 # Further models, as their family and what they change.
 VARIANTS = {
     "nemotron_h-dense": {"hybrid_override_pattern": "M-*M-", "n_groups": 1, "mlp_bias": True},
     "nemotron_h-latent": {"moe_latent_size": 20, "use_bias": True, "use_conv_bias": False},
 }
 LAYOUTS = {
-    "tp2": (2, 1, {}, [*NEWER_FAMILIES, *VARIANTS]),
-    "pp2": (1, 2, {}, [*NEWER_FAMILIES, *VARIANTS]),
+    "tp2": (2, 1, {}, [*FAMILIES, *VARIANTS]),
+    "pp2": (1, 2, {}, [*FAMILIES, *VARIANTS]),
     "ep2": (2, 1, {"enable_expert_parallel": True}, [*WITH_EXPERTS, "nemotron_h-latent"]),
     "tp4": (4, 1, {}, ["minimax_m2", "llama4_text", "nemotron_h"]),  # More ranks than KV heads.
 }
@@ -75,7 +75,7 @@ def results(root, layout):
         hf, ours = released(root, family), folder / family / "ours"
         (folder / family / "theirs").mkdir(parents=True)
         try:
-            fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp, options=options | PLAIN_EXPERTS)
+            fastconv.convert(hf, ours, "vllm", tp=tp, pp=pp, options=options | AS_BUILT)
             starts = {"auto": hf, "fastconv": hf, "sharded_state": ours}
             jobs[family] = [ranks._config(tp, pp, path, load_format=how, **options) for how, path in starts.items()]
         except Exception:
@@ -91,6 +91,6 @@ def test_the_files_and_the_plug_in_match_the_default_loader(layout, family, root
     assert_same_parameters(read_files(folder / "ours"), read_files(folder / "theirs"))
     assert [path.read_text() for path in folder.glob("error-*")] == []
     fastconv.convert(
-        folder / "theirs", folder / "back", "hf", config=root / family / "config.json", src_options=PLAIN_EXPERTS
+        folder / "theirs", folder / "back", "hf", config=root / family / "config.json", src_options=AS_BUILT
     )
     assert_same_tensors(read_hf(folder / "back"), read_hf(root / family))

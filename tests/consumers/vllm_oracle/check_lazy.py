@@ -15,7 +15,7 @@ from fastconv.lazy_tensors.contents import Contents
 from tests.consumers.vllm_oracle import building, ranks
 from tests.consumers.vllm_oracle.check_quantized import without_kernels
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
-from tests.support.families import NEWER_FAMILIES, tiny_model
+from tests.support.families import FAMILIES, tiny_model
 from tests.support.models import save_hf, write_with_transformers
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 256, "max_position_embeddings": 64}
@@ -49,7 +49,7 @@ WITHOUT_TABLE = {
 SCHEMES = ("fp8", "fp8-block", "int8", "int4", "nvfp4", "mxfp4", "mxfp8")
 QUANTIZED = [f"qwen3 {scheme}" for scheme in SCHEMES] + [f"qwen3_moe {scheme}" for scheme in SCHEMES[:4]]
 EXPERT_PARALLEL = ["mixtral ep", "gpt_oss ep", "deepseek_v3 ep"]
-EQUAL = [*WITH_TABLE, *WITHOUT_TABLE, *NEWER_FAMILIES, *QUANTIZED, *EXPERT_PARALLEL, "bge_m3", "llama online"]
+EQUAL = [*sorted({*WITH_TABLE, *FAMILIES}), *WITHOUT_TABLE, *QUANTIZED, *EXPERT_PARALLEL, "bge_m3", "llama online"]
 # A tensor that a checkpoint lacks, and the parameter that the plug-in must then name.
 SHORT = {
     "olmo2 short": ("model.layers.1.self_attn.k_proj.weight", "model.layers.1.self_attn.qkv_proj.weight"),
@@ -73,7 +73,7 @@ def write(case, folder):
     if case in QUANTIZED:
         write_with_transformers(saved, family, **WIDE, **EXPERTS if family.endswith("moe") else {})
         fastconv.convert(saved, folder, "hf", quant=variant, sync=False)
-    elif family in NEWER_FAMILIES:
+    elif family in FAMILIES and family not in WITH_TABLE:
         tiny_model(family).save_pretrained(saved)
         fastconv.convert(saved, folder, "hf", sync=False)  # vLLM cannot load every folder that transformers saves.
     elif family == "bge_m3":

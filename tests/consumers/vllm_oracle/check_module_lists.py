@@ -15,7 +15,7 @@ import fastconv
 from fastconv.quant.schemes import SCHEMES
 from tests.consumers.vllm_oracle import ranks
 from tests.consumers.vllm_oracle.building import dtypes, utils
-from tests.support.families import MULTIMODAL_MODELS, NEWER_FAMILIES, tiny_model
+from tests.support.families import FAMILIES, MULTIMODAL_MODELS, tiny_model
 from tests.support.models import write_with_transformers
 
 LAYERS = "vllm.model_executor.layers"
@@ -24,7 +24,7 @@ fp8 = import_module(f"{LAYERS}.quantization.fp8")
 compressed = import_module(f"{LAYERS}.quantization.compressed_tensors.compressed_tensors")
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-OTHERS = {"mixtral": EXPERTS, "granitemoe": EXPERTS, "phimoe": EXPERTS, "olmoe": EXPERTS, "starcoder2": {}}
+OTHERS = {"granitemoe": EXPERTS, "phimoe": EXPERTS, "olmoe": EXPERTS, "starcoder2": {}}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def weights_taken_for_codes(folder):
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-block"])
 @pytest.mark.parametrize("skipping", [False, True])
-@pytest.mark.parametrize("family", [*NEWER_FAMILIES, *OTHERS])
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
 def test_vllm_selects_as_many_weights_as_are_quantized(family, skipping, scheme, root, tmp_path):
     skip = (r"\.1\.|vis" if family in MULTIMODAL_MODELS else r"\.1\.") if skipping else None
     with mock.patch.object(type(SCHEMES[scheme]), "fits", return_value=True):  # No tensor is written.
