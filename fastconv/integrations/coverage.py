@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
+from fastconv.lazy_tensors.regions import ViewPlace, is_plain, unwatched
 from fastconv.planning.slicing import Window
 
 # Parameters that only a checkpoint can fill. Others, such as the scales of a KV cache, may have defaults.
@@ -41,12 +41,12 @@ class Coverage:
         self._model = model
         plain = {name: tensor for name, tensor in model.named_parameters() if is_plain(tensor)}
         self._watched = {name: _Watched(tensor, _storage_of(tensor)) for name, tensor in plain.items()}
-        self._written: dict[int, set[Region]] = {watched.storage.cdata: set() for watched in self._watched.values()}
+        self._written: dict[int, set[ViewPlace]] = {watched.storage.cdata: set() for watched in self._watched.values()}
 
     @unwatched
     def note(self, tensor: torch.Tensor) -> None:
         if is_plain(tensor) and (regions := self._written.get(tensor.untyped_storage()._cdata)) is not None:
-            regions.add(Region.of(tensor))
+            regions.add(ViewPlace.of(tensor))
 
     @unwatched
     def unfilled(self, loaded: Collection[str] | None, role: Role) -> list[str]:
@@ -77,7 +77,7 @@ class Coverage:
 
     def _windows_in(self, parameter: torch.Tensor, storage: StorageWeakRef) -> list[Window]:
         """The bytes written, counting from the parameter's first."""
-        own = Region.of(parameter).in_bytes()
+        own = ViewPlace.of(parameter).in_bytes()
         windows = [region.in_bytes() for region in self._written[storage.cdata]]
         inside = [window for window in windows if window.offset < own.end and own.offset < window.end]
         return [window._replace(offset=window.offset - own.offset) for window in inside]

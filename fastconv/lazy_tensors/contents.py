@@ -9,7 +9,7 @@ import torch
 from fastconv.io.dtypes import BY_TORCH
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Recipe
-from fastconv.lazy_tensors.regions import Region, unwatched
+from fastconv.lazy_tensors.regions import ViewPlace, unwatched
 from fastconv.planning.plan import Output
 from fastconv.planning.slicing import Window, reinterpreted, selected
 
@@ -26,9 +26,9 @@ class Contents:
     ) -> None:
         self.reader, self.recipe, self.device = reader, recipe, device
         self._memory = memory
-        self._filled: Region | None = None  # If only this part of the memory has been read yet.
+        self._filled: ViewPlace | None = None  # If only this part of the memory has been read yet.
 
-    def recipe_for(self, region: Region, places: Window | None = None) -> Recipe | None:
+    def recipe_for(self, region: ViewPlace, places: Window | None = None) -> Recipe | None:
         """What makes a region, densely or at `places`. None if it has to be read."""
         output, casts = self.recipe
         self.reader.used.add(output.key)
@@ -44,7 +44,7 @@ class Contents:
         return None if copies is None else Recipe(Output(output.key, output.dtype, shape, tuple(copies)), casts)
 
     @unwatched
-    def to_read(self, region: Region) -> torch.Tensor:
+    def to_read(self, region: ViewPlace) -> torch.Tensor:
         """A plain tensor with the region's values and strides, which need not see later changes."""
         if self._memory is not None:
             return self.to_write(region)
@@ -62,7 +62,7 @@ class Contents:
         return _moved(region, -skipped).on(memory)
 
     @unwatched
-    def to_write(self, region: Region) -> torch.Tensor:
+    def to_write(self, region: ViewPlace) -> torch.Tensor:
         """A plain tensor that shares the region's memory. The rest of its storage may not have been read."""
         with self.reader.lock:
             if region.window.is_nested and (recipe := self.recipe_for(region)) is not None:
@@ -74,7 +74,7 @@ class Contents:
             return self.to_share(region)
 
     @unwatched
-    def to_share(self, region: Region) -> torch.Tensor:
+    def to_share(self, region: ViewPlace) -> torch.Tensor:
         """A plain tensor that shares the region's memory, and may go anywhere."""
         with self.reader.lock:
             if self._memory is None:
@@ -86,8 +86,8 @@ class Contents:
             self._filled = None
             return region.on(self._memory)
 
-    def _whole(self) -> Region:
-        return Region(self.recipe.dtype, Window.dense(self.recipe.output.shape))
+    def _whole(self) -> ViewPlace:
+        return ViewPlace(self.recipe.dtype, Window.dense(self.recipe.output.shape))
 
     def _allocate(self, size: int | None = None) -> torch.UntypedStorage:
         if size is None:
@@ -100,5 +100,5 @@ class Contents:
         return memory
 
 
-def _moved(region: Region, elements: int) -> Region:
-    return Region(region.dtype, region.window._replace(offset=region.window.offset + elements))
+def _moved(region: ViewPlace, elements: int) -> ViewPlace:
+    return ViewPlace(region.dtype, region.window._replace(offset=region.window.offset + elements))

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Pair, Recipe
-from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
+from fastconv.lazy_tensors.regions import ViewPlace, is_plain, unwatched
 from fastconv.lazy_tensors.threads import is_alone
 from fastconv.planning.slicing import Window, may_overlap
 
@@ -22,7 +22,7 @@ _MOST_COPIES = 4096  # Enough for a long job, and few enough to take no memory t
 class _Copy(NamedTuple):
     reader: Reader
     recipe: Recipe
-    target: Region
+    target: ViewPlace
 
 
 class _Target:
@@ -65,7 +65,7 @@ class Pending:
 
     def add(self, reader: Reader, recipe: Recipe, tensor: torch.Tensor) -> None:
         """To be called unwatched."""
-        storage, region = tensor.untyped_storage(), Region.of(tensor)
+        storage, region = tensor.untyped_storage(), ViewPlace.of(tensor)
         key, window = storage._cdata, region.in_bytes()
         with self._lock:
             unsafe = not self._may_wait(reader) or key in self._exposed or _is_foreign(storage)
@@ -92,7 +92,7 @@ class Pending:
                 self.flush()
                 return
             target = self._targets.get(storage._cdata)
-            if target and (whole_storage or target.overlaps(Region.of(tensor).in_bytes())):
+            if target and (whole_storage or target.overlaps(ViewPlace.of(tensor).in_bytes())):
                 self.flush()
 
     @unwatched
@@ -122,7 +122,7 @@ class Pending:
                     shrunk.append((storage, storage.nbytes()))
                     storage.resize_(target.end)
                 device, dtypes = storage.device, {copy.target.dtype for copy in target.copies}
-                typed = {dtype: Region(dtype, Window.dense((0,))).on(storage) for dtype in dtypes}
+                typed = {dtype: ViewPlace(dtype, Window.dense((0,))).on(storage) for dtype in dtypes}
                 for reader, recipe, (dtype, window) in target.copies:
                     tensor = typed[dtype].as_strided(window.shape, window.strides, window.offset)
                     jobs[reader, device].append((recipe, tensor))

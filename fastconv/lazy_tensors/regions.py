@@ -44,12 +44,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_quantized)
 
 
-class Region(NamedTuple):
+class ViewPlace(NamedTuple):
     dtype: torch.dtype
     window: Window
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Region:
+    def of(cls, tensor: torch.Tensor) -> ViewPlace:
         return cls(tensor.dtype, Window(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
@@ -60,13 +60,13 @@ class Region(NamedTuple):
         size = self.dtype.itemsize
         return Window(offset * size, (*shape, size), (*[stride * size for stride in strides], 1))
 
-    def without_repeats(self) -> Region:
+    def without_repeats(self) -> ViewPlace:
         """Undoes broadcasting."""
         offset, shape, strides = self.window
         counts = tuple(count if stride else min(count, 1) for count, stride in zip(shape, strides, strict=True))
-        return Region(self.dtype, Window(offset, counts, strides))
+        return ViewPlace(self.dtype, Window(offset, counts, strides))
 
-    def contains(self, other: Region) -> bool:
+    def contains(self, other: ViewPlace) -> bool:
         """Whether this region, which must be nested, surely holds every byte of the other."""
         mine, theirs = self.in_bytes(), other.in_bytes()
         has_gaps = mine.end - mine.offset > prod(mine.shape)

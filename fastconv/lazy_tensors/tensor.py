@@ -13,7 +13,7 @@ from fastconv.lazy_tensors.contents import Contents
 from fastconv.lazy_tensors.operators import Need, Operator, need_of, written_by
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Recipe
-from fastconv.lazy_tensors.regions import Region, is_plain, unwatched
+from fastconv.lazy_tensors.regions import ViewPlace, is_plain, unwatched
 from fastconv.planning.plan import Copy, Output
 from fastconv.planning.slicing import Window
 
@@ -59,12 +59,12 @@ class LazyTensor(torch.Tensor):
 
     def shared(self) -> torch.Tensor:
         """A plain tensor with the same memory, which is read now."""
-        return self.contents.to_share(Region.of(self))
+        return self.contents.to_share(ViewPlace.of(self))
 
     @unwatched
     def become(self, plain: torch.Tensor) -> None:
         contents = Contents(self.contents.reader, self.contents.recipe, plain.device, plain.untyped_storage())
-        meta = _meta_tensor.__wrapped__(Region.of(plain).window, plain.dtype, plain.untyped_storage().nbytes())
+        meta = _meta_tensor.__wrapped__(ViewPlace.of(plain).window, plain.dtype, plain.untyped_storage().nbytes())
         torch.Tensor.data.__set__(self, _wrapped(meta, contents))  # type: ignore[attr-defined]
         self.contents = contents
 
@@ -82,11 +82,13 @@ class LazyTensor(torch.Tensor):
         return f"LazyTensor(from {self.contents.recipe.output.key}, {list(self.shape)}, {self.dtype}, {self.device})"
 
 
-def _forward(names: str, plain: Callable[[Contents, Region], torch.Tensor]) -> None:
+def _forward(names: str, plain: Callable[[Contents, ViewPlace], torch.Tensor]) -> None:
     """These methods do their work without an operator, so they are run on a plain tensor."""
 
     def forwarded(name: str) -> Callable[..., Any]:
-        return lambda self, *args, **keywords: getattr(plain(self.contents, Region.of(self)), name)(*args, **keywords)
+        return lambda self, *args, **keywords: getattr(plain(self.contents, ViewPlace.of(self)), name)(
+            *args, **keywords
+        )
 
     for name in names.split():
         setattr(LazyTensor, name, forwarded(name))
@@ -141,10 +143,10 @@ def recipe_for_copy(target: torch.Tensor, source: torch.Tensor) -> Recipe | None
     """What `target.copy_(source)` writes. None unless the source is lazy and a reader can fill the target."""
     if not isinstance(source, LazyTensor) or not is_plain(target) or target.is_conj() or target.is_neg():
         return None
-    if not (target.is_contiguous() or Region.of(target).window.is_nested):
+    if not (target.is_contiguous() or ViewPlace.of(target).window.is_nested):
         return None
     spread = source if source.shape == target.shape else source.expand(target.shape)
-    recipe = source.contents.recipe_for(Region.of(spread))
+    recipe = source.contents.recipe_for(ViewPlace.of(spread))
     if target.is_meta:  # Nothing is read for it, whatever the recipe.
         return source.contents.recipe
     return recipe.cast(target.dtype) if recipe is not None and (target.is_cpu or target.is_cuda) else None
@@ -191,9 +193,9 @@ def _look_alike(tensor: torch.Tensor) -> torch.Tensor:
 
 @unwatched
 def _clone(source: LazyTensor, keywords: Keywords) -> torch.Tensor | None:
-    region, dtype = Region.of(source), keywords.get("dtype") or source.dtype
+    region, dtype = ViewPlace.of(source), keywords.get("dtype") or source.dtype
     device = keywords.get("device") or source.device
-    places = Region.of(torch.empty_like(_look_alike(source), memory_format=keywords.get("memory_format"))).window
+    places = ViewPlace.of(torch.empty_like(_look_alike(source), memory_format=keywords.get("memory_format"))).window
     if device.type == "meta":
         return torch.empty_strided(places.shape, places.strides, dtype=dtype, device=device)
     if device.type not in _ENGINES or keywords.get("pin_memory") or keywords.get("layout") not in (None, torch.strided):
@@ -220,7 +222,7 @@ def _join(operator: Operator, parts: Sequence[torch.Tensor], dim: int = 0) -> to
     copies: list[Copy] = []
     kinds, offset = set(), 0
     for part, view in zip(lazy, views, strict=True):
-        recipe = part.contents.recipe_for(Region.of(view), Window(offset, tuple(view.shape), whole.strides))
+        recipe = part.contents.recipe_for(ViewPlace.of(view), Window(offset, tuple(view.shape), whole.strides))
         if recipe is None:
             return None
         kinds.add((part.contents.reader, part.device, recipe.output.dtype, recipe.casts))
@@ -240,15 +242,15 @@ def _on_plain_tensors(operator: Operator, args: Sequence[Any], keywords: Keyword
     def plain(tensor: LazyTensor) -> torch.Tensor:
         if id(tensor) not in written:
             needs_storage = need_of(operator) is Need.STORAGE
-            return tensor.shared() if needs_storage else tensor.contents.to_read(Region.of(tensor))
+            return tensor.shared() if needs_storage else tensor.contents.to_read(ViewPlace.of(tensor))
         # An `out` argument may be resized, and so take in more of its storage.
         in_place = need_of(operator) is Need.VALUES and len(args) > 0 and tensor is args[0]
-        changed.append((tensor, tensor.contents.to_write(Region.of(tensor)) if in_place else tensor.shared()))
+        changed.append((tensor, tensor.contents.to_write(ViewPlace.of(tensor)) if in_place else tensor.shared()))
         return changed[-1][1]
 
     result = run(operator, *tree_map_only(LazyTensor, plain, (args, keywords)))
     for tensor, stand_in in changed:
-        if need_of(operator) is Need.STORAGE or Region.of(tensor) != Region.of(stand_in):
+        if need_of(operator) is Need.STORAGE or ViewPlace.of(tensor) != ViewPlace.of(stand_in):
             tensor.become(stand_in)
     originals = {id(stand_in): tensor for tensor, stand_in in changed}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if changed else result

@@ -36,7 +36,7 @@ class Place(NamedTuple):
     tp: int
 
 
-class Parameter(NamedTuple):
+class ParameterFile(NamedTuple):
     path: Location
     place: Place | None  # None if every rank shares the file.
     view: View
@@ -62,7 +62,7 @@ def shard_metadata(shape: Shape, blocks: Sequence[Stretch], tp: int) -> dict[str
     return {"version": _VERSION, "unsharded_shape": str(whole), _SLICES: ";".join(pairs)}
 
 
-def check_metadata(parameter: Parameter, blocks: Sequence[Stretch], tp: int) -> None:
+def check_metadata(parameter: ParameterFile, blocks: Sequence[Stretch], tp: int) -> None:
     """A file must hold the slices that its name stands for."""
     expected = shard_metadata(parameter.view.shape, blocks, tp)
     for name in ("unsharded_shape", _SLICES):
@@ -74,9 +74,9 @@ def check_metadata(parameter: Parameter, blocks: Sequence[Stretch], tp: int) -> 
             )
 
 
-def read_parameters(folder: Location) -> tuple[Layout, dict[str, list[Parameter]]]:
+def read_parameters(folder: Location) -> tuple[Layout, dict[str, list[ParameterFile]]]:
     """Each parameter's one shared file, or its files in rank order. nanotron itself never checks for gaps."""
-    parameters: dict[str, list[Parameter]] = {}
+    parameters: dict[str, list[ParameterFile]] = {}
     for path in sorted((folder / "model").rglob("*.safetensors")):
         if not path.name.startswith("."):
             leaf, parameter = _read_parameter(path)
@@ -91,7 +91,7 @@ def read_parameters(folder: Location) -> tuple[Layout, dict[str, list[Parameter]
     return layout, {key: _in_rank_order(folder, key, files, layout) for key, files in parameters.items()}
 
 
-def _read_parameter(path: Location) -> tuple[str, Parameter]:
+def _read_parameter(path: Location) -> tuple[str, ParameterFile]:
     name = _NAME.fullmatch(path.name)
     place = Place(*map(int, name.group("p", "pp", "t", "tp"))) if name and name["p"] else None
     if name is None or (place and not (place.stage < place.pp and place.rank < place.tp)):
@@ -100,13 +100,13 @@ def _read_parameter(path: Location) -> tuple[str, Parameter]:
     views, metadata = read_with_metadata(path)
     if list(views) != [TENSOR]:
         raise FastconvError(f"{path}: expected one tensor named {TENSOR}. The file was not written by nanotron.")
-    return name["leaf"], Parameter(path, place, views[TENSOR], metadata)
+    return name["leaf"], ParameterFile(path, place, views[TENSOR], metadata)
 
 
-def _in_rank_order(folder: Location, key: str, files: list[Parameter], layout: Layout) -> list[Parameter]:
+def _in_rank_order(folder: Location, key: str, files: list[ParameterFile], layout: Layout) -> list[ParameterFile]:
     if len(files) == 1 and files[0].place is None:
         return files
-    by_rank: dict[int, Parameter] = {}
+    by_rank: dict[int, ParameterFile] = {}
     stage = 0
     for file in files:
         if file.place is None or (file.place.tp, file.place.pp) != (layout.tp, layout.pp):

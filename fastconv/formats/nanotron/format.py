@@ -21,7 +21,7 @@ from fastconv.formats.nanotron.config import (
 )
 from fastconv.formats.nanotron.files import (
     TENSOR,
-    Parameter,
+    ParameterFile,
     Place,
     check_metadata,
     file_name,
@@ -170,7 +170,7 @@ def _step_folder(folder: Location) -> Location:
 
 
 def _count_layers(
-    folder: Location, parameters: dict[str, list[Parameter]], layout: Layout, total: int
+    folder: Location, parameters: dict[str, list[ParameterFile]], layout: Layout, total: int
 ) -> tuple[int, ...]:
     stages = {}
     for key, (first, *_) in parameters.items():
@@ -191,7 +191,7 @@ def _count_layers(
 
 
 def _shards(
-    folder: Location, parameters: dict[str, list[Parameter]], model: Model, layout: Layout, table: Table
+    folder: Location, parameters: dict[str, list[ParameterFile]], model: Model, layout: Layout, table: Table
 ) -> list[Shard]:
     """Layer numbers are global, so each rank takes its keys whatever stage their names give."""
     held: dict[Rank, dict[str, Stored]] = {rank: {} for rank in layout.ranks()}

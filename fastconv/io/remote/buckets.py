@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.remote.store import Entry, RequestFailed, Store
+from fastconv.io.remote.store import RequestFailed, Status, Store
 
 _CHUNK_BYTES = 256 << 10  # Of a response, held at a time.
 
@@ -49,17 +49,17 @@ class Bucket(Store):
         except Exception:  # Its words may repeat a credential.
             raise FastconvError(f"{self.url}: the settings are incomplete. {self.credentials_advice}") from None
 
-    def _list(self, folder: str) -> dict[str, Entry]:
+    def _list(self, folder: str) -> dict[str, Status]:
         with _translated_errors():
             listing = self._client.list_with_delimiter(folder or None)
-        entries = {prefix: Entry(is_folder=True) for prefix in listing["common_prefixes"]}
+        entries = {prefix: Status(is_folder=True) for prefix in listing["common_prefixes"]}
         for found in listing["objects"]:
             # Some tools mark a folder with an empty object of its name.
             if found["path"] != folder and found["path"] not in entries:
-                entries[found["path"]] = Entry(False, found["size"], _version(found))
+                entries[found["path"]] = Status(False, found["size"], _version(found))
         return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
-    def _read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
         filled = 0
         with _translated_errors():
             response = self._client.get(key, options={"range": (offset, offset + len(target))})

@@ -17,7 +17,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fastconv.errors import FastconvError
-from fastconv.io.remote.store import Entry, RequestFailed, Store
+from fastconv.io.remote.store import RequestFailed, Status, Store
 
 _TIMEOUT_SECONDS = 60
 _LINK_SECONDS = 600  # A signed link is valid for an hour.
@@ -80,12 +80,12 @@ class Repository(Store):
         url = hf_hub_url(self.model_id, min(files, key=lambda file: file.size).path, revision=self.revision)
         with _translated_errors():
             self.commit = str(get_hf_file_metadata(url).commit_hash)
-        folders: dict[str, dict[str, Entry]] = {"": {}}
+        folders: dict[str, dict[str, Status]] = {"": {}}
         for file in files:
-            _add(folders, file.path, Entry(False, file.size, file.blob_id))
+            _add(folders, file.path, Status(False, file.size, file.blob_id))
         self.listings.update(folders)
 
-    def _list(self, folder: str) -> dict[str, Entry]:
+    def _list(self, folder: str) -> dict[str, Status]:
         return {}  # `pin` has listed all that exist.
 
     def local_copy(self, key: str, fetch: bool) -> Path | None:
@@ -103,7 +103,7 @@ class Repository(Store):
         self._named = True
         return path
 
-    def _read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
         request = self._request(key)
         request.add_header("Range", f"bytes={offset}-{offset + len(target) - 1}")
         try:
@@ -133,11 +133,11 @@ class Repository(Store):
         return request
 
 
-def _add(folders: dict[str, dict[str, Entry]], key: str, entry: Entry) -> None:
+def _add(folders: dict[str, dict[str, Status]], key: str, entry: Status) -> None:
     """Also the folders above it."""
     folder, _, name = key.rpartition("/")
     if folder not in folders:
-        _add(folders, folder, Entry(is_folder=True))
+        _add(folders, folder, Status(is_folder=True))
     folders.setdefault(folder, {})[name] = entry
 
 

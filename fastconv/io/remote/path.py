@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from fastconv.io.location import Location
-from fastconv.io.remote.store import Entry, Store
+from fastconv.io.remote.store import Status, Store
 
 _ROOT = PurePosixPath()
-_FOLDER = Entry(is_folder=True)
+_FOLDER = Status(is_folder=True)
 _BUFFER_BYTES = 32 << 10  # Enough for a small file or a header in one request.
 
 
@@ -69,7 +69,7 @@ class RemotePath:
     def resolve(self) -> RemotePath:
         return self
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> Status | None:
         if not self.key.parts:
             return _FOLDER
         # Looking inside first spares listing the folder above, which may be vast or forbidden.
@@ -103,7 +103,7 @@ class RemotePath:
         for path in self.glob("*"):
             yield from path.rglob(pattern)
 
-    def _existing(self) -> Entry:
+    def _existing(self) -> Status:
         entry = self.entry()
         if entry is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))

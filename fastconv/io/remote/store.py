@@ -16,7 +16,7 @@ T = TypeVar("T")
 RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
 
 
-class Entry(NamedTuple):
+class Status(NamedTuple):
     """A file or a folder. `version` changes whenever a file's content does."""
 
     is_folder: bool
@@ -46,26 +46,26 @@ class Store(ABC):
     endpoint_advice: str
 
     def __init__(self) -> None:
-        self.listings: dict[str, Mapping[str, Entry]] = {}
+        self.listings: dict[str, Mapping[str, Status]] = {}
 
     @abstractmethod
-    def _list(self, folder: str) -> Mapping[str, Entry]:
+    def _list(self, folder: str) -> Mapping[str, Status]:
         """Empty if there is no such folder."""
 
     @abstractmethod
-    def _read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
         """Fills `target`. Fails with status 412 unless the file still has the entry's version."""
 
     def local_copy(self, key: str, fetch: bool) -> Path | None:
         """For a store with a cache on this machine. With `fetch`, the whole file is wanted."""
         return None
 
-    def list(self, folder: str) -> Mapping[str, Entry]:
+    def list(self, folder: str) -> Mapping[str, Status]:
         if folder not in self.listings:
             self.listings[folder] = self._retried(folder, partial(self._list, folder))
         return self.listings[folder]
 
-    def read(self, key: str, entry: Entry, offset: int, target: memoryview) -> None:
+    def read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
         self._retried(key, partial(self._read, key, entry, offset, target))
 
     def url_of(self, key: str) -> str:
