@@ -56,7 +56,11 @@ def _check(default, others, save_to):
     for config in others:
         with mock.patch("fastconv.integrations.vllm.log") as log:
             assert_same_parameters(dict(loaded(config).named_parameters()), dict(model.named_parameters()))
-        assert default.parallel_config.enable_expert_parallel or not log.info.call_args_list
+        # Only for these does the plug-in leave the cuts to the model's own loader, and say so.
+        is_special = (
+            default.parallel_config.enable_expert_parallel or default.model_config.hf_config.model_type == "phi3"
+        )
+        assert is_special or not log.info.call_args_list
 
 
 def _check_all(jobs, folder, rank):
