@@ -4,6 +4,7 @@ from typing import ParamSpec, TypeVar
 from fastconv.descriptors import Lender, MemoryCopy, Place, Read, Region
 
 _Progress = Callable[[int], None] | None
+_Any = TypeVar("_Any")
 _Fields = ParamSpec("_Fields")
 _Tuple = TypeVar("_Tuple", bound=tuple[object, ...])
 
@@ -48,6 +49,19 @@ class ScaleSummary:
 
 # A named tuple that the cycle collector ignores. Give every field, and none that can lead back to the tuple.
 def acyclic(kind: Callable[_Fields, _Tuple], /, *fields: _Fields.args, **_: _Fields.kwargs) -> _Tuple: ...
+def untracked(made: _Any, /) -> _Any: ...  # The same for a dict, or an instance of a plain class.
+
+# A sound and ordinary safetensors header's views, and its metadata as JSON. None for any other header.
+def scan_header(
+    text: bytes,
+    form_of: Callable[..., tuple[object, object, object, int] | None],
+    view: type[_Tuple],
+    file: object,
+    *,
+    start: int,
+    size: int,
+    most_tensors: int,
+) -> tuple[dict[str, _Tuple], bytes] | None: ...
 def levels() -> list[str]: ...
 def cuda_devices() -> list[str]: ...
 def cuda_versions() -> tuple[int, int]: ...  # Of the runtime and of the driver.

@@ -28,6 +28,10 @@ inline std::vector<Axis> axes_of(const Axes& triples) {
   return axes;
 }
 
+// A named tuple that the cycle collector does not track. See tuples.cpp.
+py::object acyclic(const py::type& kind, std::initializer_list<py::handle> fields);
+
+void bind_headers(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_jobs(py::module_& module);
 void bind_tuples(py::module_& module);

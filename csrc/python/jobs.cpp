@@ -1,4 +1,6 @@
 // Jobs, and the workers that run them.
+#include <map>
+
 #include "host/checked_source.h"
 #include "host/source_file.h"
 #include "python/callbacks.h"
@@ -6,7 +8,7 @@
 namespace fastconv::python {
 namespace {
 
-using ReadSpec = std::tuple<int, int64_t, int, int64_t, Axes>;
+using ReadSpec = std::tuple<int, int64_t, int, int64_t, py::object>;  // The last is `Axes`.
 using Strided = std::tuple<int, Axes>;
 using Place = std::tuple<int, int64_t, std::optional<Strided>>;
 
@@ -20,9 +22,15 @@ std::vector<Read> checked(const Job& job, const std::vector<ReadSpec>& specs, El
     return elements / row * pitch + elements % row * width_of(element);
   };
   std::vector<Read> reads;
+  reads.reserve(specs.size());
+  std::map<PyObject*, std::vector<Axis>> converted;  // The experts of a stack share one tuple of axes.
   for (const auto& [buffer, src, from, dst, triples] : specs) {
-    std::vector<Axis> axes = axes_of(triples);
-    for (Axis& axis : axes) axis.dst = bytes(axis.dst);
+    const auto [entry, is_new] = converted.try_emplace(triples.ptr());
+    std::vector<Axis>& axes = entry->second;
+    if (is_new) {
+      axes = axes_of(triples.cast<Axes>());
+      for (Axis& axis : axes) axis.dst = bytes(axis.dst);
+    }
     reads.push_back({buffer, checked_copy(src, bytes(dst), element_of(from), element, axes,
                                           job.buffers().at(buffer).size, bytes(count))});
   }

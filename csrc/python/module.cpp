@@ -76,4 +76,5 @@ PYBIND11_MODULE(_native, module) {
   bind_kernels(module);
   bind_jobs(module);
   bind_tuples(module);
+  bind_headers(module);
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from fastconv.errors import FastconvError
@@ -11,15 +10,11 @@ from fastconv.io.location import Location
 from fastconv.io.view import File
 from fastconv.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
+_CONTAINERS = {dict, list}
 
-def parse_object(
-    data: bytes, subject: object, equal_repeats: bool = True, convert: Callable[[dict[str, Any]], Any] | None = None
-) -> dict[str, Any]:
-    """`equal_repeats`: whether a name may appear twice if both values are equal.
 
-    convert: Replaces each object as soon as it is parsed, so that many small ones never pile up. Repeated names
-    then go unnoticed.
-    """
+def parse_object(data: bytes, subject: object, equal_repeats: bool = True) -> dict[str, Any]:
+    """`equal_repeats`: whether a name may appear twice if both values are equal."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
@@ -31,12 +26,10 @@ def parse_object(
                 seen[key] = value
         return found
 
-    # Parsing can take thirty times the text's size in memory, so count first.
-    if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
-        raise FastconvError(f"{subject}: it holds more than the limit of {MAX_JSON_VALUES:,} values.")
+    check_value_count(data, subject)
     try:
         # It detects a byte order mark, and UTF-16.
-        value = json.loads(data, object_hook=convert, object_pairs_hook=None if convert else without_repeats)
+        value = json.loads(data, object_pairs_hook=without_repeats)
     except RecursionError:
         raise _too_deep(subject) from None
     except UnicodeError:
@@ -47,6 +40,12 @@ def parse_object(
     if not isinstance(value, dict):
         raise FastconvError(f"{subject}: expected a JSON object, found {type(value).__name__}.")
     return value
+
+
+def check_value_count(data: bytes, subject: object) -> None:
+    """Parsing can take thirty times the text's size in memory, so count first."""
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise FastconvError(f"{subject}: it holds more than the limit of {MAX_JSON_VALUES:,} values.")
 
 
 def _fault(error: ValueError) -> str:
@@ -79,7 +78,7 @@ def read_json(path: Location) -> dict[str, Any]:
     # Settings are later compared, printed and written, all of which recurse.
     level: list[Any] = [found]
     for _ in range(MAX_JSON_DEPTH):
-        level = [v for c in level for v in (c.values() if type(c) is dict else c) if type(v) in (dict, list)]
+        level = [v for c in level for v in (c.values() if type(c) is dict else c) if type(v) in _CONTAINERS]
     if level:
         raise _too_deep(path)
     return found

@@ -9,12 +9,12 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastconv._native import acyclic
+from fastconv._native import scan_header
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_SAFETENSORS, DTYPES, DType
-from fastconv.io.json_files import parse_object
+from fastconv.io.json_files import check_value_count, parse_object
 from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
 from fastconv.limits import MAX_JSON_BYTES, MAX_TENSORS
 
@@ -32,81 +32,67 @@ def read_safetensors(file: File) -> tuple[dict[str, View], dict[str, str]]:
         if length > MAX_JSON_BYTES:
             raise FastconvError(f"{file.path}: the header is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
         text = stream.read(length)
-    entries = _Entries(file, 8 + length)
     subject = f"{file.path}: the safetensors header"
-    header = parse_object(text, subject, convert=entries.as_view)
+    check_value_count(text, subject)
+    start = 8 + length
+    scanned = scan_header(text, _form, View, file, start=start, size=file.size, most_tensors=MAX_TENSORS)
+    if scanned is None:
+        return _parse_unusual(parse_object(text, subject, equal_repeats=False), file, start)
+    views, metadata = scanned
+    return views, parse_object(metadata, subject, equal_repeats=False)
+
+
+def _parse_unusual(header: dict[str, Any], file: File, start: int) -> tuple[dict[str, View], dict[str, str]]:
+    """For a header that is damaged, or has what the native scan leaves alone, such as escapes in its names."""
     metadata = header.pop("__metadata__", None) or {}
-    # Finding repeated names is slow. There are none if the text has just the names that were parsed.
-    if text.count(b":") != 4 * len(header) + bool(metadata) + (len(metadata) if type(metadata) is dict else 0):
-        parse_object(text, subject, equal_repeats=False)
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FastconvError(f"{file.path}: __metadata__ must map names to text. The file is damaged.")
     if len(header) > MAX_TENSORS:
         raise FastconvError(f"{file.path}: it holds more than the limit of {MAX_TENSORS:,} tensors.")
-    for key, entry in header.items():
-        if not isinstance(entry, View):
-            raise FastconvError(f"{file.path}: {_fault(key, entry)}")
-    if not entries.fill_the_file(len(header)):
-        _check_tiling(file, 8 + length, header)
-    return header, metadata
+    views = {key: _view(key, entry, file, start) for key, entry in header.items()}
+    _check_tiling(file, start, views)
+    return views, metadata
 
 
-class _Entries:
-    """Turns a header's entries into views while it is parsed. There may be a hundred thousand."""
-
-    def __init__(self, file: File, start: int) -> None:
-        self._file, self._start = file, start
-        self._begins: list[int] = []
-        self._ends: list[int] = []
-
-    def as_view(self, entry: dict[str, Any]) -> View | dict[str, Any]:
-        """Anything but a sound entry is returned as it is."""
-        try:
-            begin, end = entry["data_offsets"]
-            dtype, shape, strides, size = _form(entry["dtype"], *entry["shape"])
-        except (KeyError, TypeError, ValueError):
-            return entry
-        if type(begin) is not int or type(end) is not int or type(entry["shape"]) is not list or end - begin != size:
-            return entry
-        self._begins.append(begin)
-        self._ends.append(end)
-        return acyclic(View, self._file, self._start + begin, dtype, shape, strides)
-
-    def fill_the_file(self, count: int) -> bool:
-        """Whether there were this many, and each begins where another ends."""
-        last = self._file.size - self._start
-        return len(self._begins) == count and [*sorted(self._begins), last] == [0, *sorted(self._ends)]
-
-
-@lru_cache(maxsize=1024, typed=True)  # Most tensors of a model have the dtype and shape of another.
-def _form(name: str, *shape: int) -> tuple[DType, Shape, Shape, int]:
-    """The dtype, shape, strides and size in bytes."""
-    dtype = BY_SAFETENSORS[name]
-    if not is_shape(shape):
-        raise ValueError(shape)
-    if dtype.bits:
-        if not _has_whole_rows(dtype.bits, shape):
-            raise ValueError(shape)
-        shape = (*shape[:-1], shape[-1] * dtype.bits // 8)
-    return dtype, shape, dense_strides(shape, dtype.size), prod(shape) * dtype.size
-
-
-def _has_whole_rows(bits: int, shape: Sequence[int]) -> bool:
-    return len(shape) > 0 and shape[-1] * bits % 8 == 0
-
-
-def _fault(key: str, entry: Any) -> str:
+def _view(key: str, entry: Any, file: File, start: int) -> View:
     fields = entry if isinstance(entry, dict) else {}
     shape, span, name = fields.get("shape", 0), fields.get("data_offsets", 0), fields.get("dtype")
     if not (is_shape(shape) and is_shape(span) and len(span) == 2 and isinstance(name, str)):
-        return f"the header's entry for {key} is malformed. The file is damaged."
+        raise FastconvError(f"{file.path}: the header's entry for {key} is malformed. The file is damaged.")
+    if name not in BY_SAFETENSORS:
+        raise FastconvError(f"{file.path}: {key} has dtype {name}, which fastconv does not support.")
+    form, given = _form(name, *shape), span[1] - span[0]
+    if form is None:
+        raise FastconvError(
+            f"{file.path}: {key} is {BY_SAFETENSORS[name]} {shape}, whose rows end within a byte, "
+            "which fastconv does not support."
+        )
+    if given != form.size:
+        raise FastconvError(
+            f"{file.path}: {key} is given {given:,} bytes, but {form.dtype} {shape} takes {form.size:,}. "
+            "The file is damaged."
+        )
+    return View(file, start + span[0], form.dtype, form.shape, form.strides)
+
+
+class _Form(NamedTuple):
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    size: int  # In bytes.
+
+
+@lru_cache(maxsize=1024)  # Most tensors of a model have the dtype and shape of another.
+def _form(name: str, *shape: int) -> _Form | None:
+    """None if fastconv has no such tensors."""
     dtype = BY_SAFETENSORS.get(name)
-    if dtype is None:
-        return f"{key} has dtype {name}, which fastconv does not support."
-    if dtype.bits and not _has_whole_rows(dtype.bits, shape):
-        return f"{key} is {dtype} {shape}, whose rows end within a byte, which fastconv does not support."
-    size = prod(shape) * (dtype.bits or 8 * dtype.size) // 8
-    return f"{key} is given {span[1] - span[0]:,} bytes, but {dtype} {shape} takes {size:,}. The file is damaged."
+    if dtype is None or not is_shape(shape):
+        return None
+    if dtype.bits:
+        if not shape or shape[-1] * dtype.bits % 8:
+            return None
+        shape = (*shape[:-1], shape[-1] * dtype.bits // 8)
+    return _Form(dtype, shape, dense_strides(shape, dtype.size), prod(shape) * dtype.size)
 
 
 def _check_tiling(file: File, position: int, views: Mapping[str, View]) -> None:

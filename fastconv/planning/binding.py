@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import product
+from itertools import filterfalse, product
 from math import prod
 from typing import NamedTuple
 
@@ -102,7 +102,7 @@ def bind(model: Model, table: Table, layout: Layout, shards: Sequence[Shard], ch
             for position, key, stored in zip(stored_row.positions, stored_row.keys, stored_row.tensors, strict=True):
                 slot = Slot(stored_row.row, key, dict(zip(stored_row.row.fields, position, strict=True)))
                 _bind_tensor(weights, stored_row.rank_map, slot, stored, check_replicas)
-    _check_coverage(weights, shards[0].origin)
+    _check_coverage(weights, shards[0].origin, shortcut)
     return weights
 
 
@@ -123,12 +123,12 @@ def _stored_rows(weights: Weights, table: Table, layout: Layout, shard: Shard) -
     stored_rows = []
     for row in rank_map.rows:
         positions, keys = rank_map.positions(row), rank_map.keys(row)
-        if absent := [key for key in keys if key not in unused]:
-            _check_optional(rank_map, row, absent[0], shard)
+        if absent := next(filterfalse(unused.__contains__, keys), None):
+            _check_optional(rank_map, row, absent, shard)
             positions = [position for position, key in zip(positions, keys, strict=True) if key in unused]
             keys = [key for key in keys if key in unused]
         if keys:
-            stored_rows.append(_StoredRow(rank_map, row, positions, keys, [unused.pop(key) for key in keys]))
+            stored_rows.append(_StoredRow(rank_map, row, positions, keys, list(map(unused.pop, keys))))
             _check_shapes(stored_rows[-1])
     for key in list(unused):
         if drop := next((drop for drop in table.drops if drop.matches(key)), None):
@@ -210,7 +210,7 @@ def _uniform(name: str, stored_rows: Sequence[_StoredRow]) -> UniformTensors | N
         if len(views) < len(tensors) or rank_map.model.parts[name].row.fields != row.fields:
             return None
         first = views[0]
-        if any(view.dtype is not first.dtype or view.strides != first.strides for view in views):
+        if not _are_alike([view.dtype for view in views]) or not _are_alike([view.strides for view in views]):
             return None
         origins = [stored.origin for stored in tensors]
         placements = rank_map.placements(row, (0,) * len(first.shape), first.shape, first.strides)
@@ -222,6 +222,10 @@ def _uniform(name: str, stored_rows: Sequence[_StoredRow]) -> UniformTensors | N
     return UniformTensors(
         dtypes.pop(), {position: number for number, position in enumerate(stored_rows[0].positions)}, series
     )
+
+
+def _are_alike(values: list[object]) -> bool:
+    return values.count(values[0]) == len(values)
 
 
 def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored, check_replicas: bool) -> None:
@@ -265,11 +269,13 @@ def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
     weights.dropped[piece.key] = "follows from the config"
 
 
-def _check_coverage(weights: Weights, origin: str) -> None:
+def _check_coverage(weights: Weights, origin: str, uniform_parts: set[str]) -> None:
     model = weights.model
     for name, part in model.parts.items():
-        held = weights.tensors.of_part(name)
-        for position in model.positions(name):
+        held, positions = weights.tensors.of_part(name), model.positions(name)
+        if name in uniform_parts and all(map(held.__contains__, positions)):
+            continue
+        for position in positions:
             tensor = held.get(position)
             if isinstance(tensor, UniformTensors) or (tensor is None and name in model.ties):
                 continue

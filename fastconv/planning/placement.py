@@ -106,7 +106,10 @@ class RankMap:
         for axis, values in zip(row.fields, self._field_values(row), strict=True):
             field, local = f"{{{axis}}}", f"{{local_{axis}}}"
             texts = [(str(at), str(at - self.spans[axis].start)) for at in values]
-            keys = [key.replace(field, text).replace(local, local_text) for key in keys for text, local_text in texts]
+            if local in row.key:
+                keys = [key.replace(field, text).replace(local, own) for key in keys for text, own in texts]
+            else:
+                keys = [text.join(pieces) for pieces in [key.split(field) for key in keys] for text, _ in texts]
         return keys
 
     def _field_values(self, row: Row) -> list[Sequence[int]]:

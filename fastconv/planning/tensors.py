@@ -77,16 +77,18 @@ class UniformTensors:
         return Tensor(self.dtype, {piece.box: piece for piece in pieces})
 
     def copies(self, placed: Placement, positions: Sequence[Position], offsets: Sequence[int]) -> list[Copy]:
-        numbers = [self.numbers[position] for position in positions]
-        copies = []
+        numbers = list(map(self.numbers.__getitem__, positions))
+        copies: list[Copy] = []
         for series in self.series:
             common = _intersect(series.placed.box, series.placed.strides, placed.box, placed.strides)
             if common is None:
                 continue
             source, target, axes = series.placed.offset + common.source, common.target, common.axes
-            for number, offset in zip(numbers, offsets, strict=True):
-                view = series.views[number]
-                copies.append(acyclic(Copy, view.storage, view.offset + source, view.dtype, offset + target, axes))
+            views = map(series.views.__getitem__, numbers)
+            copies += [
+                acyclic(Copy, view.storage, view.offset + source, view.dtype, offset + target, axes)
+                for view, offset in zip(views, offsets, strict=True)
+            ]
         return copies
 
 
@@ -136,9 +138,9 @@ class Tensors(MutableMapping[TensorId, Tensor]):
     ) -> tuple[list[Copy], set[DType]]:
         """Puts the box `placed` of each of a part's tensors at its own offset. Also returns the tensors' dtypes."""
         held = self._parts[part]
-        sources = [held[position] for position in positions]
+        sources = list(map(held.__getitem__, positions))
         first = sources[0]
-        if isinstance(first, UniformTensors) and all(source is first for source in sources):
+        if isinstance(first, UniformTensors) and sources.count(first) == len(sources):
             return first.copies(placed, positions, offsets), {first.dtype}
         copies: list[Copy] = []
         for source, position, offset in zip(sources, positions, offsets, strict=True):

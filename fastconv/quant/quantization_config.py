@@ -87,7 +87,8 @@ def declared_in(config: Config) -> Settings | None:
 
 
 def is_all_floats(tensors: Mapping[str, Stored]) -> bool:
-    return all(stored.first.dtype in CASTABLE for stored in tensors.values() if stored.content)
+    dtypes = {stored.first.dtype.name for stored in tensors.values() if stored.content}
+    return dtypes <= {dtype.name for dtype in CASTABLE}
 
 
 def _in_config(config: Config, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:

@@ -8,6 +8,7 @@ from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from fastconv._native import acyclic, untracked
 from fastconv.errors import FastconvError, listed
 from fastconv.io.dtypes import BF16, BY_TORCH, CASTABLE, FP8, INT8, UINT8, DType
 from fastconv.io.view import View
@@ -134,8 +135,8 @@ class _Reader:
         weights: dict[str, Stored] = {}
         # Schemes with the same mark have the same suffixes, so any of them finds the weights of all.
         for scheme in {scheme.mark: scheme for scheme in self._schemes}.values():
-            for key in [key for key in others if key.endswith(scheme.mark)]:
-                stem = key.removesuffix(scheme.mark)
+            mark = scheme.mark
+            for stem in [key.removesuffix(mark) for key in others if key.endswith(mark)]:
                 if weight := self._weight(scheme, stem, others):
                     weights[stem + scheme.weight_suffix] = weight
         for key in list(others):
@@ -148,12 +149,14 @@ class _Reader:
     def _weight(self, finder: Scheme, stem: str, others: dict[str, Stored]) -> Stored | None:
         """Takes a weight's tensors out of `others`, if they are one."""
         views: dict[str, View] = {}
-        is_conv1d = (stem + finder.weight_suffix).endswith(self._conv1d)
+        is_conv1d = bool(self._conv1d) and (stem + finder.weight_suffix).endswith(self._conv1d)
         kinds: list[object] = [is_conv1d]
+        keys = []
         for suffix in finder.suffixes:
-            if stored := others.get(stem + suffix):
+            if stored := others.get(key := stem + suffix):
                 view = views[suffix] = stored.first
                 kinds += (suffix, view.dtype.name, view.shape, view.strides, stored.shape)
+                keys.append(key)
         origin = others[stem + finder.mark].origin
         form = self._forms.get(signature := tuple(kinds))
         if form is None:
@@ -164,9 +167,10 @@ class _Reader:
                 return None
             if form.first.typical:
                 self._forms[signature] = form
-        for suffix in views:
-            del others[stem + suffix]
-        return Stored.whole(origin, Packed(form, origin, stem, views).view())
+        for key in keys:
+            del others[key]
+        packed = untracked(Packed(form, origin, stem, untracked(views)))
+        return acyclic(Stored, origin, form.shape, packed.view())
 
     def _new_form(self, mark: str, module: Module, stem: str, others: Tensors, is_conv1d: bool) -> PackedLayout | None:
         if all(view.dtype in CASTABLE for view in module.views.values()):

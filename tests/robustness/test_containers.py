@@ -17,10 +17,11 @@ from safetensors.torch import load_file, save, save_file
 import fastconv
 from fastconv.bench.sparse import write_sparse
 from fastconv.formats.folders import safetensors_file, torch_file
+from fastconv.io import safetensors
 from fastconv.io.dtypes import BY_TORCH, UINT8
 from fastconv.io.pickle_reader import Global, Instance, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
-from fastconv.io.view import dense_view
+from fastconv.io.view import File, dense_view
 from fastconv.io.weights import read_weights
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Runner
@@ -166,6 +167,13 @@ def test_checksums_equal_zlibs_at_any_length(max_memory, backend, tmp_path):
         ('{"a":{"dtype":"F16","shape":[1],"data_offsets":[0,4]}}', 4, "takes 2"),
         ('{"a":{"dtype":"F24","shape":[1],"data_offsets":[0,3]}}', 3, "F24"),
         ('{"a":ENTRY,"__metadata__":{"step":1}}', 4, "__metadata__"),
+        ('{"__metadata__":{},"a":ENTRY,"__metadata__":{}}', 4, "twice"),
+        ('{"a":ENTRY,"\\u0061":ENTRY}', 4, "twice"),
+        ('{"a":{"dtype":"U8","shape":[04],"data_offsets":[0,4]}}', 4, "not valid JSON"),
+        ('{"a":{"dtype":"U8","shape":[4.0],"data_offsets":[0,4]}}', 4, "malformed"),
+        ('{"a":{"dtype":"U8","shape":[4],"data_offsets":[18446744073709551616,4]}}', 4, "malformed"),
+        ('{"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}}', 0, "takes 18,446"),
+        ('{"a":ENTRY}}', 4, "not valid JSON"),
     ],
 )
 def test_refuses_malformed_safetensors(header, data, complaint, tmp_path):
@@ -173,6 +181,32 @@ def test_refuses_malformed_safetensors(header, data, complaint, tmp_path):
     (tmp_path / "in").write_bytes(struct.pack("<Q", len(text)) + text + bytes(data))
     with pytest.raises(fastconv.FastconvError, match=complaint):
         read_weights(tmp_path / "in")
+
+
+def test_the_native_scan_of_a_header_agrees_with_general_json_however_it_is_edited(tmp_path, monkeypatch):
+    data = save({"a": torch.zeros(2, 5), "é": torch.zeros(0), "b": torch.zeros(()).half()}, {"k": 'v"\\'})
+    end, rng, path = 8 + int.from_bytes(data[:8], "little"), random.Random(0), tmp_path / "in"
+
+    def outcome(file):
+        try:
+            return safetensors.read_safetensors(file)
+        except fastconv.FastconvError:
+            return None
+
+    outcomes = []
+    for _ in range(1500):
+        text, at = bytearray(data[8:end]), rng.randrange(end - 8)
+        text[at : at + rng.randrange(2)] = bytes(rng.choices(b' \n\0\xff"\\,:{}[]012-.ab', k=rng.randrange(2)))
+        path.write_bytes(struct.pack("<Q", len(text)) + text + data[end:])
+        outcomes.append(outcome(file := File.at(path)))
+        with monkeypatch.context() as patch:
+            patch.setattr(safetensors, "scan_header", lambda *args, **keywords: None)
+            assert outcome(file) == outcomes[-1], text
+    assert 200 < outcomes.count(None) < 1300
+
+    monkeypatch.setattr(safetensors, "_parse_unusual", None)  # The library's own header does not need it.
+    path.write_bytes(data)
+    assert read_weights(path).keys() == {"a", "é", "b"}
 
 
 def test_a_flipped_bit_in_the_pickle_fails_its_checksum(tmp_path):
