@@ -88,7 +88,7 @@ def _layers_of(model: Model, row: Row) -> frozenset[int]:
 def _with_fused_norm(model: Model, rows: Sequence[Row], fused: str, plain: str) -> Iterator[Row]:
     """A norm moves into the linear layer after it, in those layers that have that one."""
     host = fused.removesuffix("layer_norm_") + "weight"
-    hosts = {row.key.removesuffix(host): _layers_of(model, row) for row in rows if row.key.endswith(host)}
+    hosts = {row.key.partition(host)[0]: _layers_of(model, row) for row in rows if host in row.key}  # Or its pieces.
     for row in rows:
         start, found, end = row.key.partition(plain)
         if not found or start not in hosts:
