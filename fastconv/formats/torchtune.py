@@ -11,7 +11,6 @@ from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import mentions, without_wrappers
 from fastconv.notes import Risk
@@ -97,6 +96,8 @@ class Torchtune(Format):
     def open(self, source: Source) -> Checkpoint:
         path = source.file or _weights_file(source.folder)
         if (source.folder / "recipe_state.pt").exists():
+            from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE  # Every detection imports this module.
+
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
         shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
         config = folder_config(source)

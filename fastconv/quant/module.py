@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Collection, Mapping
 from math import prod
@@ -81,6 +80,8 @@ def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
     if isinstance(storage, File):
         return read_record(Record(storage, offset, size))
     if isinstance(storage, Memory) and storage.gpu is None and offset + size <= storage.size:
+        import ctypes  # Slow to import, and rarely needed.
+
         return ctypes.string_at(storage.address + offset, size)
     raise FastconvError("these quantized weights can be read only from files or from the CPU's memory.")
 
