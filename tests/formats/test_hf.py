@@ -24,7 +24,7 @@ MODELS = [
 def test_each_family_comes_back_from_a_server_layout_as_the_same_model(model_type, settings, tmp_path):
     write_with_transformers(tmp_path / "hf", model_type, **settings)
 
-    fastconv.convert(tmp_path / "hf", tmp_path / "rtp", "rtp-llm", tp=2)
+    fastconv.convert(tmp_path / "hf", tmp_path / "rtp", "rtp-llm", tp=2, accept="lost-settings")
     fastconv.convert(tmp_path / "rtp", tmp_path / "back", "hf", max_shard_size="20KB")
 
     assert_same_tensors(read_hf(tmp_path / "back"), read_hf(tmp_path / "hf"))
@@ -98,7 +98,7 @@ def test_dtype_belongs_to_each_tensor(key, via, tmp_path):
     tensors[key].view(-1)[:2] = torch.tensor([7.001, 7.002])
     save_hf(tmp_path / "hf", read_json(tmp_path / "hf/config.json"), tensors)
 
-    fastconv.convert(tmp_path / "hf", tmp_path / "via", via, tp=2)
+    fastconv.convert(tmp_path / "hf", tmp_path / "via", via, tp=2, accept="unloadable" if via == "rtp-llm" else None)
     fastconv.convert(tmp_path / "via", tmp_path / "back", "hf")
 
     assert_same_tensors(read_hf(tmp_path / "back"), tensors)

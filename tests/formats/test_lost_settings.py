@@ -4,9 +4,13 @@ import pytest
 import torch
 
 import fastconv
+from fastconv.families import describe, each_family
+from fastconv.families.decoder import Decoder
+from fastconv.settings.compare import differences
+from fastconv.settings.values import Role
 from tests.support.checkpoints import DATA, edit_json, load_torch, read_json
 from tests.support.command import refusal
-from tests.support.models import logits, write_llama, write_with_transformers
+from tests.support.models import logits, save_hf, write_llama, write_with_transformers
 
 RANK_FILE = "release/mp_rank_00/model_optim_rng.pt"
 AS_PEOPLE_SAVE_IT = {
@@ -81,6 +85,23 @@ def test_a_window_is_lost_only_if_it_is_smaller_than_the_context(to, tmp_path):
 
     assert not objection_to(tmp_path, to, sliding_window=64)
     assert "sliding_window=63" in objection_to(tmp_path, to, sliding_window=63)
+
+
+def test_rtp_llm_is_refused_mixed_dtypes_which_its_server_does_not_cast(tmp_path):
+    tensors = write_llama(tmp_path / "hf")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"].float()
+    save_hf(tmp_path / "hf", read_json(tmp_path / "hf/config.json"), tensors)
+
+    assert "Pass --dtype bf16" in refusal(tmp_path / "hf", "rtp-llm")
+
+
+def test_every_language_model_writes_a_config_that_states_its_settings_again():
+    families = [family for family in each_family() if isinstance(family.describe, Decoder)]
+    for family in families:
+        settings = family.sample_model.settings
+        again = describe(family.config_for(settings), family.name).settings
+        assert differences(settings, again, list(Role)) == [], family.name
+    assert len(families) > 20
 
 
 def test_what_no_config_can_say_survives_resharding_and_is_refused_for_hf(tmp_path):

@@ -86,7 +86,7 @@ def test_02_nanotrons_own_config_decides_the_rotary_order(interleaved, hf):
     nanotron = converted(hf, "nanotron")
     edit_json(nanotron / "model_config.json", rope_interleaved=interleaved)
     assert_same_tensors(
-        read_hf(converted(nanotron, "hf")), with_q_and_k(tensors, FROM_INTERLEAVED if interleaved else range(8))
+        read_hf(converted(nanotron, "hf", accept="guesses")), with_q_and_k(tensors, FROM_INTERLEAVED if interleaved else range(8))
     )
 
 
@@ -167,7 +167,7 @@ def test_09_seven_layers_on_3_stages_are_all_placed_or_refused(hf):
     assert_same_bits(
         torch.stack(found), torch.stack([tensors[f"model.layers.{n}.mlp.down_proj.weight"] for n in range(7)])
     )
-    assert_same_tensors(read_hf(converted(converted(hf, "nanotron", pp=3), "hf")), tensors)
+    assert_same_tensors(read_hf(converted(converted(hf, "nanotron", pp=3), "hf", accept="guesses")), tensors)
 
 
 def test_10_a_missing_head_is_an_error_unless_it_is_tied(hf):
@@ -213,7 +213,9 @@ def test_13_one_fp32_tensor_in_a_bf16_model_keeps_every_bit(to, hf):
     tensors = {key: tensor.bfloat16() for key, tensor in numbered(hf).items()}
     tensors["model.norm.weight"] = torch.tensor([7.001, 7.002] * 32)
     save_file(tensors, hf / "model.safetensors")
-    assert_same_tensors(read_hf(converted(converted(hf, to), "hf")), tensors)
+    there = converted(hf, to, accept="unloadable" if to == "rtp-llm" else None)
+    back = converted(there, "hf", accept="guesses" if to in ("torchtune", "nanotron") else None)
+    assert_same_tensors(read_hf(back), tensors)
 
 
 def test_14_fp8_blocks_are_split_exactly_or_refused_with_the_sizes_that_fit(hf):
