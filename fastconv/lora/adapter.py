@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastconv.io.view import View
-from fastconv.lora.adapter_config import Settings
+from fastconv.lora.adapter_config import AdapterConfig
 
 
 class Factors(NamedTuple):
@@ -43,7 +43,7 @@ class Adapter:
     """
 
     origin: object
-    settings: Settings
+    settings: AdapterConfig
     factors: Sequence[Factors] = ()
     trained: Mapping[str, View] = field(default_factory=dict)
     copied: Mapping[str, View] = field(default_factory=dict)

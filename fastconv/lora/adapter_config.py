@@ -41,7 +41,7 @@ _NEWEST_PEFT = (0, 22)  # All its fields are listed here.
 _LIKE_A_VARIANT = re.compile(r"use_.*|.*_config")  # As peft and its forks name the switch for one.
 
 
-class Settings:
+class AdapterConfig:
     """`origin` is where `config` came from. `alpha` replaces that of every module."""
 
     def __init__(self, config: Mapping[str, Any], origin: object, alpha: float | None, notes: Notes) -> None:

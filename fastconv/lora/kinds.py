@@ -11,7 +11,7 @@ from fastconv.formats.megatron.rank_files import first_rank_file
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.lora.adapter import Adapter
-from fastconv.lora.adapter_config import Settings
+from fastconv.lora.adapter_config import AdapterConfig
 from fastconv.lora.folders import ADAPTER_CONFIG, MLX_WEIGHTS, holds_adapter, last_step, refuse_other_tools, weights_in
 from fastconv.lora.merge import merge
 from fastconv.lora.mindspeed import merge_mindspeed
@@ -53,7 +53,7 @@ def with_inner_adapter(
             f"{inner.folder}: it holds a LoRA adapter, but no {inner.settings_origin.name} gives its alpha. "
             "Pass the one that it was trained with as --lora-alpha."
         )
-    settings = Settings(inner.settings, inner.settings_origin, alpha, opened.notes)
+    settings = AdapterConfig(inner.settings, inner.settings_origin, alpha, opened.notes)
     merge(opened, peft_adapter(inner.tensors, settings, inner.folder), dtype, compare)
     return replace(_merged(opened, inner.folder), unmerged=None)
 

@@ -7,7 +7,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.weights import read_weights
 from fastconv.lora.adapter import Adapter
-from fastconv.lora.adapter_config import Settings
+from fastconv.lora.adapter_config import AdapterConfig
 from fastconv.lora.folders import ADAPTER_CONFIG
 from fastconv.lora.peft import peft_adapter
 from fastconv.notes import Notes, Risk
@@ -34,7 +34,7 @@ def read_mlx(path: Location, alpha: float | None, notes: Notes) -> Adapter:
     return peft_adapter(tensors, _settings(path.parent / ADAPTER_CONFIG, alpha, notes), path)
 
 
-def _settings(path: Location, alpha: float | None, notes: Notes) -> Settings:
+def _settings(path: Location, alpha: float | None, notes: Notes) -> AdapterConfig:
     config = read_json(path)
     given = config.get("lora_parameters")
     if not isinstance(given, dict) or not all(isinstance(given.get(name), int | float) for name in ("rank", "scale")):
@@ -47,4 +47,4 @@ def _settings(path: Location, alpha: float | None, notes: Notes) -> Settings:
             "is assumed. Pass --lora-alpha with scale times alpha for the former, or scale times rank for the latter.",
         )
     dora = config.get("fine_tune_type") == "dora" or bool(config.get("use_dora"))
-    return Settings({"r": rank, "lora_alpha": scale * rank, "use_dora": dora}, path, alpha, notes)
+    return AdapterConfig({"r": rank, "lora_alpha": scale * rank, "use_dora": dora}, path, alpha, notes)

@@ -12,7 +12,7 @@ from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
 from fastconv.lora.adapter import Adapter, Factors, Tokens
-from fastconv.lora.adapter_config import Settings
+from fastconv.lora.adapter_config import AdapterConfig
 from fastconv.lora.folders import ADAPTER_CONFIG
 from fastconv.notes import Notes
 
@@ -25,11 +25,11 @@ _WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save"
 def read_peft(path: Location, alpha: float | None, notes: Notes) -> Adapter:
     """`path` holds the tensors."""
     config = path.parent / ADAPTER_CONFIG
-    settings = Settings(read_json(config), config, alpha, notes)
+    settings = AdapterConfig(read_json(config), config, alpha, notes)
     return peft_adapter(without_wrappers(read_weights(path), path), settings, path)
 
 
-def peft_adapter(tensors: Mapping[str, View], settings: Settings, origin: object) -> Adapter:
+def peft_adapter(tensors: Mapping[str, View], settings: AdapterConfig, origin: object) -> Adapter:
     """Sorts tensors that have peft's keys, wherever they are stored."""
     if not tensors:
         raise FastconvError(f"{origin}: the adapter holds no tensors.")
@@ -65,7 +65,7 @@ def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def _is_in_copied_module(key: str, settings: Settings) -> bool:
+def _is_in_copied_module(key: str, settings: AdapterConfig) -> bool:
     parts = key.split(".")
     if "original_module" in parts:
         return False
@@ -73,7 +73,7 @@ def _is_in_copied_module(key: str, settings: Settings) -> bool:
     return "modules_to_save" in parts or any(module.endswith(tuple(settings.modules_to_save)) for module in modules)
 
 
-def _factors(path: str, found: dict[str, View], settings: Settings, origin: object) -> Factors:
+def _factors(path: str, found: dict[str, View], settings: AdapterConfig, origin: object) -> Factors:
     module = _unwrapped(path)
     magnitudes, bias = found.pop("magnitude_vector", None), found.pop("B.bias", None)
     prefix = "embedding_" if any(half.startswith("embedding_") for half in found) else ""

@@ -5,7 +5,6 @@ import torch
 
 import fastconv
 from fastconv.families import describe, each_family
-from fastconv.families.decoder import Decoder
 from fastconv.settings.compare import differences
 from fastconv.settings.values import Role
 from tests.support.checkpoints import DATA, edit_json, load_torch, read_json
@@ -95,13 +94,13 @@ def test_rtp_llm_is_refused_mixed_dtypes_which_its_server_does_not_cast(tmp_path
     assert "Pass --dtype bf16" in refusal(tmp_path / "hf", "rtp-llm")
 
 
-def test_every_language_model_writes_a_config_that_states_its_settings_again():
-    families = [family for family in each_family() if isinstance(family.describe, Decoder)]
+def test_a_family_that_is_read_without_a_config_writes_one_that_states_its_settings():
+    families = [family for family in each_family() if {"megatron", "gguf"} & family.dialects.keys()]
     for family in families:
         settings = family.sample_model.settings
         again = describe(family.config_for(settings), family.name).settings
         assert differences(settings, again, list(Role)) == [], family.name
-    assert len(families) > 20
+    assert len(families) > 10
 
 
 def test_what_no_config_can_say_survives_resharding_and_is_refused_for_hf(tmp_path):

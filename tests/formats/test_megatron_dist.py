@@ -98,7 +98,7 @@ def test_one_fp32_layer_widens_its_stack_and_comes_back_alone(pp, tmp_path):
     tensors["model.layers.1.input_layernorm.weight"] = odd = torch.linspace(7.001, 7.002, 48)
     save_hf(tmp_path / "hf", read_json(tmp_path / "hf/config.json"), tensors)
 
-    assert "fp32" in fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron-dist", pp=pp).warnings[0]
+    assert "fp32" in fastconv.convert(tmp_path / "hf", tmp_path / "run", "megatron-dist", pp=pp).remarks[0]
     stack = global_tensors(tmp_path / "run/release")["decoder.layers.self_attention.linear_qkv.layer_norm_weight"]
     assert_same_bits(stack, torch.stack([tensors["model.layers.0.input_layernorm.weight"].float(), odd]))
     fastconv.convert(tmp_path / "run", tmp_path / "back", "hf")

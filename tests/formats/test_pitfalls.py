@@ -86,7 +86,8 @@ def test_02_nanotrons_own_config_decides_the_rotary_order(interleaved, hf):
     nanotron = converted(hf, "nanotron")
     edit_json(nanotron / "model_config.json", rope_interleaved=interleaved)
     assert_same_tensors(
-        read_hf(converted(nanotron, "hf", accept="guesses")), with_q_and_k(tensors, FROM_INTERLEAVED if interleaved else range(8))
+        read_hf(converted(nanotron, "hf", accept="guesses")),
+        with_q_and_k(tensors, FROM_INTERLEAVED if interleaved else range(8)),
     )
 
 

@@ -254,7 +254,7 @@ def _global_dtypes(target: Target) -> dict[str, DType]:
     if uncastable := [key for key in mixed if not found[key].issubset(CASTABLE)]:
         raise FastconvError(f"{listed(uncastable)} would stack layers whose dtypes no one dtype holds.")
     if mixed:
-        target.notes.warnings.append(f"{listed(mixed)} stacks layers of different dtypes, and is written as fp32.")
+        target.notes.remarks.append(f"{listed(mixed)} stacks layers of different dtypes, and is written as fp32.")
     return {key: FP32 if key in mixed else dtypes.pop() for key, dtypes in found.items()}
 
 
