@@ -79,7 +79,8 @@ def quantizing(scheme: str, dtype: DType, sample: Sample) -> None:
         sample.make(dtype, sample.read(dtype, 5, columns), quantization)
 
 
-def dequantizing(code: str, dtype: DType, sample: Sample) -> None:
+def dequantizing(code: str, dtype: DType, block: int, sample: Sample) -> None:
+    """`block` weights of a row share a scale."""
     cell_rows, cell_columns, cell_bytes, table_size = _native.codes[code]
     rows, columns = 8, 256
     matrix = sample.job.add_dequantized(
@@ -88,12 +89,14 @@ def dequantizing(code: str, dtype: DType, sample: Sample) -> None:
         columns=columns,
         code=code,
         codes=sample.matrix(UINT8, rows // cell_rows, columns // cell_columns * cell_bytes),
-        scales=None if cell_columns >= 32 else sample.matrix(FP32, rows, 4),  # A block holds its own.
+        scales=None
+        if cell_columns >= 32
+        else sample.matrix(FP32, rows, -(-columns // block)),  # A block holds its own.
         zeros=None,
         groups=None,
         table=sample.matrix(FP32, 1, table_size) if table_size else None,
         block_rows=1,
-        block_columns=columns // 4,
+        block_columns=block,
         zero=0,
         divides=False,
         factor=1,
@@ -103,8 +106,14 @@ def dequantizing(code: str, dtype: DType, sample: Sample) -> None:
 
 
 def merging(old: DType, new: DType, sample: Sample) -> None:
-    base, b, a = sample.matrix(old, 11, 37), sample.matrix(FP32, 11, 3), sample.matrix(FP32, 3, 37)
-    sample.make_computed(new, sample.job.add_merged(element(new), base, b, a, 2, _native.MergeOperation.add), 11, 37)
+    for rows, columns, rank in ((11, 37, 3), (67, 132, 35)):  # The second takes several blocks and rounds.
+        base, b, a = (
+            sample.matrix(old, rows, columns),
+            sample.matrix(FP32, rows, rank),
+            sample.matrix(FP32, rank, columns),
+        )
+        matrix = sample.job.add_merged(element(new), base, b, a, 2, _native.MergeOperation.add)
+        sample.make_computed(new, matrix, rows, columns)
 
 
 def cases() -> Iterator[partial[None]]:
@@ -117,7 +126,8 @@ def cases() -> Iterator[partial[None]]:
         if scheme != "nf4-scales" or dtype == FP32:
             yield partial(quantizing, scheme, dtype)
     for code, dtype in product(_native.codes, CASTABLE):
-        yield partial(dequantizing, code, dtype)
+        for block in (16, 1, 13):  # One scale for a thread's run, one for each weight, and neither.
+            yield partial(dequantizing, code, dtype, block)
 
 
 def results_of(case: Callable[[Sample], None], runner: Runner, device: str) -> list[list[int]]:

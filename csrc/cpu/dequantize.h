@@ -1,4 +1,4 @@
-// The CPU dequantizer. Part of transforms.h.
+// The general CPU dequantizer. Part of transforms.h.
 //
 // A run of weights is decoded, scaled and rounded in three loops over a buffer that stays in the first cache.
 // Only the first depends on the code, and only the last on the format of the result.
@@ -134,18 +134,30 @@ FASTCONV_INLINE int64_t decode_nibbles(const Dequantize& step, const char* cells
   return i;
 }
 
+#ifdef __AVX2__
+struct Sixteen {
+  __m256 first, second;
+};
+
+// With its exponent in the low 4 of fp16's 5 bits, a code is its value over 256.
+FASTCONV_INLINE Sixteen e4m3_over_256(const char* codes) {
+  typedef int16_t Halves __attribute__((vector_size(32)));
+  const Halves code = Halves(_mm256_cvtepi8_epi16(load<__m128i>(codes)));
+  const __m256i halves = __m256i((code << 7 & ~0x4000) | ((code & 0x7F) == 0x7F));
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+#endif
+
 // Decodes whole vectors of E4M3 with the CPU's conversion from fp16, if it has one. Returns how many.
 FASTCONV_INLINE int64_t decode_e4m3([[maybe_unused]] const char* codes, [[maybe_unused]] int64_t count,
                                     [[maybe_unused]] float* __restrict values) {
   int64_t i = 0;
 #ifdef __AVX2__
-  typedef int16_t Halves __attribute__((vector_size(32)));
   for (; i + 16 <= count; i += 16) {
-    const Halves code = Halves(_mm256_cvtepi8_epi16(load<__m128i>(codes + i)));
-    // With its exponent in the low 4 of fp16's 5 bits, a code is its value over 256.
-    const __m256i halves = __m256i((code << 7 & ~0x4000) | ((code & 0x7F) == 0x7F));
-    store(values + i, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256);
-    store(values + i + 8, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256);
+    const auto [first, second] = e4m3_over_256(codes + i);
+    store(values + i, first * 256);
+    store(values + i + 8, second * 256);
   }
 #endif
   return i;
@@ -187,60 +199,6 @@ uint32_t dequantize_runs(const Dequantize& step, Decoder* decode) {
     }
   }
   return faults;
-}
-
-#ifdef __AVX2__
-// A block of 4-bit codes has only 16 different weights. So those are rounded, and the codes look them up.
-// Returns false if any of them is too large or NaN, which is a fault only if it occurs.
-template <class To>
-bool look_up_blocks(const Dequantize& step, const float* values, bool high_first) {
-  const __m256 first = load<__m256>(values), second = load<__m256>(values + 8);
-  const __m256i planes =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
-  const int64_t size = step.block.columns, columns = step.columns;
-  const float constant_zero = step.formula.zero;
-  Lanes largest = {};
-  for (int64_t row = 0; row < step.rows; ++row) {
-    const char* codes = reinterpret_cast<const char*>(step.codes) + row * columns / 2;
-    char* dst = reinterpret_cast<char*>(step.dst) + 2 * row * columns;
-    const auto [block, before] = scales_of_row(step, row);
-    const float* scale = reinterpret_cast<const float*>(step.scales) + block;
-    const float* zeros = step.zeros ? reinterpret_cast<const float*>(step.zeros) + block : nullptr;
-    for (int64_t i = 0, end = size - before; i < columns; end += size, ++scale) {
-      const float zero = zeros ? *zeros++ : constant_zero;
-      const __m256i weights = round_sixteen<To>((first - zero) * *scale, (second - zero) * *scale, largest);
-      const __m256i bytes = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(weights, planes), 0xD8);
-      const __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
-      for (const int64_t stop = smaller(end, columns); i < stop; i += 16) {
-        const __m128i pairs = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + i / 2));
-        const __m128i upper = _mm_srli_epi16(pairs, 4);
-        const __m128i index =
-            (high_first ? _mm_unpacklo_epi8(upper, pairs) : _mm_unpacklo_epi8(pairs, upper)) &
-            _mm_set1_epi8(15);
-        const __m128i a = _mm_shuffle_epi8(low, index), b = _mm_shuffle_epi8(high, index);
-        store(dst + 2 * i, _mm_unpacklo_epi8(a, b));
-        store(dst + 2 * i + 16, _mm_unpackhi_epi8(a, b));
-      }
-    }
-  }
-  return all_fit<To>(largest);
-}
-#endif
-
-template <class C>
-uint32_t dequantize(InFields, const Dequantize& step) {
-#ifdef __AVX2__
-  const bool in_sixteens = (step.columns | step.block.columns | step.before.columns | step.run_on) % 16 == 0;
-  if (C::kBits == 4 && C::kCell.bytes == 1 && step.scales && only_multiplies(step.formula) && in_sixteens &&
-      step.to != Element::f32) {
-    float values[16];
-    for (uint32_t code = 0; code < 16; ++code)
-      values[code] = C::value(code, reinterpret_cast<const float*>(step.table));
-    const auto look_up = step.to == Element::bf16 ? look_up_blocks<BF16> : look_up_blocks<F16>;
-    if (look_up(step, values, C::place(0) == 1)) return 0;
-  }
-#endif
-  return dequantize_runs(step, decode_run<C>);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/blocks.h"
-#include "cpu/dequantize.h"
+#include "cpu/dequantize_usual.h"
 #include "cpu/merge.h"
 #include "cpu/quantize.h"
 #include "schemes/all.h"

@@ -8,7 +8,7 @@
 
 namespace fastconv::cuda {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kWarp = 32;
 
 // N elements that move as one load or store.
 template <class T, int N>
@@ -33,6 +33,29 @@ __device__ __forceinline__ T read(int64_t address) {
 template <class T>
 __device__ __forceinline__ void write(int64_t address, T value) {
   __stwb(reinterpret_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
+}
+
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> read_run(int64_t address) {
+  if constexpr (sizeof(T) * N <= 16) {
+    return read<Pack<T, N>>(address);
+  } else {
+    using Half = Pack<T, N / 2>;
+    const Pack<Half, 2> halves{{read_run<T, N / 2>(address), read_run<T, N / 2>(address + sizeof(Half))}};
+    return bit_cast<Pack<T, N>>(halves);
+  }
+}
+
+template <class T, int N>
+__device__ __forceinline__ void write_run(int64_t address, const Pack<T, N>& run) {
+  if constexpr (sizeof(T) * N <= 16) {
+    write(address, run);
+  } else {
+    using Half = Pack<T, N / 2>;
+    const auto halves = bit_cast<Pack<Half, 2>>(run);
+    write_run(address, halves.values[0]);
+    write_run(address + sizeof(Half), halves.values[1]);
+  }
 }
 
 template <class Op, int N>
@@ -94,24 +117,6 @@ struct Indexer {
       index = rest;
     }
     return offsets;
-  }
-};
-
-// The work of one launch, passed as its argument so that nothing has to be allocated or uploaded.
-template <class Task>
-struct Batch {
-  static constexpr int kCapacity = 4000 / (sizeof(Task) + 4);  // Kernel arguments are limited to 4 KiB.
-  uint32_t* faults;
-  int count;
-  uint32_t ends[kCapacity];  // Each task's blocks follow those of the task before.
-  Task tasks[kCapacity];
-
-  // The calling block's task, and its number within that task.
-  __device__ __forceinline__ const Task& find(uint32_t& block) const {
-    int task = 0;
-    while (blockIdx.x >= ends[task]) ++task;
-    block = blockIdx.x - (task ? ends[task - 1] : 0);
-    return tasks[task];
   }
 };
 

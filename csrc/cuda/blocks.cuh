@@ -1,4 +1,4 @@
-// CUDA kernels for schemes whose blocks hold their own scales. Part of transforms.cu.
+// The CUDA quantizer for schemes whose blocks hold their own scales. Part of quantize.cu.
 //
 // A thread fits one run, which it keeps in registers, with the arithmetic of one lane on a CPU. The fits meet
 // in shared memory, where the first threads encode a block each. The bytes then leave as one coalesced run.
@@ -67,36 +67,11 @@ __global__ void __launch_bounds__(kThreads, 1) quantize_blocks(const __grid_cons
   report(task.faults, faults);
 }
 
-// A thread takes one weight.
-template <class S>
-__global__ void __launch_bounds__(kThreads) dequantize_blocks(const __grid_constant__ Task<Dequantize> task) {
-  constexpr int block_weights = S::kCell.columns, block_bytes = S::kCell.bytes;
-  const Dequantize& step = task.step;
-  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (index >= step.rows * step.columns) return;
-  const uint8_t* block = reinterpret_cast<const uint8_t*>(step.codes + index / block_weights * block_bytes);
-  const int within = int(index % block_weights);
-  const float weight = S::weight(block, within / S::kStretch, within % S::kStretch);
-  const int64_t address = step.dst + index * width_of(step.to);
-  uint32_t faults = 0;
-  if (step.to == Element::f32) {
-    write(address, narrowed<F32>(weight, faults));
-  } else {
-    write(address, step.to == Element::bf16 ? narrowed<BF16>(weight, faults) : narrowed<F16>(weight, faults));
-  }
-  report(task.faults, faults);
-}
-
 template <class S>
 void launch_quantize(InBlocks, const Quantize& step, uint32_t* faults, cudaStream_t stream) {
   require(step.values % 2 == 0, "blocks must begin at an even address on a GPU");
   const int64_t runs = step.rows * S::kCell.columns / S::kRun;
   start(quantize_blocks<S>, {step, faults}, blocks_for(runs, kThreads), stream);
-}
-
-template <class S>
-void launch_dequantize(InBlocks, const Dequantize& step, uint32_t* faults, cudaStream_t stream) {
-  start(dequantize_blocks<S>, {step, faults}, blocks_for(step.rows * step.columns, kThreads), stream);
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
 // The CUDA engine: a pipeline in which one thread's reading and writing overlap with its work on the GPU.
 //
 // The thread reads source bytes into one of two pinned slots. A full slot is submitted to the thread's own
-// stream: uploads, one batch of kernels, a download if there is anything to bring back, and an event. The
-// thread goes on with the other slot, and waits for the event only when it needs the first again. Transfers
-// and kernels of different threads overlap. Within a stream all is in order, so GPU buffers need no guarding.
+// stream: uploads, the kernels of all its tiles, a download if there is anything to bring back, and an event.
+// The thread goes on with the other slot, and waits for the event only when it needs the first again.
+// Transfers and kernels of different threads overlap. Within a stream all is in order, so a slot's work may
+// reuse the GPU buffers of the one before.
 #include "engine/engine.h"
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
+#include "cuda/schedule.h"
 
 namespace fastconv::cuda {
 namespace {
@@ -21,6 +23,12 @@ constexpr int64_t kDirectBytes = 256 << 10;
 
 // So that the GPU gets started on a long list of tensors that need no reading.
 constexpr size_t kMostWaitingTiles = 256;
+
+// Tiles take turns with these words, so that a fault names its tensor although a slot holds many.
+constexpr int64_t kFaultBytes = kMostWaitingTiles * sizeof(uint32_t);
+
+// A slot with less than this share left is not worth cutting a box for.
+constexpr int64_t kFullShare = 32;
 
 // Pinned or GPU memory that only grows. Growing loses its contents, and nothing may still be using them.
 class Block {
@@ -54,20 +62,19 @@ class Block {
   int64_t size_ = 0;
 };
 
-struct Transfer {
-  char *dst, *src;
-  int64_t bytes;
-  cudaMemcpyKind kind;
-};
-
 struct Slot {
   explicit Slot(Lender* lender) : input(lender, true), tile(lender, true), faults(lender, true) {}
+
+  struct Closed {
+    TileSink sink;
+    size_t fault_word;
+  };
 
   Block input, tile, faults;
   Event done = make_event();
   bool is_submitted = false;
-  std::vector<TileSink> sinks;  // Of the tiles that were closed while it was being filled.
-  bool has_faults = false;      // Only the last of those tiles may have downloaded anything.
+  std::vector<Closed> tiles;  // That were closed while it was being filled. Only the last may be downloaded.
+  bool has_faults = false;    // Whether any of them can.
 };
 
 class Pipeline final : public Engine {
@@ -76,18 +83,19 @@ class Pipeline final : public Engine {
     // At once, so that every load asks the lender for the same blocks.
     for (Slot& slot : slots_) {
       slot.input.reserve(sizes.chunk);
-      slot.faults.reserve(sizeof(uint32_t));
+      slot.faults.reserve(kFaultBytes);
     }
     input_.reserve(sizes.chunk);
     // A fault ends the job and the engine with it, so the bits are cleared only once.
-    faults_.reserve(sizeof(uint32_t));
-    check(cudaMemsetAsync(faults_.data(), 0, sizeof(uint32_t), stream_.get()), "clearing a flag");
+    faults_.reserve(kFaultBytes);
+    check(cudaMemsetAsync(faults_.data(), 0, kFaultBytes, stream_.get()), "clearing a flag");
   }
 
   Buffer::Kind memory() const override { return Buffer::device; }
 
   int64_t open(int64_t bytes) override {
     tile_bytes_ = bytes;
+    fault_word_ = (fault_word_ + 1) % kMostWaitingTiles;
     return grown(tile_, bytes);
   }
 
@@ -99,44 +107,44 @@ class Pipeline final : public Engine {
     return {host, reinterpret_cast<int64_t>(device)};
   }
 
+  int64_t room_to_stage() override {
+    if (sizes().chunk - staged_ < sizes().chunk / kFullShare) submit();
+    return sizes().chunk - staged_;
+  }
+
   int64_t scratch(size_t depth, int64_t bytes) override {
-    barrier();
-    return grown(scratch_.try_emplace(depth, lender_, false).first->second, bytes);
+    Block& block = scratch_.try_emplace(depth, lender_, false).first->second;
+    const int64_t address = grown(block, bytes);
+    return schedule_.take_scratch(depth, address, block.size(), bytes);
   }
 
   void run(const Step& step, bool) override {
+    const std::optional<Transfer> upload = std::exchange(unclaimed_, std::nullopt);
     const Copy* copy = std::get_if<Copy>(&step);
-    if (!copy || can_overflow(*copy)) can_fault_ = true;
-    if (copy) {
-      queue(*copy);
-    } else {
-      queued_.emplace_back(step);
-    }
+    if (upload && copy && is_plain(*copy) && dst_span(*copy) >= kDirectBytes)
+      return schedule_.add(
+          Transfer{reinterpret_cast<char*>(copy->dst), upload->src, dst_span(*copy), upload->kind});
+    if (upload) add_upload(*upload);
+    const bool can_fault = !copy || can_overflow(*copy);
+    can_fault_ |= can_fault;
+    schedule_.add(step, can_fault ? reinterpret_cast<uint32_t*>(faults_.data()) + fault_word_ : nullptr);
   }
-
-  void barrier() override { queued_.emplace_back(std::vector<Copy>()); }
 
   void close(TileSink sink) override {
     Slot& filled = slot();
-    filled.sinks.push_back(std::move(sink));
-    if (tile_bytes_) {
-      filled.tile.reserve(tile_.size());
-      queued_.emplace_back(Transfer{filled.tile.data(), tile_.data(), tile_bytes_, cudaMemcpyDeviceToHost});
-    }
-    filled.has_faults = std::exchange(can_fault_, false);
-    if (filled.has_faults)
-      queued_.emplace_back(
-          Transfer{filled.faults.data(), faults_.data(), sizeof(uint32_t), cudaMemcpyDeviceToHost});
-    if (tile_bytes_ || filled.has_faults || filled.sinks.size() == kMostWaitingTiles) submit();
+    filled.tiles.push_back({std::move(sink), fault_word_});
+    filled.has_faults |= std::exchange(can_fault_, false);
+    if (tile_bytes_) filled.tile.reserve(tile_.size());
+    if (tile_bytes_ || filled.tiles.size() == kMostWaitingTiles) submit(tile_bytes_);
   }
 
-  void drain() override {
-    if (staged_ || !queued_.empty() || !slot().sinks.empty()) submit();
+ private:
+  void finish_tiles() override {
+    if (staged_ || !schedule_.empty() || !slot().tiles.empty()) submit();
     finish(slots_[current_]);
     finish(slots_[1 - current_]);
   }
 
- private:
   // The slot that is being filled.
   Slot& slot() {
     finish(slots_[current_]);
@@ -145,66 +153,46 @@ class Pipeline final : public Engine {
 
   int64_t grown(Block& block, int64_t bytes) {
     if (bytes > block.size()) {
-      if (block.size()) drain();
+      if (block.size()) finish_tiles();
       block.reserve(std::max(bytes, sizes().chunk));
     }
     return reinterpret_cast<int64_t>(block.data());
   }
 
-  void queue(const Copy& copy) {
-    const std::optional<Transfer> upload = std::exchange(unclaimed_, std::nullopt);
-    if (upload && is_plain(copy) && dst_span(copy) >= kDirectBytes) {
-      queued_.emplace_back(
-          Transfer{reinterpret_cast<char*>(copy.dst), upload->src, dst_span(copy), upload->kind});
-      return;
+  void add_upload(const Transfer& upload) {
+    if (!uploads_.empty() && uploads_.back().src + uploads_.back().bytes == upload.src) {
+      uploads_.back().bytes += upload.bytes;
+    } else {
+      uploads_.push_back(upload);
     }
-    if (upload && !uploads_.empty() && uploads_.back().src + uploads_.back().bytes == upload->src) {
-      uploads_.back().bytes += upload->bytes;
-    } else if (upload) {
-      uploads_.push_back(*upload);
-    }
-    if (queued_.empty() || !std::holds_alternative<std::vector<Copy>>(queued_.back())) barrier();
-    std::get<std::vector<Copy>>(queued_.back()).push_back(copy);
   }
 
-  void submit() {
+  // `tile_bytes` of the tile are downloaded afterwards.
+  void submit(int64_t tile_bytes = 0) {
     Slot& filled = slot();
-    for (const Transfer& upload : uploads_) start(upload);
-    for (const Work& work : queued_) std::visit([&](const auto& item) { start(item); }, work);
+    for (const Transfer& upload : uploads_) upload.start(stream_.get());
+    schedule_.start(stream_.get());
+    if (tile_bytes) download(filled.tile, tile_, tile_bytes);
+    if (filled.has_faults) download(filled.faults, faults_, kFaultBytes);
     check(cudaEventRecord(filled.done.get(), stream_.get()), "recording an event");
     filled.is_submitted = true;
     uploads_.clear();
-    queued_.clear();
     staged_ = 0;
     current_ = 1 - current_;
   }
 
-  void start(const Transfer& transfer) {
-    check(cudaMemcpyAsync(transfer.dst, transfer.src, transfer.bytes, transfer.kind, stream_.get()),
-          transfer.kind == cudaMemcpyHostToDevice ? "uploading" : "downloading");
+  void download(const Block& to, const Block& from, int64_t bytes) {
+    Transfer{to.data(), from.data(), bytes, cudaMemcpyDeviceToHost}.start(stream_.get());
   }
-
-  void start(const std::vector<Copy>& copies) { launch(copies, faults(), stream_.get()); }
-
-  void start(const Step& step) {
-    const auto launch_one = [&](const auto& one) {
-      if constexpr (!std::is_same_v<decltype(one), const Copy&>) launch(one, faults(), stream_.get());
-    };
-    std::visit(launch_one, step);
-  }
-
-  uint32_t* faults() const { return reinterpret_cast<uint32_t*>(faults_.data()); }
 
   // Waits for a slot's work, and hands its tiles to their sinks.
   static void finish(Slot& slot) {
     if (!std::exchange(slot.is_submitted, false)) return;
     check(cudaEventSynchronize(slot.done.get()), "waiting for the GPU");
-    const uint32_t faults = std::exchange(slot.has_faults, false) ? load<uint32_t>(slot.faults.data()) : 0;
-    const std::vector<TileSink> sinks = std::exchange(slot.sinks, {});
-    for (const TileSink& sink : sinks) sink(slot.tile.data(), &sink == &sinks.back() ? faults : 0);
+    const bool has_faults = std::exchange(slot.has_faults, false);
+    for (const auto& [sink, word] : std::exchange(slot.tiles, {}))
+      sink(slot.tile.data(), has_faults ? load<uint32_t>(slot.faults.data() + word * sizeof(uint32_t)) : 0);
   }
-
-  using Work = std::variant<std::vector<Copy>, Transfer, Step>;
 
   Lender* lender_;
   Slot slots_[2] = {Slot(lender_), Slot(lender_)};
@@ -215,11 +203,14 @@ class Pipeline final : public Engine {
 
   int current_ = 0;
   int64_t staged_ = 0;                 // Bytes in the current slot.
-  std::optional<Transfer> unclaimed_;  // What was staged for the next copy.
-  std::vector<Transfer> uploads_;      // Into `input_`. They go ahead of all that is queued.
-  std::vector<Work> queued_;
+  std::optional<Transfer> unclaimed_;  // What was staged for the next step.
+  std::vector<Transfer> uploads_;      // Into `input_`. They go ahead of the schedule.
+  Schedule schedule_;
+
+  // Of the open tile.
   int64_t tile_bytes_ = 0;
-  bool can_fault_ = false;  // Whether a step of the open tile can.
+  size_t fault_word_ = 0;
+  bool can_fault_ = false;
 };
 
 }  // namespace

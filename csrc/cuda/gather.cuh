@@ -5,7 +5,7 @@
 // all its loads before its first store, to keep enough bytes in flight.
 #pragma once
 
-#include "cuda/access.cuh"
+#include "cuda/batch.cuh"
 
 namespace fastconv::cuda {
 

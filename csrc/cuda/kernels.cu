@@ -2,7 +2,6 @@
 //
 // The caller has checked bounds and that the buffers do not overlap. Results match the CPU's bit for bit.
 #include <algorithm>
-#include <map>
 
 #include "cuda/gather.cuh"
 #include "cuda/kernels.h"
@@ -13,38 +12,6 @@ namespace {
 
 // Indices within a task are 32-bit; larger copies become several tasks.
 constexpr int64_t kTaskElements = int64_t(1) << 30;
-
-template <class Task>
-class Launcher {
- public:
-  using Kernel = void (*)(Batch<Task>);
-
-  Launcher(uint32_t* faults, cudaStream_t stream) : faults_(faults), stream_(stream) {}
-
-  void add(Kernel kernel, const Task& task, int64_t blocks) {
-    Batch<Task>& batch = batches_[kernel];
-    batch.ends[batch.count] = (batch.count ? batch.ends[batch.count - 1] : 0) + uint32_t(blocks);
-    batch.tasks[batch.count++] = task;
-    if (batch.count == Batch<Task>::kCapacity) launch(kernel, batch);
-  }
-
-  void finish() {
-    for (auto& [kernel, batch] : batches_) {
-      if (batch.count) launch(kernel, batch);
-    }
-  }
-
- private:
-  void launch(Kernel kernel, Batch<Task>& batch) {
-    batch.faults = faults_;
-    start(kernel, batch, batch.ends[batch.count - 1], stream_);
-    batch.count = 0;
-  }
-
-  uint32_t* faults_;
-  cudaStream_t stream_;
-  std::map<Kernel, Batch<Task>> batches_;
-};
 
 // Whether every address that `axes` reach from `start` on one side is a multiple of `bytes`.
 bool aligned(int64_t start, const Axis* axes, int rank, int64_t Axis::* side, int64_t bytes) {

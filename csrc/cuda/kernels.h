@@ -12,12 +12,20 @@ struct CUstream_st;
 
 namespace fastconv::cuda {
 
+// A step, and the word that its `Fault` bits go to.
+template <class Step>
+struct Task {
+  Step step;
+  uint32_t* faults;
+};
+
 // Each queues work between device addresses on `stream` of the current device. `Fault` bits are added to
-// `*faults`, on the device, unless that is null. They allocate nothing and do not wait.
-void launch(const std::vector<Copy>& copies, uint32_t* faults, CUstream_st* stream);  // Several to a launch.
+// `*faults`, on the device, unless that is null. They allocate nothing and do not wait. The members of a list
+// share launches, and run in any order.
+void launch(const std::vector<Copy>& copies, uint32_t* faults, CUstream_st* stream);
 void launch(const Quantize& step, uint32_t* faults, CUstream_st* stream);
-void launch(const Dequantize& step, uint32_t* faults, CUstream_st* stream);
-void launch(const Merge& step, uint32_t* faults, CUstream_st* stream);
+void launch(const std::vector<Task<Dequantize>>& tasks, CUstream_st* stream);
+void launch(const std::vector<Task<Merge>>& tasks, CUstream_st* stream);
 
 // Runs `action` with `device` current, and then puts the thread's own back.
 void on_device(int device, const std::function<void()>& action);

@@ -1,35 +1,18 @@
-// CUDA quantizers, one for each kind of unit. Part of transforms.cu.
+// CUDA quantizers, one for each kind of unit. Part of quantize.cu.
 //
 // A group is reduced within a warp and read once. A row or a square has a warp or a block to itself and is
 // read twice, the second time from cache.
 #pragma once
 
 #include "cuda/access.cuh"
+#include "cuda/kernels.h"
 #include "schemes/scheme.h"
 
 namespace fastconv::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kRun = 8;        // The weights that a thread loads at a time, where the addresses allow.
 constexpr int kGroupRun = 16;  // In a group it takes more, because every thread works out the scale.
-
-template <class Step>
-struct Task {
-  Step step;
-  uint32_t* faults;
-};
-
-template <class T, int N>
-__device__ __forceinline__ Pack<T, N> read_run(int64_t address) {
-  if constexpr (sizeof(T) * N <= 16) {
-    return read<Pack<T, N>>(address);
-  } else {
-    using Half = Pack<T, N / 2>;
-    const Pack<Half, 2> halves{{read_run<T, N / 2>(address), read_run<T, N / 2>(address + sizeof(Half))}};
-    return bit_cast<Pack<T, N>>(halves);
-  }
-}
 
 template <class Q, int N>
 __device__ __forceinline__ uint32_t largest_of(const Pack<typename Q::Bits, N>& run, float number,

@@ -5,7 +5,7 @@
 // column over the banks. Row and column addresses are worked out once per block.
 #pragma once
 
-#include "cuda/access.cuh"
+#include "cuda/batch.cuh"
 
 namespace fastconv::cuda {
 

@@ -41,7 +41,7 @@ std::vector<Part> fill_in_source_order(const Job& job, const Tile& tile, int64_t
   const int64_t origin = span.in_band ? origin_in_band(job, span, band) : address_of(job, tensor.targets[0]);
   // The first tile already touches every page.
   if (!span.in_band && tile.begin == 0 && engine.memory() == Buffer::host)
-    cpu::populate(origin, tensor.count * width);
+    cpu::populate_if_absent(origin, tensor.count * width);
   engine.open(0);
   Fetcher(job, engine, inputs).fill(tile, origin, true);
   if (span.in_band) return {};
@@ -50,7 +50,6 @@ std::vector<Part> fill_in_source_order(const Job& job, const Tile& tile, int64_t
 
 // Moves a part from `address`, where it is dense, into a target with other strides.
 void scatter(const Job& job, const Target& target, const Part& part, int64_t address, Engine& engine) {
-  engine.barrier();
   clip(*target.layout, part.offset, part.offset + part.size, [&](const Copy& gathering) {
     Copy copy = reversed(gathering);
     copy.src += address - part.offset;
@@ -94,7 +93,7 @@ std::vector<Part> assemble(const Job& job, const Tile& tile, int64_t band, Engin
       addresses[p] = std::exchange(scratch_bytes, scratch_bytes + aligned(size.bytes[p]));
     } else {
       addresses[p] = address_of(job, *targets[p]) + before.bytes[p];
-      if (engine.memory() == Buffer::host) cpu::populate(addresses[p], size.bytes[p]);
+      if (engine.memory() == Buffer::host) cpu::populate_if_absent(addresses[p], size.bytes[p]);
     }
   }
   const int64_t start = engine.open(tile_bytes),

@@ -18,13 +18,49 @@ int64_t work_of(const Job& job, const Span& span) {
   return bytes_of(job, span, span.end - span.begin) + (16 << 10);
 }
 
-// An engine that copies holds at most 4 chunks. One that computes needs scratch as well.
-int chunks_held(const Job& job) {
-  const auto quantizes = [](const Tensor& tensor) { return tensor.quantization.has_value(); };
+bool quantizes(const Tensor& tensor) { return tensor.quantization.has_value(); }
+
+// The CPU engine holds at most 4 chunks to copy, and needs scratch as well to compute.
+int chunks_on_cpu(const Job& job) {
   const auto is_computed = [](const Buffer& buffer) { return buffer.kind == Buffer::computed; };
   const bool computes = std::any_of(job.tensors().begin(), job.tensors().end(), quantizes) ||
                         std::any_of(job.buffers().begin(), job.buffers().end(), is_computed);
   return computes ? 8 : 4;
+}
+
+// For a tile on its way to a quantizer, to a strided target, or out of the GPU.
+int chunks_for_results(const Job& job, const Tensor& tensor) {
+  const auto is_strided = [](const Target& target) { return target.layout != nullptr; };
+  const bool stays =
+      !tensor.targets.empty() && job.buffers()[tensor.targets[0].buffer].kind == Buffer::device;
+  int chunks = !stays + std::any_of(tensor.targets.begin(), tensor.targets.end(), is_strided);
+  if (!tensor.quantization) return chunks;
+  const bool has_large_granules = tensor.quantization->second || tensor.quantization->scheme.unit.rows > 1;
+  return chunks + 1 + has_large_granules;
+}
+
+// One for each matrix in the longest chain of them, and one in which merges keep their factors.
+int chunks_for_sources(const Job& job) {
+  std::vector<int> depths;  // Of the scratch that a copy out of each buffer takes.
+  bool merges = false;
+  for (const Buffer& buffer : job.buffers()) {
+    int depth = 0;
+    if (const Matrix* matrix = buffer.matrix.get()) {
+      for (const Read& read : matrix->reads) depth = std::max(depth, 1 + depths[read.buffer]);
+      for (const int input : matrix->inputs)
+        depth = std::max(depth, input == Matrix::kNone ? 0 : depths[input]);
+      merges |= matrix->kind == Matrix::merged;
+    }
+    depths.push_back(depth);
+  }
+  return merges + (depths.empty() ? 0 : *std::max_element(depths.begin(), depths.end()));
+}
+
+// The CUDA engine pins at most 4 chunks. Those on the GPU are counted, since larger ones save driver calls.
+int chunks_with_gpu(const Job& job) {
+  int results = 0;
+  for (const Tensor& tensor : job.tensors()) results = std::max(results, chunks_for_results(job, tensor));
+  return std::max(4, 1 + chunks_for_sources(job) + results);
 }
 
 Pace slowest_pace(const Job& job) {
@@ -54,8 +90,9 @@ Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool wit
   budget.windows = pace.overlaps && 4 * budget.window <= each ? 2 : 1;
   const int64_t spare = each - budget.windows * budget.window;
   const int shared = with_siblings && !pace.is_slow() ? kSharedChunks : 0;
+  const int held = limits.engine == Buffer::device ? chunks_with_gpu(job) : chunks_on_cpu(job);
   // A power of two, to which torch rounds pinned memory up anyway.
-  const int64_t most = std::min(spare / (chunks_held(job) + shared), limits.largest_chunk);
+  const int64_t most = std::min(spare / (held + shared), limits.largest_chunk);
   budget.sizes.chunk = kSmallestChunk;
   while (2 * budget.sizes.chunk <= most) budget.sizes.chunk *= 2;
   budget.window += shared * budget.sizes.chunk;

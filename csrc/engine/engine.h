@@ -48,25 +48,44 @@ class Engine {
   // Returns the address of a new tile, which may be empty if the results go elsewhere.
   virtual int64_t open(int64_t bytes) = 0;
 
-  // Room for source bytes, which the next copy consumes.
+  // Room for source bytes, which the next step consumes.
   virtual Staged stage(int64_t bytes) = 0;
 
-  // Room for intermediate results, until the next call with the same depth. Also a `barrier`.
+  // How much more fits beside what is staged already. An engine that is nearly full starts on that first.
+  virtual int64_t room_to_stage() { return sizes_.chunk; }
+
+  // Room for intermediate results, until the next call with the same depth.
   virtual int64_t scratch(size_t depth, int64_t bytes) = 0;
 
-  // Steps run in order, except that copies in a row may overtake each other. `bypass_cache` says that the
-  // result will have left the cache before it is read.
-  virtual void run(const Step& step, bool bypass_cache) = 0;
+  // The address of a box of at most a chunk that many steps read, until the next call. `fill` is asked to
+  // put it at an address, unless it is still there from an earlier call.
+  int64_t keep(const Matrix& matrix, const Box& box, const std::function<void(int64_t address)>& fill);
 
-  // No later copy overtakes an earlier one.
-  virtual void barrier() {}
+  // A step follows those whose results it reads, which must be in scratch. Otherwise steps run in any order.
+  // `bypass_cache` says that the result will have left the cache before it is read.
+  virtual void run(const Step& step, bool bypass_cache) = 0;
 
   // The sink is called during this call or a later one, at the latest during `drain`.
   virtual void close(TileSink sink) = 0;
-  virtual void drain() {}
+
+  // Ends a pass. Nothing is kept beyond it, since sources may change and their job may go.
+  void drain() {
+    kept_.clear();
+    finish_tiles();
+  }
 
  private:
+  struct Kept {
+    const Matrix* matrix;
+    Box box;
+    int64_t address;
+  };
+
+  virtual void finish_tiles() {}
+
   Sizes sizes_;
+  std::vector<Kept> kept_;
+  int64_t next_kept_ = 0, kept_end_ = 0;  // The addresses that are left for more.
 };
 
 // Enough for any step, and for the wide accesses of a GPU.

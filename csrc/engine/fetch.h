@@ -39,10 +39,6 @@ class Fetcher {
   void fetch_stored(int buffer, Copy copy, bool bypass_cache);
   void fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_cache);
 
-  // Puts a box of a matrix, dense, at `address`. Its inputs take the bytes from `free` on.
-  void compute(const Matrix& matrix, const Box& box, int64_t address, int64_t free, size_t depth);
-  void gather(const Matrix& matrix, const Box& box, int64_t address, size_t depth);
-
   const Job& job_;
   Engine& engine_;
   Inputs& inputs_;

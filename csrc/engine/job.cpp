@@ -1,5 +1,7 @@
 #include "engine/job.h"
 
+#include <algorithm>
+
 #include "core/errors.h"
 
 namespace fastconv {
@@ -29,6 +31,17 @@ Box box_of(const Copy& copy, int64_t start, int64_t Axis::* side, int width) {
   return box;
 }
 
+Copy in_transposed(Copy copy, int64_t Copy::* start, int64_t Axis::* side, int width) {
+  const auto transposed = [&](int64_t offset) {
+    return offset % kMatrixPitch / width * kMatrixPitch + offset / kMatrixPitch * width;
+  };
+  copy.*start = transposed(copy.*start);
+  for (int a = 0; a < copy.rank; ++a) copy.axes[a].*side = transposed(copy.axes[a].*side);
+  std::stable_sort(copy.axes, copy.axes + copy.rank,
+                   [](const Axis& a, const Axis& b) { return a.dst > b.dst; });
+  return simplified(copy);
+}
+
 int Job::add_buffer(Buffer buffer) {
   buffers_.push_back(std::move(buffer));
   return int(buffers_.size()) - 1;
@@ -56,8 +69,6 @@ bool Job::has_input(const Matrix& added, int input, Extent shape, Element elemen
 void Job::check_dequantized(const Matrix& added) const {
   const auto has = [&](int input) { return added.inputs[input] != Matrix::kNone; };
   const Cell cell = added.code.cell;
-  for (const int input : added.inputs)
-    require(input == Matrix::kNone || matrix(input).kind == Matrix::gathered, "an input must be gathered");
   const Element word = matrix(added.inputs[Matrix::kCodes]).element;
   const Extent codes{added.rows / cell.rows, added.columns / cell.columns * cell.bytes / width_of(word)};
   require(is_float(added.element) && added.rows % cell.rows == 0 && added.columns % cell.columns == 0 &&
@@ -87,6 +98,8 @@ void Job::check_dequantized(const Matrix& added) const {
 int Job::add_matrix(Matrix added) {
   require(added.rows > 0 && added.rows <= 1 << 24 && added.columns > 0 && added.columns < 1 << 28,
           "a matrix is too large");
+  for (const int input : added.inputs)
+    require(input == Matrix::kNone || matrix(input).kind == Matrix::gathered, "an input must be gathered");
   if (added.kind == Matrix::gathered) {
     check_reads(added.reads, added.rows * added.columns);
     for (const Read& read : added.reads) check_box(read.copy, read.copy.dst, &Axis::dst, read.copy.to, added);
@@ -100,8 +113,33 @@ int Job::add_matrix(Matrix added) {
             "an adapter does not fit its matrix");
   } else {
     check_dequantized(added);
+    added.transposed = add_transposed(added);
   }
-  return add_buffer({Buffer::computed, added.rows * kMatrixPitch, 0, {}, std::make_shared<Matrix>(added)});
+  return add_checked(std::move(added));
+}
+
+int Job::add_checked(Matrix added) {
+  const int64_t size = added.rows * kMatrixPitch;
+  return add_buffer({Buffer::computed, size, 0, {}, std::make_shared<Matrix>(std::move(added))});
+}
+
+// Returns kNone where there is no such way. Scales that `groups` choose for each row would differ along one.
+int Job::add_transposed(Matrix added) {
+  const std::optional<Code> code = transposed_code(added.code);
+  if (!code || added.block.rows == 0 || added.inputs[Matrix::kGroups] != Matrix::kNone) return Matrix::kNone;
+  if (width_of(matrix(added.inputs[Matrix::kCodes]).element) != code->cell.bytes) return Matrix::kNone;
+  for (const int input : {Matrix::kCodes, Matrix::kScales, Matrix::kZeros}) {
+    if (added.inputs[input] == Matrix::kNone) continue;
+    Matrix source = matrix(added.inputs[input]);
+    std::swap(source.rows, source.columns);
+    for (Read& read : source.reads)
+      read.copy = in_transposed(read.copy, &Copy::dst, &Axis::dst, width_of(source.element));
+    added.inputs[input] = add_checked(std::move(source));
+  }
+  added.code = *code;
+  std::swap(added.rows, added.columns);
+  std::swap(added.block.rows, added.block.columns);
+  return add_checked(std::move(added));
 }
 
 void Job::check_target(const Target& target, int64_t bytes) const {

@@ -40,6 +40,9 @@ struct Matrix {
   Formula formula = {};
   float merge_scale = 0;
   Merge::Operation merge_operation = Merge::add;
+
+  // The transposed matrix, if that can be decoded from transposed codes. They are fewer bytes to transpose.
+  int transposed = kNone;
 };
 
 // Python keeps memory alive for as long as the job.
@@ -94,6 +97,8 @@ class Job {
   void check_target(const Target& target, int64_t bytes) const;
   bool has_input(const Matrix& matrix, int input, Extent shape, Element element) const;
   void check_dequantized(const Matrix& matrix) const;
+  int add_checked(Matrix matrix);
+  int add_transposed(Matrix dequantized);
 
   std::vector<Buffer> buffers_;
   std::vector<Tensor> tensors_;
@@ -104,5 +109,8 @@ struct Box {
   int64_t row, rows, column, columns;
 };
 Box box_of(const Copy& copy, int64_t start, int64_t Axis::* side, int width);
+
+// One side of a copy, as it lies in the transposed matrix.
+Copy in_transposed(Copy copy, int64_t Copy::* start, int64_t Axis::* side, int width);
 
 }  // namespace fastconv

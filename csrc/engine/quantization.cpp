@@ -64,6 +64,18 @@ Code code_named(const std::string& name) {
   return code;
 }
 
+std::optional<Code> transposed_code(const Code& code) {
+  std::optional<Code> transposed;
+  with_member(Codes{}, code.index, [&](auto found) {
+    using C = decltype(found);
+    if constexpr (C::kCell.rows > 1) {
+      transposed = code_named(C::Across::kName);
+      transposed->cell = {1, C::kCell.rows, C::kCell.bytes};
+    }
+  });
+  return transposed;
+}
+
 QuantizedTile quantized_size(const Quantization& quantization, Element element, int64_t count, int64_t row) {
   const Quantize first = first_step(quantization, element, count, row);
   const int64_t values = value_bytes(first, first.rows), scales = scale_bytes(first, first.rows);

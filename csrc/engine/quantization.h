@@ -15,6 +15,9 @@ namespace fastconv {
 Scheme scheme_named(const std::string& name);
 Code code_named(const std::string& name);
 
+// For a code whose words run down a column: how the transposed words are read. A word stays one cell.
+std::optional<Code> transposed_code(const Code& code);
+
 // Applied to a tensor's tiles on their way out. Its rows are the tensor's.
 struct Quantization {
   Scheme scheme;

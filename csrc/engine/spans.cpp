@@ -75,12 +75,19 @@ void for_each_copy(const Job& job, const Span& span, Use use) {
   }
 }
 
+// Codes are small, so a tile can afford more rows of them. Transposed, each write is then several cache
+// lines.
+int64_t fewest_rows(const Buffer& source) {
+  const bool is_dequantized = source.matrix && source.matrix->kind == Matrix::dequantized;
+  return is_dequantized ? 8 * kFewestTransposedRows : kFewestTransposedRows;
+}
+
 // About `wanted` elements, in whole rows of the source. A power of two of them cuts no head in two.
-int64_t in_source_rows(const Copy& copy, int64_t wanted) {
+int64_t in_source_rows(const Buffer& source, const Copy& copy, int64_t wanted) {
   const auto by_source = [](const Axis& a, const Axis& b) { return a.src < b.src; };
   const int64_t row = std::min_element(copy.axes, copy.axes + copy.rank, by_source)->count;
   if (row > wanted) return wanted;
-  int64_t rows = kFewestTransposedRows;
+  int64_t rows = fewest_rows(source);
   while (2 * rows * row <= wanted) rows *= 2;
   return rows * row;
 }
@@ -163,9 +170,10 @@ std::vector<Span> Bands::next() {
 Tile tile_at(const Job& job, const Span& span, int64_t begin) {
   if (!span.in_source_order) return {&span, begin, std::min(span.end, begin + span.tile)};
   Tile tile{&span, begin, span.end};
-  for_each_copy(job, span, [&](int, const Copy& copy, int64_t position) {
+  for_each_copy(job, span, [&](int buffer, const Copy& copy, int64_t position) {
     if (position > begin) return;
-    tile.end = std::min(position + element_count(copy), begin + in_source_rows(copy, span.tile));
+    tile.end = std::min(position + element_count(copy),
+                        begin + in_source_rows(job.buffers()[buffer], copy, span.tile));
   });
   return tile;
 }

@@ -31,6 +31,18 @@ inline bool populate([[maybe_unused]] int64_t address, [[maybe_unused]] int64_t 
 #endif
 }
 
+// The same for memory that may have been written before: populating walks every page, even one that is there.
+// A page in the middle speaks for all. A few pages are not worth asking about.
+inline void populate_if_absent([[maybe_unused]] int64_t address, [[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  if (bytes < 4 * page) return;
+  unsigned char state = 0;
+  mincore(reinterpret_cast<void*>((address + bytes / 2) / page * page), 1, &state);
+  if ((state & 1) == 0) populate(address, bytes);
+#endif
+}
+
 // A reusable buffer that only grows. Mapped directly, so it is page-aligned and is returned when freed.
 class Scratch {
  public:

@@ -4,6 +4,9 @@
 //   (its base)   How many weights, down or across, share a byte or a word.
 //   place        Which field of that, counted from the lowest, belongs to a weight.
 //   value        What a field means.
+//
+// On a GPU, a small float is moved to the top of an fp32 and then multiplied by the difference of the biases.
+// A CPU would be slow at the subnormal numbers on the way.
 #pragma once
 
 #include "schemes/scheme.h"
@@ -45,8 +48,13 @@ struct E4m3 : Bytes {
   static constexpr char kName[] = "e4m3";
   static FASTCONV_INLINE float value(uint32_t field, const float*) {
     const int32_t size = int32_t(field & 0x7F);
+#ifdef FASTCONV_GPU
+    const float finite = as_float(uint32_t(int32_t(field << 24) >> 4) & 0x87F00000) * 0x1p120f;
+    return size == 0x7F ? as_float(0x7FC00000) : finite;
+#else
     const uint32_t finite = select(size < 8, as_bits(float(size) * 0x1p-9f), uint32_t(size + 120 * 8) << 20);
     return as_float(select(size == 0x7F, 0x7FC00000, finite) | (field & 0x80) << 24);
+#endif
   }
 };
 
@@ -61,8 +69,12 @@ struct E8m0 : Bytes {
 struct E2m1 : Nibbles {
   static constexpr char kName[] = "e2m1";
   static FASTCONV_INLINE float value(uint32_t field, const float*) {
+#ifdef FASTCONV_GPU
+    return as_float(uint32_t(int32_t(field << 28) >> 6) & 0x81C00000) * 0x1p126f;
+#else
     const uint32_t size = field & 7;
     return as_float(select(size < 2, size * 0x3F000000, (size + 252) << 22) | (field & 8) << 28);
+#endif
   }
 };
 
@@ -70,7 +82,7 @@ struct E2m1 : Nibbles {
 struct E2m1OneZero : Nibbles {
   static constexpr char kName[] = "e2m1-one-zero";
   static FASTCONV_INLINE float value(uint32_t field, const float*) {
-    return E2m1::value(select(field == 8, 0, field), nullptr);
+    return E2m1::value(field, nullptr) + 0.0f;  // Which turns -0 into 0.
   }
 };
 
@@ -88,12 +100,14 @@ struct Table8 : Bytes {
   static FASTCONV_INLINE float value(uint32_t field, const float* table) { return table[field]; }
 };
 
-// Words that hold the same column of several rows.
+// Words that hold the same column of several rows. `Across` is what the transposed words are.
 struct Uint4Down : Fields<4, 8, 1> {
+  using Across = Uint4;
   static constexpr char kName[] = "uint4-down";
 };
 
 struct Uint8Down : Fields<8, 4, 1> {
+  using Across = Uint8;
   static constexpr char kName[] = "uint8-down";
 };
 

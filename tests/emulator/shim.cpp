@@ -50,7 +50,7 @@ std::recursive_mutex mutex;
 thread_local int current_device = 0;
 bool reversed = false, has_kernels = true, runs_kernels = true;
 long calls_until_failure = -1, live_objects = 0, launches = 0, device_bytes = 0, peak_device_bytes = 0;
-long calls = 0, allocations = 0, downloads = 0;
+long calls = 0, allocations = 0, downloads = 0, uploaded_bytes = 0;
 std::map<void*, size_t> device_allocations;
 std::set<const void*> launched;
 
@@ -277,6 +277,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   const std::lock_guard lock(mutex);
   downloads += kind == cudaMemcpyDeviceToHost;
+  uploaded_bytes += kind == cudaMemcpyHostToDevice ? long(bytes) : 0;
   return enqueue(stream, [=] { memcpy(dst, src, bytes); }, reversed && kind == cudaMemcpyHostToDevice);
 }
 
@@ -290,6 +291,7 @@ int shim_launches() { return int(launches); }
 int shim_calls() { return int(calls); }
 int shim_allocations() { return int(allocations); }
 int shim_downloads() { return int(downloads); }
+int shim_uploaded_kilobytes() { return int(uploaded_bytes >> 10); }
 void shim_set_has_kernels(int on) { has_kernels = on; }
 void shim_set_runs_kernels(int on) { runs_kernels = on; }  // Off to count the calls of a large load quickly.
 void shim_forget_launches() { launched.clear(); }

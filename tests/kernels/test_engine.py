@@ -2,12 +2,16 @@
 
 import random
 import threading
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
-from fastconv import FastconvError
-from fastconv.io.dtypes import BF16
+from benchmarks import every_kernel
+from fastconv import FastconvError, _native
+from fastconv.io.dtypes import BF16, FP16
 from fastconv.io.view import File, View
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Runner
@@ -143,3 +147,13 @@ def test_what_a_source_raises_comes_out_unchanged_and_its_views_die(error, tmp_p
         assert_same_bits(torch.stack(runner.make(outputs)), values)
     with pytest.raises(ValueError, match="released"):
         remote.last[0]
+
+
+@pytest.mark.parametrize("level", [level for level in _native.levels() if level != "portable"])
+def test_the_cpus_shortcuts_give_the_bits_of_its_plain_arithmetic(level):
+    """The scales are random, so that many compete for each of the tables that are remembered."""
+    machine = Machine.choose()
+    with Runner(replace(machine, level=level)) as quick, Runner(replace(machine, level="portable")) as plain:
+        for code, dtype in product(("e4m3", "e2m1", "e2m1-one-zero", "uint4", "table4"), (BF16, FP16)):
+            case = partial(every_kernel.dequantizing, code, dtype, 16)
+            assert every_kernel.results_of(case, quick, "cpu") == every_kernel.results_of(case, plain, "cpu"), code

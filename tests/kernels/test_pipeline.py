@@ -11,13 +11,14 @@ import torch
 import fastconv
 from benchmarks import every_kernel
 from fastconv import _native
+from fastconv.bench import models, sparse
 from fastconv.run.lending import TorchLender
 from fastconv.run.to_tensors import transfers
 from fastconv.run.to_tensors.tensors import GpuStream
 from tests.support.backends import emulator
 from tests.support.checkpoints import DATA, assert_same_tensors, read_hf, read_json
 from tests.support.counts import REFERENCE_LAYER, bytes_per_read
-from tests.support.models import write_llama, write_sparse_llama
+from tests.support.models import SIZES, save_hf, write_llama, write_sparse_llama
 
 pytestmark = pytest.mark.emulated
 TILE = 4 << 20
@@ -53,7 +54,10 @@ def lent(monkeypatch):
 def counted(shim, work):
     def counts():
         return Counter(
-            {name: getattr(shim, f"shim_{name}")() for name in ("calls", "allocations", "downloads", "launches")}
+            {
+                name: getattr(shim, f"shim_{name}")()
+                for name in ("calls", "allocations", "downloads", "launches", "uploaded_kilobytes")
+            }
         )
 
     before = counts()
@@ -82,6 +86,36 @@ def test_a_load_makes_four_driver_calls_a_tile_in_large_reads_and_allocates_noth
     assert counts["allocations"] == 0
     assert counts["downloads"] == (to == "rtp-llm")  # Its final norm's bias is generated in fp32, and narrowed.
     assert sorted(lent) == first  # So torch has every one of them in its cache.
+
+
+@pytest.mark.parametrize("source", ["adapter", "fp8-block", "nvfp4"])
+def test_a_computed_load_makes_eight_driver_calls_for_4_mib_and_uploads_little_twice(source, shim, tmp_path):
+    config = {"model_type": "llama", **SIZES, **REFERENCE_LAYER, "num_hidden_layers": 2}
+    if source == "adapter":
+        sparse.write_sparse(tmp_path / "hf", config)
+        models.write_adapter(tmp_path / "adapter", models.shapes(config), rank=16)
+    else:
+        sparse.write_sparse(tmp_path / "hf", config, quant=source)
+    keywords = {"lora": tmp_path / "adapter"} if source == "adapter" else {"dtype": "bf16"}
+    stored = sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors"))
+    shim.shim_set_runs_kernels(False)
+
+    # Each of 16 threads has this much of the default memory.
+    counts = counted(shim, lambda: fastconv.load(tmp_path / "hf", "vllm", threads=1, max_memory="16M", **keywords))
+
+    uploaded = 1024 * counts["uploaded_kilobytes"]
+    assert 0.99 * stored <= uploaded <= 1.05 * stored
+    assert counts["calls"] <= 8 * uploaded / TILE
+
+
+def test_a_fault_names_its_tensor_although_many_share_a_download(shim, tmp_path):
+    tensors = write_llama(tmp_path, torch.float32)
+    counts = counted(shim, lambda: fastconv.load(tmp_path, dtype="fp16", threads=1))
+    assert counts["downloads"] == 1
+    for key in list(tensors)[::5]:
+        save_hf(tmp_path, read_json(tmp_path / "config.json"), tensors | {key: tensors[key] + 1e6})
+        with pytest.raises(fastconv.FastconvError, match=re.escape(key)):
+            fastconv.load(tmp_path, dtype="fp16", threads=1)
 
 
 def test_a_transposing_conversion_on_the_gpu_reads_whole_rows(shim, tmp_path):
