@@ -2,16 +2,21 @@
 # Builds fastconv in place, then measures, tests and sanitizes it on this machine's GPU. It downloads nothing.
 #
 #   benchmarks/gpu_check.sh                 every step, the figures first
-#   benchmarks/gpu_check.sh loads tests     just these; any of: build kernels loads tests memcheck racecheck peers
+#   benchmarks/gpu_check.sh loads tests     just these; any of: build kernels loads computed cold tests memcheck
+#                                           racecheck peers
+#   benchmarks/gpu_check.sh --test-files    lists the files that have GPU tests
 #
-# Needs nvcc, and a Python with a CUDA build of torch, setuptools, pybind11, ninja, safetensors, typer, pytest,
-# transformers and peft. Install instanttensor beforehand to have it among the loaders. PYTHON names that
-# interpreter, and OUT the folder for the logs and figures.
+# Needs nvcc, and a Python with a CUDA build of torch and these packages, with what they depend on:
+#
+#   packages: torch setuptools pybind11 ninja safetensors typer pytest transformers peft
+#
+# Install instanttensor beforehand to have it among the loaders. PYTHON names that interpreter, and OUT the folder
+# for the logs and figures.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 out=${OUT:-build/gpu-check}
-all=(build kernels loads tests memcheck racecheck peers)
+all=(build kernels loads computed cold tests memcheck racecheck peers)
 failed=()
 
 # Each step has a time limit of its own, so that one which hangs or fails costs no other its result. The limits of
@@ -30,30 +35,45 @@ limited() {
 
 # Without torch's cache each tensor is an allocation of its own, so that leaving it is caught.
 sanitized() {
-  limited "$1" 80 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+  limited "$1" 55 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
     compute-sanitizer --error-exitcode 1 --kernel-name kns=fastconv --tool "$1" "$python" benchmarks/every_kernel.py
 }
+
+# The figures are also saved as JSON, after each section.
+measured() {
+  local name=$1 seconds=$2
+  shift 2
+  limited "$name" "$seconds" "$python" -m fastconv bench --save "$out/$name.json" "$@"
+}
+
+# The other files import frameworks that are not needed here.
+test_files() { grep -rlE --include='test_*.py' '\bbackend[,)]|mark\.gpu' tests | sort; }
 
 step() {
   case $1 in
     build)
-      FASTCONV_CUDA=1 FASTCONV_CUDA_ARCHS=$architecture limited build 120 "$python" setup.py -q build_ext --inplace || exit 1
+      FASTCONV_CUDA=1 FASTCONV_CUDA_ARCHS=$architecture limited build 110 "$python" setup.py -q build_ext --inplace || exit 1
       "$python" -m compileall -q fastconv
       "$python" -m fastconv info
       ;;
-    kernels) limited kernels 80 "$python" -m fastconv bench --only gpu-kernels --only gpu-calls ;;
-    loads) limited loads 90 "$python" -m fastconv bench --only gpu-load ;;
+    kernels) measured kernels 75 --only gpu-kernels --only gpu-calls ;;
+    loads) measured loads 75 --only gpu-load --only gpu-lazy ;;
+    computed) measured computed 65 --only gpu-computed ;;
+    cold) measured cold 50 --only gpu-cold-load ;;
     tests)
-      # Only the files that have GPU tests: the others import frameworks that are not needed here.
-      mapfile -t files < <(grep -lE '\bbackend[,)]|mark\.gpu' tests/*/test_*.py)
-      limited tests 120 "$python" -m pytest -v --maxfail=5 --require-gpu --continue-on-collection-errors \
+      mapfile -t files < <(test_files)
+      limited tests 110 "$python" -m pytest -v --require-gpu --continue-on-collection-errors \
         -m "gpu and not hub" "${files[@]}"
       ;;
     memcheck | racecheck) sanitized "$1" ;;
-    peers) limited peers 300 "$python" -m fastconv bench --full --only gpu-kernels ;; # torch.compile starts cold.
+    peers) measured peers 300 --full --only gpu-kernels ;; # torch.compile starts cold.
   esac
 }
 
+if [ "${1-}" = --test-files ]; then
+  test_files
+  exit
+fi
 [ $# -gt 0 ] || set -- "${all[@]}"
 for name in "$@"; do
   [[ " ${all[*]} " == *" $name "* ]] || {

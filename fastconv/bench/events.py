@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastconv.bench.timing import Sample
+from fastconv.errors import SystemFailure
 
 _BALLAST = 256 << 20
 
@@ -27,3 +28,13 @@ class GpuTimer:
         end.record()
         end.synchronize()
         return Sample(start.elapsed_time(end) / 1000)
+
+
+def kernel_time(work: Callable[[], object]) -> Sample:
+    """For a job, which has streams of its own and waits for them: the profiler adds up fastconv's kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    spans = [event.time_range.elapsed_us() for event in profile.events() or () if "fastconv::" in event.name]
+    if not spans:
+        raise SystemFailure("torch's profiler saw no kernel.")
+    return Sample(sum(spans) / 1e6)

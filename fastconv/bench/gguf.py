@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
@@ -19,6 +20,7 @@ from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import read_json
 from fastconv.io.view import File
 from fastconv.pipeline.target import Plan
+from fastconv.run.cores import own_cores
 
 _PEER, _FILE = "llama-quantize", "model.gguf"
 
@@ -31,13 +33,15 @@ def gguf_conversions(settings: Settings) -> Section:
     if not settings.source:
         target["tokenizer"] = _write_tokenizer(settings.scratch / "tokenizer", model)
     with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
-        track = Track(settings, Path(folder), cold=False)
+        # Every tool gets the threads that K-quants take by default.
+        own = replace(settings, source=str(model.path), threads=settings.asked_threads or own_cores())
+        track = Track(own, Path(folder), cold=False)
         contenders = [track.copy()]
         for mix in ("q8_0", "q4_k_m", *(("q4_0", "q5_k_m", "q6_k") if settings.full else ())):
             ours = list(track.entries(Job(f"to gguf, {mix}", target | {"quant": mix}), with_peers=False))
             contenders += ours
             if ours and shutil.which(_PEER) and (settings.full or mix == "q4_k_m"):
-                contenders.append(_peer(settings, track, ours[0].work, target, mix))
+                contenders.append(_peer(own, track, ours[0].work, target, mix))
         if not shutil.which(_PEER):
             track.notes.append(f"Not on PATH: {_PEER}.")
         system.preload(model.files)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fastconv import ops
 from fastconv.bench import plain
-from fastconv.bench.dequantizing import dequantizers
-from fastconv.bench.events import GpuTimer
+from fastconv.bench.dequantizing import computing_jobs, dequantizers
+from fastconv.bench.events import GpuTimer, kernel_time
 from fastconv.bench.models import random_weights
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
 from fastconv.bench.workload import Settings
@@ -146,6 +146,15 @@ def _launch_alone(x: Tensor, scheme: str, out: dict[str, Tensor]) -> None:
     quantize_into(in_order[0][0], x, [products[product] for product in in_order], None, checked=False)
 
 
+def _job_kernels(x: Tensor, runner: TensorRunner) -> Iterator[Contender]:
+    """On a GPU. Each must give the bits of the same job on the CPU."""
+    with TensorRunner(torch.device("cpu"), None, None) as cpu:
+        for (name, ours, read), on_cpu in zip(computing_jobs(x, runner), computing_jobs(x.cpu(), cpu), strict=True):
+            answer = on_cpu.ours()
+            entries = _Entries(Kernel(name, ours, on_cpu.ours, ours), answer, kernel_time, read + answer.nbytes)
+            yield entries.entry(f"{OURS}, kernel alone", ours, True, _same)
+
+
 class _Race(NamedTuple):
     """by_gpu_clock: Sizes then count both directions, since a quantizer moves fewer bytes than a copy does."""
 
@@ -154,7 +163,7 @@ class _Race(NamedTuple):
     timer: Timer
     settings: Settings
     by_gpu_clock: bool = False
-    runner: TensorRunner | None = None  # With one, dequantizers race too.
+    runner: TensorRunner | None = None  # With one, the kernels that only a job launches race too.
 
     def _entries(self, x: Tensor, kernel: Kernel, answer: Any) -> _Entries:
         written = sum(tensor.nbytes for tensor in _listed(answer)) if self.by_gpu_clock else 0
@@ -174,8 +183,10 @@ class _Race(NamedTuple):
                 yield entries.entry(f"{OURS}, kernel alone", partial(_launch_alone, x, scheme), True, _same)
             if scheme in ("fp8", "int8"):
                 yield from entries.peers(full, _nearly_same)
-        if self.runner is not None:
-            for name, ours, in_torch in dequantizers(x, self.runner):
+        if self.runner is not None and self.by_gpu_clock:
+            yield from _job_kernels(x, self.runner)
+        elif self.runner is not None:
+            for name, ours, in_torch, _ in dequantizers(x, self.runner):
                 yield self._entries(x, Kernel(name, ours, in_torch, ours), in_torch()).entry(OURS, ours, True, _same)
 
     def run(self, x: Tensor, tool: str, copy: Callable[[Tensor], object]) -> Section:
@@ -220,8 +231,9 @@ def cpu_kernels(settings: Settings) -> Section:
 def gpu_kernels(settings: Settings) -> Section:
     x = _matrix(settings.quick).to(settings.gpu)
     title = f"Kernels on {torch.cuda.get_device_name()}, with GB/s of bytes read and written"
-    contest = _Race("gpu-kernels", title, GpuTimer(settings.gpu), settings, by_gpu_clock=True)
-    return contest.run(x, "device to device", lambda out: out.copy_(x))
+    with TensorRunner(x.device, 1, None) as runner:  # One stream, so that its kernels do not overlap.
+        contest = _Race("gpu-kernels", title, GpuTimer(settings.gpu), settings, by_gpu_clock=True, runner=runner)
+        return contest.run(x, "device to device", lambda out: out.copy_(x))
 
 
 def gpu_calls(settings: Settings) -> Section:

@@ -20,7 +20,7 @@ _WORK = f"one rank of TP {_TP}"
 _ROW_PARALLEL = ("o_proj.weight", "down_proj.weight")
 
 
-def _load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+def _load_weights(weights: Iterable[tuple[str, torch.Tensor]], device: str) -> Tensors:
     """It knows nothing of fastconv: it narrows each matrix to the rank's share, and copies that."""
     parameters = {}
     for name, weight in weights:
@@ -28,7 +28,7 @@ def _load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
             axis = 1 if name.endswith(_ROW_PARALLEL) else 0
             size = weight.shape[axis] // _TP
             weight = weight.narrow(axis, _RANK * size, size)
-        parameters[name] = torch.empty(weight.shape, dtype=weight.dtype)
+        parameters[name] = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         parameters[name].copy_(weight)
     return parameters
 
@@ -41,36 +41,44 @@ def _from_safetensors(settings: Settings) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, opened.get_tensor(name)
 
 
-def _through_lazy(settings: Settings) -> Tensors:
-    with lazy(settings.model.path, threads=settings.threads) as weights:
-        return _load_weights(weights.items())
+def _through_lazy(settings: Settings, track: Track) -> Tensors:
+    with lazy(settings.model.path, device=track.device, threads=track.threads) as weights:
+        return _load_weights(weights.items(), track.device)
 
 
-def _race(name: str, settings: Settings, cold: bool) -> Section:
+def _race(name: str, settings: Settings, cold: bool, on_gpu: bool = False) -> Section:
     title = f"A server's own loader on {settings.model}, from a {'cold' if cold else 'warm'} cache"
+    if on_gpu:
+        title += f", onto {torch.cuda.get_device_name()}"
     if not settings.model.safetensors:
         return Section(name, title, notes=["Not run: it needs a Hugging Face folder of safetensors."])
     if cold and not system.can_evict(settings.model.path):
         return Section(name, title, notes=["Not run: the model's folder is in memory."])
 
+    track = Track(settings, cold, on_gpu)
+
     def theirs() -> Tensors:
-        return _load_weights(_from_safetensors(settings))
+        return _load_weights(_from_safetensors(settings), track.device)
 
     def is_right(got: Tensors) -> bool:
         want = theirs()  # It may also hold what fastconv leaves out, such as a spare copy of a tied head.
         return bool(got) and plain.same_tensors(got, {key: want[key] for key in got.keys() & want.keys()})
 
-    track = Track(settings, cold)
     contenders = [
         track.contender(_WORK, "safetensors", theirs, bool),
-        track.contender(_WORK, OURS, partial(_through_lazy, settings), is_right),
+        track.contender(_WORK, OURS, partial(_through_lazy, settings, track), is_right),
     ]
-    return race(name, title, contenders, settings.effort())
+    return race(name, title, contenders, settings.effort(), keep_going=on_gpu)
 
 
 def warm_lazy_loads(settings: Settings) -> Section:
     system.preload(settings.model.files)
     return _race("lazy", settings, cold=False)
+
+
+def gpu_lazy_loads(settings: Settings) -> Section:
+    system.preload(settings.model.files)
+    return _race("gpu-lazy", settings, cold=False, on_gpu=True)
 
 
 def cold_lazy_loads(settings: Settings) -> Section:

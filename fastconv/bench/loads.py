@@ -24,6 +24,7 @@ from fastconv.verify.torch_executor import PlainReader
 
 Loader = Callable[[Sequence[str], str], Tensors]
 _WHOLE = "whole model"
+_SWEEP = (4, 8, 16)
 
 
 def _mapped(files: Sequence[str], device: str, **keywords: Any) -> Tensors:
@@ -73,8 +74,9 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
 
 class Track:
     def __init__(self, settings: Settings, cold: bool = False, on_gpu: bool = False) -> None:
-        self._settings, self._model, self._cold, self._on_gpu = settings, settings.model, cold, on_gpu
-        self._device = settings.gpu if on_gpu else "cpu"
+        self._model, self._cold, self._on_gpu = settings.model, cold, on_gpu
+        self.device = settings.gpu if on_gpu else "cpu"
+        self.threads = settings.asked_threads if on_gpu else settings.threads  # A GPU has a default of its own.
         self.notes: list[str] = []
         system.keep_tensors_off_the_heap()
 
@@ -93,19 +95,20 @@ class Track:
             return tensors
 
         def run() -> Sample:
-            if self._on_gpu:
-                return timed(finished)
             if self._cold:
                 system.evict(self._model.files)
+            if self._on_gpu:
+                return timed(finished)
             system.touch_free_memory(int(1.2 * made) + (self._model.size if self._cold else 0))
             return system.with_peak_memory(load, made)
 
         return Contender(work, tool, run, check, self._model.size if work == _WHOLE else None)
 
-    def _load(self, tp: int) -> Tensors:
-        return loading.load(self._model.path, "vllm", tp=tp, device=self._device, threads=self._settings.threads)
+    def _load(self, tp: int, threads: int | None = None) -> Tensors:
+        return loading.load(self._model.path, "vllm", tp=tp, device=self.device, threads=threads or self.threads)
 
-    def ours(self, work: str, tp: int) -> Iterator[Contender]:
+    def ours(self, work: str, tp: int, sweep: Sequence[int] = ()) -> Iterator[Contender]:
+        """sweep: Other counts of threads, each for a row of its own."""
         try:
             files = api.plan(self._model.path, "vllm", tp=tp).tensor_files
         except FastconvError as error:
@@ -113,12 +116,15 @@ class Track:
             return
         outputs = [output for file in files if file.name.startswith("model-rank-0-") for output in file.outputs]
         yield self.contender(work, OURS, partial(self._load, tp), partial(_are_outputs, outputs))
+        for threads in sweep:
+            load = partial(self._load, tp, threads)
+            yield self.contender(work, f"{OURS}, {threads} threads", load, partial(_are_outputs, outputs))
 
     def peers(self) -> Iterator[Contender]:
         if not (files := [str(file) for file in self._model.safetensors]):
             return
-        for tool, loader, needs in _loaders(self._device):
-            load = partial(loader, files, self._device)
+        for tool, loader, needs in _loaders(self.device):
+            load = partial(loader, files, self.device)
             entry = self.contender(_WHOLE, tool, load, lambda got: plain.same_tensors(got, _mapped(files, "cpu")))
             yield entry._replace(needs=needs)
 
@@ -127,7 +133,7 @@ class Track:
             ours.setdefault("model.embed_tokens.weight", ours["lm_head.weight"])  # vLLM's name for a tied pair.
             return plain.same_tensors(got, {key: ours[key] for key in got})
 
-        convert = partial(_safetensors_and_torch, files, self._device)
+        convert = partial(_safetensors_and_torch, files, self.device)
         yield self.contender(_WHOLE, "safetensors + torch", convert, is_ours)
 
 
@@ -139,8 +145,10 @@ def _are_outputs(outputs: Sequence[Output], tensors: Tensors) -> bool:
         )
 
 
-def _race(name: str, title: str, track: Track, settings: Settings, first: Sequence[Contender] = ()) -> Section:
-    contenders = [*first, *track.ours(_WHOLE, 1), *track.peers(), *track.ours("one rank of TP 4", 4)]
+def _race(
+    name: str, title: str, track: Track, settings: Settings, first: Sequence[Contender] = (), sweep: Sequence[int] = ()
+) -> Section:
+    contenders = [*first, *track.ours(_WHOLE, 1, sweep), *track.peers(), *track.ours("one rank of TP 4", 4)]
     title = f"Loading {settings.model} {title}; fastconv and safetensors + torch also convert to vllm"
     if not contenders:
         return Section(name, title, notes=track.notes)
@@ -158,14 +166,27 @@ def cold_loads(settings: Settings) -> Section:
     return _race("cold-load", "from a cold cache", Track(settings, cold=True), settings)
 
 
-def gpu_loads(settings: Settings) -> Section:
-    system.preload(settings.model.files)
-    track = Track(settings, on_gpu=True)
-    pinned, size = torch.ones(min(settings.model.size, 256 << 20), dtype=torch.uint8).pin_memory(), settings.model.size
+def pinned_upload(track: Track, settings: Settings) -> Contender:
+    """What the bus can do with as many bytes as the model has."""
+    size = settings.model.size
+    pinned = torch.ones(min(size, 256 << 20), dtype=torch.uint8).pin_memory()
 
     def upload() -> Tensors:
         parts = (pinned[: size - start] for start in range(0, size, len(pinned)))
         return {str(number): part.to(settings.gpu, non_blocking=True) for number, part in enumerate(parts)}
 
-    limit = track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
-    return _race("gpu-load", f"onto {torch.cuda.get_device_name()} from a warm cache", track, settings, [limit])
+    return track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
+
+
+def gpu_loads(settings: Settings) -> Section:
+    system.preload(settings.model.files)
+    track, title = Track(settings, on_gpu=True), f"onto {torch.cuda.get_device_name()} from a warm cache"
+    sweep = () if settings.asked_threads else _SWEEP
+    return _race("gpu-load", title, track, settings, [pinned_upload(track, settings)], sweep)
+
+
+def cold_gpu_loads(settings: Settings) -> Section:
+    title = f"onto {torch.cuda.get_device_name()} from a cold cache"
+    if not system.can_evict(settings.model.path):
+        return Section("gpu-cold-load", f"Loading {title}", notes=["Not run: the model's folder is in memory."])
+    return _race("gpu-cold-load", title, Track(settings, cold=True, on_gpu=True), settings)

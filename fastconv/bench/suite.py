@@ -9,13 +9,24 @@ from pathlib import Path
 
 import torch
 
-from fastconv.bench import conversions, gguf, kernels, lazy_loads, loads, planning, remote, system, training
+from fastconv.bench import (
+    computed_loads,
+    conversions,
+    gguf,
+    kernels,
+    lazy_loads,
+    loads,
+    planning,
+    remote,
+    system,
+    training,
+)
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
 from fastconv.bench.workload import Settings
 from fastconv.errors import FastconvError
 from fastconv.run.cores import cpu_count
-from fastconv.run.machine import gpu_names, instruction_set
+from fastconv.run.machine import gpu_names, instruction_set, thread_count
 from fastconv.version import __version__
 
 SECTIONS: dict[str, Callable[[Settings], Section]] = {
@@ -29,14 +40,18 @@ SECTIONS: dict[str, Callable[[Settings], Section]] = {
     "load": loads.warm_loads,
     "lazy": lazy_loads.warm_lazy_loads,
     "gpu-load": loads.gpu_loads,
+    "gpu-computed": computed_loads.gpu_computed_loads,
+    "gpu-lazy": lazy_loads.gpu_lazy_loads,
     "disk": conversions.cold_conversions,
     "cold-load": loads.cold_loads,
+    "gpu-cold-load": loads.cold_gpu_loads,
     "cold-lazy": lazy_loads.cold_lazy_loads,
     "s3-load": remote.s3_loads,
     "start": start_up,
     "plan": planning.expert_planning,
 }
-_COLD = ("disk", "cold-load", "cold-lazy", "s3-load")  # They wait for a disk or a server, which may take minutes.
+# They wait for a disk or a server, which may take minutes.
+_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "s3-load")
 
 
 def why_no_gpu() -> str | None:
@@ -71,11 +86,12 @@ def chosen_sections(only: Sequence[str], full: bool) -> list[str]:
 
 
 def run(
-    names: Sequence[str], source: str | None, folder: Path | None, threads: int, quick: bool, full: bool
+    names: Sequence[str], source: str | None, folder: Path | None, threads: int | None, quick: bool, full: bool
 ) -> Generator[Section, None, None]:
-    torch.set_num_threads(threads)
+    count = thread_count(threads)
+    torch.set_num_threads(count)
     with tempfile.TemporaryDirectory(prefix="fastconv-bench-", dir=folder) as scratch:
-        settings = Settings(Path(scratch).resolve(), source, threads, quick, full)
+        settings = Settings(Path(scratch).resolve(), source, count, quick, full, asked_threads=threads)
         if source:
             _ = settings.model  # A bad source is refused before anything is measured.
         for name in names:

@@ -52,7 +52,9 @@ def _folder_of(source: str) -> Path:
 
 @dataclass(frozen=True)
 class Settings:
-    """`scratch` is an empty folder, on the disk that is to be measured."""
+    """scratch: An empty folder, on the disk that is to be measured.
+    asked_threads: What --threads says. Without it, `threads` is the CPU's default, and some work has another.
+    """
 
     scratch: Path
     source: str | None
@@ -60,6 +62,7 @@ class Settings:
     quick: bool = False
     full: bool = False
     gpu: str = "cuda:0"
+    asked_threads: int | None = None
     experts: bool = False  # Whether the model that is made, for want of a source, has them.
 
     def effort(self, kernel: bool = False) -> Effort:

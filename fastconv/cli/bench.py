@@ -1,5 +1,6 @@
 """`fastconv bench`."""
 
+import json
 from contextlib import closing
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from fastconv.run.machine import thread_count
 
 _SECTIONS = (
     "kernels, convert, experts, gguf, training, load, lazy, disk, cold-load, cold-lazy, s3-load, start, plan, "
-    "gpu-kernels, gpu-calls or gpu-load"
+    "gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
 )
 
 
@@ -28,6 +29,7 @@ def bench(
     threads: Threads = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
     as_json: Json = False,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON there, after each section.")] = None,
 ) -> None:
     """Measure kernels, conversions and loads on this machine, beside plain copies and other tools."""
     if plot:
@@ -38,21 +40,31 @@ def bench(
         chart.check_path(plot)
     if folder and not folder.is_dir():
         raise FastconvError(f"--dir {folder}: no such folder.")
+    if save and (save.is_dir() or not save.parent.is_dir()):
+        raise FastconvError(f"--save {save}: name a file in a folder that exists.")
     from fastconv.bench import report, suite
+    from fastconv.bench.timing import Section
 
     names, count = suite.chosen_sections(only or (), full), thread_count(threads)
-    machine, sections = suite.machine(count), []
+    machine = suite.machine(count)
+    sections: list[Section] = []
+
+    def figures() -> dict[str, object]:
+        return {"machine": machine, "no_gpu": suite.why_no_gpu(), "sections": list(map(asdict, sections))}
+
     if not as_json:
         say(", ".join(f"{name}: {value}" for name, value in machine.items() if value))
         if reason := suite.why_no_gpu():
             say(f"No CUDA rows: {reason}")
-    with closing(suite.run(names, src, folder, count, quick, full)) as measured:
+    with closing(suite.run(names, src, folder, threads, quick, full)) as measured:
         for section in measured:
             sections.append(section)
+            if save:
+                save.write_text(json.dumps(figures(), indent=2))
             if not as_json:
                 say(f"\n{report.section_text(section)}")
     if as_json:
-        say_json({"machine": machine, "no_gpu": suite.why_no_gpu(), "sections": list(map(asdict, sections))})
+        say_json(figures())
     if plot:
         chart.plot(sections, plot)
     if failures := [failure for section in sections for failure in section.failures]:

@@ -16,6 +16,8 @@ _LOCAL_RANKS = (
     "MPI_LOCALNRANKS",
     "SLURM_STEP_TASKS_PER_NODE",
 )
+# And which of them this is.
+_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def cpu_count() -> int:
@@ -59,6 +61,13 @@ def local_ranks() -> int:
         ranks: int = torch.distributed.get_world_size()
         return min(ranks, int(torch.cuda.device_count()) or ranks)
     return 1
+
+
+def local_rank() -> int:
+    for name in _LOCAL_RANK:
+        if (rank := os.environ.get(name, "")).isdecimal():
+            return int(rank)
+    return 0
 
 
 def own_cores() -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fastconv import _native
 from fastconv.descriptors import Lender
 from fastconv.errors import FastconvError, SystemFailure, no_thread
-from fastconv.run.cores import own_cores
+from fastconv.run.cores import local_rank, own_cores
 from fastconv.units import parse_size
 
 DEFAULT_MEMORY = 256 << 20
@@ -76,14 +76,22 @@ def check_gpu(index: int) -> None:
         )
 
 
+def _current_gpu() -> int:
+    """What `cuda` means to torch, if that has started on a GPU. Otherwise the ranks of a node take one each."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return local_rank() % max(len(gpu_names()), 1)  # A launcher may show each rank only its own.
+
+
 def _gpu_index(device: str) -> int | None:
     if device in ("auto", "cpu"):  # A copy between files gains nothing from two trips over PCIe.
         return None
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
     if not match:
         raise FastconvError(f"--device {device}: choose auto, cpu, cuda or cuda:N.")
-    index = int(match[1] or 0)
     try:
+        index = int(match[1]) if match[1] else _current_gpu()
         check_gpu(index)
     except FastconvError as error:
         raise type(error)(f"--device {device}: {error}") from None
@@ -92,10 +100,13 @@ def _gpu_index(device: str) -> int | None:
 
 @dataclass(frozen=True)
 class Machine:
+    """computing_threads: For merges and K-quants, which are bound by arithmetic and not by storage."""
+
     level: str
     gpu: int | None
     threads: int
     memory: int
+    computing_threads: int
 
     @classmethod
     def choose(
@@ -103,9 +114,11 @@ class Machine:
     ) -> Machine:
         memory = DEFAULT_MEMORY if max_memory is None else min(parse_size(max_memory, "--max-memory"), 2**60)
         gpu = _gpu_index(str(device))
-        return cls(
-            instruction_set(), gpu, thread_count(threads, _MOST_THREADS if gpu is None else MOST_GPU_THREADS), memory
-        )
+        if gpu is None:
+            usual, computing = thread_count(threads), thread_count(threads, own_cores())
+        else:
+            usual = computing = thread_count(threads, MOST_GPU_THREADS)
+        return cls(instruction_set(), gpu, usual, memory, computing)
 
     def __str__(self) -> str:
         return f"cpu ({self.level})" if self.gpu is None else f"cuda:{self.gpu}"

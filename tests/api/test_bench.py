@@ -2,13 +2,15 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fastconv
-from fastconv.bench import conversions, kernels, loads, models, system
+from fastconv.bench import computed_loads, conversions, kernels, lazy_loads, loads, models, system
 from fastconv.bench.report import section_text
 from fastconv.bench.timing import Contender, Effort, Sample, race
 from fastconv.bench.workload import Settings
@@ -97,6 +99,9 @@ def stand_in_gpu(settings, monkeypatch):
             self.record = self.synchronize = lambda: None
             self.elapsed_time = lambda end: 1.0
 
+    launch = SimpleNamespace(name="void fastconv::cuda::merge<4>", time_range=SimpleNamespace(elapsed_us=lambda: 1000))
+    profile = SimpleNamespace(events=lambda: [launch, SimpleNamespace(name="Memcpy DtoH")])
+    monkeypatch.setattr(torch.profiler, "profile", lambda activities: nullcontext(profile))
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a stand-in")
@@ -106,11 +111,21 @@ def stand_in_gpu(settings, monkeypatch):
 
 
 def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu):
-    sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, loads.gpu_loads)]
-    assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [20, 13, 2]
+    loading = (loads.gpu_loads, computed_loads.gpu_computed_loads, lazy_loads.gpu_lazy_loads)
+    sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, *loading)]
+    assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [36, 13, 5, 5, 1]
     assert not any(section.failures for section in sections)
     rates = {(row.work, row.tool): row.gb_per_second for row in sections[0].rows}
     assert rates["fp8", "fastconv, kernel alone"] / rates["copy", "device to device"] == pytest.approx(0.75, abs=0.01)
+    assert rates["merge rank 16", "fastconv, kernel alone"] == rates["copy", "device to device"]
+
+
+@pytest.mark.parametrize(("asked", "used"), [(None, {None, 4, 8, 16}), (3, {3})])
+def test_loads_onto_a_gpu_get_the_threads_that_a_user_would(asked, used, stand_in_gpu, monkeypatch):
+    real, seen = fastconv.load, set()
+    monkeypatch.setattr("fastconv.loading.load", lambda *a, **k: seen.add(k["threads"]) or real(*a, **k))
+    loads.gpu_loads(replace(stand_in_gpu, asked_threads=asked))
+    assert seen == used
 
 
 def test_on_a_gpu_a_wrong_kernel_costs_only_its_own_row(stand_in_gpu, monkeypatch):
@@ -136,9 +151,11 @@ def test_the_scripts_of_other_tools_agree_with_fastconv(settings, tmp_path):
 
 @pytest.mark.slow
 def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
-    result = run("bench", "--quick", "--json", "--plot", tmp_path / "chart.svg", "--dir", tmp_path)
+    saved = tmp_path / "figures.json"
+    result = run("bench", "--quick", "--json", "--plot", tmp_path / "chart.svg", "--save", saved, "--dir", tmp_path)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
+    assert json.loads(saved.read_text()) == report
     sections = {section["name"]: section for section in report["sections"]}
     assert ("gpu-kernels" in sections) == (report["no_gpu"] is None) == torch.cuda.is_available()
     for name, count in (("kernels", 19), ("convert", 6), ("experts", 1), ("load", 2), ("start", 2), ("plan", 3)):
@@ -146,7 +163,7 @@ def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
         assert not [note for note in sections[name]["notes"] if "Left out" in note]
     assert [row["tool"] for row in sections["training"]["rows"]] == ["cp -r", "fastconv", "accelerate"]
     assert "megatron to nanotron: fastconv" in (tmp_path / "chart.svg").read_text()
-    assert [path.name for path in tmp_path.iterdir()] == ["chart.svg"]
+    assert {path.name for path in tmp_path.iterdir()} == {"chart.svg", "figures.json"}
 
 
 def test_a_users_model_gets_the_rows_that_fit_it_and_reasons_for_the_rest():

@@ -176,4 +176,4 @@ def test_threads_default_to_the_cores_that_a_rank_really_has(allowed, quota, var
     monkeypatch.setattr("fastconv.run.machine.check_gpu", lambda index: None)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert (Machine.choose("cpu").threads, Machine.choose("cuda").threads) == (cpu, gpu)
+    assert (Machine.choose("cpu").threads, Machine.choose("cuda:0").threads) == (cpu, gpu)

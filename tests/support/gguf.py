@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGUFReader, dequantize
 
+from fastconv.io.gguf import read_gguf
+from fastconv.io.view import File
 from tests.support.checkpoints import DATA
 from tests.support.models import llama_shapes, save_hf
 
@@ -25,6 +26,8 @@ def source_of(case, tmp_path):
 
 
 def reader(path):
+    from gguf import GGUFReader  # Not at the top, since the GPU's tests must run without it.
+
     return GGUFReader(path / "model.gguf" if Path(path).is_dir() else path)
 
 
@@ -43,6 +46,15 @@ def tensor_digests(path):
     }
 
 
+def tensor_digests_by_own_reader(folder):
+    """The same, where the `gguf` package may be missing."""
+    data, found = (folder / "model.gguf").read_bytes(), {}
+    for entry, view in read_gguf(File.at(folder / "model.gguf")).tensors.items():
+        digest = _digest(data[view.offset : view.offset + entry.size])
+        found[entry.name] = f"{entry.type.name.upper()} {list(entry.shape[::-1])} {digest}"
+    return found
+
+
 def setting_digests(path):
     """Each setting's type and value, or a digest of a long one. The other `general` keys are labels."""
     found = {}
@@ -54,6 +66,8 @@ def setting_digests(path):
 
 
 def values_of(path):
+    from gguf import dequantize
+
     return {t.name: torch.from_numpy(dequantize(t.data, t.tensor_type).copy()) for t in reader(path).tensors}
 
 
