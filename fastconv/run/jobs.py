@@ -6,6 +6,7 @@ import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -31,7 +32,15 @@ from fastconv.planning.transformed import Transformed
 from fastconv.quant.round_trip import Encoded, as_blocks, stored_part
 from fastconv.quant.schemes import SCHEMES
 from fastconv.run.machine import Machine, translated_native_errors
-from fastconv.run.native import add_dequantized, element, fault_message, first_pass, measured, native_quantization
+from fastconv.run.native import (
+    add_dequantized,
+    element,
+    fault_message,
+    first_pass,
+    measured,
+    native_quantization,
+    searches_for_scales,
+)
 from fastconv.run.sources import Sources, changed
 
 Progress = Callable[[int], None]
@@ -45,9 +54,17 @@ class Runner(ExitStack):
         self.machine = machine
         self.sources = self.enter_context(Sources(machine.level))
         self.workers = machine.workers(lender)
-        self.callback(self.workers.release)
+        self._lender = lender
+        self.callback(lambda: self.workers.release())
         self._encoded: dict[tuple[Output, str], dict[str, View]] = {}
         self._factors: dict[Normalized, Constant] = {}
+
+    def take_every_core(self) -> None:
+        """For this job and those that follow, unless the caller chose the number of threads."""
+        if self.machine.threads < self.machine.computing_threads:
+            self.workers.release()
+            self.machine = replace(self.machine, threads=self.machine.computing_threads)
+            self.workers = self.machine.workers(self._lender)
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
         return job.add_memory(memory.address, memory.size, memory.gpu is not None)
@@ -158,6 +175,9 @@ class Job:
         """Returns the CRC32 of each output, in the order in which they were added."""
         for quantization, places in self._products.items():
             self.add_tensor(quantization.weights, quantization, [places[index] for index in sorted(places)])
+        merges = any(isinstance(storage, Merged) for storage in self._buffers)
+        if merges or any(map(searches_for_scales, self._products)):
+            self._runner.take_every_core()
         with self.running():
             crcs = self._runner.workers.write(self.native, checksums, write_back, progress)
         return [0 if index is None else crcs[index] for index in self._added]
