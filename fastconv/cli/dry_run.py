@@ -28,6 +28,8 @@ def show_plan(plan: Plan, destination: Destination, machine: Machine, as_json: b
         ["disk", f"{format_size(plan.size)} at {destination.path}{available}"],
         ["memory", f"at most {format_size(machine.memory)} of buffers; {machine.threads} threads on {machine}"],
     ]
+    if machine.computing_threads > machine.threads:
+        rows[-1][1] += f", or {machine.computing_threads} for a merge or a K-quant"
     if temporary:
         rows.append(["temporary", f"{format_size(temporary)} in TMPDIR, to inflate compressed sources"])
     say_table(rows)

@@ -55,7 +55,7 @@ class Runner(ExitStack):
         self.sources = self.enter_context(Sources(machine.level))
         self.workers = machine.workers(lender)
         self._lender = lender
-        self.callback(lambda: self.workers.release())
+        self.callback(self.workers.release)
         self._encoded: dict[tuple[Output, str], dict[str, View]] = {}
         self._factors: dict[Normalized, Constant] = {}
 
@@ -65,6 +65,7 @@ class Runner(ExitStack):
             self.workers.release()
             self.machine = replace(self.machine, threads=self.machine.computing_threads)
             self.workers = self.machine.workers(self._lender)
+            self.callback(self.workers.release)
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
         return job.add_memory(memory.address, memory.size, memory.gpu is not None)

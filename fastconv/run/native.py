@@ -34,6 +34,11 @@ def native_quantization(quantization: Quantization) -> _native.Quantization:
     )
 
 
+def searches_for_scales(quantization: Quantization) -> bool:
+    """The K-quants try some twenty scales for each run of weights, so arithmetic limits them."""
+    return quantization.kernel.endswith("_k")
+
+
 def first_pass(statistic: Statistic, weights: Output) -> Quantization:
     """Its only result is a list of fp32 magnitudes, whose summary has the statistic."""
     return Quantization(_MEASURING_KERNELS[statistic], weights, range(weights.shape[-1]))
