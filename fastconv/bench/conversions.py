@@ -53,6 +53,7 @@ _SCRIPT = "torch script"
 _JOBS = (
     Job("to meta, TP 2", _META, [Peer(_SCRIPT, "meta")]),
     Job("to rtp-llm", _RTP, [Peer(_SCRIPT, "rtp-llm")]),
+    Job("rtp-llm to hf", {"to": "hf"}, origin=_RTP),
     Job("to fp8", _FP8, [Peer(_SCRIPT, "fp8"), Peer("llmcompressor", "llmcompressor", "llmcompressor")]),
     Job("to nvfp4", {"to": "hf", "quant": "nvfp4"}, [Peer("llmcompressor", "llmcompressor-nvfp4", "llmcompressor")]),
     Job("LoRA, to fp8", _FP8, [Peer(_SCRIPT, "fp8")], merges=True),
@@ -66,7 +67,6 @@ _MORE_JOBS = (
     Job("to megatron, TP 2, PP 2", {"to": "megatron", "tp": 2, "pp": 2}),
     Job("to megatron-dist, TP 2", {"to": "megatron-dist", "tp": 2}),
     Job("meta to hf", {"to": "hf"}, origin=_META),
-    Job("rtp-llm to hf", {"to": "hf"}, origin=_RTP),
 )
 
 
@@ -155,7 +155,8 @@ class Track:
         except FastconvError as error:
             self.notes.append(f"Left out {job.work}: {str(error).splitlines()[0]}")
             return
-        flags = [word for name, value in target.items() for word in (f"--{name}", value)]
+        flags = [f"--{name}={value}" for name, value in target.items() if name != "options"]
+        flags += [f"--opt={name}={value}" for name, value in target.get("options", {}).items()]
         command = (*COMMAND, "convert", source.path, self.out, *flags, "--threads", self._settings.threads)
         origin = Origin(source.path, lora=target.get("lora"))
         yield self.contender(job.work, OURS, source, command, partial(self._holds, origin, planned))
