@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from fastconv.loading import convert_state_dict, load, load_into, stream
     from fastconv.pipeline.target import Plan
     from fastconv.planning.table import Drop, Row
+    from fastconv.pretrained import from_pretrained
     from fastconv.registration import register
 
 __all__ = [
     "Drop", "FastconvError", "Plan", "Report", "Row", "SystemFailure", "__version__", "blocks", "convert",
-    "convert_state_dict", "lazy", "load", "load_into", "ops", "plan", "register", "stream",
+    "convert_state_dict", "from_pretrained", "lazy", "load", "load_into", "ops", "plan", "register", "stream",
 ]  # fmt: skip
 
 # Each is imported on first use: some need torch, and the command sets up its signal handling first.
@@ -29,6 +30,7 @@ _MODULES = {
     "lazy_tensors.block": ("lazy",),
     "loading": ("convert_state_dict", "load", "load_into", "stream"),
     "planning.table": ("Drop", "Row"),
+    "pretrained": ("from_pretrained",),
     "registration": ("register",),
 }
 

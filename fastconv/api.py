@@ -11,16 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastconv.arguments import Accept, ConfigLike, Origin, StrPath, following_stub, make_request
+from fastconv.arguments import Accept, ConfigLike, Loras, Origin, StrPath, following_stub, make_request
 from fastconv.errors import Mismatch, as_callers_own, translated_os_errors
 from fastconv.formats.base import Compare
 from fastconv.formats.record import RECORD
 from fastconv.io.view import File
 from fastconv.io.watch import watching
+from fastconv.pipeline.components import plan_conversion
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
 from fastconv.pipeline.quantizing import Measure
 from fastconv.pipeline.source import Opened
-from fastconv.pipeline.target import Plan, Request, plan_files
+from fastconv.pipeline.target import Plan, Request
 from fastconv.planning.layout import Layout, PipelineLayers
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
@@ -108,7 +109,7 @@ def _open_and_plan(
 ) -> tuple[Opened, Plan, Provenance]:
     with watching() as inputs:
         opened = origin.open(request.dtype, compare)
-        planned = plan_files(opened, request, measure)
+        planned = plan_conversion(opened, request, measure)
         for copied in planned.files:
             if isinstance(copied, Document) and not isinstance(copied.content, bytes):
                 File.at(copied.content)  # They are read only later, but count as inputs too.
@@ -175,7 +176,7 @@ def plan(
     dtype: object = None,
     quant: str | None = None,
     skip: str | None = None,
-    lora: StrPath | None = None,
+    lora: Loras = None,
     lora_alpha: float | None = None,
     tokenizer: StrPath | None = None,
     options: Mapping[str, Any] | None = None,
@@ -209,7 +210,7 @@ def convert(
     dtype: object = None,
     quant: str | None = None,
     skip: str | None = None,
-    lora: StrPath | None = None,
+    lora: Loras = None,
     lora_alpha: float | None = None,
     tokenizer: StrPath | None = None,
     options: Mapping[str, Any] | None = None,
@@ -243,7 +244,7 @@ def convert(
         origin, request = following_stub(origin, request)
         started = time.perf_counter()
         with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
-            inputs = named_inputs(origin.src, config, lora, tokenizer)
+            inputs = named_inputs(origin.src, config, *origin.loras, tokenizer)
             verifier = partial(_verify, origin, request, verify_progress) if verify else None
             is_wanted = partial(_is_result_of, origin, request, runner, destination, verifier)
             if not if_needed:

@@ -30,7 +30,7 @@ from fastconv.units import parse_size
 
 StrPath = str | os.PathLike[str]
 ConfigLike = StrPath | Mapping[str, Any]
-Loras = StrPath | Sequence[StrPath] | None
+Loras = StrPath | Sequence[SourceName] | None
 Accept = str | Iterable[str] | None
 
 _MOST_STUBS = 8
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
     format: str | None = None
     config: ConfigLike | None = None
     options: Mapping[str, Any] | None = None
-    lora: Any = None
+    lora: Loras = None
     lora_alpha: float | None = None
     revision: str | None = None
     stubs: int = 0  # How many have led here.
@@ -90,10 +90,12 @@ class Origin(NamedTuple):
         return replace(opened, folder=stub, root=None)
 
     @property
-    def loras(self) -> list[StrPath]:
+    def loras(self) -> list[SourceName]:
         if self.lora is None:
             return []
-        return list(self.lora) if isinstance(self.lora, list | tuple) else [cast(StrPath, self.lora)]
+        if isinstance(self.lora, list | tuple):
+            return [*self.lora]
+        return [cast(SourceName, self.lora)]
 
     @property
     def wanted(self) -> Wanted:

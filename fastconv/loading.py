@@ -195,37 +195,42 @@ def load_into(
         call = call._replace(request=replace(call.request, dtype=dtype, quant=None, skip=None))
     with translated_os_errors(), call.runner() as runner:
         opened = call.origin.open(call.request.dtype, runner.same)
-        if to == HF and not parameters.holds_quantized(found):
-            shapes = {name: parameter.shape for parameter in found for name in parameter.names}
-            opened = opened.with_model(respelled(opened.weights.model, shapes))
-        outputs = _with_tied_names(opened, call.outputs(opened, runner))
-        generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
-        matching = rearranging.Matching(found, outputs)
-        if to == HF and rearranging.is_needed(target, matching, opened.weights.model):
-            matching = rearranging.in_memory(target, matching)
-        parameters.match(matching.parameters, matching.outputs, generated | matching.spare, runner)
-        notes = Notes()
-        remade = remade_buffers(target, matching.filled(), runner.device, notes)
-        call.settle(notes)
-        by_device = defaultdict(list)
-        for parameter in matching.parameters:
-            by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
-        runners = {
-            device: runner if device == runner.device else runner.enter_context(call.runner(device))
-            for device in by_device
-        }
-        total, done = sum(p.tensor.nbytes for p in found), 0
-        for device, group in by_device.items():
-            parameters.fill(group, runners[device], call.progress(total, done))
-            runners[device].check_sources_unchanged()
-            done += sum(p.tensor.nbytes for p in group)
-        for rearrangement, targets in matching.deferred:
-            with call.runner(None if targets[0].tensor.is_meta else targets[0].tensor.device) as own:
-                rearrangement.fill(targets, own)
-                own.check_sources_unchanged()
-        for mapping, key, value in remade:
-            mapping[key] = value
-        call.progress(total)(total)
+        fill(target, opened, call, runner)
+
+
+def fill(target: parameters.Holder, opened: Opened, call: Call, runner: TensorRunner) -> None:
+    """`load_into`, from a source that is open already."""
+    found = parameters.parameters_of(target)
+    if call.request.format.name == HF and not parameters.holds_quantized(found):
+        shapes = {name: parameter.shape for parameter in found for name in parameter.names}
+        opened = opened.with_model(respelled(opened.weights.model, shapes))
+    outputs = _with_tied_names(opened, call.outputs(opened, runner))
+    generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
+    matching = rearranging.Matching(found, outputs)
+    if call.request.format.name == HF and rearranging.is_needed(target, matching, opened.weights.model):
+        matching = rearranging.in_memory(target, matching)
+    parameters.match(matching.parameters, matching.outputs, generated | matching.spare, runner)
+    notes = Notes()
+    remade = remade_buffers(target, matching.filled(), runner.device, notes)
+    call.settle(notes)
+    by_device = defaultdict(list)
+    for parameter in matching.parameters:
+        by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
+    runners = {
+        device: runner if device == runner.device else runner.enter_context(call.runner(device)) for device in by_device
+    }
+    total, done = sum(p.tensor.nbytes for p in found), 0
+    for device, group in by_device.items():
+        parameters.fill(group, runners[device], call.progress(total, done))
+        runners[device].check_sources_unchanged()
+        done += sum(p.tensor.nbytes for p in group)
+    for rearrangement, targets in matching.deferred:
+        with call.runner(None if targets[0].tensor.is_meta else targets[0].tensor.device) as own:
+            rearrangement.fill(targets, own)
+            own.check_sources_unchanged()
+    for mapping, key, value in remade:
+        mapping[key] = value
+    call.progress(total)(total)
 
 
 def _with_tied_names(opened: Opened, outputs: Sequence[Output]) -> list[Output]:

@@ -23,7 +23,7 @@ LAYERS = [
     "arguments",
     "verify",
     "api",
-    "blocks loading ops registration",
+    "blocks loading pretrained ops registration",
     "lazy_tensors",
     "__init__",
     "integrations bench",

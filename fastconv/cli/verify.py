@@ -37,6 +37,7 @@ def verify(
 ) -> None:
     """Check that two checkpoints are the same model. Exits with 1 if they are not."""
     from fastconv.verify.comparison import Difference, PlainRunner, compare
+    from fastconv.verify.pipelines import compare_other_components
     from fastconv.verify.tokenizers import differing_tokenizers
 
     options, accepted = parse_options(src_opt, "--src-opt"), risks_named(accept)
@@ -47,6 +48,7 @@ def verify(
             raise FastconvError(f"--src-opt {unknown[0]}: neither format has this option.")
         result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
         tokenizers = differing_tokenizers(opened[0], opened[1])
+        compare_other_components(opened[0], opened[1], runner, result)
     result.differences[:0] = [Difference("tokenizer", f"they differ in {name}") for name in tokenizers or ()]
     notes = Notes(
         warnings=[warning for side in opened for warning in side.notes.warnings],

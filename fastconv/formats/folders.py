@@ -114,9 +114,19 @@ def safetensors_file(name: str, outputs: Sequence[Output], metadata: Mapping[str
     )
 
 
-def safetensors_files(stem: str, outputs: Sequence[Output], limit: int | None) -> list[OutputFile]:
+def with_variant(name: str, variant: str | None) -> str:
+    """As transformers and diffusers name it: before the last suffix."""
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else name
+
+
+def safetensors_files(
+    stem: str, outputs: Sequence[Output], limit: int | None, variant: str | None = None
+) -> list[OutputFile]:
     """One file, or shards of at most `limit` bytes and their index."""
     groups = in_shards(outputs, limit) if limit else [outputs]
+    index_name = with_variant(f"{stem}.safetensors.index.json", variant)
+    stem = f"{stem}.{variant}" if variant else stem
     if len(groups) == 1:
         return [safetensors_file(f"{stem}.safetensors", outputs, _FROM_TORCH)]
     shards = [
@@ -126,7 +136,7 @@ def safetensors_files(stem: str, outputs: Sequence[Output], limit: int | None) -
     totals = {"total_parameters": sum(prod(o.shape) for o in outputs), "total_size": sum(o.size for o in outputs)}
     places = {output.key: shard.name for shard in shards for output in shard.outputs}
     index = {"metadata": totals, "weight_map": dict(sorted(places.items()))}
-    return [*shards, Document(f"{stem}.safetensors.index.json", json_bytes(index))]
+    return [*shards, Document(index_name, json_bytes(index))]
 
 
 def torch_file(

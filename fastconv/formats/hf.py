@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from fastconv.errors import FastconvError
 from fastconv.families.untabled import is_base_model
-from fastconv.formats.base import Checkpoint, Format, Source, Target
+from fastconv.formats.base import Checkpoint, Format, Option, Source, Target, one_of
 from fastconv.formats.folders import (
     CONFIG,
     config_file,
@@ -15,6 +15,7 @@ from fastconv.formats.folders import (
     read_indexed,
     read_stored,
     safetensors_files,
+    with_variant,
 )
 from fastconv.formats.record import POINTER
 from fastconv.formats.spellings import with_base_prefix
@@ -39,7 +40,10 @@ WEIGHT_FILES = tuple(
     )
     for index in ("", ".index.json")
 )
-PIPELINE_MODEL = "transformer"  # Its siblings are the VAE and the text encoders.
+# The component that a pipeline stands for is the first of these. Its siblings are the VAE and the text encoders.
+_PIPELINE_MODELS = ("transformer", "unet", "prior", "decoder")
+PIPELINE_INDEX = "model_index.json"
+VARIANTS = ("fp16", "bf16")  # Weights may be saved under such a name too, or only so.
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
@@ -50,14 +54,17 @@ class HuggingFace(Format):
     features = None
     quantized = ("files", "memory")
     shards_by_size = True
-    own_files = ("*.index.json",)
+    own_files = ("*.index.json", "*.index.*.json")
+    options = (Option("variant", None, "fp16 or bf16: a part of the files' names", one_of(*VARIANTS), reading=False),)
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         return file is not None or any((self.model_folder(folder) / name).exists() for name in (CONFIG, *WEIGHT_FILES))
 
     def model_folder(self, folder: Location) -> Location:
-        is_pipeline = (folder / PIPELINE_MODEL).is_dir() and not any((folder / name).exists() for name in WEIGHT_FILES)
-        return folder / PIPELINE_MODEL if is_pipeline else folder
+        if any((folder / name).exists() for name in WEIGHT_FILES):
+            return folder
+        names = _PIPELINE_MODELS if (folder / PIPELINE_INDEX).exists() else _PIPELINE_MODELS[:1]
+        return next((folder / name for name in names if (folder / name).is_dir()), folder)
 
     def open(self, source: Source) -> Checkpoint:
         config = optional_config(source)
@@ -75,7 +82,8 @@ class HuggingFace(Format):
         _note_dropped(target.model, self.table(target.model, target.layout, target.options), target.notes)
         if is_base_model(target.config):
             outputs = [output._replace(key=output.key.removeprefix(target.model.prefix)) for output in outputs]
-        files = safetensors_files(stem, outputs, target.max_shard_size or DEFAULT_SHARD_SIZE)
+        variant = target.options.get("variant")
+        files = safetensors_files(stem, outputs, target.max_shard_size or DEFAULT_SHARD_SIZE, variant)
         return [*files, config_file(config)]
 
 
@@ -95,12 +103,29 @@ def _note_dropped(model: Model, table: Table, notes: Notes) -> None:
     notes.dropped |= {row.key: drop.why for drop in table.drops for row in model.table.rows if drop.matches(row.key)}
 
 
+def only_variant(folder: Location) -> str | None:
+    """The variant that stands in for a folder's weights, if it has no plain ones."""
+    if any((folder / name).exists() for name in WEIGHT_FILES):
+        return None
+    found = [variant for variant in VARIANTS if any(_files_of_variant(folder, variant))]
+    if len(found) > 1:
+        raise FastconvError(f"{folder}: it has only the variants {' and '.join(found)}. Pass the file of one as SRC.")
+    return found[0] if found else None
+
+
+def _files_of_variant(folder: Location, variant: str) -> Iterator[Location]:
+    paths = (folder / with_variant(name, variant) for name in WEIGHT_FILES)
+    return (path for path in paths if path.exists())
+
+
 def _weights_file(folder: Location, config: Config) -> Location:
     if named := config.get("transformers_weights"):
         return inside(folder, named, folder / CONFIG)
     for name in WEIGHT_FILES:
         if (folder / name).exists() or (folder / name).is_symlink():
             return folder / name
+    if variant := only_variant(folder):
+        return next(_files_of_variant(folder, variant))
     if (folder / POINTER).exists():
         raise FastconvError(f"{folder}: this is a stub, without weights. Pass the src that its {POINTER} names.")
     raise FastconvError(

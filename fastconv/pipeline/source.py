@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fastconv.errors import Misfit
-from fastconv.families import class_of, describe, family_named, may_not_fit, untabled
+from fastconv.families import class_of, describe, families_named_by, family_named, may_not_fit, untabled
 from fastconv.formats import detect, format_named
 from fastconv.formats.base import Checkpoint, Compare, Format, InnerAdapter, Options, Source
 from fastconv.formats.folders import renamed
@@ -135,7 +135,9 @@ def open_stored(
         model = describe(checkpoint.config, origin, headers, opaque)
         layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
     except Misfit as misfit:
-        if headers.table != HF or not may_not_fit(checkpoint.config):
+        # A diffusers class that only resembles a family, as Wan's with a control branch does.
+        is_lookalike = "_class_name" in checkpoint.config and not any(families_named_by(checkpoint.config))
+        if headers.table != HF or not (is_lookalike or may_not_fit(checkpoint.config)):
             raise
         model = untabled.describe(checkpoint.config, headers, f"like this one ({misfit.finding})")
         layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)

@@ -26,7 +26,7 @@ from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer, check_table
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
-from fastconv.planning.model import Model
+from fastconv.planning.model import HF, Model
 from fastconv.planning.pattern import Indivisible
 from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Document, EqualityCheck, Output, OutputFile, TensorFile
@@ -170,7 +170,8 @@ def plan_tensors(
 
     measure: Reads weights for a scheme's first pass. Without it, a placeholder stands in.
     """
-    opened = replace(opened.with_model(sparing_fp32(opened.weights, request.dtype)), notes=opened.notes.copy())
+    sparing = sparing_fp32(opened.weights, request.dtype, for_hf=request.format.name == HF)
+    opened = replace(opened.with_model(sparing), notes=opened.notes.copy())
     quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
     weights, notes, format = quantizer.opened.weights, opened.notes, request.format
     quantizer.check_target(format, "files" if ranks is None else "memory")

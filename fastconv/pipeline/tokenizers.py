@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
-from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.json_files import json_bytes, parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.pipeline.links import without_outside_links
 from fastconv.pipeline.locate import SourceName, locate
@@ -59,6 +59,12 @@ def files_to_copy(opened: Opened, tokenizer: Location | None) -> list[Document]:
     return list(files.values())
 
 
+def generation_settings(opened: Opened) -> Config:
+    """The contents of the generation config that a conversion would write, if any."""
+    files = {file.name: file for file in files_to_copy(opened, None)}
+    return _json_in(files, _GENERATION)
+
+
 def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
     """Trainer makes the model stop at its tokenizer's last token, but saves only the tokenizer with an adapter."""
     token = _end_token(files)
@@ -83,8 +89,8 @@ def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
 
 
 def _json_in(files: Mapping[str, Document], name: str) -> Config:
-    content = files[name].content if name in files else b""
-    return {} if isinstance(content, bytes) else read_json(content)
+    content = files[name].content if name in files else b"{}"
+    return parse_object(content, name) if isinstance(content, bytes) else read_json(content)
 
 
 def _token_ids(model: Model) -> Config:

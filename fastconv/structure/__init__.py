@@ -1,7 +1,7 @@
 """Which tensors are linear layers, which are tied, and what loaders call them. Files do not say.
 
-A family's table answers first. Otherwise transformers does, which takes seconds to import. Only if it cannot are the
-tensors' names taken as a guide.
+A family's table answers first. Otherwise transformers or diffusers does, which takes seconds to import. Only if it
+cannot are the tensors' names taken as a guide.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Tabl
     slots = list(rank_map.slots())
     shapes = {slot.key: rank_map.shape(slot.row) for slot in slots}
     answer: Structure | str = "it is not a transformers model"
-    if (model.untabled or ask) and not model.is_diffusers:
+    if (model.untabled and "_class_name" in model.config) or ((model.untabled or ask) and not model.is_diffusers):
         answer = _answer(json.dumps(model.config), tuple(shapes.items()))
     if isinstance(answer, Structure):
         return answer
@@ -49,10 +49,12 @@ def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Tabl
 @lru_cache(maxsize=2)  # One job asks for its adapter, its quantization and its check.
 def _answer(config: str, shapes: tuple[tuple[str, Shape], ...]) -> Structure | str:
     """Or why there is none."""
-    from fastconv.structure.from_transformers import ask
+    from fastconv.structure import from_diffusers, from_transformers
     from fastconv.structure.skeleton import CannotBuild
 
+    settings = json.loads(config)
+    ask = from_diffusers.ask if "_class_name" in settings else from_transformers.ask
     try:
-        return ask(json.loads(config), dict(shapes))
+        return ask(settings, dict(shapes))
     except CannotBuild as error:
         return str(error)

@@ -52,21 +52,21 @@ def skeletons(config: Config) -> Iterator[Any]:
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise CannotBuild(f"transformers {transformers.__version__} does not know the model type {model_type!r}")
     config_class = transformers.CONFIG_MAPPING[model_type]
-    for model_class in _classes(config, config_class):
+    for model_class in classes_for(config, config_class):
         with ExitStack() as contexts:
             contexts.enter_context(torch.device("meta"))
             # Some constructors read the values of a small tensor. Before version 5 they kept those on the CPU.
             initialization = getattr(transformers, "initialization", None)
             if keep_on_cpu := getattr(initialization, "meta_device_safe_creation_ops", None):
                 contexts.enter_context(keep_on_cpu())
-            settings = config_class.from_dict(_plain(config), attn_implementation="eager")
+            settings = config_class.from_dict(plain_config(config), attn_implementation="eager")
             if isinstance(settings.get_text_config(), model_class.config_class):  # The text model of a multimodal one.
                 settings = settings.get_text_config()
             model = model_class(settings)
         yield model
 
 
-def _classes(config: Config, config_class: type) -> Iterator[Any]:
+def classes_for(config: Config, config_class: type) -> Iterator[Any]:
     import transformers
 
     named = config.get("architectures")
@@ -80,7 +80,7 @@ def _classes(config: Config, config_class: type) -> Iterator[Any]:
         yield from found if isinstance(found, tuple) else [found]
 
 
-def _plain(config: Config) -> Config:
+def plain_config(config: Config) -> Config:
     plain = {}
     for name, value in config.items():
         if _MODULE_COUNT.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
@@ -96,4 +96,4 @@ def _plain_value(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     # JSON has no infinity, so transformers saves it in an object.
-    return float(value["__float__"]) if value.keys() == {"__float__"} else _plain(value)
+    return float(value["__float__"]) if value.keys() == {"__float__"} else plain_config(value)

@@ -57,7 +57,7 @@ class Structure:
     marked_transposed: The parameters of experts whose module says that they are [in, out].
     """
 
-    basis: Literal["table", "transformers", "names"]
+    basis: Literal["table", "transformers", "diffusers", "names"]
     kinds: Mapping[str, Kind]
     matrices: Collection[str]
     ties: Mapping[str, str] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from pathlib import Path
 from fastconv.arguments import Origin
 from fastconv.errors import Mismatch
 from fastconv.io.dtypes import FP32, DType
+from fastconv.pipeline.components import PipelinePlan
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document, OutputFile
 from fastconv.quant.quantization_config import QUANTIZATION
@@ -25,6 +26,15 @@ def check_staged(
     boxes: Boxes = tiles,
     progress: Progress | None = None,
 ) -> None:
+    _check_model(origin, dtype, plan, folder, boxes, progress)
+    without_files = replace(plan, files=[])  # Those that were copied have been checked now.
+    for name, component in plan.others.items() if isinstance(plan, PipelinePlan) else ():
+        _check_model(Origin(component), dtype, without_files, folder / name, boxes, progress)
+
+
+def _check_model(
+    origin: Origin, dtype: DType | None, plan: Plan, folder: Path, boxes: Boxes, progress: Progress | None
+) -> None:
     with PlainRunner(Machine.choose()) as runner:
         source = replace(origin.open(dtype, runner.same), edits={})  # The conversion followed the record, and said so.
         still_packed = source.packing is not None and dtype is None
@@ -37,7 +47,8 @@ def check_staged(
             raise Mismatch(f"the source is faulty, so its copy was not kept. {difference}")
     faults = [f"config {s.field}: {s.a!r} and {s.b!r}" for s in result.settings]
     faults += [f"{file.name}: it is no true copy" for file in plan.files if _is_miscopied(file, folder)]
-    faults += [str(difference) for difference in result.differences if difference.tensor not in plan.notes.dropped]
+    dropped = {name.rpartition("/")[2] for name in plan.notes.dropped} | plan.notes.dropped.keys()
+    faults += [str(difference) for difference in result.differences if difference.tensor not in dropped]
     if faults:
         raise Mismatch(
             f"the output differs from the source in {len(faults)} places, so it was not kept. First:\n  {faults[0]}\n"

@@ -85,6 +85,25 @@ def fill(specimen, source, _):
     check_same_weights(scrambled, specimen.model)
 
 
+def build(specimen, source, _):
+    for dtype in (torch.float32, torch.bfloat16):
+        got, want = fastconv.from_pretrained(source, dtype=dtype), load(specimen, source, dtype)
+        check_same_model(got, want)
+    got = fastconv.from_pretrained(source)
+    if not torch.equal(specimen.logits(got), specimen.logits(load(specimen, source))):
+        raise Wrong("a logit differs")
+
+
+def check_same_model(got, want):
+    """With its ties, dtypes and buffers."""
+    got_tensors, want_tensors = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (got, want))
+    if type(got) is not type(want) or got_tensors.keys() != want_tensors.keys():
+        raise Wrong(f"it is a {type(got).__name__}, and differs in {got_tensors.keys() ^ want_tensors.keys()}")
+    for name, tensor in want_tensors.items():
+        if got_tensors[name].dtype != tensor.dtype or not torch.equal(got_tensors[name], tensor):
+            raise Wrong(f"{name} differs")
+
+
 def merge(specimen, source, out, embedding=False):
     with making_the_reference():
         base = load(specimen, source)
@@ -167,6 +186,7 @@ def jobs_for(specimen, number):
     return {
         "cast": cast,
         "load_into": fill,
+        "from_pretrained": build,
         "adapter": merge,
         "adapter on the embedding": partial(merge, embedding=True),
         **{scheme: partial(quantize, scheme=scheme) for scheme in (*usual, in_turn)},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from copy import deepcopy
 from functools import cache
@@ -13,6 +12,7 @@ import torch
 from fastconv.errors import listed
 from fastconv.notes import Notes, Risk
 from fastconv.run.to_tensors.parameters import Holder
+from fastconv.structure.building import without_weights
 
 
 class Remade(NamedTuple):
@@ -68,15 +68,7 @@ def _rebuilt(model: Any) -> torch.nn.Module | None:
     bases = {kind.__name__ for kind in type(model).__mro__}
     if bases.isdisjoint({"PreTrainedModel", "ConfigMixin"}):
         return None
-    thread = threading.current_thread()
-
-    def without_memory(module: object, name: str, parameter: torch.nn.Parameter) -> Any:
-        if parameter.is_meta or threading.current_thread() is not thread:
-            return None
-        return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-    hook = torch.nn.modules.module.register_module_parameter_registration_hook(without_memory)
-    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with without_weights():
         build = type(model).from_config if "ConfigMixin" in bases else type(model)
         try:
             twin: torch.nn.Module = build(deepcopy(model.config))
