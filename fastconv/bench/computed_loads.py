@@ -15,7 +15,7 @@ from fastconv.bench import models, plain, system
 from fastconv.bench.loads import Track, pinned_upload
 from fastconv.bench.plain import Tensors
 from fastconv.bench.timing import OURS, Contender, Section, race
-from fastconv.bench.workload import Model, Settings
+from fastconv.bench.workload import BenchOptions, Model
 from fastconv.errors import FastconvError
 
 
@@ -42,7 +42,7 @@ def _contenders(track: Track, model: Model, folder: Path) -> Iterator[Contender]
         yield _contender(track, f"from {scheme}", Model.at(folder / scheme, scheme), dtype="bf16")
 
 
-def gpu_computed_loads(settings: Settings) -> Section:
+def gpu_computed_loads(settings: BenchOptions) -> Section:
     model, track = settings.model, Track(settings, on_gpu=True)
     title = f"Computing while {model} is loaded onto {torch.cuda.get_device_name()}, with GB/s of the source"
     settings.need_space(2 * model.size)

@@ -21,7 +21,7 @@ from fastconv.bench import system
 from fastconv.bench.models import write_adapter
 from fastconv.bench.plain import Tensors, same_bits
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import Model, Settings
+from fastconv.bench.workload import BenchOptions, Model
 from fastconv.errors import FastconvError, Mismatch, SystemFailure
 from fastconv.pipeline.target import Plan
 from fastconv.run.to_files.local.disk import free_space
@@ -92,7 +92,7 @@ def _agree(a: Tensors, b: Tensors, exactly: bool) -> bool:
 class Track:
     """Runs commands that write to one place, from a warm or a cold cache."""
 
-    def __init__(self, settings: Settings, folder: Path, cold: bool) -> None:
+    def __init__(self, settings: BenchOptions, folder: Path, cold: bool) -> None:
         self._settings, self.out, self._cold = settings, folder / "out", cold
         self.notes: list[str] = []
 
@@ -200,11 +200,11 @@ class Track:
         return folder
 
 
-def warm_conversions(settings: Settings) -> Section:
+def warm_conversions(settings: BenchOptions) -> Section:
     return _warm("convert", settings, (*_JOBS, *(_MORE_JOBS if settings.full else ())))
 
 
-def expert_conversions(settings: Settings) -> Section:
+def expert_conversions(settings: BenchOptions) -> Section:
     """On a model of its own, with many small tensors."""
     with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
         own = replace(settings, scratch=Path(scratch), source=None, experts=True)
@@ -219,7 +219,7 @@ def no_room_in_memory(model: Model) -> list[str]:
     return [] if fits else [f"Not run: {SHARED_MEMORY} has no room for them."]
 
 
-def _warm(name: str, settings: Settings, jobs: Sequence[Job]) -> Section:
+def _warm(name: str, settings: BenchOptions, jobs: Sequence[Job]) -> Section:
     """On tmpfs a flush costs nothing, so tools that flush and tools that do not can be compared."""
     model = settings.model
     if notes := no_room_in_memory(model):
@@ -233,7 +233,7 @@ def _warm(name: str, settings: Settings, jobs: Sequence[Job]) -> Section:
         return race(name, title, contenders, settings.effort(), track.notes)
 
 
-def cold_conversions(settings: Settings) -> Section:
+def cold_conversions(settings: BenchOptions) -> Section:
     model = settings.model
     if not (system.can_evict(settings.scratch) and system.can_evict(model.path)):
         return Section("disk", "Conversions to disk", notes=["Not run: the folder is in memory. Name one with --dir."])

@@ -15,7 +15,7 @@ from fastconv import api
 from fastconv.bench import system
 from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
 from fastconv.bench.timing import Contender, Section, race
-from fastconv.bench.workload import Model, Settings
+from fastconv.bench.workload import BenchOptions, Model
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import read_json
 from fastconv.io.view import File
@@ -25,7 +25,7 @@ from fastconv.run.cores import own_cores
 _PEER, _FILE = "llama-quantize", "model.gguf"
 
 
-def gguf_conversions(settings: Settings) -> Section:
+def gguf_conversions(settings: BenchOptions) -> Section:
     model = settings.model
     if notes := no_room_in_memory(model):
         return Section("gguf", "Conversions to GGUF", notes=notes)
@@ -49,7 +49,7 @@ def gguf_conversions(settings: Settings) -> Section:
         return race("gguf", title, contenders, settings.effort(), track.notes)
 
 
-def _peer(settings: Settings, track: Track, work: str, target: dict[str, Any], mix: str) -> Contender:
+def _peer(settings: BenchOptions, track: Track, work: str, target: dict[str, Any], mix: str) -> Contender:
     """It is spared its converter: it starts from an unquantized GGUF file, which is made beforehand."""
     model, plain = settings.model, settings.scratch / "as-gguf"
     if not plain.exists():

@@ -19,7 +19,7 @@ from fastconv.bench.dequantizing import computing_jobs, dequantizers
 from fastconv.bench.events import GpuTimer, kernel_time
 from fastconv.bench.models import random_weights
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.io.dtypes import BF16
 from fastconv.planning.plan import Output
 from fastconv.quant.schemes import scheme_named
@@ -161,7 +161,7 @@ class _Race(NamedTuple):
     name: str
     title: str
     timer: Timer
-    settings: Settings
+    settings: BenchOptions
     by_gpu_clock: bool = False
     runner: TensorRunner | None = None  # With one, the kernels that only a job launches race too.
 
@@ -209,7 +209,7 @@ def _matrix(small: bool) -> Tensor:
     return random_weights(rows * columns).view(rows, columns).clone()
 
 
-def cpu_kernels(settings: Settings) -> Section:
+def cpu_kernels(settings: BenchOptions) -> Section:
     x, threads = _matrix(settings.quick), settings.threads
     edges = [x.nbytes * n // threads // 64 * 64 for n in range(threads + 1)]
 
@@ -228,7 +228,7 @@ def cpu_kernels(settings: Settings) -> Section:
         return contest.run(x, "memcpy", memcpy)
 
 
-def gpu_kernels(settings: Settings) -> Section:
+def gpu_kernels(settings: BenchOptions) -> Section:
     x = _matrix(settings.quick).to(settings.gpu)
     title = f"Kernels on {torch.cuda.get_device_name()}, with GB/s of bytes read and written"
     with TensorRunner(x.device, 1, None) as runner:  # One stream, so that its kernels do not overlap.
@@ -236,7 +236,7 @@ def gpu_kernels(settings: Settings) -> Section:
         return contest.run(x, "device to device", lambda out: out.copy_(x))
 
 
-def gpu_calls(settings: Settings) -> Section:
+def gpu_calls(settings: BenchOptions) -> Section:
     """On a small tensor the time is Python's and the driver's, which the GPU's clock does not see."""
     x, calls = _matrix(small=True).to(settings.gpu), 2 if settings.quick else 50
 

@@ -12,7 +12,7 @@ from fastconv.bench import plain, system
 from fastconv.bench.loads import Track
 from fastconv.bench.plain import Tensors
 from fastconv.bench.timing import OURS, Section, race
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.lazy_tensors.block import lazy
 
 _TP, _RANK = 4, 1
@@ -33,7 +33,7 @@ def _load_weights(weights: Iterable[tuple[str, torch.Tensor]], device: str) -> T
     return parameters
 
 
-def _from_safetensors(settings: Settings) -> Iterator[tuple[str, torch.Tensor]]:
+def _from_safetensors(settings: BenchOptions) -> Iterator[tuple[str, torch.Tensor]]:
     """As vLLM's default loader reads."""
     for file in settings.model.safetensors:
         with safe_open(file, "pt") as opened:
@@ -41,12 +41,12 @@ def _from_safetensors(settings: Settings) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, opened.get_tensor(name)
 
 
-def _through_lazy(settings: Settings, track: Track) -> Tensors:
+def _through_lazy(settings: BenchOptions, track: Track) -> Tensors:
     with lazy(settings.model.path, device=track.device, threads=track.threads) as weights:
         return _load_weights(weights.items(), track.device)
 
 
-def _race(name: str, settings: Settings, cold: bool, on_gpu: bool = False) -> Section:
+def _race(name: str, settings: BenchOptions, cold: bool, on_gpu: bool = False) -> Section:
     title = f"A server's own loader on {settings.model}, from a {'cold' if cold else 'warm'} cache"
     if on_gpu:
         title += f", onto {torch.cuda.get_device_name()}"
@@ -71,15 +71,15 @@ def _race(name: str, settings: Settings, cold: bool, on_gpu: bool = False) -> Se
     return race(name, title, contenders, settings.effort(), keep_going=on_gpu)
 
 
-def warm_lazy_loads(settings: Settings) -> Section:
+def warm_lazy_loads(settings: BenchOptions) -> Section:
     system.preload(settings.model.files)
     return _race("lazy", settings, cold=False)
 
 
-def gpu_lazy_loads(settings: Settings) -> Section:
+def gpu_lazy_loads(settings: BenchOptions) -> Section:
     system.preload(settings.model.files)
     return _race("gpu-lazy", settings, cold=False, on_gpu=True)
 
 
-def cold_lazy_loads(settings: Settings) -> Section:
+def cold_lazy_loads(settings: BenchOptions) -> Section:
     return _race("cold-lazy", settings, cold=True)

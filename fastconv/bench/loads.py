@@ -15,7 +15,7 @@ from fastconv import api, loading
 from fastconv.bench import plain, system
 from fastconv.bench.plain import Tensors
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output
 from fastconv.run.machine import Machine
@@ -73,7 +73,7 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
 
 
 class Track:
-    def __init__(self, settings: Settings, cold: bool = False, on_gpu: bool = False) -> None:
+    def __init__(self, settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> None:
         self._model, self._cold, self._on_gpu = settings.model, cold, on_gpu
         self.device = settings.gpu if on_gpu else "cpu"
         self.threads = settings.asked_threads if on_gpu else settings.threads  # A GPU has a default of its own.
@@ -146,7 +146,12 @@ def _are_outputs(outputs: Sequence[Output], tensors: Tensors) -> bool:
 
 
 def _race(
-    name: str, title: str, track: Track, settings: Settings, first: Sequence[Contender] = (), sweep: Sequence[int] = ()
+    name: str,
+    title: str,
+    track: Track,
+    settings: BenchOptions,
+    first: Sequence[Contender] = (),
+    sweep: Sequence[int] = (),
 ) -> Section:
     contenders = [*first, *track.ours(_WHOLE, 1, sweep), *track.peers(), *track.ours("one rank of TP 4", 4)]
     title = f"Loading {settings.model} {title}; fastconv and safetensors + torch also convert to vllm"
@@ -155,18 +160,18 @@ def _race(
     return race(name, title, contenders, settings.effort(), track.notes, keep_going=name.startswith("gpu"))
 
 
-def warm_loads(settings: Settings) -> Section:
+def warm_loads(settings: BenchOptions) -> Section:
     system.preload(settings.model.files)
     return _race("load", "from a warm cache", Track(settings), settings)
 
 
-def cold_loads(settings: Settings) -> Section:
+def cold_loads(settings: BenchOptions) -> Section:
     if not system.can_evict(settings.model.path):
         return Section("cold-load", "Loading from a cold cache", notes=["Not run: the model's folder is in memory."])
     return _race("cold-load", "from a cold cache", Track(settings, cold=True), settings)
 
 
-def pinned_upload(track: Track, settings: Settings) -> Contender:
+def pinned_upload(track: Track, settings: BenchOptions) -> Contender:
     """What the bus can do with as many bytes as the model has."""
     size = settings.model.size
     pinned = torch.ones(min(size, 256 << 20), dtype=torch.uint8).pin_memory()
@@ -178,14 +183,14 @@ def pinned_upload(track: Track, settings: Settings) -> Contender:
     return track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
 
 
-def gpu_loads(settings: Settings) -> Section:
+def gpu_loads(settings: BenchOptions) -> Section:
     system.preload(settings.model.files)
     track, title = Track(settings, on_gpu=True), f"onto {torch.cuda.get_device_name()} from a warm cache"
     sweep = () if settings.asked_threads else _SWEEP
     return _race("gpu-load", title, track, settings, [pinned_upload(track, settings)], sweep)
 
 
-def cold_gpu_loads(settings: Settings) -> Section:
+def cold_gpu_loads(settings: BenchOptions) -> Section:
     title = f"onto {torch.cuda.get_device_name()} from a cold cache"
     if not system.can_evict(settings.model.path):
         return Section("gpu-cold-load", f"Loading {title}", notes=["Not run: the model's folder is in memory."])

@@ -14,7 +14,7 @@ from fastconv.arguments import Origin, make_request
 from fastconv.bench import system
 from fastconv.bench.sparse import write_sparse
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.pipeline.target import plan_tensors
 from fastconv.planning.layout import Layout, Rank
@@ -33,7 +33,7 @@ _REAL = {
 }
 
 
-def expert_planning(settings: Settings) -> Section:
+def expert_planning(settings: BenchOptions) -> Section:
     layers = 1 if settings.quick else 61
     title = f"One rank of TP {_TP}, with {layers} x {_EXPERTS['num_experts']} experts: CPU time"
     if not system.keeps_holes(settings.scratch):

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from fastconv.bench import system
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import Model, Settings
+from fastconv.bench.workload import BenchOptions, Model
 
 _BUCKET = "models"
 _DELAY_SECONDS = 0.02
@@ -34,7 +34,7 @@ sys.exit(bool(local) and not plain.same_tensors(tensors, load(local[0])))
 """
 
 
-def s3_loads(settings: Settings) -> Section:
+def s3_loads(settings: BenchOptions) -> Section:
     title = f"Loading {settings.model} from SeaweedFS on {HOST}; fastconv also converts to vllm"
     if not shutil.which("weed") or not find_spec("obstore") or not find_spec("boto3"):
         return Section("s3-load", title, notes=["Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."])
@@ -67,7 +67,7 @@ def _upload(model: Model, port: int) -> None:
         client.upload_file(str(path), _BUCKET, f"model/{path.relative_to(model.path)}")
 
 
-def _contender(settings: Settings, work: str, tool: str, port: int, tp: int = 1) -> Contender:
+def _contender(settings: BenchOptions, work: str, tool: str, port: int, tp: int = 1) -> Contender:
     model = settings.model
     variables = [
         *(f"{name}=http://{HOST}:{port}" for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")),

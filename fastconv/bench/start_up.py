@@ -11,12 +11,12 @@ from fastconv.bench import models, system
 from fastconv.bench.conversions import COMMAND
 from fastconv.bench.sparse import LLAMA_405B, write_sparse
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 
 _PLAN = "import sys, fastconv; fastconv.plan(sys.argv[1], 'meta', tp=16)"
 
 
-def start_up(settings: Settings) -> Section:
+def start_up(settings: BenchOptions) -> Section:
     tiny, huge, out = (settings.scratch / name for name in ("tiny", "405b", "tiny-out"))
     models.write_model(tiny, models.TINY)
 

@@ -23,13 +23,13 @@ from fastconv.bench import (
 )
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import Section
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.run.cores import cpu_count
 from fastconv.run.machine import gpu_names, instruction_set, thread_count
 from fastconv.version import __version__
 
-SECTIONS: dict[str, Callable[[Settings], Section]] = {
+SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "kernels": kernels.cpu_kernels,
     "gpu-kernels": kernels.gpu_kernels,
     "gpu-calls": kernels.gpu_calls,
@@ -91,7 +91,7 @@ def run(
     count = thread_count(threads)
     torch.set_num_threads(count)
     with tempfile.TemporaryDirectory(prefix="fastconv-bench-", dir=folder) as scratch:
-        settings = Settings(Path(scratch).resolve(), source, count, quick, full, asked_threads=threads)
+        settings = BenchOptions(Path(scratch).resolve(), source, count, quick, full, asked_threads=threads)
         if source:
             _ = settings.model  # A bad source is refused before anything is measured.
         for name in names:

@@ -17,7 +17,7 @@ from fastconv.bench import system
 from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
 from fastconv.bench.plain import same_bits
 from fastconv.bench.timing import Section, race
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from fastconv.io.distcp import INDEX, Chunk, Chunked, Item, index_bytes
 from fastconv.io.json_files import json_bytes
 from fastconv.loading import load
@@ -27,7 +27,7 @@ _RANKS = 4
 _WORK = f"dcp of {_RANKS} ranks to hf"
 
 
-def training_conversions(settings: Settings) -> Section:
+def training_conversions(settings: BenchOptions) -> Section:
     original = settings.model
     if notes := no_room_in_memory(original):
         return Section("training", "Conversions of a training run", notes=notes)

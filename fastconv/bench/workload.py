@@ -51,7 +51,7 @@ def _folder_of(source: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchOptions:
     """scratch: An empty folder, on the disk that is to be measured.
     asked_threads: What --threads says. Without it, `threads` is the CPU's default, and some work has another.
     """

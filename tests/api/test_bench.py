@@ -13,7 +13,7 @@ import fastconv
 from fastconv.bench import computed_loads, conversions, kernels, lazy_loads, loads, models, system
 from fastconv.bench.report import section_text
 from fastconv.bench.timing import Contender, Effort, Sample, race
-from fastconv.bench.workload import Settings
+from fastconv.bench.workload import BenchOptions
 from tests.support.checkpoints import DATA
 from tests.support.command import run
 
@@ -33,7 +33,7 @@ def scripted(tool, times, log=None, check=lambda: True, **keywords):
 def settings(tmp_path):
     models.write_model(tmp_path / "tiny", models.TINY)
     (tmp_path / "scratch").mkdir()
-    return Settings(tmp_path / "scratch", str(tmp_path / "tiny"), threads=2, quick=True)
+    return BenchOptions(tmp_path / "scratch", str(tmp_path / "tiny"), threads=2, quick=True)
 
 
 def test_runs_are_interleaved_and_reported_as_medians():

@@ -1,6 +1,7 @@
 """Adapters that were trained on a base which bitsandbytes quantized, judged by bitsandbytes and peft."""
 
-import bitsandbytes
+from importlib import import_module
+
 import peft
 import pytest
 import torch
@@ -32,6 +33,8 @@ def as_in_training(folder, scheme, dtype):
     ("model_type", "scheme"), [("llama", "nf4"), ("llama", "nf4-double"), ("phi3", "nf4-double"), ("gpt2", "nf4")]
 )
 def test_the_merged_model_computes_what_was_trained(model_type, scheme, tmp_path):
+    import bitsandbytes
+
     write_with_transformers(base := tmp_path / "hf", model_type, torch.float32, hidden_size=64, intermediate_size=128)
     targets = ["c_fc"] if model_type == "gpt2" else ["down_proj"]
     settings = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
@@ -54,6 +57,8 @@ def test_the_merged_model_computes_what_was_trained(model_type, scheme, tmp_path
 
 def test_the_base_has_the_bits_of_bitsandbytes_in_any_layout(tmp_path, backend):
     """Its rows of 48 and 80 weights are no whole blocks, and training rounded it to bf16 first."""
+    load = pytest.importorskip if backend.name == "cuda" else import_module  # A GPU's machine may lack it.
+    bitsandbytes = load("bitsandbytes")
     tensors = write_llama(tmp_path / "hf", torch.float32)
     keywords = {"lora": write_adapter(tmp_path / "adapter"), "src_options": {"qlora": "nf4"}, "dtype": "bf16"}
     fastconv.convert(tmp_path / "hf", tmp_path / "source", "megatron", tp=2)
