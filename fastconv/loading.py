@@ -32,7 +32,7 @@ from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
 from fastconv.lora.apply import adapted
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 from fastconv.pipeline.locate import SourceName
 from fastconv.pipeline.source import Opened, open_stored
 from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
@@ -279,4 +279,8 @@ def convert_state_dict(
         opened = open_stored(
             format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype
         )
+        for name in format.unshown_options(opened.weights.model):
+            if options[name] is None:
+                doubt = f"a state dict of {source} does not show whether {name} is on. Say so in src_options."
+                opened.notes.refuse_unless_accepted(Risk.GUESSES, doubt)
         return call.make_all(adapted(opened, call.origin.wanted, call.request.dtype, runner.same), runner)

@@ -278,6 +278,10 @@ class Format(ABC):
     def advice_on(self, lost: Sequence[Difference], model: Model) -> str:
         return "No config of its family can say that." if self.fields is None else "Choose another format."
 
+    def unshown_options(self, model: Model) -> Sequence[str]:
+        """Those that decide how the tensors are read, and that the tensors alone do not reveal."""
+        return ()
+
     def model_folder(self, folder: Location) -> Location:
         """The folder that holds the model, when `folder` holds more than that."""
         return folder

@@ -101,14 +101,16 @@ class Torchtune(Format):
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
         shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
         config = folder_config(source)
-        interleaved = self.dialect(describe(config, source.folder / CONFIG)).traits(Builder).interleaved
-        if interleaved and source.options["triton_kernel"] is None:
+        if self.unshown_options(describe(config, source.folder / CONFIG)) and source.options["triton_kernel"] is None:
             source.notes.refuse_unless_accepted(
                 Risk.GUESSES,
                 f"{path}: the rotary order of q and k depends on how the model was built, and the file does not show "
                 "it. Pass --src-opt triton_kernel=false for torchtune's own builders, or true if that option was on.",
             )
         return Checkpoint(Layout(), [shard], config, str(source.folder / CONFIG))
+
+    def unshown_options(self, model: Model) -> list[str]:
+        return ["triton_kernel"] if self.dialect(model).traits(Builder).interleaved else []
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         """The record must state the order, for the way back."""

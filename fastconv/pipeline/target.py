@@ -193,7 +193,7 @@ def plan_tensors(
         notes.remarks.append(f"{keys} fuses tensors of different dtypes, and is written as fp32 to keep every bit.")
     if composer.spared and ranks is None:
         keys = listed(list(dict.fromkeys(composer.spared)))
-        notes.warnings.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
+        notes.remarks.append(f"--dtype spares {keys}, which the model keeps in fp32: rounding changes its results.")
     if ranks is None:
         _note_left_out(weights.model, table, format, notes)
     if request.dtype is None:
@@ -232,7 +232,7 @@ def _note_left_out(model: Model, table: Table, format: Format, notes: Notes) -> 
     for start in model.left_out_by(table):
         keys = [model.key_of(tensor) for tensor in model.tensor_ids() if tensor.part.startswith(start)]
         notes.dropped |= dict.fromkeys(keys, model.optional[start])
-        notes.warnings.append(
+        notes.remarks.append(
             f"{format.name} has no place for the layer for {model.optional[start]}, so it is left behind. "
             "The model computes the same without it."
         )

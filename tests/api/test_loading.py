@@ -208,7 +208,11 @@ def test_state_dicts_convert_from_and_to_each_format(format, tp, options, tmp_pa
     ranks = [
         fastconv.convert_state_dict(on_device, config, to=format, tp=tp, tp_rank=r, options=options) for r in range(tp)
     ]
-    back = fastconv.convert_state_dict(ranks, tmp_path / "config.json", source=format)
+    orders = {"nanotron": {"rope_interleaved": False}, "torchtune": {"triton_kernel": False}}
+    back = fastconv.convert_state_dict(ranks, tmp_path / "config.json", source=format, src_options=orders.get(format))
+    for name in orders.get(format, ()):
+        with pytest.raises(fastconv.FastconvError, match=f"whether {name} is on"):
+            fastconv.convert_state_dict(ranks, tmp_path / "config.json", source=format)
 
     assert_same_tensors(ranks[-1], fastconv.load(tmp_path, format, tp=tp, tp_rank=tp - 1, options=options))
     assert_same_tensors(back, tensors)

@@ -154,7 +154,7 @@ def prediction_layer(copies):
 
 
 @pytest.mark.parametrize("copies", [1, 2, None], ids=["equal copies", "other copies", "no copies"])
-def test_a_prediction_layer_stays_in_hf_and_is_left_out_of_vllm_with_a_warning(copies, tmp_path):
+def test_a_prediction_layer_stays_in_hf_and_is_left_out_of_vllm_with_a_remark(copies, tmp_path):
     tensors = edited("deepseek-v3", tmp_path / "hf", prediction_layer(copies), num_nextn_predict_layers=1)
 
     kept = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf")
@@ -163,7 +163,7 @@ def test_a_prediction_layer_stays_in_hf_and_is_left_out_of_vllm_with_a_warning(c
     assert_same_tensors(read_hf(tmp_path / "out"), tensors)
     assert not kept.warnings
     assert_same_tensors(read_files(tmp_path / "vllm"), read_files(CASES / "deepseek-v3/vllm-tp2"))
-    assert "multi-token prediction" in served.warnings[0]
+    assert "multi-token prediction" in " ".join(served.remarks) and not served.warnings
     assert "model.layers.3.eh_proj.weight" in served.dropped
     declared = [read_json(tmp_path / name / "config.json")["num_nextn_predict_layers"] for name in ("out", "vllm")]
     assert declared == [1, 0]
@@ -212,7 +212,7 @@ def test_a_cast_spares_the_routers_bias_and_says_so(to, bias, tmp_path):
     got = fastconv.load(tmp_path / "out")
     assert_same_bits(got[BIAS], bias)
     assert got["model.layers.1.mlp.gate.weight"].dtype == torch.float16
-    assert to == "vllm" or "e_score_correction_bias" in report.warnings[0]  # vLLM's is fp32 in any case.
+    assert to == "vllm" or "e_score_correction_bias" in report.remarks[0]  # vLLM's is fp32 in any case.
 
 
 @pytest.mark.parametrize(

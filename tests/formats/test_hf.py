@@ -224,7 +224,7 @@ def test_qwen3_moe_with_dense_layers_goes_from_hf_to_hf(dense, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["hf", "rtp-llm", "vllm", "meta", "torchtune", "nanotron", "megatron", "megatron-dist"])
-def test_a_shard_size_either_changes_the_files_or_is_warned_of(to, tmp_path):
+def test_a_shard_size_either_changes_the_files_or_is_remarked_on(to, tmp_path):
     write_llama(tmp_path / "hf")
     usual = fastconv.convert(tmp_path / "hf", tmp_path / "usual", to, sync=False)
     small = fastconv.convert(tmp_path / "hf", tmp_path / "small", to, sync=False, max_shard_size="20KB")

@@ -105,6 +105,9 @@ class Nanotron(Format):
         shards = _shards(folder, parameters, model, layout, self.table(model, layout, options))
         return Checkpoint(layout, shards, config, str(path), options, stored)
 
+    def unshown_options(self, model: Model) -> list[str]:
+        return ["rope_interleaved"]
+
     def check(self, model: Model) -> None:
         super().check(model)
         check_derived_head_size(model, self.name)
