@@ -13,7 +13,7 @@ from benchmarks import every_kernel
 from fastconv import FastconvError, _native
 from fastconv.io.dtypes import BF16, FP16
 from fastconv.io.view import File, View
-from fastconv.planning.plan import Output
+from fastconv.planning.plan import EXACT, Decoding, Dequantized, Output, computed_view
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.to_tensors.filling import TensorRunner
@@ -154,6 +154,20 @@ def test_the_cpus_shortcuts_give_the_bits_of_its_plain_arithmetic(level):
     """The scales are random, so that many compete for each of the tables that are remembered."""
     machine = Machine.choose()
     with Runner(replace(machine, level=level)) as quick, Runner(replace(machine, level="portable")) as plain:
-        for code, dtype in product(("e4m3", "e2m1", "e2m1-one-zero", "uint4", "table4"), (BF16, FP16)):
-            case = partial(every_kernel.dequantizing, code, dtype, 16)
+        for code, dtype, block in product(
+            ("e4m3", "e2m1", "e2m1-one-zero", "uint4", "table4"), (BF16, FP16), (16, 48, 64)
+        ):
+            case = partial(every_kernel.dequantizing, code, dtype, block)
             assert every_kernel.results_of(case, quick, "cpu") == every_kernel.results_of(case, plain, "cpu"), code
+
+
+@pytest.mark.parametrize("power", [-130, -99, -9, 0, 99, 110])
+def test_every_e4m3_code_is_scaled_as_torch_does(power, backend):
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127] + [0, 0], dtype=torch.uint8)
+    values = codes.view(torch.float8_e4m3fn).expand(512, 256).contiguous()
+    scales = (1 + torch.rand(512, 1, generator=torch.Generator().manual_seed(0))) * 2.0**power
+    with TensorRunner(torch.device(backend.tensors), 1, None) as runner:
+        held = [Output.of("w", runner.view_of("w", t.to(backend.tensors), {})) for t in (values, scales)]
+        matrix = Dequantized(BF16, (512, 256), "fp8", Decoding("e4m3", held[0], EXACT, held[1], (1, 256)))
+        (got,) = runner.make([Output.of("w", computed_view(matrix))])
+    assert_same_bits(got.cpu(), (values.float() * scales).bfloat16())
