@@ -65,7 +65,9 @@ def _plain(opened: Opened, model_class: Any, dtype: DType, call: Call, runner: T
     build = building.diffusers_model if described.is_diffusers else building.transformers_model
     model = build(config, model_class, torch_dtype(dtype))
     fill(model, opened, call._replace(request=replace(call.request, dtype=dtype)), runner)
-    return model.to(runner.device)  # For the buffers that it has made for itself.
+    if runner.device.type != "cpu":
+        model.to(runner.device)  # For the buffers that it has made for itself.
+    return model
 
 
 def _quantized(opened: Opened, model_class: Any, dtype: DType, call: Call, runner: TensorRunner) -> Any:

@@ -17,6 +17,7 @@ from fastconv.bench import (
     lazy_loads,
     loads,
     planning,
+    pretrained,
     remote,
     system,
     training,
@@ -39,6 +40,7 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "training": training.training_conversions,
     "load": loads.warm_loads,
     "lazy": lazy_loads.warm_lazy_loads,
+    "model": pretrained.warm_models,
     "gpu-load": loads.gpu_loads,
     "gpu-computed": computed_loads.gpu_computed_loads,
     "gpu-lazy": lazy_loads.gpu_lazy_loads,
@@ -46,12 +48,13 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "cold-load": loads.cold_loads,
     "gpu-cold-load": loads.cold_gpu_loads,
     "cold-lazy": lazy_loads.cold_lazy_loads,
+    "cold-model": pretrained.cold_models,
     "s3-load": remote.s3_loads,
     "start": start_up,
     "plan": planning.expert_planning,
 }
 # They wait for a disk or a server, which may take minutes.
-_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "s3-load")
+_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "cold-model", "s3-load")
 
 
 def why_no_gpu() -> str | None:

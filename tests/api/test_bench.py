@@ -161,6 +161,7 @@ def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
     for name, count in (("kernels", 19), ("convert", 7), ("experts", 1), ("load", 2), ("start", 2), ("plan", 3)):
         assert sum(row["tool"] == "fastconv" for row in sections[name]["rows"]) == count
         assert not [note for note in sections[name]["notes"] if "Left out" in note]
+    assert [row["tool"] for row in sections["model"]["rows"]] == ["fastconv", "transformers"]
     assert [row["tool"] for row in sections["training"]["rows"]] == ["cp -r", "fastconv", "accelerate"]
     assert "megatron to nanotron: fastconv" in (tmp_path / "chart.svg").read_text()
     assert {path.name for path in tmp_path.iterdir()} == {"chart.svg", "figures.json"}

@@ -305,9 +305,10 @@ def test_the_formats_command_says_which_formats_hold_video_models():
     assert not {MM, "layerzero"} & set(marks["llama"])
 
 
-def test_a_config_put_beside_the_record_is_warned_of_only_if_it_differs(tmp_path):
+def test_a_config_put_beside_the_record_wins(tmp_path):
     fastconv.convert(DATA / "mm-cogvideox/hf", folder := tmp_path / "mm", MM)
     shutil.copy(DATA / "mm-cogvideox/hf/config.json", folder)
     assert not fastconv.plan(folder, "hf").notes.warnings
     edit_json(folder / "config.json", norm_eps=0.5)
-    assert "norm_eps is 0.5" in fastconv.plan(folder, "hf").notes.warnings[0]
+    fastconv.convert(folder, tmp_path / "hf", "hf")
+    assert read_json(tmp_path / "hf/config.json")["norm_eps"] == 0.5
