@@ -54,6 +54,7 @@ class Decoder:
     theta, defaults: Those of the family's config class in transformers.
     rope: Spells out a config's rope settings, given `theta`. Without `theta` they are left as they are.
     others: The renames of any other spelling that transformers reads.
+    asks_transformers: See `Model`. vLLM gets such a family through the plug-in, and has no rank files for it.
     """
 
     name: str
@@ -63,14 +64,22 @@ class Decoder:
     dialects: Mapping[str, Dialect]
     rope: RopeSpelling = with_both_rope_spellings
     others: Sequence[Mapping[str, str]] = ()
+    asks_transformers: bool = False
 
     def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
         try:
             config, whole = self.compose(config)
             saved = whole.dialects.get(HF, Dialect())
-            return assemble(self.name, config, whole, others=[replace(saved, renames=names) for names in self.others])
+            others = [replace(saved, renames=names) for names in self.others]
+            return self.finished(assemble(self.name, config, whole, others=others))
         except FastconvError as error:
             raise FastconvError(f"{origin}: {error}") from None
+
+    def finished(self, model: Model) -> Model:
+        if not self.asks_transformers:
+            return model
+        refusal = f"vllm has no rank files for {model.family} models. Serve them with --load-format fastconv."
+        return replace(model, asks_transformers=True, dialects={**model.dialects, "vllm": Dialect(refusal=refusal)})
 
     def compose(self, config: Config) -> tuple[Config, Block]:
         """The config with its defaults spelled out, and the whole model as one block."""
@@ -137,6 +146,7 @@ def decoder(
     rope: RopeSpelling = with_both_rope_spellings,
     sample: Config | None = None,
     exhaustive: bool = False,
+    asks_transformers: bool = False,
     defaults: Mapping[str, Any] | None = None,
     **more_defaults: Any,
 ) -> Family:
@@ -146,6 +156,6 @@ def decoder(
         defaults["architectures"] = [architecture]
     model_types = tuple(model_types) or (name,)
     dialects = merged(dialects or {})
-    describe = Decoder(name, blocks, theta, defaults, dialects, rope, others)
+    describe = Decoder(name, blocks, theta, defaults, dialects, rope, others, asks_transformers)
     sample = SAMPLE | (sample or {}) | {"model_type": model_types[0]}
     return Family(name, model_types, describe, dialects, sample=sample, exhaustive=exhaustive)

@@ -1,16 +1,26 @@
-"""DeepSeek-V3 and Kimi K2: latent attention, dense first layers, then routed and shared experts."""
+"""DeepSeek-V3 and Kimi K2: latent attention, dense first layers, then routed and shared experts.
+
+V3.2 adds an indexer to the attention, and Kimi K2.5 a vision tower.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, Dialect, corrected_router, experts, latent_attention, mixed_mlps, norms
+from fastconv.families.blocks.block import joined
+from fastconv.families.blocks.indexer import indexer
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
+from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import decoder
+from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import count_field, flag_field, size_field
-from fastconv.settings.fields import write_only
+from fastconv.settings.fields import Field, write_only
 from fastconv.settings.values import Settings
 
 
@@ -25,8 +35,8 @@ _MIXTURE_FIELDS = (
 )
 
 
-def mixture_layers(config: Config, attention: Block) -> list[Block]:
-    """DeepSeek's layers around any attention, and those for multi-token prediction."""
+def mixture_layers(config: Config, attention: Block, predicting_attention: Block | None = None) -> list[Block]:
+    """DeepSeek's layers around any attention, and those for multi-token prediction, which may have another."""
     config["n_routed_experts"] = expert_count(config)
     mixture = [experts(config), corrected_router()]
     if shared := count_field(config, "n_shared_experts"):
@@ -38,19 +48,39 @@ def mixture_layers(config: Config, attention: Block) -> list[Block]:
         norms(),
         attention,
         mixed_mlps(config, sparse, mixture),
-        *prediction_layers(config, [norms(), attention, *mixture]),
+        *prediction_layers(config, [norms(), predicting_attention or attention, *mixture]),
         Block(fields=_MIXTURE_FIELDS),
     ]
 
 
-def _blocks(config: Config) -> list[Block]:
+def _attention(config: Config) -> Block:
     if flag_field(config, "attention_bias"):
         raise FastconvError("fastconv has no table for latent attention with attention_bias=true.")
-    return mixture_layers(config, latent_attention(config))
+    return latent_attention(config)
+
+
+def _blocks(config: Config) -> list[Block]:
+    return mixture_layers(config, _attention(config))
+
+
+def indexed_mixture_layers(config: Config, indexed: Iterable[int], interleaved: bool) -> list[Block]:
+    """With an `indexer` in these layers. transformers takes the dense layers from `mlp_layer_types`."""
+    if kinds := config.get("mlp_layer_types"):
+        dense = kinds.count("dense") if isinstance(kinds, list) else 0
+        if kinds != ["dense"] * dense + ["sparse"] * (size_field(config, "num_hidden_layers") - dense):
+            raise FastconvError("fastconv has no table for mlp_layer_types in which a dense layer follows experts.")
+        config["first_k_dense_replace"] = dense
+    attention, index = _attention(config), indexer(config, interleaved)
+    layers = mixture_layers(config, joined([attention, index.on(indexed)]), joined([attention, index]))
+    return [*layers, Block(fields=[Field("mlp_layer_types")])]
+
+
+def _v32(config: Config) -> list[Block]:
+    return indexed_mixture_layers(config, range(size_field(config, "num_hidden_layers")), interleaved=False)
 
 
 _DIALECTS = {"megatron": Dialect()}
-_DEFAULTS: Config = {
+DEEPSEEK_DEFAULTS: Config = {
     "theta": 1e4,
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
@@ -74,5 +104,27 @@ _DEFAULTS: Config = {
 }
 _SAMPLE = {"n_routed_experts": 8}
 
-DEEPSEEK_V3 = decoder("deepseek_v3", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **_DEFAULTS)
-KIMI_K2 = decoder("kimi_k2", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **_DEFAULTS)
+DEEPSEEK_V3 = decoder("deepseek_v3", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **DEEPSEEK_DEFAULTS)
+KIMI_K2 = decoder("kimi_k2", "DeepseekV3ForCausalLM", _blocks, _DIALECTS, sample=_SAMPLE, **DEEPSEEK_DEFAULTS)
+_V32_DEFAULTS: Config = DEEPSEEK_DEFAULTS | {"max_position_embeddings": 163840}
+DEEPSEEK_V32 = decoder(
+    "deepseek_v32",
+    "DeepseekV32ForCausalLM",
+    _v32,
+    sample=_SAMPLE,
+    asks_transformers=True,
+    **_V32_DEFAULTS,
+    index_topk=2048,
+    index_head_dim=128,
+    index_n_heads=64,
+)
+_KIMI_DIALECTS = {"megatron": Dialect(refusal="megatron has no place for the tower of a kimi_k25 model.")}
+_KIMI_TOWER = Carried(("vision_tower.", "mm_projector."))
+KIMI_K25 = Multimodal(
+    "kimi_k25",
+    [replace(decoder_of(family), asks_transformers=True, dialects=_KIMI_DIALECTS) for family in (DEEPSEEK_V3, KIMI_K2)],
+    _KIMI_TOWER,
+    released=OUTSIDE,
+    loaded={**INSIDE, **_KIMI_TOWER.inside},
+    others=[{"model.layers.": "model.blocks.", **OUTSIDE}],  # What transformers 5 saves.
+).family(_SAMPLE)

@@ -1,11 +1,15 @@
-"""GLM-4.5: DeepSeek-V3's layers, with grouped-query attention in which only part of each head is rotary."""
+"""GLM-4.5: DeepSeek-V3's layers, with grouped-query attention in which only part of each head is rotary.
+
+GLM-5 is a DeepSeek-V3.2 in which layers may share an indexer.
+"""
 
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention
+from fastconv.families.blocks.indexer import indexed_layers
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.decoder import decoder
-from fastconv.families.deepseek import mixture_layers
+from fastconv.families.deepseek import DEEPSEEK_DEFAULTS, indexed_mixture_layers, mixture_layers
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -48,4 +52,30 @@ GLM4_MOE = decoder(
     topk_group=1,
     norm_topk_prob=True,
     routed_scaling_factor=1.0,
+)
+
+
+def _glm5(config: Config) -> list[Block]:
+    return indexed_mixture_layers(config, indexed_layers(config), interleaved=True)
+
+
+_GLM5_DEFAULTS: Config = DEEPSEEK_DEFAULTS | {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 202752,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_topk": 2048,
+    "index_head_dim": 128,
+    "index_n_heads": 32,
+}
+GLM_MOE_DSA = decoder(
+    "glm_moe_dsa",
+    "GlmMoeDsaForCausalLM",
+    _glm5,
+    sample={"n_routed_experts": 8},
+    asks_transformers=True,
+    **_GLM5_DEFAULTS,
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fastconv.errors import FastconvError
 from fastconv.families.base import Family
 from fastconv.families.blocks.block import LOADED, Block, joined
+from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
@@ -35,28 +36,35 @@ class Multimodal:
 
     name: str
     decoders: Sequence[Decoder]
-    tower: Callable[[Config, Config], Sequence[Block]]
+    tower: Callable[[Config, Config], Sequence[Block]] | Carried
     released: Renames
     loaded: Renames
     others: Sequence[Renames] = ()
 
     def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
         try:
-            return self._model(config)
+            return self._model(config, headers)
         except FastconvError as error:
             raise FastconvError(f"{origin}: {error}") from None
 
-    def _model(self, config: Config) -> Model:
+    def _model(self, config: Config, headers: Headers) -> Model:
         # Early releases of Qwen's keep the language model's settings at the top.
         text = _nested(config, "text_config") or {name: config[name] for name in config if name != "model_type"}
         if _TIED in config:
             text = text | {_TIED: config[_TIED]}
-        text, language_model = self._decoder(text).compose(text)
+        decoder = self._decoder(text)
+        text, language_model = decoder.compose(text)
         names = {HF: self.released, LOADED: self.loaded, "vllm": OUTSIDE}
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
-        whole = joined([language_model, *self.tower(config, _nested(config, "vision_config")), renaming])
+        whole = joined([language_model, *self._tower(config, headers), renaming])
         others = [replace(whole.dialects[HF], renames=renames) for renames in self.others]
-        return assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, others)
+        model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, others)
+        return decoder.finished(model)
+
+    def _tower(self, config: Config, headers: Headers) -> Sequence[Block]:
+        if isinstance(self.tower, Carried):
+            return [self.tower.block(headers)]
+        return self.tower(config, _nested(config, "vision_config"))
 
     def _decoder(self, text: Config) -> Decoder:
         kind = text.get("model_type", self.name)
@@ -67,8 +75,8 @@ class Multimodal:
                 return decoder
         raise FastconvError(f"fastconv has no table for a {self.name} model around a {kind} one.")
 
-    def family(self) -> Family:
-        sample = {"model_type": self.name, "text_config": SAMPLE}
+    def family(self, text_sample: Config | None = None) -> Family:
+        sample = {"model_type": self.name, "text_config": SAMPLE | (text_sample or {})}
         return Family(self.name, (self.name,), self, sample=sample, exhaustive=False)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from fastconv.errors import FastconvError, listed
+from fastconv.io.view import Shape
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
 from fastconv.planning.table import Row, Table
@@ -50,15 +52,21 @@ def _top(key: str) -> str:
     return key.partition(".")[0]
 
 
-def describe(config: Config, headers: Headers, why_untabled: str = "") -> Model:
+def rows_as_found(shapes: Mapping[str, Shape], origin: str) -> tuple[list[Row], dict[str, int]]:
+    """A row for each tensor, whose part is named after its key, and the lengths of their axes."""
     rows = []
     sizes: dict[str, int] = {}
-    for key, shape in headers.chunks[0].items():
+    for key, shape in shapes.items():
         if "{" in key or "}" in key:
-            raise FastconvError(f"{headers.origin}: the name {key} holds a brace, which fastconv does not support.")
+            raise FastconvError(f"{origin}: the name {key} holds a brace, which fastconv does not support.")
         axes = {f"axis{number}_{size}": size for number, size in enumerate(shape)}
         sizes |= axes
         rows.append(Row(key, key, " ".join(axes), values=() if 0 in shape else None))
+    return rows, sizes
+
+
+def describe(config: Config, headers: Headers, why_untabled: str = "") -> Model:
+    rows, sizes = rows_as_found(headers.chunks[0], headers.origin)
     if not rows:
         raise FastconvError(f"{headers.origin}: it holds no tensors.")
     name = config["architectures"][0] if has_other_head(config) else config.get("_class_name", config.get("model_type"))
@@ -70,5 +78,6 @@ def describe(config: Config, headers: Headers, why_untabled: str = "") -> Model:
         table,
         tables={HF: table},
         untabled=True,
+        asks_transformers=True,
         why_untabled=why_untabled,
     )

@@ -40,7 +40,7 @@ def as_stored(model: Model, table: Table, ranks: Sequence[Container[str]], with_
         groups += [copy for copy in model.ties if copy.startswith(tuple(model.optional))]
     for start in groups:
         rows = [row for row in table.rows if row.part.startswith(start)]
-        keys = [row.global_key.format(**dict.fromkeys(row.fields, 0)) for row in rows]
+        keys = [_first_key(model, replace(row, key=row.global_key)) for row in rows]
         if not any(key in rank for rank in ranks for key in keys):
             model = model.without(start)
             model = replace(model, config=declaring_at_most(model.config, len(model.optional)))
@@ -68,7 +68,8 @@ def with_base_prefix(model: Model, keys: Collection[str]) -> dict[str, str]:
 
 
 def _first_key(model: Model, row: Row) -> str:
-    layers = model.parts[row.parts[0]].row.layers
+    part = model.parts.get(row.parts[0])
+    layers = part.row.layers if part else None
     return row.key.format(**dict.fromkeys(row.fields, 0) | {"layer": min(layers or [0])})
 
 

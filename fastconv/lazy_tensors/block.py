@@ -76,5 +76,5 @@ def open_reader(
         opened = call.origin.open(call.request.dtype, runner.same)
         outputs = call.outputs(opened, runner)
         reader = Reader(outputs, call.runner, runner.device, call.progress(sum(output.size for output in outputs)))
-    reader.is_complete = not opened.weights.model.untabled
+    reader.is_complete = not opened.weights.model.asks_transformers
     return reader

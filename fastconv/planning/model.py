@@ -63,6 +63,7 @@ class Model:
     guessed: Axes whose lengths nothing revealed, and on which no layout depends.
     untabled: Whether it is just the tensors that were found, for want of a family.
     why_untabled: Why its family's table does not fit it, if it has a family and is untabled all the same.
+    asks_transformers: Whether its table leaves it to transformers to say what a loaded model is made of.
     spellings: None if `table` is the only one.
     dialects: How it differs from a Llama in each format.
     features: What else it computes that neither its parts nor its settings show. A format must express them all.
@@ -90,6 +91,7 @@ class Model:
     optional: Mapping[str, str] = field(default_factory=dict)
     statement: Statement = field(default=Statement({}, (), {}))
     beyond_config: Values = field(default_factory=dict)
+    asks_transformers: bool = False
 
     @cached_property
     def settings(self) -> Settings:

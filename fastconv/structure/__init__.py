@@ -27,11 +27,14 @@ def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Tabl
     ask: Prefer transformers even to a family's table.
     table: The spelling whose keys the answer is about, if not the model's own table.
     """
-    rank_map = RankMap(model, table or model.table, model.unsharded, Rank())
+    own = model.released if model.asks_transformers else model.table
+    rank_map = RankMap(model, table or own, model.unsharded, Rank())
     slots = list(rank_map.slots())
     shapes = {slot.key: rank_map.shape(slot.row) for slot in slots}
     answer: Structure | str = "it is not a transformers model"
-    if (model.untabled and "_class_name" in model.config) or ((model.untabled or ask) and not model.is_diffusers):
+    if (model.untabled and "_class_name" in model.config) or (
+        (model.asks_transformers or ask) and not model.is_diffusers
+    ):
         answer = _answer(json.dumps(model.config), tuple(shapes.items()))
     if isinstance(answer, Structure):
         return answer

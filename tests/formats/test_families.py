@@ -23,7 +23,7 @@ from tests.support.checkpoints import (
     read_json,
 )
 from tests.support.command import refusal
-from tests.support.families import FAMILIES, tiny_model
+from tests.support.families import ALL_FAMILIES, tiny_model
 from tests.support.models import logits, save_hf
 
 CASES = DATA / "families"
@@ -51,7 +51,7 @@ def test_both_directions_match_what_vllm_saved(case, tmp_path):
     assert not report.warnings
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_names_and_stacks_of_a_loaded_model_are_read_and_filled(family, tmp_path):
     model = tiny_model(family)
     held = model.state_dict()

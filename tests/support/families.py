@@ -35,6 +35,20 @@ _DELTA = {
     "linear_key_head_dim": 7,
     "linear_value_head_dim": 5,
 }
+_INDEXER = {"index_n_heads": 3, "index_head_dim": 40}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 48,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+_GEMMA4_SMALL = {
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 104,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
 _LLAMA4 = {"num_local_experts": 6, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 40}
 _VISION = {"hidden_size": 16, "intermediate_size": 10, "patch_size": 3}
 _QWEN_VISION = {**_VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
@@ -63,6 +77,9 @@ TEXT_MODELS = {
     "phi3": {"head_dim": 16},
     "deepseek_v3": {**_DEEPSEEK, **_LATENT},
     "glm4_moe": {**_DEEPSEEK, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v32": {**_DEEPSEEK, **_LATENT, **_INDEXER},
+    "glm_moe_dsa": {**_DEEPSEEK, **_LATENT, **_INDEXER},
+    "gemma4_text": {**_GEMMA4, **_GEMMA4_EXPERTS, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "minimax_m2": {
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
@@ -102,14 +119,19 @@ MULTIMODAL_MODELS = {
     "qwen3_vl": (_rope(4, 6, 6), _DEEPSTACK),
     "qwen3_5": ({**_DELTA, **_rope(1, 1, 2)}, _QWEN3_VISION),
     "gemma3": ({"sliding_window_pattern": 3}, {**_CLIP_LIKE, "vision_use_head": False}),
+    "gemma4": ({**_GEMMA4, **_GEMMA4_SMALL}, {**_CLIP_LIKE, "num_key_value_heads": 2, "position_embedding_size": 6}),
+    "kimi_k25": ({**_DEEPSEEK, **_LATENT}, {**_CLIP_LIKE, "pos_emb_height": 3, "pos_emb_width": 3}),
     "mistral3": ({"model_type": "mistral"}, {**_CLIP_LIKE, "model_type": "pixtral"}),
 }
 _OUTER = {
+    "kimi_k25": {"projection_hidden_size": 16, "tie_word_embeddings": False},
     "gemma3": {"mm_tokens_per_image": 4},
     "qwen2_5_vl": {"tie_word_embeddings": True},
     "qwen3_vl": {"tie_word_embeddings": True},
 }
-FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
+ALL_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
+_WITHOUT_RANK_FILES = ("deepseek_v32", "glm_moe_dsa", "gemma4_text", "gemma4", "kimi_k25")
+FAMILIES = [family for family in ALL_FAMILIES if family not in _WITHOUT_RANK_FILES]
 
 
 def tiny_model(family, dtype=torch.bfloat16, **settings):

@@ -6,18 +6,40 @@ vLLM keeps most of a tower's names, so one pattern serves both: brackets mean no
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import Block, projection
+from fastconv.families.untabled import rows_as_found
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
+from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import Config
 from fastconv.planning.table import Kind, Row
 from fastconv.settings.checks import size_field
 
 HEADS = "[vision_head] vision_channel"
 QKV = f"(q: {HEADS} | k: {HEADS} | v: {HEADS})"
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Towers that no format cuts or rearranges, so that their tensors are taken as they are found.
+
+    modules: What the names of their parts begin with. Their keys are those names, perhaps under `model.`.
+    """
+
+    modules: tuple[str, ...]
+
+    @property
+    def inside(self) -> dict[str, str]:
+        """The renames that put them under `model.`."""
+        return {module: f"model.{module}" for module in self.modules}
+
+    def block(self, headers: Headers) -> Block:
+        stored = {key.removeprefix("model."): shape for chunk in headers.chunks for key, shape in chunk.items()}
+        own = {key: shape for key, shape in stored.items() if key.startswith(self.modules)}
+        return Block(*rows_as_found(own, headers.origin))
 
 
 def tower_sizes(

@@ -101,7 +101,7 @@ def is_needed(target: object, stored: Matching, model: Model) -> bool:
     if modeling is None or not isinstance(target, modeling.PreTrainedModel):
         return False
     shapes = {name: parameter.shape for parameter in stored.parameters for name in parameter.names}
-    return model.untabled or shapes != {output.key: output.shape for output in stored.outputs}
+    return model.asks_transformers or shapes != {output.key: output.shape for output in stored.outputs}
 
 
 def in_memory(model: Any, stored: Matching) -> Matching:
