@@ -37,4 +37,4 @@ def stub(
     written = write_stub(origin, request, Destination.at(dst, overwrite), if_needed)
     warn(written.warnings)
     state = "it already is this stub; " if written.skipped else ""
-    say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`")
+    say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`, or with SGLang")

@@ -22,9 +22,11 @@ class Head(Enum):
 
 
 def head_of(model: Any, config: Any, has_logits: bool) -> Head:
+    """`model` is None if only its config is at hand."""
     if not has_logits:
         return Head.NONE
-    return Head.TIED if getattr(config, "tie_word_embeddings", False) or has_tied_head(model) else Head.OWN
+    is_tied = getattr(config, "tie_word_embeddings", False) or (model is not None and has_tied_head(model))
+    return Head.TIED if is_tied else Head.OWN
 
 
 def has_tied_head(model: Any) -> bool:

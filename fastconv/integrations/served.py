@@ -113,6 +113,8 @@ class Served:
         """`is_converted_alike`: It takes the place of the source of the server's stub, if that has one."""
         own, stub = _config_in(path), read_pointer(path)
         packed, wanted = _quantization(own or {}), _quantization(self._stated)
+        if own is None and not is_converted_alike:  # The server found its config elsewhere, as beside a download.
+            packed = wanted
         if is_converted_alike and self._stub and not (packed and packed == wanted):
             conversion = {"dtype": self._stub.dtype, "quant": self._stub.quant, "skip": self._stub.skip}
             keywords = keywords | {key: value for key, value in conversion.items() if value is not None}

@@ -78,14 +78,15 @@ def differences(first: Config, second: Config) -> Differences:
     for spelled_out in (dict, _as_its_family_reads_it, _as_transformers_reads_it):
         one, other = _flattened(spelled_out(first)), _flattened(spelled_out(second))
         pairs = {name: (one.get(name), other.get(name)) for name in one | other}
-        found = {name: pair for name, pair in pairs.items() if pair[0] != pair[1] and not _are_both_off(*pair)}
+        found = {name: pair for name, pair in pairs.items() if not _agree(*pair)}
         if not found:
             break
     return found
 
 
-def _are_both_off(first: object, second: object) -> bool:
-    return not first and not second
+def _agree(first: object, second: object) -> bool:
+    are_both_off = not first and not second
+    return are_both_off or first == second or repr(first) == repr(second)  # A NaN equals only by its text.
 
 
 def _flattened(config: Config) -> Config:

@@ -84,7 +84,7 @@ def test_a_bad_pointer_is_refused(change, fault, released):
 
 def test_a_source_that_has_come_to_contradict_its_stub_is_refused(base, tmp_path):
     edit_json(shutil.copy(base / "config.json", tmp_path / "given.json"), rms_norm_eps=0.25)
-    stub_command(base, tmp_path / "stub", config=tmp_path / "given.json")  # Here, where transformers is imported.
+    stub_command(str(base), str(tmp_path / "stub"), config=str(tmp_path / "given.json"))  # It imports transformers.
     assert fastconv.load(tmp_path / "stub")  # The user has settled this difference.
     edit_json(base / "config.json", hidden_act="gelu")
     with pytest.raises(fastconv.FastconvError, match=r"hidden_act=gelu \(instead of silu\), and so contradicts"):

@@ -205,6 +205,15 @@ def test_a_checkpoint_whose_own_config_contradicts_the_servers_is_refused_unless
     assert_filled_directly(start(CASE / "hf", overrides=rope))
 
 
+def test_a_quantized_download_needs_no_config_beside_it(start, tmp_path):
+    fastconv.convert(CASE / "hf", tmp_path / "fp8", "hf", quant="fp8")
+    model = start(tmp_path / "fp8", quantization="fp8")
+    for name in ("config.json", "fastconv.json"):
+        (tmp_path / "fp8" / name).unlink()
+    model.loader.load_weights(again := Model(), model.config)
+    assert_same_tensors(again.handed, read_hf(tmp_path / "fp8"))
+
+
 def test_another_spelling_of_the_servers_config_is_no_contradiction(start, tmp_path):
     tuned = shutil.copytree(CASE / "hf", tmp_path / "tuned")
     config = read_json(tuned / "config.json")

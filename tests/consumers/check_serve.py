@@ -3,18 +3,13 @@
 It uses whichever `vllm` is on PATH, which must have fastconv installed beside it.
 """
 
-import json
 import os
 import shutil
-import signal
-import socket
 import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
 
 import pytest
 
+from tests.consumers.real_servers import post, running
 from tests.support.checkpoints import downloaded
 from tests.support.command import run
 
@@ -34,9 +29,6 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
 }
 SMALL = "--enforce-eager --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128 --kv-cache-memory-bytes 64M"
-PATIENCE = 900  # Seconds.
-
-without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
@@ -56,36 +48,14 @@ def folders(tmp_path_factory):
     return {"plain": (downloaded(MODEL), folder / "stub"), "int8": (folder / "int8", folder / "int8-stub")}
 
 
-@contextmanager
 def server(log, model, *flags):
-    """Yields its address, once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", port, "--served-model-name", "m", *flags]
-    with log.open("w") as output:
-        words, environment = [*map(str, command), *SMALL.split()], os.environ | ENVIRONMENT
-        process = subprocess.Popen(words, env=environment, stdout=output, stderr=output, start_new_session=True)
-    try:
-        deadline = time.monotonic() + PATIENCE
-        while "Application startup complete" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
-            time.sleep(1)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
-        process.wait()
+    command = ["vllm", "serve", model, "--served-model-name", "m", *flags, *SMALL.split()]
+    return running(command, ENVIRONMENT, log, "Application startup complete")
 
 
 def completion(address, prompt):
     body = {"model": "m", "prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 3}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
-    with without_proxy.open(request, timeout=PATIENCE) as response:
-        [choice] = json.load(response)["choices"]
+    [choice] = post(f"{address}/v1/completions", body)["choices"]
     return choice["text"], choice["logprobs"]["top_logprobs"]
 
 

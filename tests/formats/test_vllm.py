@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 import fastconv
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, read_files, read_hf, read_json
 from tests.support.command import refusal, run
+from tests.support.families import tiny_model
 from tests.support.golden import assert_reads_as, copied, variants
 from tests.support.models import write_llama, write_with_transformers
 
@@ -96,6 +97,12 @@ def test_other_stages_than_vllms_own_come_with_the_setting_that_loads_them(tmp_p
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "vllm", pp_layers=[1, 2])
     assert "VLLM_PP_LAYER_PARTITION=1,2" in " ".join(report.warnings)
     assert_reads_as(tmp_path / "out", tmp_path / "hf", tmp_path / "back")
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])  # This one has a dense layer.
+def test_rank_files_that_sglang_would_not_load_exactly_are_refused(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path / "hf")
+    assert "--load-format fastconv instead" in refusal(tmp_path / "hf", "vllm", options={"version": "sglang"})
 
 
 @pytest.mark.parametrize(

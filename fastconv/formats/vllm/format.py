@@ -163,7 +163,13 @@ class Vllm(Format):
                 "another. Each loads the other's cut without an error, and computes nonsense. "
                 f"Name the release, as in --opt version={NEWEST}.",
             )
-        if not _rank_files(version).every_family and self.dialect(model).rows:
+        if version == SGLANG and not sglang.Sglang.loads_rank_files(model):
+            target.notes.refuse_unless_accepted(
+                Risk.UNLOADABLE,
+                f"SGLang lays out this {model.family} model in a way of its own, so it would refuse these tensors or "
+                "load them wrongly. Start it from a `fastconv stub` with --load-format fastconv instead.",
+            )
+        elif not _rank_files(version).every_family and self.dialect(model).rows:
             return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may refuse it."]
         return []
 

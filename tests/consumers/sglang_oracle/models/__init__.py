@@ -1,0 +1,1 @@
+"""Naming a package of models spares SGLang the import of all its own."""
