@@ -17,7 +17,7 @@ NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_jo
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm test-llama test-zoo test-serve test-lowest lint format bench setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-lowest lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -36,6 +36,15 @@ test-vllm: $(VLLM_VENV)/.installed
 	for checks in tests/consumers/vllm_oracle/check_*.py; do \
 		$(VLLM_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
 	done
+
+# Records how vLLM builds each architecture. Run it when the pinned vLLM changes.
+observe-vllm: $(VLLM_VENV)/.installed setup
+	$(VLLM_VENV)/bin/python -m tests.consumers.vllm_zoo.observe
+
+# Checks that record, and has vLLM load a quantized model of each architecture.
+test-vllm-zoo: $(VLLM_VENV)/.installed setup
+	$(VLLM_VENV)/bin/python -m tests.consumers.vllm_zoo.observe --check
+	$(VLLM_VENV)/bin/python -m tests.consumers.vllm_zoo
 
 # Every causal and image-text model type in transformers, through every kind of job.
 test-zoo: setup

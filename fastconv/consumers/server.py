@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from fastconv.consumers.consumer import Consumer, Mismatch
 from fastconv.consumers.ignore_list import BLOCK_FP8, COMPRESSED_TENSORS, IgnoreList
+from fastconv.io.view import Shape
 from fastconv.structure import Kind, module_of
-from fastconv.structure.from_names import experts_of
+from fastconv.structure.structure import experts_of
 
 Release = tuple[int, ...]
 
@@ -22,6 +23,12 @@ _USUALLY_FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _LAYER_OF = {name: layer for layer, names in _USUALLY_FUSED.items() for name in names}
+
+
+def usually_fused(module: str) -> str | None:
+    """The layer that a module of this name is part of in most models."""
+    parent, _, name = module.rpartition(".")
+    return f"{parent} ({_LAYER_OF[name]})" if name in _LAYER_OF else None
 
 
 class RankFiles(NamedTuple):
@@ -40,8 +47,10 @@ class Server(Consumer):
     methods = (COMPRESSED_TENSORS, BLOCK_FP8)
 
     def fused_layer(self, key: str) -> str | None:
-        parent, _, name = module_of(key).rpartition(".")
-        return f"{parent} ({_LAYER_OF[name]})" if name in _LAYER_OF else None
+        return usually_fused(module_of(key))
+
+    def row_parts(self, key: str, shape: Shape) -> list[int]:
+        return [shape[0]] if self.structure.kinds[key] is Kind.EXPERT or self.fused_layer(key) else []
 
     def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
         """Which other layers it quantizes depends on its code for the model, so they are left to transformers' rule."""

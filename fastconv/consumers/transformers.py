@@ -7,18 +7,24 @@ from collections.abc import Collection, Iterator
 
 from fastconv.consumers.consumer import Consumer, Mismatch
 from fastconv.consumers.ignore_list import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS, IgnoreList
+from fastconv.consumers.vllm_models import observed
 from fastconv.errors import listed
-from fastconv.io.dtypes import BF16, DType
-from fastconv.planning.model import Model
+from fastconv.io.dtypes import BF16
+from fastconv.io.location import Location
+from fastconv.planning.model import Config, Model
+from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.structure import Kind, module_of
 from fastconv.structure.structure import Region
 
 # Released with stacked experts, but loaded with a linear layer for each expert's matrix under these methods.
 _EXPERTS_APART = {"llama4_text": (COMPRESSED_TENSORS, BITSANDBYTES)}
+# Where it would find no experts, it would make up random ones and only log that. It stops at an unknown fusion, and
+# prints its name. Servers do not read this field.
+GUARD = {"fusion_config": {"stacking quantized experts, which only servers such as vLLM can do for this model": True}}
 # Formats of compressed-tensors.
 _FP8, _MXFP8 = "float-quantized", "mxfp8-quantized"
 _STACKABLE = (_FP8, "pack-quantized", "mxfp4-pack-quantized")
-_ONLY_BF16 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", _MXFP8)
+_ONLY_BF16 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", _MXFP8)  # It unpacks these to bf16 in any model.
 
 
 def needs_experts_apart(model: Model, method: object) -> bool:
@@ -50,7 +56,7 @@ class Transformers(Consumer):
 
     def _survives_rearranging(self, key: str) -> bool:
         """It splits or joins a weight's scales as it does the weight, which is right only for whole rows."""
-        if self.method != COMPRESSED_TENSORS or "pack" in self.layout:
+        if self.method != COMPRESSED_TENSORS or "pack" in self.layout or self.has_blocks:
             return False
         regions = [self.structure.regions.get(name) for name in self.structure.names_of(key)]
         return all(boxes and all(map(_keeps_rows, boxes)) for boxes in regions)
@@ -76,39 +82,54 @@ class Transformers(Consumer):
             return True
         return not ignored.is_given and all(self.structure.kinds[key] is Kind.HEAD for key in keys)
 
-    def warnings(self, quantized: Collection[str], dtype: DType) -> list[str]:
-        obstacles = self._obstacles(quantized, dtype)
+    def amended(self, config: Config, quantized: Collection[str], source: Location | None) -> Config:
+        if self._lacks_experts(quantized):
+            config = config | GUARD
+        if self.method == COMPRESSED_TENSORS and self._must_unpack_at_once(config, quantized, source):
+            config = config | {QUANTIZATION: config[QUANTIZATION] | {"dequantize": True}}
+        return config
+
+    def _must_unpack_at_once(self, config: Config, quantized: Collection[str], source: Location | None) -> bool:
+        """Otherwise compressed-tensors unpacks the weights when the whole model is first called."""
+        if config.get("is_encoder_decoder"):  # generate() calls the encoder first.
+            return True
+        if source is not None and (source / "modules.json").is_file():  # sentence-transformers calls forward().
+            return True
+        if self.layout in _ONLY_BF16 and config.get("dtype") != BF16.torch:
+            return True
+        needed = self.structure.needed_to_load if "pack" in self.layout else ()
+        return any(module_of(self.structure.names_of(key)[0]) in needed for key in quantized if needed)
+
+    def _lacks_experts(self, quantized: Collection[str]) -> bool:
+        """Whether the experts are written apart, although it has no rule for stacking them."""
+        structure, record = self.structure, observed(self.model.config)
+        if record is None or not record.stacked_as or needs_experts_apart(self.model, self.method):
+            return False
+        return any(structure.kinds[key] is Kind.EXPERT and key not in structure.rearranged for key in quantized)
+
+    def warnings(self, quantized: Collection[str]) -> list[str]:
+        obstacles = self._obstacles(quantized)
         return [f"transformers 5 fails on this quantized model, or misreads it: {why}." for why in obstacles]
 
-    def _obstacles(self, quantized: Collection[str], dtype: DType) -> Iterator[str]:
+    def _obstacles(self, quantized: Collection[str]) -> Iterator[str]:
         """Each with a way around it."""
         structure, method, layout = self.structure, self.method, self.layout
         plain = {key: kind for key, kind in structure.kinds.items() if key not in quantized}
-        if needs_experts_apart(self.model, method):
-            if Kind.STACKED_EXPERTS in plain.values():
-                yield "it expects the experts apart. --quant fp8-block works"
-        elif method == COMPRESSED_TENSORS and layout != _FP8:
+        if self._lacks_experts(quantized):
+            yield "it takes these experts only unquantized. --skip experts works"
+        elif method == COMPRESSED_TENSORS and not needs_experts_apart(self.model, method):
             joined = [key for key in structure.kinds if key in structure.rearranged and key.endswith(".weight")]
             experts = [key for key in joined if key in quantized and structure.kinds[key] is Kind.EXPERT]
             lost = [key for key in joined if key in plain and len(structure.names_of(key)) == 1]
-            if experts and layout not in _STACKABLE:
+            if experts and (layout not in _STACKABLE or self.has_blocks):
                 yield "it cannot stack experts in this format. --quant fp8 and int4 work"
-            elif lost and layout != _MXFP8:
+            elif lost and layout not in (_FP8, _MXFP8):
                 yield f"it loses {listed(lost, 2)}, which it rearranges and is not quantized. --quant fp8 works"
-        if layout in _ONLY_BF16 and dtype != BF16:
-            yield f"it unpacks the weights to bf16, but the model is {dtype}. Add --dtype bf16"
         split = [key for key in plain if key in structure.split_with_scales]
         if split and method != BITSANDBYTES and layout != _MXFP8:
             yield f"it fails to split {listed(split, 2)} unless that is fp8 or int8. --quant nf4 works"
         if method == BLOCK_FP8 and (scales := [key for key in plain if key.endswith(".scale")]):
             yield f"it takes {listed(scales, 2)} for the scale of a weight. --quant fp8 works"
-        if "pack" in layout and (needed := self._needed_to_load(quantized)):
-            advice = f"--skip '{_pattern_for(needed)}' works, as does --quant fp8"
-            yield f"its code needs the plain weight of {listed(needed, 2)}. {advice}"
-
-    def _needed_to_load(self, quantized: Collection[str]) -> list[str]:
-        names_of, needed = self.structure.names_of, self.structure.needed_to_load
-        return sorted(module_of(key) for key in quantized if module_of(names_of(key)[0]) in needed)
 
 
 def _keeps_rows(region: Region) -> bool:
@@ -118,9 +139,3 @@ def _keeps_rows(region: Region) -> bool:
 def _is_within(name: str, ignored: IgnoreList) -> bool:
     parents = (name[: dot.start()] for dot in re.finditer(r"\.", name))
     return name in ignored or not ignored.names.isdisjoint(parents)
-
-
-def _pattern_for(modules: list[str]) -> str:
-    stacks = sorted({re.split(r"\.[0-9]+\.", module)[0] for module in modules})
-    ends = sorted({module.rpartition(".")[2] for module in modules})
-    return f"({'|'.join(stacks)}).*({'|'.join(ends)})$"

@@ -6,21 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from fastconv.consumers import consumers_of
 from fastconv.consumers.consumer import Consumer, Mismatch
-from fastconv.consumers.ignore_list import COMPRESSED_TENSORS, LIST_FIELDS, IgnoreList
+from fastconv.consumers.ignore_list import COMPRESSED_TENSORS, IgnoreList
 from fastconv.errors import listed
-from fastconv.pipeline.source import Opened
-from fastconv.planning.plan import Dequantized
 from fastconv.quant.module import Settings
-from fastconv.structure import Kind, Structure, module_of, structure_of
-from fastconv.structure.from_names import experts_of, in_block
+from fastconv.structure import Kind, Structure, module_of
+from fastconv.structure.from_names import in_block
+from fastconv.structure.structure import experts_of
 
 _OUTSIDE_BLOCKS = r"(?!(.*\.)?[0-9]+\.).*"
 
 
-def entries(structure: Structure, quantized: Collection[str], method: str) -> list[str]:
-    """Names every module that has a matrix but no key in `quantized`, as each loader knows it."""
+def entries(structure: Structure, quantized: Collection[str], method: str, consumers: Iterable[Consumer]) -> list[str]:
+    """Names every module that has a matrix but no key in `quantized`, as each consumer knows it."""
     in_use = {module_of(name) for key in quantized for name in (key, *structure.names_of(key))}
     mixed = {experts_of(module) for module in in_use}
     found: list[str] = []
@@ -33,6 +31,7 @@ def entries(structure: Structure, quantized: Collection[str], method: str) -> li
                 found += _all_experts(experts, name, method)
             else:
                 found.append(module_of(name))
+        found += filter(None, (consumer.other_name(key) for consumer in consumers))
         if kind is Kind.LINEAR and in_block(module_of(key)):
             found += _with_other_prefix(structure, key, in_use)
     found += sorted(name for name in structure.linears if name not in in_use and experts_of(name) in (None, *mixed))
@@ -75,17 +74,3 @@ def sentences(found: Iterable[Mismatch]) -> list[str]:
         + ("is not quantized, but it is." if quantized else "is quantized, but it is not.")
         for (consumer, quantized), names in modules.items()
     ]
-
-
-def mismatches(opened: Opened) -> list[str]:
-    """Where a checkpoint's `quantization_config` disagrees with its tensors, for the methods that fastconv writes."""
-    packing, weights = opened.packing, opened.weights
-    if packing is None or packing.opaque or packing.config.get("quant_method") not in LIST_FIELDS:
-        return []
-    quantized = {
-        weights.model.key_of(id)
-        for id, tensor in weights.tensors.items()
-        if any(isinstance(piece.storage, Dequantized) for piece in tensor.pieces.values())
-    }
-    consumers = consumers_of(weights.model, structure_of(weights.model, opened.notes.warnings), packing.config)
-    return sentences(compare(consumers, quantized, packing.config))

@@ -7,12 +7,18 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from fastconv.consumers.ignore_list import BITSANDBYTES
+from fastconv.consumers.transformers import GUARD, needs_experts_apart
+from fastconv.consumers.vllm_models import observed
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Format
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
-from fastconv.pipeline.quant_selection import Choice, method_of, spelled_for
+from fastconv.notes import Risk
+from fastconv.pipeline.quant_selection import Choice, choose, with_experts_apart
 from fastconv.pipeline.source import Opened
+from fastconv.pipeline.stacked_experts import stacked
+from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import HF, Config, TensorId
@@ -20,10 +26,9 @@ from fastconv.planning.pattern import with_whole_rows
 from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.module import Unsplittable
-from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.quant.reshard import is_packed, repacked
 from fastconv.quant.scheme import Scheme
-from fastconv.quant.stored import check_not_quantized
+from fastconv.quant.stored import Packing, check_not_quantized
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.
 
@@ -41,12 +46,11 @@ class _Planned(NamedTuple):
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
         self.scheme = scheme
-        self.dtype = dtype or opened.weights.main_dtype()
         self.kept = opened.packing if dtype is None else None
         _check_source(opened, scheme, dtype)
-        method = method_of(scheme) if scheme else self.kept.config.get("quant_method") if self.kept else None
-        self.opened = opened = opened.with_model(spelled_for(opened.weights.model, method))
-        self.choice = Choice(opened.weights, scheme, skip, opened.notes) if scheme else None
+        weights = _respelled(opened, self.kept)
+        self.choice = choose(weights, scheme, skip, opened.notes) if scheme else None
+        self.opened = replace(opened, weights=self.choice.weights if self.choice else weights)
         self._largest: dict[str, float] = {}  # By fused group.
 
     def check_target(self, format: Format, place: str) -> None:
@@ -59,12 +63,16 @@ class Quantizer:
         if self.scheme is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
         if self.choice is not None and place == "files":
-            self.opened.notes.warnings += self.choice.warnings(self.dtype)
+            self.opened.notes.warnings += self.choice.warnings()
+            if "_class_name" in self.opened.weights.model.config and self.choice.scheme.method != BITSANDBYTES:
+                message = f"diffusers cannot load {self.choice.scheme.name}. Use --quant nf4."
+                self.opened.notes.refuse_unless_accepted(Risk.UNLOADABLE, message)
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:
             return self.kept.config_for_copy(self.opened.weights.model.config, plain)
-        return {**plain, QUANTIZATION: self.choice.config(dtype)} if self.choice and self.choice.tensors else plain
+        plain = {name: value for name, value in plain.items() if name not in GUARD or value != GUARD[name]}
+        return self.choice.config(plain, dtype, self.opened.folder) if self.choice and self.choice.tensors else plain
 
     def outputs(self, composer: Composer, rank: Rank, measure: Measure | None) -> list[Output]:
         """Without `measure`, a placeholder stands in for what a first pass would find."""
@@ -101,6 +109,16 @@ class Quantizer:
         for group in new:
             self._largest[group] = max([next(found) for _ in choice.groups[group]])
         return [self._largest[group] for group in groups]
+
+
+def _respelled(opened: Opened, kept: Packing | None) -> Weights:
+    """The source's weights, with their experts stacked or apart as transformers expects them."""
+    weights = opened.weights
+    if kept is not None:
+        is_apart = needs_experts_apart(weights.model, kept.config.get("quant_method")) and not weights.model.untabled
+        return with_experts_apart(weights) if is_apart else weights
+    record = observed(weights.model.config) if opened.packing and weights.model.untabled else None
+    return stacked(weights, record.stacked_as, record.transposed) if record and record.stacked_as else weights
 
 
 def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:

@@ -28,7 +28,7 @@ class CompressedTensors(Scheme):
     movable = True
 
     def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
-        weights = {**self.numbers, "symmetric": True, "group_size": self.columns or None, "dynamic": False}
+        weights = {"group_size": self.columns or None, **self.numbers, "symmetric": True, "dynamic": False}
         group = {
             "targets": ["Linear"],
             "format": self.layout,

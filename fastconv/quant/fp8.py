@@ -58,12 +58,20 @@ class Fp8Block(Scheme):
     error = E4M3_ERROR
     rows = columns = 128
 
-    suffixes = ("", "_scale_inv")
+    suffixes: Sequence[str] = ("", "_scale_inv")
     mark = "_scale_inv"
     movable = True
 
+    def __init__(self, ragged: bool = True) -> None:
+        self.ragged = ragged
+
+    def variants(self) -> list[Scheme]:
+        return [type(self)(ragged=False), self]
+
     def fits(self, shape: Shape) -> bool:
         """The last blocks may be ragged, unless the next matrix of a stack follows."""
+        if not self.ragged:
+            return super().fits(shape)
         return 0 not in shape and (len(shape) == 2 or shape[-2] % self.rows == 0)
 
     def caveat(self, shape: Shape) -> str | None:
@@ -80,7 +88,7 @@ class Fp8Block(Scheme):
         grid = blocks_in(rows, self.rows), blocks_in(columns, self.columns)
         return [
             product(quantization, 0, "", FP8, *weights.shape),
-            product(quantization, 1, "_scale_inv", FP32, *stack, *grid),
+            product(quantization, 1, self.mark, FP32, *stack, *grid),
         ]
 
     def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
@@ -99,3 +107,11 @@ class Fp8Block(Scheme):
 
     def read(self, module: Module) -> Reading:
         return read_fp8(module, "_scale_inv")
+
+
+class CompressedFp8Block(CompressedTensors, Fp8Block):
+    """The same codes and scales, under compressed-tensors' names. `Fp8` reads them."""
+
+    preset, layout = "FP8_BLOCK", "float-quantized"
+    numbers = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128], "group_size": None}
+    activations = {"strategy": "group", "group_size": 128, "block_structure": None, "dynamic": True}

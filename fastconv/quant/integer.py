@@ -10,7 +10,7 @@ from fastconv.io.view import Shape
 from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization, filled
 from fastconv.quant.compressed_tensors import CompressedTensors, declared_block, declared_weights
 from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded, transposed
-from fastconv.quant.scheme import constant, product
+from fastconv.quant.scheme import Scheme, constant, product
 
 INT8_ERROR = ErrorBound(half_step=0.5, largest=128, share=0.02)
 INT4_ERROR = ErrorBound(half_step=0.5, largest=8, share=0.085)
@@ -48,13 +48,19 @@ class Int4(CompressedTensors):
 
     name = "int4"
     error = INT4_ERROR
-    columns = 128
     preset, layout = "W4A16", "pack-quantized"
     numbers = {"num_bits": 4, "type": "int", "strategy": "group"}
 
+    def __init__(self, group: int = 128) -> None:
+        self.columns = group
+
+    def variants(self) -> list[Scheme]:
+        return [Int4(group) for group in (128, 64, 32)]
+
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
         *rows, columns = weights.shape
-        quantization = Quantization(self.name, weights, range(columns))
+        kernel = self.name if self.columns == 128 else f"{self.name}-{self.columns}"
+        quantization = Quantization(kernel, weights, range(columns))
         return [
             product(quantization, 0, "_packed", INT32, *rows, columns // 8),
             product(quantization, 1, "_scale", weights.dtype, *rows, columns // self.columns),

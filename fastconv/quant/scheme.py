@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastconv.io.dtypes import DType
+from fastconv.io.dtypes import BF16, DType
 from fastconv.io.view import Constant, Shape, dense_view
 from fastconv.planning.plan import ErrorBound, Output, Quantization, Statistic
 from fastconv.quant.module import Module, Reading, Settings
@@ -25,6 +25,15 @@ class Scheme:
     rows = 1  # With `columns`, the weights that share a scale.
     columns = 0  # None: a whole row.
     statistic: Statistic | None = None  # What a first pass must find out about the weights.
+
+    @property
+    def method(self) -> str:
+        """Its `quant_method`."""
+        return str(self.config(BF16, [])["quant_method"])
+
+    def variants(self) -> list[Scheme]:
+        """The forms in which it may be written. The first is the best, and the later ones fit more weights."""
+        return [self]
 
     def fits(self, shape: Shape) -> bool:
         return 0 not in shape and shape[-2] % self.rows == 0 and shape[-1] % (self.columns or 1) == 0

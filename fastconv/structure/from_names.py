@@ -7,14 +7,13 @@ from collections.abc import Mapping
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, experts_of, matrices_among, module_of
 
 _IN_BLOCK = re.compile(r"\.[0-9]+\.")
 _EMBEDDING = re.compile(r"embed|(^|_)emb$|relative_attention_bias|^w[tp]e$", re.IGNORECASE)
 _NORM = re.compile(r"norm|^ln", re.IGNORECASE)
 _ROUTER = re.compile(r"router|(^|\.)(gate|gating|shared_expert_gate|wg)(\.|$)")
 _ONE_EXPERT = re.compile(r"(^|\.)experts\.[0-9]+\.")
-_EXPERTS = re.compile(r"(.*\.)?experts(?=\.|$)")
 _HEADS = ("lm_head", "embed_out", "head")
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")  # GPT-2's names. Some of its heirs use them for linear layers.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "btlm", "jais")
@@ -27,12 +26,6 @@ def is_router(module: str) -> bool:
 def in_block(module: str) -> bool:
     """Whether it lies inside a numbered layer."""
     return _IN_BLOCK.search(f".{module}") is not None
-
-
-def experts_of(name: str) -> str | None:
-    """The module that holds all of a layer's experts, if the name lies within one."""
-    match = _EXPERTS.match(name) if "experts" in name else None
-    return match[0] if match else None
 
 
 def kind_by_name(key: str, shape: Shape) -> Kind:

@@ -12,14 +12,15 @@ import torch
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.from_names import experts_of, is_router
+from fastconv.structure.from_names import is_router
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
-from fastconv.structure.structure import Kind, Structure, matching, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, experts_of, matching, matrices_among, module_of
 from fastconv.structure.weight_uses import needed_to_load, read_directly
 
 _ROUTER_CLASS = re.compile(r"Router|(Gating|Mo[Ee]Gate)$")
+_EXPERT_MATRIX = re.compile(r"(.*\.experts)\.[0-9]+\.(gate|up|down)_proj\.weight")
 _LEAST_SHARE = 0.5  # Of the stored weights. A model that uses less is not the one that these files were saved from.
 
 
@@ -47,7 +48,7 @@ def best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[
     best, most = None, _LEAST_SHARE * total
     for model in skeletons(config):
         routes = Routes(model)
-        found = {key: routes.route(key) for key in shapes}
+        found = {key: _route(routes, key) for key in shapes}
         used = sum(prod(shapes[key]) for key, route in found.items() if route.names)
         if used > most:
             best, most = (routes, found), used
@@ -56,6 +57,15 @@ def best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[
     if best is None:
         raise CannotBuild("transformers has no model with these tensors")
     return best
+
+
+def _route(routes: Routes, key: str) -> Route:
+    """An expert's matrix belongs to its stack, even in a model that has no rule for putting it there."""
+    route, match = routes.route(key), _EXPERT_MATRIX.fullmatch(key)
+    if route.names or match is None:
+        return route
+    stack = "down_proj" if match[2] == "down" else "gate_up_proj"
+    return Route(routes.route(f"{match[1]}.{stack}").names)
 
 
 def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) -> Structure:

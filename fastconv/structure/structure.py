@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 from fastconv.io.view import Shape
 from fastconv.planning.table import Kind as Kind
 
+_EXPERTS = re.compile(r"(.*\.)?experts(?=\.|$)")
+
 
 class Region(NamedTuple):
     """The box of a parameter, with this `start` and `shape`, that is loaded from one key.
@@ -79,6 +81,12 @@ class Structure:
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))
 
+    def experts_holding(self, key: str) -> str | None:
+        """The module of a layer's experts, if the key holds any: as the files name it, or else the model."""
+        if self.kinds[key] not in (Kind.EXPERT, Kind.STACKED_EXPERTS):
+            return None
+        return next(filter(None, map(experts_of, (key, *self.names_of(key)))), None)
+
     def keys_by_name(self) -> dict[str, list[str]]:
         """For each parameter in memory, the keys that it is loaded from."""
         keys: dict[str, list[str]] = {}
@@ -90,6 +98,12 @@ class Structure:
 
 def module_of(key: str) -> str:
     return key.rpartition(".")[0]
+
+
+def experts_of(name: str) -> str | None:
+    """The module that holds all of a layer's experts, if the name lies within one."""
+    match = _EXPERTS.match(name) if "experts" in name else None
+    return match[0] if match else None
 
 
 def matrices_among(kinds: Mapping[str, Kind], shapes: Mapping[str, Shape]) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.view import Shape, Storage, dense_strides
-from fastconv.pipeline.ignore_lists import mismatches
 from fastconv.pipeline.source import Opened
+from fastconv.pipeline.stacked_experts import apart
 from fastconv.planning.binding import Weights
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
@@ -25,6 +25,7 @@ from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.verify.activations import differing_activations
 from fastconv.verify.configs import SettingDifference, differing_settings
+from fastconv.verify.consumers import misreadings
 from fastconv.verify.containers import check_offsets, damaged_records
 from fastconv.verify.torch_executor import TILE_ELEMENTS, Boxes, PlainReader, ToleranceReader, bits, tiles
 
@@ -111,7 +112,9 @@ def compare(
     loaded = {"B": b} if a_is_truth else {"A": a, "B": b}
     for label, opened in loaded.items():
         if not opened.adapters:  # No consumer reads a base's config beside merged weights.
-            result.differences += [Difference(QUANTIZATION, f"in {label}, {text}") for text in mismatches(opened)]
+            result.differences += [Difference(QUANTIZATION, f"in {label}, {text}") for text in misreadings(opened)]
+    if a.weights.model.untabled and b.weights.model.untabled and (a.packing or b.packing):
+        a, b = (replace(opened, weights=apart(opened.weights)) for opened in (a, b))  # Quantizing unstacks experts.
     unmatched = _unmatched(a.weights, b.weights, result)
     model = a.weights.model
     rank_map = RankMap(model, model.table, Layout().fitted(model.counts), Rank())

@@ -22,6 +22,7 @@ from fastconv.settings.values import Role
 # These say nothing about what a model computes, or the tensors say it better.
 _BOOKKEEPING = {"dtype", "torch_dtype", "transformers_version", "use_cache", "initializer_range", "pretraining_tp"}
 _IGNORED = {*_BOOKKEEPING, *COUNT_FIELDS, "architectures", "tie_word_embeddings", "transformers_weights", "auto_map"}
+_IGNORED |= {"fusion_config", "expert_dtype"}  # These say how to load the tensors.
 # A format without a Hugging Face config does not record these, so they are guessed when it is read.
 _GUESSED = {"model_type", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
 

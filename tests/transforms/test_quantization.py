@@ -176,8 +176,6 @@ def test_a_weight_that_is_not_finite_is_named_and_leaves_no_output(scheme, tmp_p
 
 def test_refusals(tmp_path):
     write_llama(source := tmp_path / "hf", hidden_size=192, intermediate_size=128)
-    message = refusal(source, quant="int4")
-    assert all(text in message for text in ("q_proj.weight", "[192, 192]", "--skip", "int8, nf4"))
     assert "rtp-llm" in refusal(source, "rtp-llm", quant="fp8")
     assert "regular expression" in refusal(source, quant="fp8", skip="(")
     assert "--quant" in refusal(source, skip="mlp")
@@ -207,10 +205,12 @@ def test_each_of_mixtrals_experts_has_a_global_scale_for_w1_and_w3(tmp_path):
 
 
 def test_block_fp8_is_written_with_ragged_edges(tmp_path, backend):
-    tensors = write_llama(tmp_path / "hf", hidden_size=144, intermediate_size=300, num_hidden_layers=1)
+    """Only because no weight has whole blocks. vLLM would join q, k and v inside one."""
+    tensors = write_llama(tmp_path / "hf", hidden_size=144, intermediate_size=256, num_hidden_layers=1)
     keywords = {"quant": "fp8-block", "device": backend.device, "max_memory": "64K"}
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", **keywords)
-    assert_same_tensors(read_hf(tmp_path / "out"), quantize_model(tensors, "fp8-block"))
+    want = quantize_model(tensors, "fp8-block", lambda key: "mlp." in key or "o_proj" in key)
+    assert_same_tensors(read_hf(tmp_path / "out"), want)
     assert "ragged" in report.warnings[0]
 
 

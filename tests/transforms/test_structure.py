@@ -8,11 +8,11 @@ import transformers
 
 import fastconv
 from fastconv.families import describe
-from fastconv.pipeline.ignore_lists import mismatches
 from fastconv.pipeline.source import open_checkpoint
 from fastconv.structure import Kind, structure_of
 from fastconv.structure.from_names import in_block
 from fastconv.structure.weight_uses import read_directly
+from fastconv.verify.consumers import misreadings
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import run
 from tests.support.families import FAMILIES, tiny_model
@@ -106,8 +106,8 @@ def test_names_are_the_last_resort_and_a_folders_own_code_is_never_run(config, w
     report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8", accept="guesses")
 
     assert quantized(tmp_path / "out") == {"blocks.0.fc"}
-    assert why in report.warnings[0]
-    assert "a guess" in report.warnings[0]
+    assert why in report.warnings[-1]
+    assert "a guess" in report.warnings[-1]
     assert not (tmp_path / "ran").exists()
     assert capfd.readouterr() == ("", "")
 
@@ -147,7 +147,7 @@ def test_a_skip_that_matches_nothing_is_reported(tmp_path):
 def test_an_entry_that_would_cover_a_second_module_leaves_that_alone_too(tmp_path):
     layers = ("encoder.0.fc", "text_encoder.0.fc", "text_encoder.1.fc")
     save_hf(tmp_path / "hf", {"model_type": "homemade"}, {f"{name}.weight": torch.ones(4, 64) for name in layers})
-    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="nf4", skip="^encoder")
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="nf4", skip="^encoder", accept="guesses")
     assert quantized(tmp_path / "out") == {"text_encoder.1.fc"}
 
 
@@ -162,7 +162,7 @@ def test_a_skipped_layer_is_also_listed_for_the_base_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "scheme", "skip"),
-    [("mixtral", "int8", None), ("mixtral", "int4", r"layers\.0"), ("gpt_bigcode", "int4", None)],
+    [("mixtral", "int8", None), ("mixtral", "int4", r"layers\.0")],
 )
 def test_what_transformers_cannot_load_is_warned_of_with_a_way_that_works(family, scheme, skip, tmp_path):
     write_with_transformers(tmp_path / "hf", family, **EXPERTS)
@@ -183,12 +183,12 @@ def test_what_transformers_cannot_load_is_warned_of_with_a_way_that_works(family
 def test_a_module_on_the_wrong_side_of_the_list_is_found(scheme, field, module, tmp_path):
     write_llama(tmp_path / "hf", **WIDE)
     fastconv.convert(tmp_path / "hf", out := tmp_path / "out", "hf", quant=scheme, skip=r"0\.mlp\.down")
-    assert mismatches(open_checkpoint(out, None, None, {}, None)) == []
+    assert list(misreadings(open_checkpoint(out, None, None, {}, None))) == []
 
     others = [entry for entry in settings(out)[field] if not module.endswith(entry)]
     toggled = others if module in settings(out)[field] else [*others, module]
     edit_json(out / "config.json", quantization_config=settings(out) | {field: toggled})
-    assert module in mismatches(open_checkpoint(out, None, None, {}, None))[0]
+    assert module in next(misreadings(open_checkpoint(out, None, None, {}, None)))
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "llama4_text", "gpt_oss", "gemma3"])

@@ -5,27 +5,26 @@
 Both are regular expressions. The exit status is 1 if any result is wrong or broken.
 """
 
-import gc
 import io
 import logging
-import multiprocessing
 import os
 import re
 import sys
 import tempfile
 import warnings
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 
 import fastconv
-from fastconv.run.cores import cpu_count
 from tests.zoo import jobs, models
+from tests.zoo.children import answers
 
 OUTCOMES = {jobs.Wrong: "wrong", jobs.Warned: "warned", jobs.Unjudged: "unjudged", fastconv.FastconvError: "refused"}
-SECONDS_PER_TYPE, MOST_CHILDREN = 600, 8
+DEAD = False, {"any": ("broken", "it died or hung")}
 
 
 def outcome(job, *arguments):
@@ -52,38 +51,13 @@ def try_type(model_type, wanted):
         return specimen.sees_images, results
 
 
-def start_child(model_type, wanted):
-    """Some models change global state, or crash. Returns a function that waits for the answer."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(try_type(model_type, wanted)))
-    child.start()
-
-    def answer():
-        child.join(SECONDS_PER_TYPE)
-        child.kill()
-        return model_type, receiver.recv() if receiver.poll() else (False, {"any": ("broken", "it died or hung")})
-
-    return answer
-
-
-def answers(model_types, wanted):
-    running = deque()
-    for model_type in model_types:
-        running.append(start_child(model_type, wanted))
-        if len(running) > min(cpu_count(), MOST_CHILDREN):
-            yield running.popleft()()
-    yield from (answer() for answer in running)
-
-
 def main(types="", wanted=""):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     try_type("olmoe", wanted)  # Whatever is imported on first use then is imported once, not in every child.
-    gc.freeze()
     chosen = [model_type for model_type in models.TYPES if re.search(types, model_type)]
     tally, built, with_images = defaultdict(Counter), 0, 0
-    for model_type, answer in answers(chosen, wanted):
+    for model_type, answer in answers(partial(try_type, wanted=wanted), chosen, DEAD):
         if answer is None:
             continue
         sees_images, results = answer

@@ -1,7 +1,6 @@
 """Jobs for fastconv on one model, each judged by what transformers then loads and computes."""
 
 import copy
-import re
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,7 +9,6 @@ import torch
 
 import fastconv
 from fastconv.quant.schemes import SCHEMES
-from tests.support.checkpoints import read_hf
 
 WEIGHT_ERROR = 0.2  # Above that of any 4-bit scheme. A lost scale or a missing weight is off by 1 or more.
 LOGIT_ERROR = 0.3  # Some schemes also round the activations.
@@ -143,12 +141,6 @@ def weight_like(name, weights):
     return torch.stack([torch.cat([weights[f"{experts}.{e}.{p}.weight"] for p in parts]).T for e in range(count)])
 
 
-def indivisible(source, scheme):
-    """Patterns for the matrices that the scheme would refuse, with the advice to skip them."""
-    matrices = {key: tensor.shape for key, tensor in read_hf(source).items() if tensor.ndim == 2}
-    return [f"^{re.escape(key)}$" for key, shape in matrices.items() if not SCHEMES[scheme].fits(shape)]
-
-
 def check_quantized(specimen, loaded, plain):
     """Every weight must be near the original, and the logits near those of a plain model with the same weights."""
     got, weights = specimen.logits(loaded), dequantized_weights(loaded)
@@ -159,7 +151,6 @@ def check_quantized(specimen, loaded, plain):
 
 
 def quantize(specimen, source, out, scheme, skip=None):
-    skip = "|".join(filter(None, [skip, *indivisible(source, scheme)])) or None
     dtype = torch.bfloat16 if scheme in ONLY_BF16 else torch.float32
     report = fastconv.convert(source, out, "hf", dtype=dtype, quant=scheme, skip=skip, sync=False)
     with making_the_reference():

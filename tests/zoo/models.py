@@ -11,29 +11,32 @@ TEXT = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 TYPES = sorted({*TEXT, *IMAGE_TEXT})
 
-VOCAB, LAYERS, HEAD = 256, 2, 32
-MOST_PARAMETERS = 2e7
-# The first pattern that matches a setting's name gives its value. Widths are multiples of every scheme's block.
-SETTINGS = {
-    r"vocab_size(_per_layer_input)?": VOCAB,
-    r"(image|video|audio|boi|eoi|vision_start|vision_end)\w*_token_(id|index)": None,  # Each gets an id of its own.
-    r"pad_token_id": 0,
-    r"(bos|eos|decoder_start)_token_id|n_group|topk_group|first_k_dense_replace": 1,
-    r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
-    r"(num|n|moe_num)_(local_|routed_)?experts": 3,
-    r"(num_|n_)?(hidden_|decoder_|encoder_)?layers|n_layer|depth": LAYERS,
-    r"(num_|n_)?(attention_|key_value_|decoder_attention_|encoder_attention_)?heads|n_head": 4,
-    r"head_dim": HEAD,
-    r"rotary_dim": HEAD // 2,
-    r"image_size": 32,
-    r"mm_tokens_per_image": 4,
-    r"patch_size": 8,
-    r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d_?ff|(q|kv)_lora_rank": 128,
-    r"(out_|text_|projector_)?hidden_size|n_embd|d_model|dim|emb(ed)?_dim|word_embed_proj_dim|embedding_size": 128,
-    r"projection_dim|(vision_output|projector_input|projector_output)_dim": 128,
-}
+VOCAB, LAYERS = 256, 2
+WIDTH = 128  # A multiple of every scheme's block.
 PER_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers")
 LAYER_CHOICES = ("fullatt_block_indexes", "deepstack_visual_indexes")
+
+
+def sizes(width):
+    """The first pattern that matches a setting's name gives its value."""
+    return {
+        r"vocab_size(_per_layer_input)?": VOCAB,
+        r"(image|video|audio|boi|eoi|vision_start|vision_end)\w*_token_(id|index)": None,  # Each gets an id of its own.
+        r"pad_token_id": 0,
+        r"(bos|eos|decoder_start)_token_id|n_group|topk_group|first_k_dense_replace": 1,
+        r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
+        r"(num|n|moe_num)_(local_|routed_)?experts": 3,
+        r"(num_|n_)?(hidden_|decoder_|encoder_)?layers|n_layer|depth": LAYERS,
+        r"(num_|n_)?(attention_|key_value_|decoder_attention_|encoder_attention_)?heads|n_head": 4,
+        r"head_dim": width // 4,
+        r"rotary_dim": width // 8,
+        r"image_size": 32,
+        r"mm_tokens_per_image": 4,
+        r"patch_size": 8,
+        r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d_?ff|(q|kv)_lora_rank": width,
+        r"(out_|text_|projector_)?hidden_size|n_embd|d_model|dim|emb(ed)?_dim|embedding_size": width,
+        r"(word_embed_proj|projection|vision_output|projector_input|projector_output)_dim": width,
+    }
 
 
 class Specimen(NamedTuple):
@@ -49,13 +52,15 @@ class Specimen(NamedTuple):
             return (model or self.model).eval()(**self.inputs, use_cache=False).logits.float()
 
 
-def tiny_config(config):
+def tiny_settings(config, rules):
+    """What makes it tiny, by rules such as those of `sizes`."""
     settings, free_ids = {}, iter(range(VOCAB - 1, 0, -1))
     stored = config.to_dict()
     for name, value in stored.items():
-        size = next((size for pattern, size in SETTINGS.items() if re.fullmatch(pattern, name)), value)
+        size = next((size for pattern, size in rules.items() if re.fullmatch(pattern, name)), value)
         if name in config.sub_configs and value is not None:
-            settings[name] = tiny_config(getattr(config, name)).to_dict()
+            part = getattr(config, name)
+            settings[name] = type(part)(**tiny_settings(part, rules)).to_dict()
         elif type(value) is int and size != value:
             settings[name] = next(free_ids) if size is None else size
         elif name in PER_LAYER and isinstance(value, list):
@@ -66,9 +71,15 @@ def tiny_config(config):
         settings.pop("head_dim", None)
     if re.match(r"qwen.*(vl|3_5).*text|glm(4v|_ocr).*text", config.model_type):
         rope = stored["rope_parameters"]
-        pairs = int(HEAD * rope.get("partial_rotary_factor", 1)) // 2
+        pairs = int(rules["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
         settings["rope_parameters"] = rope | {"mrope_section": [pairs // 2, pairs // 4, pairs // 4]}
-    return type(config)(**settings)
+    return settings
+
+
+def check_small(auto, config, most=2e7):
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > most:
+            raise ValueError("it stays large")
 
 
 def image_inputs(config):
@@ -103,10 +114,9 @@ def with_image(model):
 def build(model_type):
     """Raises whatever transformers does, if the type cannot be shrunk like this."""
     auto = transformers.AutoModelForImageTextToText if model_type in IMAGE_TEXT else transformers.AutoModelForCausalLM
-    config = tiny_config(transformers.AutoConfig.for_model(model_type))
-    with torch.device("meta"):
-        if auto.from_config(config).num_parameters() > MOST_PARAMETERS:
-            raise ValueError("it stays large")
+    usual = transformers.AutoConfig.for_model(model_type)
+    config = type(usual)(**tiny_settings(usual, sizes(WIDTH)))
+    check_small(auto, config)
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():

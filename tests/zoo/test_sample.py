@@ -16,7 +16,7 @@ SAMPLE = {
     "qwen2_5_vl": [quantize("fp8"), jobs.fill],  # The merger's layers have numbers, but lie in no block.
     "llava": [quantize("int4", "vision_tower"), jobs.fill],  # Its modules have other names in memory.
     "gemma3": [quantize("nf4", "vision_tower")],
-    "granitemoe": [quantize("fp8")],  # Its router is called `layer`.
+    "granitemoe": [quantize("fp8", "experts")],  # Its router is called `layer`.
     "phimoe": [quantize("fp8"), jobs.fill],
     "gpt_oss": [quantize("fp8-block")],
     "llama4_text": [quantize("int8"), quantize("nf4")],  # Its experts are stacked, unless they are quantized.

@@ -29,11 +29,17 @@ for module in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional")
 import_module("vllm.config.model").processor_has_attr = mock.Mock(return_value=False)
 
 
-def loaded(config):
+def built(config):
     with ranks.set_current_vllm_config(config), dtypes.set_default_torch_dtype(config.model_config.dtype):
-        model = utils.initialize_model(vllm_config=config)
+        return utils.initialize_model(vllm_config=config)
+
+
+def loaded(config, unfilled=0):
+    """Floats that the loader does not fill are `unfilled`."""
+    model = built(config)
+    with ranks.set_current_vllm_config(config), dtypes.set_default_torch_dtype(config.model_config.dtype):
         for parameter in model.parameters():
-            parameter.data.zero_()
+            parameter.data.fill_(unfilled if parameter.is_floating_point() else 0)
         loaders.get_model_loader(config.load_config).load_weights(model, config.model_config)
     return model
 
