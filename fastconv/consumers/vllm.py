@@ -18,6 +18,7 @@ from fastconv.structure import Kind, Structure, module_of
 NEWEST = "0.35.0"
 
 _USUALLY_PLAIN = r"\.(eh_proj|weights_proj)$"
+_TOWER_MLP = re.compile(r"vis(ion|ual).*\.mlp\.")
 _USUAL_PARTS = {"qkv": "qkv", "qkv_proj": "qkv", "gate_up_proj": "halves"}
 # By model type: modules whose loader takes only a plain weight, and the formats under which that matters.
 _LOADED_PLAIN = {
@@ -33,7 +34,7 @@ _LOADED_PLAIN = {
 _FP8_SETTINGS = {"deepseek_v4": {"expert_dtype": "fp8"}}  # Otherwise the experts are taken for FP4.
 # By the type of a vision tower, what vLLM quantizes only if the tower's widths are multiples of 64.
 _PLAIN_UNLESS_64 = {
-    **dict.fromkeys(("siglip_vision_model", "paddleocr_vl_vision", "paddleocr_vl"), r"vision.*\.mlp\.fc[12]$"),
+    **dict.fromkeys(("siglip_vision_model", "paddleocr_vl_vision"), r"vision.*\.mlp\.fc[12]$"),
     "gemma4_vision": r"vision_tower\.",
 }
 
@@ -44,6 +45,8 @@ class Vllm(Server):
     def __init__(self, model: Model, structure: Structure, settings: Settings) -> None:
         super().__init__(model, structure, settings)
         self._model_type = str(model.config.get("model_type"))
+        tower = model.config.get("vision_config")
+        self._tower: Config = tower if isinstance(tower, dict) else {}
         self._observed = observed(model.config)
         # A multimodal class takes any language model.
         records = [record or Observed() for record in (observed(model.text_config), self._observed)]
@@ -72,11 +75,13 @@ class Vllm(Server):
         pattern, layouts = _LOADED_PLAIN.get(self._model_type, (None, ""))
         if pattern and re.search(layouts, "blocks" if self.has_blocks else self.layout):
             yield pattern
-        if isinstance(vision := self.model.config.get("vision_config"), dict):
-            pattern = _PLAIN_UNLESS_64.get(str(vision.get("model_type")))
-            widths = [vision.get(name) for name in ("hidden_size", "intermediate_size")]
-            if pattern and any(isinstance(width, int) and width % 64 for width in widths):
-                yield pattern
+        pattern = _PLAIN_UNLESS_64.get(str(self._tower.get("model_type")))
+        if pattern and any(self._tower_width(name) % 64 for name in ("hidden_size", "intermediate_size")):
+            yield pattern
+
+    def _tower_width(self, name: str) -> int:
+        width = self._tower.get(name)
+        return width if isinstance(width, int) else 0
 
     def _module(self, key: str) -> str:
         return self.structure.experts_holding(key) or module_of(key)
@@ -87,10 +92,17 @@ class Vllm(Server):
         first = self._layers.get(outline(module_of(key))) if self._layers else None
         return f"{first} {numbers_in(key)}" if first else super().fused_layer(key)
 
-    def why_plain(self, key: str) -> str | None:
+    def keeps_plain(self, key: str) -> bool:
         module = self._module(key)
-        is_plain = outline(module) in self._plain or self._plain_by_rule.search(module)
-        return "a layer that vLLM keeps unquantized" if is_plain else None
+        return outline(module) in self._plain or self._plain_by_rule.search(module) is not None
+
+    def why_plain(self, key: str) -> str | None:
+        if self.keeps_plain(key):
+            return "a layer that vLLM keeps unquantized"
+        # Most towers are 4304 wide there, which NVFP4's groups of 16 divide only once.
+        if self.layout.startswith("nvfp4") and self._tower_width("intermediate_size") % 32 and _TOWER_MLP.search(key):
+            return "a layer whose groups vLLM would cut at TP 2"
+        return None
 
     def row_parts(self, key: str, shape: Shape) -> list[int]:
         if self.structure.kinds[key] is not Kind.LINEAR:

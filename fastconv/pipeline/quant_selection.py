@@ -29,8 +29,6 @@ from fastconv.structure import Kind, module_of, structure_of
 from fastconv.structure.from_names import in_block
 from fastconv.structure.structure import experts_of
 
-_TOLERATED = 0.05  # Of the weights. To quantize no more than these is not worth a scheme's later variant.
-
 
 def choose(weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> Choice:
     """Its scheme and its weights are those given, in the form that suits most consumers."""
@@ -194,7 +192,7 @@ class Choice:
             tried.append((self._size(self._with_joined(misfits)), variant, misfits))
             if not misfits:
                 break
-        enough = min(lost for lost, _, _ in tried) + _TOLERATED * self._size(self._wanted)
+        enough = max(min(lost for lost, _, _ in tried), scheme.tolerated * self._size(self._wanted))
         return next((variant, misfits) for lost, variant, misfits in tried if lost <= enough)
 
     def _fits(self, scheme: Scheme, key: str) -> bool:

@@ -57,6 +57,7 @@ class Fp8Block(Scheme):
     name = "fp8-block"
     error = E4M3_ERROR
     rows = columns = 128
+    tolerated = 0.5  # Ragged blocks fail in transformers, and in vLLM above TP 1.
 
     suffixes: Sequence[str] = ("", "_scale_inv")
     mark = "_scale_inv"
@@ -78,8 +79,8 @@ class Fp8Block(Scheme):
         if all(size <= self.rows or size % self.rows == 0 for size in shape[-2:]):
             return None
         return (
-            "has ragged last blocks. vLLM reads those, but where transformers dequantizes, as on a CPU, it guesses "
-            "the blocks from the shapes and fails or misreads them. --quant fp8 works there"
+            "has ragged last blocks. vLLM reads those at TP 1, but where transformers dequantizes, as on a CPU, it "
+            "guesses the blocks from the shapes and fails or misreads them. --quant fp8 works there"
         )
 
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:

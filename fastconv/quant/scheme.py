@@ -25,6 +25,7 @@ class Scheme:
     rows = 1  # With `columns`, the weights that share a scale.
     columns = 0  # None: a whole row.
     statistic: Statistic | None = None  # What a first pass must find out about the weights.
+    tolerated = 0.05  # The share of the weights that may be left alone before a later variant is taken.
 
     @property
     def method(self) -> str:

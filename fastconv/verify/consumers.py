@@ -37,7 +37,7 @@ def misreadings(opened: Opened) -> Iterator[str]:
 
 
 def _in_vllm(vllm: Vllm, quantized: Mapping[str, Packed]) -> Iterator[str]:
-    if plain := [key for key in quantized if vllm.why_plain(key)]:
+    if plain := [key for key in quantized if vllm.keeps_plain(key)]:
         yield f"{listed(plain, 2)} is quantized, but vLLM has no place for its scales."
     layers: dict[str, list[str]] = defaultdict(list)
     for key, kind in vllm.structure.kinds.items():

@@ -92,6 +92,18 @@ def test_the_list_has_the_prefix_that_vllm_builds_a_layer_with(tmp_path):
     assert "tells vLLM that model.layers.1.mamba.out_proj is quantized" in faults(tmp_path / "hf", out)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "width", "is_quantized"), [("nvfp4", 48, False), ("nvfp4", 64, True), ("fp8", 48, True)]
+)
+def test_a_towers_mlp_is_left_alone_if_two_ranks_would_cut_its_groups(scheme, width, is_quantized, tmp_path):
+    shapes = {"model.visual.blocks.0.mlp.linear_fc2": (64, width), "model.layers.0.mlp.down_proj": (64, 64)}
+    write_matrices(
+        tmp_path / "hf", "Qwen3VLForConditionalGeneration", shapes, vision_config={"intermediate_size": width}
+    )
+    convert(tmp_path / "hf", tmp_path / "out", "hf", quant=scheme)
+    assert (quantized(tmp_path / "out") == shapes.keys()) == is_quantized
+
+
 def test_blocks_get_compressed_tensors_names_where_vllm_would_lose_their_scales(tmp_path):
     tensors = write_llama(tmp_path / "hf", **WIDE)
     edit_json(tmp_path / "hf/config.json", architectures=["MiniCPM3ForCausalLM", "LlamaForCausalLM"])

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import fastconv
-from fastconv.quant.schemes import SCHEMES
+from fastconv.pipeline.quant_selection import Choice
 from tests.consumers.vllm_oracle import ranks
 from tests.consumers.vllm_oracle.building import dtypes, utils
 from tests.support.families import FAMILIES, MULTIMODAL_MODELS, tiny_model
@@ -84,7 +84,7 @@ def weights_taken_for_codes(folder):
 @pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
 def test_vllm_selects_as_many_weights_as_are_quantized(family, skipping, scheme, root, tmp_path):
     skip = (r"\.1\.|vis" if family in MULTIMODAL_MODELS else r"\.1\.") if skipping else None
-    with mock.patch.object(type(SCHEMES[scheme]), "fits", return_value=True):  # No tensor is written.
+    with mock.patch.object(Choice, "_fits", return_value=True):  # No tensor is written.
         plan = fastconv.plan(saved(root, family), "hf", quant=scheme, skip=skip)
     (config,) = [json.loads(file.content) for file in plan.files if file.name == "config.json"]
     (tmp_path / "config.json").write_text(json.dumps(config))

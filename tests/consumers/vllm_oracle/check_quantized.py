@@ -5,15 +5,13 @@ parameters before a kernel repacks them, so the kernels, which this back end lac
 """
 
 import traceback
-from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from unittest import mock
 
 import pytest
 
 import fastconv
-from tests.consumers.vllm_oracle import ranks
+from tests.consumers.vllm_oracle import kernels, ranks
 from tests.consumers.vllm_oracle.building import dtypes, in_ranks, loaders, utils
 from tests.support.checkpoints import assert_same_tensors
 from tests.support.models import write_with_transformers
@@ -37,34 +35,6 @@ CASES = [
     ("deepseek_v3", "fp8-block"),
     ("deepseek_v3", "fp8"),
 ]
-QUANTIZATION = "vllm.model_executor.layers.quantization"
-SCHEMES = f"{QUANTIZATION}.compressed_tensors.schemes.compressed_tensors"
-EXPERT_METHODS = f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
-KERNEL_CHOICES = {
-    f"{QUANTIZATION}.fp8": ("init_fp8_linear_kernel", "select_fp8_moe_backend"),
-    f"{SCHEMES}_w8a8_fp8": ("init_fp8_linear_kernel",),
-    f"{SCHEMES}_w8a16_fp8": ("init_wfp8_a16_linear_kernel",),
-    f"{SCHEMES}_w8a8_int8": ("init_int8_linear_kernel",),
-    f"{SCHEMES}_wNa16": ("choose_mp_linear_kernel",),
-    f"{SCHEMES}_w4a4_nvfp4": ("init_nvfp4_linear_kernel",),
-    f"{SCHEMES}_w4a4_mxfp4": ("init_mxfp4_linear_kernel",),
-    f"{SCHEMES}_w8a8_mxfp8": ("init_mxfp8_linear_kernel",),
-    f"{EXPERT_METHODS}_w8a8_fp8": ("select_fp8_moe_backend",),
-    f"{EXPERT_METHODS}_w8a8_int8": ("select_int8_moe_backend",),
-    f"{EXPERT_METHODS}_wna16": ("select_wna16_moe_backend",),
-}
-
-
-def without_kernels():
-    patches = ExitStack()
-    for module, names in KERNEL_CHOICES.items():
-        for name in names:
-            kernel = mock.MagicMock(__name__="kernel")
-            chosen = (kernel, kernel) if name.startswith("select_") else kernel
-            patches.enter_context(mock.patch.object(import_module(module), name, return_value=chosen))
-    config = import_module(f"{QUANTIZATION}.compressed_tensors.compressed_tensors").CompressedTensorsConfig
-    patches.enter_context(mock.patch.object(config, "_check_scheme_supported", return_value=True))
-    return patches
 
 
 def _state(config):
@@ -90,15 +60,15 @@ def results(tmp_path_factory):
     root, jobs = tmp_path_factory.mktemp("quantized"), {}
     for family, settings in MODELS.items():
         write_with_transformers(root / family, family, **SIZES | settings)
-    with without_kernels():
-        for family, scheme in CASES:
-            folder = root / f"{family}-{scheme}"
-            folder.mkdir()
-            fastconv.convert(root / family, folder / "hf", "hf", quant=scheme)
-            fastconv.convert(root / family, folder / "ours", "vllm", tp=TP, quant=scheme, options={"version": "0.35.0"})
-            starts = {"auto": folder / "hf", "sharded_state": folder / "ours"}
-            jobs[folder.name] = [ranks._config(TP, 1, path, load_format=how) for how, path in starts.items()]
-        in_ranks(partial(_check_all, jobs, root), jobs["qwen3_moe-fp8"][0], root)
+    kernels.accept_any_scheme()
+    for family, scheme in CASES:
+        folder = root / f"{family}-{scheme}"
+        folder.mkdir()
+        fastconv.convert(root / family, folder / "hf", "hf", quant=scheme)
+        fastconv.convert(root / family, folder / "ours", "vllm", tp=TP, quant=scheme, options={"version": "0.35.0"})
+        starts = {"auto": folder / "hf", "sharded_state": folder / "ours"}
+        jobs[folder.name] = [ranks._config(TP, 1, path, load_format=how) for how, path in starts.items()]
+    in_ranks(partial(_check_all, jobs, root), jobs["qwen3_moe-fp8"][0], root)
     return root
 
 

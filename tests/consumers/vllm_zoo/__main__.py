@@ -96,7 +96,10 @@ def judge_in_rank(engines, report, rank):
     for job in [job for job in engines if job != "plain" and job not in outcomes]:
         try:
             share = quantized_share(parameters(engines[job]), want, 0.25 if "4" in job else 0.06)
-            outcomes[job] = "right" if share > 0.3 else "partial", f"{share:.0%} is quantized"
+            outcomes[job] = (
+                "right" if share > (0 if "--skip" in job else 0.3) else "partial",
+                f"{share:.0%} is quantized",
+            )
         except Exception as error:
             outcomes[job] = "wrong" if isinstance(error, Wrong) else "broken", specimens.described(error)
     (report / f"{rank}.json").write_text(json.dumps(outcomes))

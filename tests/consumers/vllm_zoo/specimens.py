@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import tempfile
 import traceback
@@ -110,7 +111,7 @@ _BY_TYPES = {
     "lfm2_vl": {"text_config": _LFM2, "vision_config": {"vision_use_head": False}},
     "muse_glimmer": {"out_hidden_size": 4 * WIDTH},
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
-    "gemma3/ragged": {"vision_config": _RAGGED},
+    "paddleocr_vl/ragged gemma3/ragged": {"vision_config": _RAGGED},
     "gemma4": {"text_config": _GEMMA4, "vision_config": _GEMMA4_TOWER},
     "gemma4/moe": {
         "text_config": _GEMMA4
@@ -236,6 +237,7 @@ def described(error):
 def prepare():
     """Call it before forking. Whatever is imported on first use then is imported once, not in every child."""
     warnings.simplefilter("ignore")
+    os.environ["PYTHONWARNINGS"] = "ignore"  # Python's resource tracker frees what the ranks leave, and says so.
     logging.disable(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     kernels.accept_any_scheme()
