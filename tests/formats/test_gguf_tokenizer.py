@@ -60,13 +60,18 @@ def test_a_pre_tokenizer_is_recognised_by_its_structure(changes, name, tmp_path)
         steps(SPLIT, BYTES),
         steps(SPLIT, PLAIN_BYTES | {"add_prefix_space": True}),
         steps(DIGITS, BYTES),  # SmolLM's, but it skips merges.
-        {"normalizer": {"type": "NFKC"}},
     ],
 )
 def test_one_that_is_nearly_known_is_refused_unless_it_is_named(changes, tmp_path):
     source = with_tokenizer(tmp_path, changes)
     assert "--opt pre=NAME" in refusal(source, "gguf")
     assert converted(source, options={"pre": "falcon"})[0]["pre"] == "falcon"
+
+
+def test_a_normalizer_that_the_file_cannot_hold_is_refused_even_with_a_name(tmp_path):
+    source = with_tokenizer(tmp_path, {"normalizer": {"type": "NFKC"}})
+    assert "--accept lost-settings" in refusal(source, "gguf", options={"pre": "llama-bpe"})
+    assert "NFKC" in converted(source, accept="lost-settings")[1][0]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from fastconv.formats.gguf.config import (
 from fastconv.formats.gguf.files import SUFFIX, gguf_files, model_files, read_model, read_vector
 from fastconv.formats.gguf.mixes import MIXES
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
-from fastconv.formats.gguf.tokenizer_source import TOKENIZER_OPTIONS, tokenizer_settings
+from fastconv.formats.gguf.tokenizer.source import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.gguf import Value, frame_gguf
 from fastconv.io.location import Location
@@ -166,7 +166,7 @@ class Gguf(Format):
             "general.file_type": file_type(target),
             "general.quantization_version": _QUANTIZATION_VERSION,
             **{f"{architecture.name}.{key}": value for key, value in own.items()},
-            **tokenizer_settings(target, config, architecture.literal_tokens),
+            **tokenizer_settings(target, config, architecture),
         }
         return [TensorFile(_FILE, frame_gguf(metadata, list(tensors)), list(tensors.values()))]
 

@@ -8,14 +8,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.io.gguf import Value
 from fastconv.io.sentencepiece import SentencePiece
 
+Settings = dict[str, Value]
+
 # Kinds of token, numbered as SentencePiece does.
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 2, 3, 4, 5, 6
 
 _ADDED_SCORE, _FILLER_SCORE = -1000.0, -10000.0
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.DOTALL)
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
 
 
 class Added(NamedTuple):
@@ -36,7 +39,7 @@ class Added(NamedTuple):
         """Many tokenizers fail to mark their control tokens. And llama.cpp matches the others against plain text."""
         if self.special or _LOOKS_SPECIAL.fullmatch(self.text):
             return self._replace(special=True)
-        return self._replace(text=self.text.replace(_SPACE_MARK, " "))
+        return self._replace(text=self.text.replace(SPACE_MARK, " "))
 
 
 class Vocabulary:
@@ -81,6 +84,9 @@ class Vocabulary:
             if self.has_id(token.id):
                 self.texts[token.id], self.scores[token.id] = token.text, _ADDED_SCORE
                 self.kinds[token.id] = CONTROL if token.special else USER_DEFINED
+
+    def normal_texts(self) -> list[str]:
+        return [text for text, kind in zip(self.texts, self.kinds, strict=True) if kind == NORMAL]
 
     def id_of(self, text: str | None) -> int | None:
         return self.texts.index(text) if text and text in self.texts else None

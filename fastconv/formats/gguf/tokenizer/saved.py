@@ -1,0 +1,90 @@
+"""A tokenizer's files, as transformers or the model's makers save them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastconv.errors import FastconvError
+from fastconv.formats.gguf.tokenizer.plain_files import READERS, Json
+from fastconv.formats.gguf.tokenizer.splitting import Step, steps_of
+from fastconv.formats.gguf.tokenizer.vocabulary import Added
+from fastconv.io.json_files import parse_object, read_json
+from fastconv.io.location import Location
+from fastconv.io.sentencepiece import is_sentencepiece, read_tokenizer_file
+
+JSON, CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+
+def optional_json(files: Mapping[str, Location], name: str) -> Json:
+    return read_json(files[name]) if name in files else {}
+
+
+def sentencepiece_file(files: Mapping[str, Location]) -> Location | None:
+    models = [path for name, path in sorted(files.items()) if name.startswith("tokenizer.model")]
+    return next(filter(is_sentencepiece, models), None)
+
+
+def vocabulary_file(files: Mapping[str, Location]) -> Location | None:
+    """The one that the tokens are taken from."""
+    return sentencepiece_file(files) or next((files[name] for name in (JSON, *READERS) if name in files), None)
+
+
+@contextmanager
+def refusing_malformed(origin: object) -> Iterator[None]:
+    """Any JSON may be in the files."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FastconvError(
+            f"{origin}: this tokenizer's files are not as transformers saves them ({error!r}).\n"
+            "  Copy them again, or load the tokenizer and call save_pretrained."
+        ) from None
+
+
+class SavedTokenizer:
+    """`whole` is tokenizer.json, or another file in its form. Beside SentencePiece's `pieces` it lacks its model."""
+
+    def __init__(self, files: Mapping[str, Location], origin: Location) -> None:
+        self.files, self.origin = files, origin
+        self.pieces = origin if origin.name.startswith("tokenizer.model") else None
+        self.config = optional_json(files, "special_tokens_map.json") | optional_json(files, CONFIG)
+        self.whole: Json = {}
+        if origin.name in READERS:
+            self.whole, defaults = READERS[origin.name](origin, self.config, files)
+            self.config = defaults | self.config
+        elif JSON in files:
+            self.whole = _read_whole(files[JSON], with_model=not self.pieces)
+
+    def declared(self) -> list[Added]:
+        return [Added.of(id, fields) for id, fields in (self.config.get("added_tokens_decoder") or {}).items()]
+
+    def built_in(self) -> list[Added]:
+        return [Added.of(fields["id"], fields) for fields in self.whole.get("added_tokens") or ()]
+
+    def added(self) -> list[Added]:
+        return [*self.built_in(), *self.declared()]
+
+    def normalizers(self) -> list[Step]:
+        return steps_of(self.whole.get("normalizer"), "normalizers")
+
+    def pre_tokenizers(self) -> list[Step]:
+        return steps_of(self.whole.get("pre_tokenizer"), "pretokenizers")
+
+    def merges(self) -> list[str]:
+        return [merge if isinstance(merge, str) else " ".join(merge) for merge in self.whole["model"]["merges"]]
+
+    def text_of(self, role: str) -> Any:
+        named = self.config.get(f"{role}_token")
+        return named.get("content") if isinstance(named, dict) else named
+
+
+def _read_whole(path: Location, with_model: bool) -> Json:
+    """Parsing its `model` takes ten times the file's size. The library saves that last, so it can be cut off."""
+    data = read_tokenizer_file(path)
+    if not with_model:
+        head, cut, _ = data.partition(b',\n  "model": {')
+        if cut and b'\n  "added_tokens":' in head and b'\n  "post_processor":' in head:
+            data = head + b"}"
+    return parse_object(data, path)

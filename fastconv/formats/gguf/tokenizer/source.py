@@ -1,0 +1,81 @@
+"""Finds the tokenizer for a GGUF file: among the side files, or in the GGUF file that the weights come from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fastconv.errors import FastconvError
+from fastconv.formats.base import Option, Target, flag
+from fastconv.formats.gguf.architecture import Architecture
+from fastconv.formats.gguf.files import SUFFIX, model_files
+from fastconv.formats.gguf.tokenizer.models import Listing
+from fastconv.formats.gguf.tokenizer.saved import JSON, SavedTokenizer, refusing_malformed, vocabulary_file
+from fastconv.formats.gguf.tokenizer.settings import NAME, PREFIX, settings_for
+from fastconv.formats.gguf.tokenizer.templates import TEMPLATE, template_settings
+from fastconv.formats.gguf.tokenizer.vocabulary import Settings, Vocabulary
+from fastconv.io.gguf import read_gguf
+from fastconv.io.json_files import parse_object, read_json
+from fastconv.io.location import Location
+from fastconv.io.view import File
+from fastconv.planning.inputs import input_files
+from fastconv.planning.layout import Rank
+from fastconv.planning.model import Config
+
+GENERATION = "generation_config.json"
+
+
+def _pre_name(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]{1,64}", value, re.ASCII):
+        raise ValueError("a name such as llama-bpe")
+    return value
+
+
+TOKENIZER_OPTIONS = (
+    Option("pre", None, "llama.cpp's name for the pre-tokenizer, if it is not recognised", _pre_name, reading=False),
+    Option("no_vocab", False, "write no tokenizer; llama.cpp then takes only token ids", flag, reading=False),
+)
+
+
+def tokenizer_settings(target: Target, config: Config, architecture: Architecture) -> Settings:
+    if target.options["no_vocab"]:
+        return {f"{PREFIX}model": "no_vocab"}
+    files = {file.name: file.content for file in target.side_files if not isinstance(file.content, bytes)}
+    replaced = {name: path for name, path in files.items() if name in target.notes.replaced}
+    pre, stored = target.options["pre"], source_settings(target)
+    origin = vocabulary_file(files)
+    is_replaced = any(name.startswith("tokenizer") for name in replaced) or vocabulary_file(replaced)
+    if stored and not (origin and is_replaced):
+        return _passed_on(stored, replaced) | ({f"{PREFIX}pre": pre} if pre else {})
+    if origin is None:
+        raise FastconvError(
+            f"a GGUF file holds its tokenizer, but there is no {JSON} and no SentencePiece model.\n  Name the folder "
+            "or the model that has it with --tokenizer. With --opt no_vocab=true, llama.cpp takes only token ids."
+        )
+    stops = generation_config(target).get("eos_token_id", config.get("eos_token_id"))
+    with refusing_malformed(origin):
+        vocabulary = Vocabulary(config["vocab_size"], origin)
+        listing = Listing(SavedTokenizer(files, origin), vocabulary, architecture, pre, target.notes)
+        return settings_for(listing, config, stops)
+
+
+def source_settings(target: Target) -> Settings:
+    """Those of the GGUF file that the weights come from, if they do."""
+    source = next((path for path in input_files(target.outputs[Rank()]) if path.suffix == SUFFIX), None)
+    return read_gguf(File.at(model_files(source.parent, source)[0])).settings if source else {}
+
+
+def generation_config(target: Target) -> Config:
+    content = next((file.content for file in target.side_files if file.name == GENERATION), b"{}")
+    return parse_object(content, GENERATION) if isinstance(content, bytes) else read_json(content)
+
+
+def _passed_on(stored: Settings, replaced: Mapping[str, Location]) -> Settings:
+    # The name comes along, since llama.cpp tokenizes some models by it.
+    settings = {key: value for key, value in stored.items() if key.startswith("tokenizer.") or key == NAME}
+    with refusing_malformed("the new chat template"):
+        templates = template_settings(replaced)
+    if templates:
+        settings = {key: value for key, value in settings.items() if not key.startswith(TEMPLATE)}
+    return settings | templates
