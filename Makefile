@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 VLLM_VENV ?= .venv-vllm
+SGLANG_VENV ?= .venv-sglang
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 LOWEST_BIN := $(abspath $(LOWEST_VENV))/bin
@@ -11,13 +12,13 @@ CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/em
 
 # The other tests take their answers from newer frameworks.
 ON_LOWEST := lazy kernels/test_ops.py transforms/test_lora.py \
-	$(patsubst %,api/test_%.py,cli embedding hub loading object_storage register transformers_models vllm_plugin) \
+	$(patsubst %,api/test_%.py,cli embedding hub loading object_storage register reloads stubs transformers_models vllm_plugin) \
 	$(patsubst %,formats/test_%.py,megatron megatron_bridge meta nanotron rtp_llm vllm)
 NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_job or address_raises)
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-lowest lint format bench setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-lowest lint format bench setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -35,6 +36,13 @@ test-vllm: $(VLLM_VENV)/.installed
 	PATH="$(abspath $(VLLM_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation .
 	for checks in tests/consumers/vllm_oracle/check_*.py; do \
 		$(VLLM_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
+	done
+
+# The real SGLang, in its own environment: its loaders, and then a server.
+test-sglang: $(SGLANG_VENV)/.installed setup
+	PATH="$(abspath $(SGLANG_VENV))/bin:$$PATH" FASTCONV_CUDA=0 pip install -q --no-build-isolation .
+	for checks in tests/consumers/sglang_oracle/check_*.py; do \
+		$(SGLANG_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
 	done
 
 # Records how vLLM builds each architecture. Run it when the pinned vLLM changes.
@@ -98,6 +106,12 @@ $(VLLM_VENV)/.installed: tests/consumers/vllm_oracle/requirements.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts $(BUILD_TOOLS) -r $<
 	$(VLLM_VENV)/bin/pip install -q --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1
+	touch $@
+
+$(SGLANG_VENV)/.installed: tests/consumers/sglang_oracle/requirements.txt
+	$(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/pip install -q --no-warn-conflicts $(BUILD_TOOLS) -r $<
+	$(SGLANG_VENV)/bin/pip install -q --no-deps sglang==0.5.23 xgrammar==0.2.7 apache-tvm-ffi==0.1.11
 	touch $@
 
 $(BENCH_VENV)/.installed: benchmarks/requirements.txt
