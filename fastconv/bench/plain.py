@@ -67,7 +67,10 @@ def _e2m1(values: Tensor) -> Tensor:
 
 
 def _nvfp4(w: Tensor, largest: Tensor) -> Tensors:
-    whole = ((1 / largest) * (448 * 6)).float().nan_to_num(posinf=1)
+    whole = ((1 / largest) * (448 * 6)).float()
+    if whole.isinf() and w.dtype == torch.float16:
+        whole = (1 / largest.float()) * (448 * 6)
+    whole = whole.nan_to_num(posinf=1)
     groups = w.reshape(len(w), -1, 16)
     scales = (whole * (groups.abs().amax(2) / 6).float()).clamp(max=448).to(torch.float8_e4m3fn).float()
     scales = scales.masked_fill(scales == 0, 0.125)

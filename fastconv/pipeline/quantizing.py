@@ -72,6 +72,8 @@ class Quantizer:
         if self.kept is not None:
             return self.kept.config_for_copy(self.opened.weights.model.config, plain)
         plain = {name: value for name, value in plain.items() if name not in GUARD or value != GUARD[name]}
+        if self.opened.packing is not None:
+            plain.pop("expert_dtype", None)  # DeepSeek-V4 keeps this part of its quantization apart.
         return self.choice.config(plain, dtype, self.opened.folder) if self.choice and self.choice.tensors else plain
 
     def outputs(self, composer: Composer, rank: Rank, measure: Measure | None) -> list[Output]:

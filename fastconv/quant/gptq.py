@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from fastconv.io.dtypes import CASTABLE, INT32, UINT8
 from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output
-from fastconv.quant.module import Module, Reading, Settings, blocks_in, decoded
+from fastconv.quant.module import Module, Reading, Settings, blocks_in, decoded, stored_bytes
 from fastconv.quant.scheme import Scheme
+
+_SYMMETRIC_ZEROS = {4: (0x88, 0x77), 8: (0x80, 0x7F)}  # By the width of a code: a byte of them as they are, and less 1.
 
 
 class _Calibrated(Scheme):
@@ -56,7 +59,16 @@ def _first_other(settings: Settings, allowed: dict[str, Sequence[object]]) -> st
         value = settings.get(name)
         if (value.lower() if isinstance(value, str) else value) not in values:
             return name if isinstance(value, dict) else f"{name} {value}"
-    return None
+    return "dynamic settings for some modules" if _has_overrides(settings) else None
+
+
+def _has_overrides(settings: Settings) -> bool:
+    """A rule in `dynamic` that begins with "-:" only says which modules are not quantized, as their tensors do."""
+    rules = settings.get("dynamic") or {}
+    if not isinstance(rules, dict):
+        return True
+    overrides = [own or {} for pattern, own in rules.items() if not pattern.startswith("-:")]
+    return not all(isinstance(own, dict) and own.items() <= settings.items() for own in overrides)
 
 
 class Gptq(_Calibrated):
@@ -66,7 +78,7 @@ class Gptq(_Calibrated):
     def unsupported(self, settings: Settings) -> str | None:
         formats = (None, "gptq", "gptq_v2")
         allowed: dict[str, Sequence[object]] = {"bits": (4, 8), "checkpoint_format": formats, "format": formats}
-        allowed |= {"pack_dtype": (None, "int32"), "dynamic": (None, {}), "is_marlin_format": (None, False)}
+        allowed |= {"pack_dtype": (None, "int32"), "is_marlin_format": (None, False)}
         if len(_formats(settings)) > 1:
             return "a format that differs from its checkpoint_format"
         return _first_other(settings, allowed)
@@ -76,9 +88,19 @@ class Gptq(_Calibrated):
         words, outputs = self._words(module).shape
         if module.settings.get("desc_act"):
             module.view(".g_idx")
-        stores_zeros = _formats(module.settings) == {"gptq_v2"}
-        zero_code = f"uint{bits}" if stores_zeros else f"uint{bits}-less-one"
+        zero_code = f"uint{bits}-less-one" if _stores_zeros_less_one(module) else f"uint{bits}"
         return self._reading(module, words * 32 // bits, outputs, f"uint{bits}-down", zero_code)
+
+
+def _stores_zeros_less_one(module: Module) -> bool:
+    """A symmetric zero point is the middle code, whatever format the settings name. Servers do not even read it."""
+    zeros = module.view(".qzeros", [INT32])
+    if module.settings.get("sym", True):
+        middle, less_one = _SYMMETRIC_ZEROS[module.settings["bits"]]
+        first_row = set(stored_bytes(zeros.storage, zeros.offset, 4 * prod(zeros.shape[-1:])))
+        if first_row in ({middle}, {less_one}):
+            return first_row == {less_one}
+    return _formats(module.settings) != {"gptq_v2"}
 
 
 def _formats(settings: Settings) -> set[str]:
@@ -93,7 +115,7 @@ class Awq(_Calibrated):
         allowed: dict[str, Sequence[object]] = dict.fromkeys(("version", "format", "checkpoint_format"), versions)
         if str(settings.get("backend")).lower() == "llm-awq":
             return "the backend llm-awq"
-        return _first_other(settings, allowed | {"bits": (4,), "zero_point": (None, True), "dynamic": (None, {})})
+        return _first_other(settings, allowed | {"bits": (4,), "zero_point": (None, True)})
 
     def read(self, module: Module) -> Reading:
         inputs, words = self._words(module).shape

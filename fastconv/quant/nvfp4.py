@@ -69,6 +69,8 @@ def global_scale(largest: float, dtype: DType) -> float:
     largest = _rounded(largest, dtype)  # It may have been measured before a cast.
     inverse = _rounded(1 / largest, dtype) if largest else math.inf
     scale = _rounded(inverse * _RANGE, dtype)
+    if math.isinf(scale) and dtype == FP16:  # There it falls back on 1, which would turn small weights into zeros.
+        return global_scale(largest, FP32)
     return 1.0 if math.isinf(scale) else scale
 
 

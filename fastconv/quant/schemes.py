@@ -9,8 +9,8 @@ from fastconv.quant.bitsandbytes import Fp4, Nf4, Nf4Double, RowwiseInt8
 from fastconv.quant.fp8 import Fp8, Fp8Block
 from fastconv.quant.gptq import Awq, Gptq
 from fastconv.quant.integer import Int4, Int8
-from fastconv.quant.modelopt import ModelOptFp8, ModelOptNvfp4
-from fastconv.quant.mx import GptOssMxfp4, Mxfp4, Mxfp8
+from fastconv.quant.modelopt import ModelOpt
+from fastconv.quant.mx import DeepseekV4, GptOssMxfp4, Mxfp4, Mxfp8, NamedMxfp8
 from fastconv.quant.nvfp4 import Nvfp4
 from fastconv.quant.scheme import Scheme
 
@@ -18,7 +18,8 @@ from fastconv.quant.scheme import Scheme
 SCHEMES = {
     scheme.name: scheme for scheme in (Fp8(), Fp8Block(), Int8(), Int4(), Nf4(), Nf4Double(), Nvfp4(), Mxfp4(), Mxfp8())
 }
-READABLE = (*SCHEMES.values(), Gptq(), Awq(), ModelOptFp8(), ModelOptNvfp4(), GptOssMxfp4(), Fp4(), RowwiseInt8())
+_ONLY_READ = (Gptq(), Awq(), ModelOpt(), GptOssMxfp4(), Fp4(), RowwiseInt8(), DeepseekV4())
+READABLE = (*SCHEMES.values(), *_ONLY_READ, NamedMxfp8("_scale"), NamedMxfp8("_scale_inv"))
 
 
 def scheme_named(name: str) -> Scheme:

@@ -197,6 +197,16 @@ def test_an_adapter_is_merged_before_the_scales_are_found(scheme, tmp_path):
     assert_same_tensors(read_hf(tmp_path / "out"), quantize_model(tensors, scheme))
 
 
+def test_nvfp4_keeps_small_fp16_weights_as_well_as_any(tmp_path):
+    tensors = {key: t * 0.002 for key, t in write_llama(tmp_path / "hf", torch.float16, **WIDE).items()}
+    save_hf(tmp_path / "hf", read_json(tmp_path / "hf/config.json"), tensors)
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="nvfp4", verify=True)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    weight = tensors[key := "model.layers.0.mlp.down_proj.weight"].float()
+    assert (model.get_parameter(key) - weight).norm() < 0.11 * weight.norm()
+
+
 def test_each_of_mixtrals_experts_has_a_global_scale_for_w1_and_w3(tmp_path):
     write_with_transformers(tmp_path / "hf", "mixtral", num_local_experts=2, **WIDE)
     fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="nvfp4")

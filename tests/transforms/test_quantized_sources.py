@@ -120,6 +120,12 @@ def test_settings_are_found_in_a_nested_config_and_stay_there(tmp_path):
         ("awq-llama/gemm", {"version": "gemv"}, {}, "gemv"),
         ("awq-llama/gemm", {}, {"model.layers.0.mlp.act.scales": torch.ones(64)}, "scales"),
         ("modelopt-llama/fp8", {"quant_algo": "W4A8_AWQ"}, {}, "W4A8_AWQ"),
+        (
+            "modelopt-llama/fp8",
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {DOWN: {"quant_algo": "INT4_AWQ"}}},
+            {},
+            "INT4_AWQ",
+        ),
         ("modelopt-llama/nvfp4", {}, {f"{DOWN}.pre_quant_scale": torch.ones(64)}, "pre_quant_scale"),
         ("ct-llama/int4-asym", {"format": "marlin-24"}, {}, "marlin-24"),
         ("ct-llama/int4-asym", {"transform_config": {"config_groups": {}}}, {}, "transforms"),
@@ -146,6 +152,81 @@ def test_what_is_unknown_is_copied_or_refused_by_name(name, settings, tensors, n
 def test_a_missing_or_unfitting_side_tensor_is_named(name, suffix, tensor, tmp_path):
     source = edited(name, tmp_path / "source", {f"{DOWN}.{suffix}": tensor})
     assert f"{DOWN}.{suffix}" in refusal(source, dtype="bf16")
+
+
+@pytest.mark.parametrize(("zeros", "format"), [(0x88, "gptq"), (0x88, "gptq_v2"), (0x77, "gptq_v2")])
+def test_a_symmetric_zero_point_is_the_middle_code_however_it_is_stored(zeros, format, tmp_path):
+    name = "gptq-llama/v1-sym"
+    stored = {
+        key: t.view(torch.uint8).fill_(zeros).view(t.dtype)
+        for key, t in read_hf(CASES / name).items()
+        if "qzeros" in key
+    }
+    source = edited(name, tmp_path, stored, format=format, checkpoint_format=format)
+    assert digest(fastconv.load(source, dtype="bf16")) == DIGESTS[name]
+
+
+@pytest.mark.parametrize("name", ["gptq-llama/v1-sym", "awq-llama/gemm"])
+def test_dynamic_rules_that_change_no_setting_are_passed_over(name, tmp_path):
+    source = edited(name, tmp_path, dynamic={"lm_head": {}, "-:.*visual.*": {}, "+:.*mlp.*": {"bits": 4}})
+    assert digest(fastconv.load(source, dtype="bf16")) == DIGESTS[name]
+
+
+def test_modelopts_mixed_precision_reads_each_layer_as_its_own_export_does(tmp_path):
+    names = {"self_attn": "modelopt-llama/fp8", "mlp": "modelopt-llama/nvfp4"}
+    tensors, want = {}, {}
+    for part, name in names.items():
+        tensors |= {key: t for key, t in read_hf(CASES / name).items() if f".{part}." in key}
+        want |= {key: t for key, t in fastconv.load(CASES / name, dtype="bf16").items() if f".{part}." in key}
+    layers = {DOWN: {"quant_algo": "W4A16_NVFP4"}, "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"}}
+    source = edited(names["self_attn"], tmp_path, tensors, quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    got = fastconv.load(source, dtype="bf16")
+    assert_same_tensors({key: got[key] for key in want}, want)
+
+
+def exponents(stored):
+    return stored.view(torch.float8_e8m0fnu)
+
+
+# The settings; the scheme with the same arithmetic; and how its codes and scales are stored instead.
+RESPELLED = [
+    ({"quant_method": "mxfp8"}, "mxfp8", lambda w, s: {"weight": w, "weight_scale_inv": s}),
+    ({"quant_method": "mxfp8"}, "mxfp8", lambda w, s: {"weight": w, "weight_scale": s}),
+    ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "mxfp8", lambda w, s: {"weight": w, "weight_scale": s}),
+    (
+        {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"},
+        "fp8-block",
+        lambda w, s: {"weight": w, "weight_scale": s[:, None, :, None]},
+    ),
+    (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        "fp8",
+        lambda w, s: {"weight": w, "weight_scale": s.flatten()},
+    ),
+    ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8-block", lambda w, s: {"weight": w, "scale": s}),
+    (
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "mxfp4",
+        lambda w, s: {"weight": w.view(torch.int8), "scale": exponents(s)},
+    ),
+]
+
+
+@pytest.mark.parametrize(("settings", "scheme", "respelled"), RESPELLED)
+def test_releases_that_only_name_their_tensors_otherwise(settings, scheme, respelled, tmp_path):
+    stored = quantize(torch.randn(256, 384, generator=torch.Generator().manual_seed(0)).bfloat16(), scheme)
+    tensors = {f"layer.{name}": t.contiguous() for name, t in respelled(*stored.values()).items()}
+    norm = {"norm.scale": torch.ones(4).bfloat16()}
+    save_hf(
+        tmp_path / "hf", {"model_type": "other", "quantization_config": settings, "expert_dtype": "fp4"}, tensors | norm
+    )
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "plain", "hf", dtype="bf16", verify=True)
+    fastconv.convert(tmp_path / "hf", tmp_path / "copy", "hf")
+
+    assert_same_tensors(read_hf(tmp_path / "plain"), {"layer.weight": dequantize(stored, torch.bfloat16)} | norm)
+    assert "expert_dtype" not in read_json(tmp_path / "plain/config.json")
+    assert digest(read_hf(tmp_path / "copy")) == digest(tensors | norm)
 
 
 def test_codes_without_any_settings_are_not_cast(tmp_path):
