@@ -18,7 +18,7 @@ from fastconv.notes import Risk
 from fastconv.pipeline.quant_selection import Choice, choose, with_experts_apart
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.stacked_experts import stacked
-from fastconv.planning.binding import Weights
+from fastconv.planning.binding import Weights, is_computed
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import HF, Config, TensorId
@@ -114,13 +114,18 @@ class Quantizer:
 
 
 def _respelled(opened: Opened, kept: Packing | None) -> Weights:
-    """The source's weights, with their experts stacked or apart as transformers expects them."""
+    """Experts that are released stacked lie apart while they are quantized, and are stacked when they no longer are."""
     weights = opened.weights
-    if kept is not None:
-        is_apart = needs_experts_apart(weights.model, kept.config.get("quant_method")) and not weights.model.untabled
-        return with_experts_apart(weights) if is_apart else weights
-    record = observed(weights.model.config) if opened.packing and weights.model.untabled else None
-    return stacked(weights, record.stacked_as, record.transposed) if record and record.stacked_as else weights
+    record = observed(weights.model.config) if opened.packing else None
+    if record is None or not record.stacked_as:
+        return weights
+    if weights.model.untabled:
+        return weights if kept else stacked(weights, record.stacked_as, record.transposed)
+    if kept is None:
+        return weights
+    experts = (weights.tensors[id] for id in weights.tensors if id.part.startswith("expert_down."))
+    is_apart = needs_experts_apart(weights.model, kept.config.get("quant_method")) or any(map(is_computed, experts))
+    return with_experts_apart(weights) if is_apart else weights
 
 
 def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:

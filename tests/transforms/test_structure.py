@@ -191,9 +191,14 @@ def test_a_module_on_the_wrong_side_of_the_list_is_found(scheme, field, module, 
     assert module in next(misreadings(open_checkpoint(out, None, None, {}, None)))
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "llama4_text", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_next", "llama4_text", "gpt_oss", "gemma3", "gemma4_text", "qwen3_vl_moe"])
 def test_a_quantized_model_verifies_and_is_copied_as_it_is(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path / "hf")
     fastconv.convert(tmp_path / "hf", tmp_path / "int8", "hf", quant="int8", skip=r"layers\.2", verify=True)
     fastconv.convert(tmp_path / "int8", tmp_path / "copy", "hf")
     assert_same_tensors(read_hf(tmp_path / "copy"), read_hf(tmp_path / "int8"))
+    assert read_json(tmp_path / "copy/config.json") == read_json(tmp_path / "int8/config.json")
+
+    fastconv.convert(tmp_path / "int8", tmp_path / "plain", "hf", dtype="fp32")
+    _, info = type(tiny_model(family)).from_pretrained(tmp_path / "plain", output_loading_info=True)
+    assert not any(info.values())
