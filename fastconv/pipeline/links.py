@@ -34,8 +34,9 @@ def without_outside_links(files: Iterable[Document], opened: Opened, named: Sequ
 def _stays_inside(file: Document, real: Path, homes: Sequence[Path], opened: Opened) -> bool:
     if any(home in real.parents for home in homes) or _is_hub_blob(real):
         return True
-    # A folder of links to another model's folder has that one as its source.
-    return any(isinstance(weights, Path) and weights.resolve().parent / file.name == real for weights in opened.files)
+    beside_weights = any(isinstance(path, Path) and path.resolve().parent == real.parent for path in opened.files)
+    # The source is then a folder of links: to another model's folder, or to a cache's blobs that were moved.
+    return beside_weights and (real.name == file.name or real.parent.name == "blobs")
 
 
 def _is_hub_blob(real: Path) -> bool:

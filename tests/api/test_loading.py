@@ -96,7 +96,7 @@ def test_a_good_guest(capfd, caplog):
         results = list(pool.map(lambda _: fastconv.load(DATA / "llama-meta1/meta-tp2", threads=3), range(8)))
     for got in results:
         assert_same_tensors(got, read_hf(DATA / "llama-meta1/hf"))
-    assert "context length" in caplog.text
+    assert not caplog.records
     assert capfd.readouterr() == ("", "")
     assert state == (torch.get_num_threads(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGBUS))
 

@@ -155,8 +155,8 @@ def test_a_folders_own_config_beats_the_record_and_a_given_one_beats_both(tmp_pa
 
 def test_side_files_travel_by_content_and_clutter_stays_behind(tmp_path):
     write_llama(tmp_path / "hf")
-    (tmp_path / "blob").write_text("tokens")
-    (tmp_path / "hf/tokenizer.json").symlink_to("../blob")
+    (tmp_path / "hf/.blob").write_text("tokens")
+    (tmp_path / "hf/tokenizer.json").symlink_to(".blob")
     (tmp_path / "hf/additional_chat_templates").mkdir()
     for name in ("additional_chat_templates/tools.jinja", "generation_config.json", "optimizer.pt", "._tokenizer.json"):
         (tmp_path / "hf" / name).write_text(name)
