@@ -9,17 +9,27 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, corrected_router, experts, latent_attention, mixed_mlps, norms
+from fastconv.families.blocks import (
+    Block,
+    Dialect,
+    corrected_router,
+    experts,
+    latent_attention,
+    megatron,
+    mixed_mlps,
+    norms,
+)
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.indexer import indexer
+from fastconv.families.blocks.latent import STATED_INNER_EPSILON
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
-from fastconv.planning.model import Config
+from fastconv.planning.model import Config, Model
 from fastconv.settings import known
-from fastconv.settings.checks import count_field, flag_field, size_field
+from fastconv.settings.checks import Entries, count_field, flag_field, size_field
 from fastconv.settings.fields import Field, write_only
 from fastconv.settings.values import Settings
 
@@ -79,7 +89,8 @@ def _v32(config: Config) -> list[Block]:
     return indexed_mixture_layers(config, range(size_field(config, "num_hidden_layers")), interleaved=False)
 
 
-_DIALECTS = {"megatron": Dialect()}
+_BRIDGE = megatron.Bridge(spec="deepseek.attention.get_deepseek_decoder_block_spec")
+_DIALECTS = {"megatron": Dialect(settings={"bridge": _BRIDGE}, fields=[Field("mtp_layer_spec_transform")])}
 DEEPSEEK_DEFAULTS: Config = {
     "theta": 1e4,
     "hidden_act": "silu",
@@ -111,6 +122,7 @@ DEEPSEEK_V32 = decoder(
     "deepseek_v32",
     "DeepseekV32ForCausalLM",
     _v32,
+    {"megatron": Dialect()},
     sample=_SAMPLE,
     asks_transformers=True,
     **_V32_DEFAULTS,
@@ -118,7 +130,19 @@ DEEPSEEK_V32 = decoder(
     index_head_dim=128,
     index_n_heads=64,
 )
-_KIMI_DIALECTS = {"megatron": Dialect(refusal="megatron has no place for the tower of a kimi_k25 model.")}
+
+
+def _kimi_entries(model: Model, args: Entries) -> Config:
+    vision = megatron.transformers_config("kimi_k25", "Kimi_K25VisionConfig", model.config.get("vision_config"))
+    return {"vision_config": vision, **megatron.token_ids(model.config, "bos eos pad image media_placeholder")}
+
+
+_KIMI_BRIDGE = megatron.Bridge(
+    "kimi_vl.kimi_k25_vl_config.KimiK25VLModelConfig",
+    "kimi_vl.kimi_k25_vl_builder.KimiK25VLModelBuilder",
+    entries=_kimi_entries,
+)
+_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[STATED_INNER_EPSILON])}
 _KIMI_TOWER = Carried(("vision_tower.", "mm_projector."))
 KIMI_K25 = Multimodal(
     "kimi_k25",

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, mlp, sandwich_norms, towers
+from dataclasses import replace
+from math import isclose
+
+from fastconv.families.blocks import Block, Dialect, attention, megatron, mlp, sandwich_norms, towers
 from fastconv.families.blocks.attention import layer_types
+from fastconv.families.blocks.two_ropes import GEGLU, TWO_ROPES, bridge_entries
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
-from fastconv.planning.model import Config
-from fastconv.planning.table import Kind
+from fastconv.planning.model import Config, Model
+from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Field, field, fixed, named
@@ -83,6 +87,35 @@ _GGUF = Dialect(
     },
 )
 
+
+def _read_scale(args: Entries, settings: Settings) -> Values:
+    scalar = args["softmax_scale"] ** -2 if args["softmax_scale"] else settings[known.HEAD_SIZE]
+    return {_QUERY_SCALAR: round(scalar) if isclose(scalar, round(scalar)) else scalar}
+
+
+_MEGATRON_NORMS = {
+    "attn_norm": "input_layernorm",
+    "attn_post_norm": "self_attention.linear_proj.post_layernorm",
+    "mlp_norm": "pre_mlp_layernorm",
+    "mlp_post_norm": "mlp.linear_fc2.post_layernorm",
+}
+_BRIDGE = megatron.Bridge(
+    provider="gemma.gemma3_provider.Gemma3ModelProvider",
+    spec="gemma.gemma3_provider.gemma3_layer_spec",
+    entries=bridge_entries,
+)
+_MEGATRON = Dialect(
+    [Row(f"{megatron.LAYER}.{name}.weight", f"{part}.weight", "dim") for part, name in _MEGATRON_NORMS.items()],
+    settings={"sole_class": True, "bridge": _BRIDGE},
+    fields=(
+        Field(read=_built_in),
+        field("layernorm_zero_centered_gamma apply_layernorm_1p", known.CENTERED_NORMS),
+        Field("softmax_scale", _read_scale, lambda settings: {"softmax_scale": settings[_QUERY_SCALAR] ** -0.5}),
+        GEGLU,
+        TWO_ROPES,
+    ),
+)
+
 GEMMA2 = decoder(
     "gemma2",
     "Gemma2ForCausalLM",
@@ -99,7 +132,7 @@ GEMMA3_TEXT = decoder(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _gemma3,
-    {"gguf": _GGUF},
+    {"gguf": _GGUF, megatron.PLAIN: _MEGATRON, megatron.LOCAL: megatron.TE_ONLY},
     theta=1e6,
     rope=with_two_ropes,
     **_DEFAULTS,
@@ -136,7 +169,41 @@ def _siglip(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_LAYER}.mlp.fc1", f"{_LAYER}.mlp.fc2"),
         *towers.module(f"{_LAYER}.self_attn.out_proj", "vision_dim", f"({towers.HEADS})"),
     ]
-    return [towers.alike_in_vllm(rows, sizes), towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)]
+    qkv = towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)
+    return [towers.alike_in_vllm(rows, sizes), qkv, _siglip_in_megatron([*rows, *qkv.rows])]
+
+
+def _siglip_entries(model: Model, args: Entries) -> Config:
+    vision = with_defaults(model.config.get("vision_config") or {}, _SIGLIP_DEFAULTS) | {"vision_use_head": False}
+    tokens = model.config.get("mm_tokens_per_image", 256)
+    projector = {
+        "_target_": "megatron.bridge.models.gemma_vl.modeling_gemma3_vl.Gemma3VLMultimodalProjectorConfig",
+        "input_size": vision["hidden_size"],
+        "hidden_size": args["hidden_size"],
+        "image_size": vision["image_size"],
+        "patch_dim": vision["patch_size"],
+        "tokens_per_image": size_field({"mm_tokens_per_image": tokens}, "mm_tokens_per_image"),
+    }
+    ids = {"image_token_id": model.config.get("image_token_index"), **model.config}
+    return bridge_entries(model, args) | {
+        "vision_config": megatron.transformers_config("siglip", "SiglipVisionConfig", vision),
+        "vision_projector_config": projector,
+        "mm_tokens_per_image": tokens,
+        **megatron.token_ids(ids, "image"),
+    }
+
+
+def _siglip_in_megatron(rows: list[Row]) -> Block:
+    """The tower is transformers' own. Only the projector is Megatron's."""
+    own = [replace(row, key=row.key.replace(_TOWER, "vision_tower")) for row in rows if row.key.startswith(_TOWER)]
+    projector = "multi_modal_projector"
+    projection = [
+        Row(f"{projector}.mm_soft_embed_norm.weight", f"{projector}.mm_soft_emb_norm.weight", "vision_dim"),
+        Row(f"{projector}.proj.weight", f"{projector}.mm_input_projection_weight", "[dim] vision_dim"),
+    ]
+    bridge = _BRIDGE._replace(provider="gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider", entries=_siglip_entries)
+    plain = Dialect(settings={"bridge": bridge}, fields=[Field("mm_tokens_per_image")])
+    return Block(dialects={megatron.PLAIN: plain, **megatron.tower([*megatron.uncut(own), *projection])})
 
 
 _PROJECTOR_INSIDE = {"multi_modal_projector.": "model.multi_modal_projector."}

@@ -15,6 +15,20 @@ from fastconv.families.blocks.attention import ATTENTION, head_sizes, layer_type
 from fastconv.families.blocks.block import LAYER, LOADED, joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
+from fastconv.families.gemma4_megatron import in_megatron
+from fastconv.families.gemma4_settings import (
+    DOUBLE_WIDE,
+    GLOBAL_HEAD_SIZE,
+    GLOBAL_KV_HEADS,
+    GLOBAL_ROTARY_SHARE,
+    HAS_EXPERTS,
+    KEYS_AS_VALUES,
+    LAYER_INPUT,
+    LAYER_VOCABULARY,
+    SHARING_LAYERS,
+    UNUSED,
+    built_in,
+)
 from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row
@@ -25,17 +39,8 @@ from fastconv.settings.rope import normalized, with_two_ropes
 from fastconv.settings.values import Role, Setting, Settings, Values
 from fastconv.settings.windows import FULL, SLIDING, window
 
-GLOBAL_HEAD_SIZE, GLOBAL_KV_HEADS = known.size("global_head_dim"), known.size("num_global_key_value_heads")
-KEYS_AS_VALUES, DOUBLE_WIDE = known.switch("attention_k_eq_v"), known.switch("use_double_wide_mlp")
-HAS_EXPERTS = known.switch("enable_moe_block")
-SHARING_LAYERS = Setting("num_kv_shared_layers", count_field, 0)
-LAYER_INPUT = Setting("hidden_size_per_layer_input", count_field, 0, Role.SHOWN)
-LAYER_VOCABULARY = known.size("vocab_size_per_layer_input")
-# Of a global layer's channels. Its frequencies are those of a head that rotates them all.
-GLOBAL_ROTARY_SHARE = Setting("partial_rotary_factor in global layers", number_field, 1.0)
 _BIDIRECTIONAL = Setting("use_bidirectional_attention", any_field, role=Role.ADVISORY)
 
-UNUSED = "unused."  # The releases keep k and v in the layers that never compute them.
 _PROPORTIONAL = "proportional"
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -93,10 +98,6 @@ def _write_ropes(settings: Settings) -> Entries:
         full |= {"rope_type": _PROPORTIONAL, "partial_rotary_factor": settings[GLOBAL_ROTARY_SHARE]}
     local = {"rope_type": "default", "rope_theta": settings[known.LOCAL_ROPE_BASE] or 1e4}
     return {"rope_parameters": {FULL: full, SLIDING: local | (settings[known.LOCAL_ROPE_SCALING] or {})}}
-
-
-def built_in(entries: Entries, settings: Settings) -> Values:
-    return {known.EMBEDDING_SCALE: settings[known.WIDTH] ** 0.5}
 
 
 def _read_causal(config: Entries, settings: Settings) -> Values:
@@ -226,13 +227,14 @@ def _blocks(config: Config) -> list[Block]:
         blocks += _experts(config)
     if count_field(config, LAYER_INPUT.name):
         blocks += _layer_inputs(config)
-    return [*blocks, Block([Row(f"{LAYER}.layer_scalar", "layer_scale", "1")], fields=_FIELDS)]
+    return [*blocks, Block([Row(f"{LAYER}.layer_scalar", "layer_scale", "1")], fields=_FIELDS), in_megatron(config)]
 
 
 GEMMA4_TEXT = decoder(
     "gemma4_text",
     "Gemma4ForCausalLM",
     _blocks,
+    {"megatron": Dialect()},
     others=[INSIDE],
     asks_transformers=True,
     vocab_size=262144,

@@ -75,6 +75,7 @@ GLM_MOE_DSA = decoder(
     "glm_moe_dsa",
     "GlmMoeDsaForCausalLM",
     _glm5,
+    {"megatron": Dialect()},
     sample={"n_routed_experts": 8},
     asks_transformers=True,
     **_GLM5_DEFAULTS,

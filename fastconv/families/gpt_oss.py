@@ -74,7 +74,8 @@ _MEGATRON = Dialect(
     fields=(
         Field(" ".join(_ARGS), _read_activation, lambda _: _ARGS, [known.ACTIVATION]),
         field("activation_func_clamp_value", _LIMIT),
-    )
+    ),
+    settings={"whole_experts": True},
 )
 _YARN = {
     "rope_type": "yarn",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, norms
+from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, megatron, norms
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
@@ -12,7 +12,7 @@ from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import number_field
-from fastconv.settings.fields import Field, fixed, named
+from fastconv.settings.fields import Field, fixed, named, write_only
 
 _Q_NORM = Row(f"{ATTENTION}.q_norm.weight", "whole_q_norm.weight", "([head] channel)")
 _K_NORM = Row(f"{ATTENTION}.k_norm.weight", "whole_k_norm.weight", "(kv_head channel)")
@@ -21,6 +21,17 @@ _VLLM_ROWS = (
     Row(_K_NORM.key, _K_NORM.part, "([kv_head kv_copy] channel)"),
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{MLP}.e_score_correction_bias", "router_correction", "route", dtype=FP32),
+)
+_MEGATRON = Dialect(
+    [
+        Row(f"{megatron.ATTENTION}.q_layernorm.weight", _Q_NORM.part, "[head channel]"),
+        Row(f"{megatron.ATTENTION}.k_layernorm.weight", _K_NORM.part, "[kv_head channel]"),
+    ],
+    settings={
+        "sole_class": True,
+        "bridge": megatron.Bridge(spec="minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"),
+    },
+    fields=[write_only("qk_layernorm", lambda settings: True)],
 )
 
 
@@ -44,7 +55,12 @@ MINIMAX_M2 = decoder(
     "minimax_m2",
     "MiniMaxM2ForCausalLM",
     _blocks,
-    {HF: Dialect(renames=SPARSE_MOE), "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"})},
+    {
+        HF: Dialect(renames=SPARSE_MOE),
+        "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"}),
+        megatron.PLAIN: _MEGATRON,
+        megatron.LOCAL: megatron.TE_ONLY,
+    },
     theta=5e6,
     hidden_act="silu",
     rms_norm_eps=1e-6,

@@ -33,6 +33,7 @@ MIXTRAL = decoder(
     {
         HF: Dialect(renames=SPARSE_MOE),
         "megatron": Dialect(),
+        "megatron-dist": Dialect(settings={"prefers_local": True}),
         "gguf": GGUF_LLAMA | Dialect(fields=(*GGUF_EXPERTS, field("feed_forward_length", known.EXPERT_WIDTH))),
         "vllm": Dialect(renames=SPARSE_MOE, settings={"router": "gate", "on_every_stage": ("embed", "norm", "head")}),
     },

@@ -9,24 +9,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts
+from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, megatron
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import LAYER, LOADED, joined, projection
 from fastconv.families.blocks.mamba import MIXER, mamba
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.blocks.prediction import JOIN, prediction_layer
 from fastconv.families.decoder import decoder
+from fastconv.families.nemotron_h_megatron import (
+    LATENT_WIDTH,
+    LETTERS,
+    MEGATRON,
+    PREDICTION_LETTERS,
+    expert_rows,
+    in_prediction_layer,
+    mlp_rows,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
-from fastconv.settings.checks import flag_field, size_field
+from fastconv.settings.checks import Entries, flag_field, size_field
 from fastconv.settings.fields import Field, field
+from fastconv.settings.values import Settings
 
 # Each kind of layer is a letter in the releases, and one of these words in what transformers saves.
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 _OLD_NAMES = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias"}
+# The tensors show these, or only layers of some kind read them, or they serve to initialize and to choose kernels.
+_IDLE = """
+    mtp_layers_block_type mtp_hybrid_override_pattern num_nextn_predict_layers moe_latent_size n_shared_experts
+    moe_shared_expert_intermediate_size moe_shared_expert_overlap chunk_size expand use_mamba_kernels num_logits_to_keep
+    mamba_ssm_cache_dtype rescale_prenorm_residual residual_in_fp32 time_step_floor time_step_max time_step_min
+    moe_intermediate_size n_routed_experts num_experts_per_tok n_group topk_group norm_topk_prob routed_scaling_factor
+"""
 _EXPERTS = f"{MIXER}.experts"
 _ONE_SHARED = "vLLM multiplies the shared expert's width by n_shared_experts, and transformers does not. Set it to 1."
 
@@ -41,9 +58,10 @@ def _pattern(config: Config, prefix: str = "", default: str = "") -> str:
     return pattern
 
 
-def _norm(part: str) -> Block:
-    rows = [Row(f"{LAYER}.norm.weight", f"{part}.weight", "dim")]
-    return Block(rows, dialects={"vllm": Dialect(rows)})
+def _norm(part: str, in_megatron: str) -> Block:
+    row = Row(f"{LAYER}.norm.weight", f"{part}.weight", "dim")
+    moved = replace(row, key=f"{megatron.LAYER}.{in_megatron}.weight")
+    return Block([row], dialects={"vllm": Dialect([row]), megatron.PLAIN: Dialect([moved])})
 
 
 def _plain_mlp(module: str, kind: str, bias: bool = False, side: str = "dim") -> list[Row]:
@@ -56,19 +74,23 @@ def _plain_mlp(module: str, kind: str, bias: bool = False, side: str = "dim") ->
 
 def _mamba_layer(config: Config) -> list[Block]:
     config.update({new: config[old] for old, new in _OLD_NAMES.items() if old in config})
-    return [_norm("mamba_norm"), mamba(config)]
+    return [_norm("mamba_norm", "norm"), mamba(config)]
 
 
 def _attention_layer(config: Config) -> list[Block]:
     config.setdefault("head_dim", config.get("attention_head_dim", 128))
     block = attention(config, rope=False)
     rows = [replace(row, key=row.key.replace(ATTENTION, MIXER)) for row in block.rows]
-    return [_norm("attn_norm"), replace(block, rows=rows)]
+    return [_norm("attn_norm", "input_layernorm"), replace(block, rows=rows)]
 
 
 def _mlp_layer(config: Config) -> list[Block]:
     rows = _plain_mlp(MIXER, "", flag_field(config, "mlp_bias"))
-    return [_norm("mlp_norm"), Block(rows, {"ffn": size_field(config, "intermediate_size")}, {"vllm": Dialect(rows)})]
+    dialects = {"vllm": Dialect(rows), megatron.PLAIN: Dialect(mlp_rows(megatron.MLP, ""))}
+    return [
+        _norm("mlp_norm", "pre_mlp_layernorm"),
+        Block(rows, {"ffn": size_field(config, "intermediate_size")}, dialects),
+    ]
 
 
 def _expert_layer(config: Config) -> list[Block]:
@@ -104,10 +126,18 @@ def _expert_layer(config: Config) -> list[Block]:
         in_vllm += projection(f"{_EXPERTS}.routed_output_transform", "latent_out", "dim", side, bias)
     refusal = "" if config.get("n_shared_experts", 1) == 1 else _ONE_SHARED
     usual = joined(
-        [experts(config), corrected_router(), Block(sizes=sizes, settings={known.SHARED_WIDTH: shared_width})]
+        [
+            experts(config),
+            corrected_router(),
+            Block(sizes=sizes, fields=[field("moe_shared_expert_intermediate_size", known.SHARED_WIDTH)]),
+        ]
     )
-    dialects = {LOADED: Dialect(loaded), "vllm": Dialect(in_vllm, refusal=refusal)}
-    return [_norm("moe_norm"), replace(usual, rows=rows, dialects=dialects)]
+    dialects = {
+        LOADED: Dialect(loaded),
+        "vllm": Dialect(in_vllm, refusal=refusal),
+        megatron.PLAIN: Dialect(expert_rows(side)),
+    }
+    return [_norm("moe_norm", "pre_mlp_layernorm"), replace(usual, rows=rows, dialects=dialects)]
 
 
 _LAYERS = {"M": _mamba_layer, "*": _attention_layer, "-": _mlp_layer, "E": _expert_layer}
@@ -126,7 +156,8 @@ def _prediction(config: Config) -> Block:
             return [replace(row, key=row.key.replace(LAYER, key)) for row in rows]
 
         loaded = moved(layer.dialects.get(LOADED, Dialect()).rows)
-        blocks.append(replace(layer, rows=moved(layer.rows), dialects={LOADED: Dialect(loaded)}))
+        dialects = {LOADED: Dialect(loaded), **in_prediction_layer(layer, number)}
+        blocks.append(replace(layer, rows=moved(layer.rows), dialects=dialects))
     own = (
         Row("mtp.layers.0.enorm.weight", "embed_norm.weight", "dim"),
         Row("mtp.layers.0.hnorm.weight", "hidden_norm.weight", "dim"),
@@ -134,6 +165,10 @@ def _prediction(config: Config) -> Block:
         Row(f"mtp.layers.{len(pattern) - 1}.final_layernorm.weight", "final_norm.weight", "dim"),
     )
     return prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
+
+
+def _write_pattern(settings: Settings) -> Entries:
+    return {"hybrid_override_pattern": settings[LETTERS]}
 
 
 def _blocks(config: Config) -> list[Block]:
@@ -149,9 +184,12 @@ def _blocks(config: Config) -> list[Block]:
     fields = [
         field("layer_norm_epsilon", known.EPSILON),
         field("mlp_hidden_act", known.ACTIVATION),
-        Field("layers_block_type hybrid_override_pattern num_hidden_layers"),
+        Field("layers_block_type hybrid_override_pattern num_hidden_layers", write=_write_pattern),
+        Field(_IDLE),
     ]
-    return [*blocks, Block(sizes={"layer": len(pattern)}, fields=fields)]
+    prediction = _pattern(config, "mtp_", "*E") if config.get("num_nextn_predict_layers") else None
+    settings = {LETTERS: pattern, PREDICTION_LETTERS: prediction, LATENT_WIDTH: config.get("moe_latent_size")}
+    return [*blocks, Block(sizes={"layer": len(pattern)}, fields=fields, settings=settings)]
 
 
 _OUTER = {"model.embed_tokens.": "model.embeddings.", "model.norm.": "model.norm_f."}
@@ -165,8 +203,15 @@ NEMOTRON_H = decoder(
         HF: Dialect(renames={**_OUTER, "model.": "backbone."}),
         LOADED: Dialect(renames=_OUTER),
         "vllm": Dialect(renames=_IN_VLLM),
+        **MEGATRON,
     },
-    sample={"hybrid_override_pattern": "M-M*M-M-"},
+    sample={
+        "hybrid_override_pattern": "M-M*M-ME",
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 64,
+    },
     layer_norm_epsilon=1e-5,
     mlp_hidden_act="relu2",
     num_key_value_heads=8,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, mixed_mlps, mlp, norms
+from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, megatron, mixed_mlps, mlp, norms
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.delta_net import DELTA_NET
@@ -27,7 +27,7 @@ _FIELDS = (
     *named(known.ROTARY_SHARE),
     DENSE_LAYERS,
     write_only("layer_types", lambda settings: [_LINEAR if has else FULL for has in settings.each(DELTA_NET)]),
-    Field("full_attention_interval"),
+    Field("full_attention_interval mtp_num_hidden_layers"),
 )
 
 
@@ -68,6 +68,18 @@ _NET_SIZES = {
     "linear_num_value_heads": 32,
 }
 _MEGATRON = Dialect(fields=[field("layernorm_zero_centered_gamma apply_layernorm_1p", known.CENTERED_NORMS)])
+_HYBRID = "qwen.modeling_qwen35"
+_BRIDGE = megatron.Bridge(
+    f"{_HYBRID}.model_config.Qwen35HybridModelConfig",
+    f"{_HYBRID}.model_config.Qwen35HybridModelBuilder",
+    spec=f"{_HYBRID}.hybrid.qwen35_hybrid_stack_spec",
+)
+_AS_HYBRID = {
+    "model_class": megatron.HYBRID,
+    "bridge": _BRIDGE,
+    "config": lambda args: {"mtp_num_hidden_layers": args["mtp_num_layers"] or 0},
+}
+_QWEN3_5 = {"megatron": _MEGATRON | Dialect(settings=_AS_HYBRID)}
 _DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_NET_SIZES}
 _EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
@@ -83,12 +95,13 @@ QWEN3_NEXT = decoder(
 )
 # Loaded from a multimodal release and saved again, the language model keeps the keys that it had there.
 QWEN3_5_TEXT = decoder(
-    "qwen3_5_text", "Qwen3_5ForCausalLM", _dense, others=[INSIDE], **_DEFAULTS, num_key_value_heads=4
+    "qwen3_5_text", "Qwen3_5ForCausalLM", _dense, _QWEN3_5, others=[INSIDE], **_DEFAULTS, num_key_value_heads=4
 )
 QWEN3_5_MOE_TEXT = decoder(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
     _sparse,
+    _QWEN3_5,
     others=[INSIDE],
     **_DEFAULTS,
     **_EXPERTS,

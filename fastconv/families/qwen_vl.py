@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, towers
-from fastconv.families.blocks.mlp import transposed_rows
+from fastconv.families.blocks import Block, megatron, towers
+from fastconv.families.blocks.mlp import STACKED, transposed_rows
 from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import HF, Config
+from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.table import Kind, Row
-from fastconv.settings.checks import layers_field, size_field, with_defaults
+from fastconv.settings.checks import Entries, layers_field, size_field, with_defaults
+from fastconv.settings.fields import Field, write_only
 
 _BLOCK = "visual.blocks.{vision_layer}"
 _PATCH = "vision_in vision_patch_t vision_patch_h vision_patch_w"
@@ -21,6 +22,18 @@ _ALL_INSIDE = {**INSIDE, "visual.": "model.visual."}
 _DEFAULTS = {"num_heads": 16, "in_channels": 3, "spatial_merge_size": 2, "temporal_patch_size": 2}
 _QWEN2_5 = _DEFAULTS | {"depth": 32, "hidden_size": 3584, "intermediate_size": 3420, "patch_size": 14}
 _QWEN3 = _DEFAULTS | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
+
+_QWEN3_5_BRIDGE = megatron.Bridge(
+    "qwen_vl.qwen35_vl_config.Qwen35VLModelConfig",
+    "qwen_vl.qwen35_vl_builder.Qwen35VLModelBuilder",
+    "qwen_vl.qwen35_vl_config.Qwen35VLTransformerConfig",
+    spec="qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec",
+)
+# What Megatron-Bridge keeps beside the configs, which already say it.
+_REPEATED = Field(
+    "hf_text_config head_dim decoder_sparse_step mlp_only_layers deepstack_visual_indexes in_channels out_hidden_size "
+    "num_position_embeddings patch_size temporal_patch_size spatial_merge_size"
+)
 
 _ATTENTION = (
     *towers.module(f"{_BLOCK}.attn.qkv", f"(vision_qkv {towers.HEADS})", "vision_dim"),
@@ -59,6 +72,32 @@ def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
     return [towers.alike_in_vllm(rows, sizes), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True)]
 
 
+# In order, what the keys of Qwen3's tower hold, and what Megatron-Bridge has for it.
+_MEGATRON_NAMES = {
+    "visual.blocks.": "vision_model.decoder.layers.",
+    "visual.deepstack_": "vision_model.decoder.deepstack_",
+    "visual.": "vision_model.",
+    ".norm.": ".patch_norm.",
+    ".norm1.": ".self_attention.linear_qkv.layer_norm_",
+    ".norm2.": ".mlp.linear_fc1.layer_norm_",
+    ".attn.": ".self_attention.linear_",
+}
+
+
+def _in_megatron(row: Row) -> Row:
+    """Each head's q, k and v lie together."""
+    key = row.key
+    for old, new in _MEGATRON_NAMES.items():
+        key = key.replace(old, new)
+    pattern = row.pattern.replace(f"vision_qkv {towers.HEADS}", "[vision_head] vision_qkv vision_channel")
+    return replace(row, key=key, pattern=pattern)
+
+
+def _tower_block(rows: list[Row], sizes: dict[str, int]) -> Block:
+    block = towers.alike_in_vllm(rows, sizes)
+    return replace(block, dialects={**block.dialects, **megatron.tower(list(map(_in_megatron, rows)), stacked=True)})
+
+
 def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
     vision = with_defaults(vision, _QWEN3 | {"num_position_embeddings": 2304})
     rows = [
@@ -72,18 +111,48 @@ def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_BLOCK}.mlp.linear_fc1", f"{_BLOCK}.mlp.linear_fc2"),
     ]
     sizes = _sizes(vision) | {"vision_position": size_field(vision, "num_position_embeddings")}
-    return [towers.alike_in_vllm(rows, sizes)]
+    return [_tower_block(rows, sizes), Block(dialects={megatron.PLAIN: _megatron_dialect(config)})]
 
 
 def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
     """Some of its layers also feed the language model, each through a merger of its own."""
     taps = layers_field({"deepstack_visual_indexes": [8, 16, 24], **vision}, "deepstack_visual_indexes")
-    rows = []
-    for number in range(len(taps)):
-        merger = f"visual.deepstack_merger_list.{number}"
-        rows += towers.module(f"{merger}.norm", "vision_merged")
-        rows += _merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")
-    return [*_qwen3_5_tower(config, vision), towers.alike_in_vllm(rows, {})]
+    merger = "visual.deepstack_merger_list.{vision_tap}"
+    rows = [*towers.module(f"{merger}.norm", "vision_merged"), *_merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")]
+    return [*_qwen3_5_tower(config, vision), _tower_block(rows if taps else [], {"vision_tap": len(taps)})]
+
+
+def _megatron_dialect(config: Config) -> Dialect:
+    """Megatron-Bridge builds Qwen3.5 as a `HybridModel`, and Qwen3-VL from a provider."""
+    kind = config["model_type"]
+    name = {"qwen3_vl": "Qwen3VL", "qwen3_5": "Qwen3_5"}[kind.removesuffix("_moe")] + "Moe" * kind.endswith("_moe")
+    is_hybrid = kind.startswith("qwen3_5")
+
+    def entries(model: Model, args: Entries) -> Config:
+        vision = model.config.get("vision_config") or {}
+        found = {
+            "vision_config": megatron.transformers_config(kind, f"{name}VisionConfig", vision),
+            "spatial_merge_size": vision.get("spatial_merge_size", 2),
+            "mrope_section": args.get("mrope_section") or ([11, 11, 10] if is_hybrid else [24, 20, 20]),
+            **megatron.token_ids(model.config, "image video vision_start vision_end"),
+            **megatron.token_ids(model.text_config, "bos eos"),
+        }
+        if not is_hybrid:
+            found["hf_text_config"] = megatron.transformers_config(kind, f"{name}TextConfig", model.text_config)
+        return found
+
+    bridge = _QWEN3_5_BRIDGE
+    if not is_hybrid:
+        bridge = megatron.Bridge(provider=f"qwen_vl.qwen3_vl_provider.{name.replace('Moe', 'MoE')}ModelProvider")
+    return Dialect(
+        settings={"bridge": bridge._replace(entries=entries), "rebuilt": True},
+        fields=[write_only("position_embedding_type", lambda settings: "mrope"), _REPEATED],
+    )
+
+
+def _stacked_moe(config: Config) -> list[Block]:
+    """Its experts are released stacked, but for those of the prediction layer."""
+    return [*decoder_of(QWEN3_5_MOE_TEXT).blocks(config), Block(dialects={HF: Dialect(STACKED)})]
 
 
 def _transposed_moe(config: Config) -> list[Block]:
@@ -107,6 +176,6 @@ QWEN3_VL, QWEN3_VL_MOE, QWEN3_5, QWEN3_5_MOE = (
         ("qwen3_vl", decoder_of(QWEN3, "qwen3_vl_text"), _qwen3_tower),
         ("qwen3_vl_moe", _QWEN3_MOE_TEXT, _qwen3_tower),
         ("qwen3_5", decoder_of(QWEN3_5_TEXT), _qwen3_5_tower),
-        ("qwen3_5_moe", decoder_of(QWEN3_5_MOE_TEXT), _qwen3_5_tower),
+        ("qwen3_5_moe", replace(decoder_of(QWEN3_5_MOE_TEXT), blocks=_stacked_moe), _qwen3_5_tower),
     )
 )

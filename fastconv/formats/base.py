@@ -122,6 +122,7 @@ class Checkpoint:
     rebuilt_from: The settings that `config` was made from, if it was. It may not say them all.
     packing: If the format has a quantization of its own, and gives its weights as dequantized matrices.
     side_folder: Where the config and the tokenizer lie, if not in the source's own folder.
+    tokenizer_folder: One that holds the tokenizer alone. It serves if there is none beside the config.
     adapter: One that lay among the tensors. It is yet to be merged.
     absent: Tensors that the files name but do not hold. Only a tie can excuse them.
     """
@@ -136,6 +137,7 @@ class Checkpoint:
     rebuilt_from: Settings | None = None
     packing: Packing | None = None
     side_folder: Location | None = None
+    tokenizer_folder: Location | None = None
     adapter: InnerAdapter | None = None
     absent: Sequence[str] = ()
 

@@ -55,7 +55,7 @@ def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str
     found: dict[str, Stored] = {}
     for key, stored in tensors.items():
         name = names.get(key, key)
-        if found.setdefault(name, stored) is not stored:
+        if found.setdefault(name, stored) != stored:  # A file may hold one tensor under two names.
             raise FastconvError(f"{stored.origin}: {key} and another key both stand for {name}. Keep one.")
     return found
 

@@ -56,6 +56,7 @@ class Opened:
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
     unmerged: InnerAdapter | None = None
+    tokenizer_folder: Location | None = None
 
     @cached_property
     def files(self) -> set[Location]:
@@ -116,6 +117,7 @@ def open_checkpoint(
         opened = opened.with_model(with_unsaid_settings(model, found.rebuilt_from))
     elif origin is not None and not recalled:
         opened = replace(opened, edits=overruled_settings(format, found, model, origin, source.notes))
+    opened = replace(opened, tokenizer_folder=found.tokenizer_folder)
     return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards, compare=compare)
 
 

@@ -41,6 +41,8 @@ def files_to_copy(opened: Opened, tokenizer: Location | None) -> list[Document]:
     """The source's side files, with those of `tokenizer`, or else of its adapters, laid over them."""
     notes, folders = opened.notes, opened.adapters if tokenizer is None else [tokenizer]
     files = {file.name: file for file in side_files(opened.folder)} if opened.folder else {}
+    if opened.tokenizer_folder is not None and not _matching(files, TOKENIZER_FILES):
+        files = {file.name: file for file in side_files(opened.tokenizer_folder)} | files
     for folder in folders:
         offered = {file.name: file for file in side_files(folder)}
         taken = sorted(_matching(offered, _REPLACEABLE))

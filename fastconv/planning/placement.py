@@ -85,7 +85,10 @@ class RankMap:
                 names = position | {f"local_{axis}": at - self.spans[axis].start for axis, at in position.items()}
                 for row, layers in rows:
                     if layers is None or position["layer"] in layers:
-                        yield Slot(row, row.key.format(**names), position)
+                        own = names
+                        if row.numbering:
+                            own = names | {name: row.number("layer", names[name]) for name in ("layer", "local_layer")}
+                        yield Slot(row, row.key.format(**own), position)
 
     def _layers(self, row: Row) -> set[int] | None:
         """The rank's layers that have the row and all its parts. None for a row outside the layers."""
@@ -105,7 +108,8 @@ class RankMap:
         keys = [row.key]
         for axis, values in zip(row.fields, self._field_values(row), strict=True):
             field, local = f"{{{axis}}}", f"{{local_{axis}}}"
-            texts = [(str(at), str(at - self.spans[axis].start)) for at in values]
+            first = self.spans[axis].start
+            texts = [(str(row.number(axis, at)), str(row.number(axis, at - first))) for at in values]
             if local in row.key:
                 keys = [key.replace(field, text).replace(local, own) for key in keys for text, own in texts]
             else:

@@ -46,6 +46,7 @@ class Row:
     read_directly: transformers uses this linear layer's weight without calling the layer.
     transform: What the format stores instead of each value. Only for small tensors.
     shift: Short for a transform that adds this.
+    numbering: A step and an offset, by which a format that counts half layers arrives at the layer in the key.
     """
 
     key: str
@@ -60,6 +61,7 @@ class Row:
     transform: Transform | None = None
     kind: Kind | None = None
     read_directly: bool = False
+    numbering: tuple[int, int] | None = None
 
     def __post_init__(self, shift: float) -> None:
         if shift:
@@ -78,6 +80,13 @@ class Row:
     def global_key(self) -> str:
         """The key as it would be if one rank held every layer."""
         return self.key.replace("{local_", "{")
+
+    def number(self, axis: str, index: int) -> int:
+        """What the key says for an index."""
+        if axis != "layer" or self.numbering is None:
+            return index
+        step, offset = self.numbering
+        return step * index + offset
 
     def within(self, axis: str, values: Sequence[int]) -> Sequence[int]:
         """Those of an index axis's values at which the row exists."""

@@ -32,11 +32,11 @@ def differences(first: Settings, second: Settings, roles: Collection[Role] = (Ro
     settings = [setting for setting in first.values | second.values if setting.role in roles]
     context = max(side.values.get(known.CONTEXT) or 0 for side in (first, second))
     pairs = [Difference(one, _effective(first, one, context), _effective(second, one, context)) for one in settings]
-    return [pair for pair in pairs if not _same(pair.first, pair.second)]
+    return [pair for pair in pairs if not same(pair.first, pair.second)]
 
 
 def _beyond(entries: Config, other: Config) -> Config:
-    return {name: value for name, value in entries.items() if name == "rope_type" or not _same(value, other.get(name))}
+    return {name: value for name, value in entries.items() if name == "rope_type" or not same(value, other.get(name))}
 
 
 def _text(value: object) -> str:
@@ -55,11 +55,11 @@ def _effective(settings: Settings, setting: Setting[Any], context: int) -> Any:
     return values[0] if all(value == values[0] for value in values) else values
 
 
-def _same(first: Any, second: Any) -> bool:
+def same(first: Any, second: Any) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
+        return first.keys() == second.keys() and all(same(first[name], second[name]) for name in first)
     if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, float) and isinstance(second, float):
         return isclose(first, second, rel_tol=_FP32_STEP)
     return bool(first == second)

@@ -56,13 +56,15 @@ def set_args(folder, **changes):
 @pytest.mark.parametrize("variant", variants("megatron"))
 def test_writes_what_megatron_saved(variant, tmp_path):
     options = {name: variant.options[name] for name in ("iteration", "make_vocab_size_divisible_by", "norm_names")}
+    options["expert_names"] = "sequential"
     fastconv.convert(variant.hf, tmp_path, "megatron", **variant.layout, options=options)
 
-    assert_same_tensors(weights(tmp_path), weights(variant.folder))
+    of_that_version = {key: tensor for key, tensor in weights(tmp_path).items() if "mtp_model_layer" not in key}
+    assert_same_tensors(of_that_version, weights(variant.folder))
     assert_valid_zips(tmp_path)
     assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "10"
     got, want = (vars(load_torch(min(f.rglob("*.pt")))["args"]) for f in (tmp_path, variant.folder))
-    free = {"norm_epsilon", "apply_layernorm_1p", "transformer_impl"}
+    free = {"norm_epsilon", "apply_layernorm_1p", "transformer_impl", "transformer_layer_spec"}
     if want.get("moe_router_score_function") == "sigmoid":
         free.add("moe_router_pre_softmax")
     assert {name for name in got if got[name] != want.get(name)} <= free

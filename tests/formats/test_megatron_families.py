@@ -115,6 +115,7 @@ def test_more_rows_than_padding_explains_are_not_dropped_in_silence(to, tmp_path
     write_llama(tmp_path / "hf", vocab_size=300)
     folder = written(tmp_path / "hf", tmp_path / "run", to)
     edited(min(folder.rglob("*.pt")), lambda saved: vars(saved["args"]).update(vocab_size=None))
+    (folder / "release/run_config.yaml").unlink(missing_ok=True)
 
     assert not fastconv.plan(folder, "hf", config=tmp_path / "hf/config.json").notes.warnings
     assert "has 384 rows" in refusal(folder, src_options={"vocab_size": 96})
@@ -126,7 +127,7 @@ def test_more_rows_than_padding_explains_are_not_dropped_in_silence(to, tmp_path
         ("moe_router_score_function", "softmax"),
         ("moe_layer_freq", [1, 0]),
         ("moe_router_load_balancing_type", "sinkhorn"),
-        ("experimental_attention_variant", "dsa"),
+        ("experimental_attention_variant", "kda"),
         ("qk_layernorm", False),
         ("moe_layer_freq", "([0]*1+[1]*1)"),
     ],

@@ -83,7 +83,7 @@ _MEGATRON_ROWS = (
 _MEGATRON = {
     "megatron": Dialect(_MEGATRON_ROWS, fields=_MEGATRON_FIELDS),
     megatron.TE: megatron.fused_norms({"self_attention.in_proj": "input_layernorm"}),
-    megatron.LOCAL: Dialect(refusal="Megatron has a gated delta net only with Transformer Engine."),
+    megatron.LOCAL: megatron.TE_ONLY,
     megatron.DIST: Dialect([*_IN_APART, *_CONV_APART], settings={"numbers_layers": True, "prefers_te": True}),
 }
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fastconv.errors import FastconvError
+from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import Block
-from fastconv.planning.model import Config
+from fastconv.families.blocks.latent import STATED_INNER_EPSILON
+from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
-from fastconv.settings.fields import Field, named
-from fastconv.settings.values import Setting, Settings
+from fastconv.settings.fields import Field, field, named
+from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 INDEXER = Setting("layers with an indexer", flag_field, False, per_layer=True)
 HEADS, HEAD_SIZE = known.size("index_n_heads"), known.size("index_head_dim")
@@ -40,12 +45,81 @@ _FIELDS = (
 )
 
 
+_IN_MEGATRON = f"{megatron.ATTENTION}.core_attention.indexer"
+_PERIOD, _OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
+
+
+def _schedule(layers: int, period: int, offset: int) -> list[bool]:
+    return [max(layer + 1 - max(offset, 1), 0) % period == 0 for layer in range(layers)]
+
+
+def _read_schedule(args: Entries, settings: Settings) -> Values:
+    period, offset = count_field(args, _PERIOD) or 1, count_field(args, _OFFSET)
+    return {INDEXER: by_layer(_schedule(settings[known.LAYERS], period, offset))}
+
+
+def _write_schedule(settings: Settings) -> Entries:
+    """Megatron has an indexer in some first layers, and then at even steps."""
+    has_one = [*settings.each(INDEXER), True]
+    if all(has_one):
+        return {_PERIOD: 1, _OFFSET: 0}
+    first = has_one.index(False)
+    return {_PERIOD: has_one.index(True, first) - first + 1, _OFFSET: first}
+
+
+def _bridge_entries(model: Model, args: Entries) -> Config:
+    return {
+        "dsa_indexer_loss_coeff": 0.001,
+        "dsa_indexer_use_sparse_loss": True,
+        "dsa_indexer_rotate_activation": False,
+    }
+
+
+MEGATRON_SIZES = (
+    field("dsa_indexer_n_heads", HEADS),
+    field("dsa_indexer_head_dim", HEAD_SIZE),
+    field("dsa_indexer_topk", TOKENS),
+)
+_BUILT_IN = {
+    "experimental_attention_variant": "dsa",
+    "dsa_indexer_k_norm_epsilon": 1e-6,
+    "dsa_indexer_mode": "standard",
+    "dsa_indexer_scoring_relu": True,
+    "dsa_indexer_kpool": 1,
+}
+_GLM5 = "glm_moe_dsa.glm5_config.GLM5Model"
+_MEGATRON = Dialect(
+    [
+        replace(row, key=row.key.replace(f"{_MODULE}.w", f"{_MODULE}.linear_w").replace(_MODULE, _IN_MEGATRON))
+        for row in _ROWS
+    ],
+    settings={
+        "model_class": megatron.HYBRID,
+        "irregular": True,
+        "norms_apart": ("self_attention.q_layernorm", "self_attention.kv_layernorm"),
+        "bridge": megatron.Bridge(f"{_GLM5}Config", f"{_GLM5}Builder", entries=_bridge_entries),
+    },
+    fields=(
+        *MEGATRON_SIZES,
+        field("dsa_indexer_rope_interleaved", INTERLEAVED),
+        Field(f"{_PERIOD} {_OFFSET}", _read_schedule, _write_schedule),
+        megatron.expected("DeepSeek's sparse attention", _BUILT_IN),
+        STATED_INNER_EPSILON,
+    ),
+)
+_DIALECTS = {
+    megatron.PLAIN: _MEGATRON,
+    megatron.LOCAL: megatron.TE_ONLY,
+    megatron.DIST: Dialect(settings={"numbers_layers": True}),
+}
+
+
 def indexer(config: Config, interleaved: bool) -> Block:
     """`interleaved`: the two members of a rotary pair are adjacent."""
     size_field(config, "q_lora_rank")
     sizes = {"index_head": size_field(config, HEADS.name), "index_channel": size_field(config, HEAD_SIZE.name)}
     settings = {INDEXER: True, INTERLEAVED: interleaved}
-    return Block(_ROWS, sizes, full_precision=["index_mix.weight"], fields=_FIELDS, settings=settings)
+    return Block(_ROWS, sizes, _DIALECTS, full_precision=["index_mix.weight"], fields=_FIELDS, settings=settings)
 
 
 def indexed_layers(config: Config) -> list[int]:

@@ -13,7 +13,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, number_field, size_field
-from fastconv.settings.fields import Field, field, fixed, named
+from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Setting, Settings, Values
 
@@ -96,6 +96,9 @@ _MEGATRON_FIELDS = (
     field("multi_latent_attention qk_layernorm", known.LATENT),
     Field("attention_latent_norm_epsilon", _inner_epsilon),
 )
+
+# For families that only those versions of Megatron build which have this argument.
+STATED_INNER_EPSILON = write_only("attention_latent_norm_epsilon", lambda settings: settings[INNER_EPSILON])
 
 
 def latent_attention(config: Config) -> Block:

@@ -7,18 +7,20 @@ its output, and `dt` is each head's step.
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
 
 from fastconv.errors import FastconvError
+from fastconv.families.blocks import megatron
 from fastconv.families.blocks.block import LAYER, Block, projection
 from fastconv.io.dtypes import FP32
-from fastconv.planning.dialect import Dialect
+from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.planning.transforms import NEGATED_EXP
 from fastconv.settings import known
-from fastconv.settings.checks import any_field, flag_field, size_field
-from fastconv.settings.fields import named
-from fastconv.settings.values import Setting
+from fastconv.settings.checks import Entries, any_field, flag_field, size_field
+from fastconv.settings.fields import Field, field, named
+from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 MIXER = f"{LAYER}.mixer"
 
@@ -28,8 +30,47 @@ STATE_SIZE, KERNEL_SIZE = known.size("ssm_state_size"), known.size("conv_kernel"
 BIAS, CONV_BIAS = known.switch("use_bias"), known.switch("use_conv_bias")
 ACTIVATION = Setting("mamba_hidden_act", any_field, "silu")
 
+_STEP_LIMITS = Setting("time_step_limit", any_field)
+
+
+def _read_limits(config: Entries, settings: Settings) -> Values:
+    limits = config.get(_STEP_LIMITS.name)
+    return {} if limits in ([0, inf], [0, {"__float__": "Infinity"}]) else {_STEP_LIMITS: limits}
+
+
+_LIMITS = Field(_STEP_LIMITS.name, _read_limits)
 _INNER = "[ssm_head] ssm_channel"
 _DECAY = Row(f"{MIXER}.A_log", "ssm_decay", "[ssm_head]")
+
+_MIXER, _STATE = f"{megatron.LAYER}.mixer", "[ssm_group] ssm_state"
+_CONVOLVED = {"x": ("x", _INNER), "B": ("B", _STATE), "C": ("C", _STATE)}
+_PROJECTED = {"z": ("z", _INNER), **_CONVOLVED, "dt": ("dt", "[ssm_head]")}
+_IN, _IN_APART = megatron.pieces(f"{_MIXER}.in_proj.weight", "ssm_*.weight", _PROJECTED, "dim")
+_CONV, _CONV_APART = megatron.pieces(f"{_MIXER}.conv1d.weight", "ssm_conv_*.weight", _CONVOLVED, "1 ssm_width")
+_OFFSET, _OFFSET_APART = megatron.pieces(f"{_MIXER}.conv1d.bias", "ssm_conv_*.bias", _CONVOLVED)
+_MEGATRON_ROWS = (
+    _IN,
+    replace(_CONV, key=f"{_MIXER}.conv1d_weight"),
+    replace(_OFFSET, key=f"{_MIXER}.conv1d_bias"),
+    Row(f"{_MIXER}.dt_bias",         "ssm_step",        "[ssm_head]"),
+    Row(f"{_MIXER}.A_log",           "ssm_decay",       "[ssm_head]"),
+    Row(f"{_MIXER}.D",               "ssm_skip",        "[ssm_head]"),
+    Row(f"{_MIXER}.norm.weight",     "ssm_norm.weight", f"({_INNER})"),
+    Row(f"{_MIXER}.out_proj.weight", "ssm_out.weight",  f"dim ({_INNER})"),
+)  # fmt: skip
+_MEGATRON_FIELDS = (
+    *named(HEADS, HEAD_SIZE),
+    field("mamba_num_groups", GROUPS),
+    field("mamba_state_dim", STATE_SIZE),
+    Field(read=lambda args, _: {MAMBA: by_layer(letter == "M" for letter in args["hybrid_layer_pattern"] or "")}),
+)
+_OLDER_NAMES = {f".mixer.conv1d_{name}": f".mixer.conv1d.{name}" for name in ("weight", "bias")}
+_MEGATRON = {
+    megatron.PLAIN: Dialect(_MEGATRON_ROWS, settings={"older_names": _OLDER_NAMES}, fields=_MEGATRON_FIELDS),
+    megatron.TE: megatron.fused_norms({"mixer.in_proj": "norm"}),
+    megatron.DIST: Dialect([*_IN_APART, *_CONV_APART, *_OFFSET_APART]),
+}
+_FIXED_CONVOLUTION = "Megatron's Mamba mixer has conv_kernel=4 and use_conv_bias=true built in. Choose another format."
 
 
 def mamba(config: Config) -> Block:
@@ -59,11 +100,13 @@ def mamba(config: Config) -> Block:
         *out_bias,
     ]
     in_vllm = replace(_DECAY, key=f"{MIXER}.A", dtype=FP32, transform=NEGATED_EXP)
+    is_usual = conv_bias and sizes["ssm_width"] == 4
+    in_megatron = merged(_MEGATRON, {megatron.PLAIN: Dialect(refusal="" if is_usual else _FIXED_CONVOLUTION)})
     return Block(
         [*common, _DECAY],
         sizes,
-        {"vllm": Dialect([*common, in_vllm])},
+        {"vllm": Dialect([*common, in_vllm]), **in_megatron},
         full_precision=[_DECAY.part],
-        fields=named(HEADS, HEAD_SIZE, GROUPS, STATE_SIZE, KERNEL_SIZE, BIAS, CONV_BIAS, ACTIVATION),
+        fields=[*named(HEADS, HEAD_SIZE, GROUPS, STATE_SIZE, KERNEL_SIZE, BIAS, CONV_BIAS, ACTIVATION), _LIMITS],
         settings={MAMBA: True},
     )

@@ -1,29 +1,149 @@
 """The words in which a block states its rows for Megatron.
 
-A block spells them as a rank's file does, under `LAYER`, with every norm apart. Each kind of checkpoint then gives
-them its own prefix and stacking. What else differs goes into one of three further dialects.
+A block spells them as a rank's file of a `GPTModel` does, under `LAYER`, with every norm apart. Each kind of checkpoint
+then gives them its own prefix, numbers and stacking. What else differs goes into one of the further dialects.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fastconv.planning.dialect import Dialect
+from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
+from fastconv.settings.checks import Entries, any_field
+from fastconv.settings.fields import Field
+from fastconv.settings.values import Setting, Settings, Values
 
-PLAIN = "megatron"
+PLAIN = "megatron"  # Its settings are `Traits`.
 TE = "megatron: Transformer Engine"  # Its layer spec. See `fused_norms`.
 LOCAL = "megatron: local"  # The other layer spec: rows that it cuts in another way, or a refusal.
 DIST = "megatron-dist"  # Rows that `torch_dist` stores in another way, and `DistTraits`.
+TOWER, TOWER_DIST = "megatron: tower", "megatron-dist: tower"  # What lies beside a language model. See `tower`.
 
+GPT, HYBRID = "gpt", "hybrid"
 LAYER = "decoder.layers.{local_layer}"
 ATTENTION, MLP = f"{LAYER}.self_attention", f"{LAYER}.mlp"
 ONE_EXPERT = "local_experts.{local_expert}"
+FIRST_HALF, SECOND_HALF = (2, 0), (2, 1)  # The numbering of a `HybridModel`'s rows.
+TE_ONLY = Dialect(refusal="Megatron has this model's layers only with Transformer Engine.")
+
+
+class Bridge(NamedTuple):
+    """How Megatron-Bridge builds a family. Each path is within `megatron.bridge.models`, and empty for the stock one.
+
+    config, builder, transformer: Classes that run_config.yaml names.
+    provider: One class that takes the place of all three, in the file's older form.
+    spec: The function that gives its layers.
+    entries: Given a model and its arguments, those entries of the file that differ from the arguments.
+    """
+
+    config: str = ""
+    builder: str = ""
+    transformer: str = ""
+    provider: str = ""
+    spec: str = ""
+    entries: Callable[[Model, Entries], Config] = lambda model, args: {}
+
+
+class Traits(NamedTuple):
+    """How Megatron builds a family.
+
+    model_class: The one that Megatron-Bridge uses.
+    sole_class: Whether the other cannot hold it.
+    whole_layers: Whether a layer is one block already, so that a `HybridModel` does not count its halves.
+    irregular: Whether its own spec builds layers that differ in more than their kind of attention and of MLP.
+    whole_experts: Whether Megatron cannot cut its experts.
+    whole_attention: Nor its attention, so that TP must be 1.
+    whole_pipeline: Whether PP must be 1.
+    norms_apart: Those that its spec does not fuse, although Transformer Engine's does.
+    rows: Further ones, given the model and whether they are for reading.
+    filled: An optional group of parts that Megatron insists on, so that `rows` fill in for it if it is absent.
+    older_names: How some keys end, and how they ended in earlier versions.
+    with_tower: Makes the `bridge` of a model with a tower from that of the language model alone.
+    config: Given the arguments, those entries of a rebuilt config that its sample's fields do not write.
+    rebuilt: For a model with a tower, whether run_config.yaml says all that its config needs.
+    """
+
+    model_class: str = GPT
+    sole_class: bool = False
+    whole_layers: bool = False
+    irregular: bool = False
+    whole_experts: bool = False
+    whole_attention: bool = False
+    whole_pipeline: bool = False
+    norms_apart: Collection[str] = ()
+    rows: Callable[[Model, bool], Sequence[Row]] = lambda model, reading: ()
+    filled: str = ""
+    older_names: Mapping[str, str] = {}
+    bridge: Bridge = Bridge()
+    with_tower: Callable[[Bridge], Bridge] = lambda bridge: bridge
+    config: Callable[[Entries], Config] = lambda args: {}
+    rebuilt: bool = False
 
 
 class DistTraits(NamedTuple):
     numbers_layers: bool = False  # Even if all are alike.
     prefers_te: bool = False  # It is trained with Transformer Engine, and the local spec keeps its own names.
+    prefers_local: bool = False  # Unless told, only the local spec's names are written.
+    attention_names: Mapping[str, Sequence[int]] = {}  # Kinds of attention that are stored apart, and their layers.
+
+
+def imported(path: str) -> Config:
+    """A function or a dtype, as run_config.yaml names it."""
+    return {"_call_": False, "_target_": path}
+
+
+def transformers_config(module: str, name: str, config: object) -> Config:
+    """A config as run_config.yaml holds it. No entry of its own may name something for Megatron-Bridge to call."""
+
+    def inert(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: inert(item) for key, item in value.items() if not str(key).startswith("_")}
+        return list(map(inert, value)) if isinstance(value, list) else value
+
+    entries = inert(config or {})
+    assert isinstance(entries, dict)
+    own = {key: value for key, value in entries.items() if key not in ("model_type", "dtype", "torch_dtype")}
+    return own | {"_target_": f"transformers.models.{module}.configuration_{module}.{name}"}
+
+
+def token_ids(config: Entries, names: str) -> Config:
+    """Those of the `NAME_token_id` that a config has."""
+    keys = [f"{name}_token_id" for name in names.split()]
+    return {key: config[key] for key in keys if type(config.get(key)) is int}
+
+
+def expected(name: str, args: Mapping[str, Any]) -> Field:
+    """Arguments that a family's code has built in. `name` is what a message calls them."""
+    unusual = Setting(f"args that differ from those of {name}", any_field)
+
+    def read(stored: Entries, settings: Settings) -> Values:
+        return {unusual: [arg for arg, value in args.items() if stored.get(arg, value) != value] or None}
+
+    return Field(" ".join(args), read, lambda _: args)
+
+
+def tower(rows: Sequence[Row], stacked: bool = False) -> dict[str, Dialect]:
+    """The first stage holds `rows`, beside `language_model`. `stacked`: `torch_dist` stacks the tower's layers."""
+    rows = [replace(row, stage="first") for row in rows]
+    dialects = {TOWER: Dialect(rows), LOCAL: TE_ONLY}
+    if stacked:
+        dialects[TOWER_DIST] = Dialect(
+            [
+                replace(row, key=re.sub(r"\.\{\w+\}", "", row.key), pattern=" ".join([*row.fields, row.pattern]))
+                for row in rows
+            ]
+        )
+    return dialects
+
+
+def uncut(rows: Sequence[Row]) -> list[Row]:
+    """For a tower that Megatron-Bridge takes from transformers, and so holds whole on every rank."""
+    return [replace(row, pattern=row.pattern.replace("[", "(").replace("]", ")")) for row in rows]
 
 
 def fused_norms(hosts: dict[str, str]) -> Dialect:

@@ -27,7 +27,7 @@ VLLM_SHARED = f"{EXPERTS}._shared_experts._layer"
 # transformers takes any of these for the number of experts, and saves one or another.
 _COUNT_NAMES = ("num_local_experts", "num_experts", "n_routed_experts")
 _CHOICE = Setting("topk_method", any_field, "noaux_tc")
-_STACKED = (
+STACKED = (
     Row(f"{EXPERTS}.gate_up_proj", "expert_*.weight", "expert (gate: expert_ffn | up: expert_ffn) dim"),
     Row(f"{EXPERTS}.down_proj", "expert_down.weight", "expert dim expert_ffn"),
 )
@@ -61,7 +61,7 @@ _DENSE = {
     megatron.TE: megatron.fused_norms({"mlp.linear_fc1": "pre_mlp_layernorm"}),
     "gguf": Dialect(_GGUF_DENSE),
 }
-_SPARSE = {LOADED: Dialect(_STACKED), "megatron": Dialect(_MEGATRON_SPARSE), "gguf": Dialect(_GGUF_SPARSE)}
+_SPARSE = {LOADED: Dialect(STACKED), "megatron": Dialect(_MEGATRON_SPARSE), "gguf": Dialect(_GGUF_SPARSE)}
 
 
 def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) -> Block:

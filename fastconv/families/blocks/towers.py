@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fastconv.errors import FastconvError
+from fastconv.families.blocks import megatron
 from fastconv.families.blocks.block import Block, projection
 from fastconv.families.untabled import rows_as_found
 from fastconv.limits import MAX_LAYERS
@@ -39,7 +40,8 @@ class Carried:
     def block(self, headers: Headers) -> Block:
         stored = {key.removeprefix("model."): shape for chunk in headers.chunks for key, shape in chunk.items()}
         own = {key: shape for key, shape in stored.items() if key.startswith(self.modules)}
-        return Block(*rows_as_found(own, headers.origin))
+        rows, sizes = rows_as_found(own, headers.origin)
+        return Block(rows, sizes, megatron.tower(rows))
 
 
 def tower_sizes(
@@ -65,7 +67,7 @@ def _in_vllm(rows: Sequence[Row]) -> Dialect:
 
 
 def _part(key: str) -> str:
-    return key.replace(".{vision_layer}", "")
+    return key.replace(".{vision_layer}", "").replace(".{vision_tap}", "")
 
 
 def tensor(key: str, pattern: str, kind: Kind | None = None) -> Row:

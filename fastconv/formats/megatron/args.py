@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from fastconv.families.blocks.megatron import HYBRID
 from fastconv.formats.base import Target
+from fastconv.formats.megatron.bridge import SPEC
 from fastconv.formats.megatron.fields import FIELDS
+from fastconv.formats.megatron.hybrid import PATTERN, paired, staged
 from fastconv.formats.megatron.rank_files import CHECKPOINT_VERSION
-from fastconv.formats.megatron.rows import prediction_layers
-from fastconv.formats.megatron.stated import USUAL, given_names, plain_args, stated
+from fastconv.formats.megatron.rows import model_class, prediction_layers, traits_of
+from fastconv.formats.megatron.stated import USUAL, given_names, plain_args, spelled_out, stated
 from fastconv.io.dtypes import BF16, FP16
 from fastconv.io.pickle_reader import Global, Instance
 from fastconv.planning.dialect import Dialect
@@ -19,6 +22,7 @@ from fastconv.settings.fields import Fields, names_in, read, written
 from fastconv.settings.values import Setting, Settings
 
 MEGATRON = "megatron"  # Both formats take their dialects under this name.
+FILLED = "checkpoint_has_filler"  # So that reading leaves it out again. Megatron ignores this.
 BUILT_IN_ROPE_FACTOR = 8.0  # pretrain_gpt.py does not pass rope_scaling_factor on to the model.
 # For the arguments that no field accounts for, so that a change to one is seen too.
 _OTHERS = {name: Setting(name, any_field, value) for name, value in USUAL.items()}
@@ -44,29 +48,45 @@ def stated_args(model: Model) -> dict[str, Any]:
 def settings_in(args: Entries, model: Model) -> Settings:
     """What the arguments state. Converters save only a few, so any others are taken to be the model's."""
     fields, args = megatron_fields(model), plain_args(args)
-    own, named = stated(args), names_in(fields)
-    whole = plain_args(model_args(model)) | args | stated_args(model) | {name: own[name] for name in given_names(args)}
+    own, named = spelled_out(args), names_in(fields)
+    beyond = {name: value for name, value in own.items() if name not in USUAL}
+    whole = (
+        plain_args(model_args(model)) | beyond | stated_args(model) | {name: own[name] for name in given_names(args)}
+    )
     others = {setting: whole[name] for name, setting in _OTHERS.items() if name not in named}
     return read(fields, whole) | others
 
 
-def common_entries(target: Target, spec: str) -> dict[str, object]:
-    """What Megatron saves beside the weights. Its loader takes nothing but builtins, dtypes and a Namespace."""
-    model, layout, iteration = target.model, target.layout, target.options["iteration"]
-    multiple = target.options["make_vocab_size_divisible_by"]
-    args = {
-        **model_args(model),
+def written_args(target: Target, spec: str, layout: Layout) -> dict[str, Any]:
+    """All arguments, for the class that is written and for this layout."""
+    model, multiple = target.model, target.options["make_vocab_size_divisible_by"]
+    traits, args = traits_of(model), model_args(model)
+    if model_class(model, target.options) == HYBRID and not traits.whole_layers:
+        args = paired(args, stated_args(model))
+    if PATTERN in args:
+        args |= {PATTERN: staged(args, layout), **_stage_counts(layout)}
+    else:
+        args |= _pipeline_args(layout, len(prediction_layers(model)))
+    if traits.bridge.spec:
+        args[SPEC] = traits.bridge.spec.rpartition(".")[2]
+    if traits.filled and traits.filled not in model.optional:
+        args[FILLED] = True
+    return args | {
         "make_vocab_size_divisible_by": multiple,
         "padded_vocab_size": padded_vocab(model.size("vocab"), multiple, layout.tp),
-        "params_dtype": Global("torch", target.dtype.torch),
         "bf16": target.dtype == BF16,
         "fp16": target.dtype == FP16,
         "transformer_impl": "local" if spec == "local" else "transformer_engine",
         "tensor_model_parallel_size": layout.tp,
         "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": 1 if "expert_down.bias" in model.parts else layout.tp,
-        **_pipeline_args(layout, len(prediction_layers(model))),
+        "expert_tensor_parallel_size": 1 if traits.whole_experts else layout.tp,
     }
+
+
+def common_entries(target: Target, spec: str) -> dict[str, object]:
+    """What Megatron saves beside the weights. Its loader takes nothing but builtins, dtypes and a Namespace."""
+    args = written_args(target, spec, target.layout) | {"params_dtype": Global("torch", target.dtype.torch)}
+    iteration = target.options["iteration"]
     return {
         "args": Instance(Global("argparse", "Namespace"), state=args, called=False),
         "checkpoint_version": CHECKPOINT_VERSION,
@@ -74,12 +94,15 @@ def common_entries(target: Target, spec: str) -> dict[str, object]:
     }
 
 
-def _pipeline_args(layout: Layout, predictions: int) -> dict[str, Any]:
-    args: dict[str, Any] = {
+def _stage_counts(layout: Layout) -> dict[str, Any]:
+    return {
         "pipeline_model_parallel_size": layout.pp,
         "virtual_pipeline_model_parallel_size": layout.vpp if layout.vpp > 1 else None,
     }
-    layers = layout.layers or ()
+
+
+def _pipeline_args(layout: Layout, predictions: int) -> dict[str, Any]:
+    args, layers = _stage_counts(layout), layout.layers or ()
     if len(set(layers)) == 1:
         return args | {"num_layers_per_virtual_pipeline_stage": layers[0] if layout.vpp > 1 else None}
     if layout.vpp == 1 and all(layers) and len(set(layers[1:-1])) <= 1:

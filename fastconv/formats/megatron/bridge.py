@@ -2,52 +2,102 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.location import Location
+from fastconv.settings.checks import Config, Entries
 from fastconv.settings.unknown import Names
 
 RUN_CONFIG = "run_config.yaml"
+SPEC = "transformer_layer_spec"
 
-_ARGS_NAMES = {
+ARGS_NAMES = {
     "num_moe_experts": "num_experts",
     "seq_length": "max_position_embeddings",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "rope_scaling": "use_rope_scaling",
-    "transformer_layer_spec": "spec",
 }
-_ACTIVATION_ARGS = {"silu": "swiglu", "quick_gelu": "quick_geglu"}  # With a gated MLP.
+# Each argument's activation, and whether the MLP is gated.
+ACTIVATIONS = {
+    "swiglu": ("silu", True),
+    "quick_geglu": ("quick_gelu", True),
+    "geglu": ("fast_gelu", True),
+    "squared_relu": ("squared_relu", False),
+}
+_SPECS = (SPEC, "hybrid_stack_spec", "mamba_stack_spec")
 # These build their layers from the other settings alone.
 _STOCK_SPECS = Names("""
-    default_layer_spec local_layer_spec transformer_engine_*layer_spec get_gpt_decoder_block_spec get_gpt_layer_*
-    get_transformer_block_with_experimental_attention_variant_spec
+    default_layer_spec local_layer_spec transformer_engine_*_spec get_gpt_decoder_block_spec get_gpt_layer_*
+    get_transformer_block_with_experimental_attention_variant_spec get_default_*_stack_spec
 """)
+_OF_EVERY_CONFIG = Names("_* id2label label2id *dtype")  # What transformers adds to any config.
 
 
-def read_run_config(path: Location) -> dict[Any, Any]:
-    """The model's settings, as Megatron-LM's arguments."""
+class RunConfig(NamedTuple):
+    """args: The model's settings, as Megatron-LM's arguments.
+
+    vision: The tower's config, and `vision_class` the path of its class in transformers.
+    """
+
+    args: dict[Any, Any]
+    vision: Config
+    vision_class: str
+
+
+def read_run_config(path: Location, saved: Entries) -> RunConfig:
+    """Megatron-LM also has `saved` arguments. They fill any gaps."""
     from fastconv.io.yaml_files import read_yaml  # Importing YAML would slow every start.
 
-    model = read_yaml(path).get("model")
+    sections = read_yaml(path)
+    model = sections.get("model")
     if not isinstance(model, dict):
         raise FastconvError(f"{path}: it has no model section. Restore the file, or remove it and pass --config.")
     if isinstance(model.get("transformer"), dict):
         model = model["transformer"] | model | {"transformer": None}
-    args = {_ARGS_NAMES.get(name, name): _named(value) for name, value in model.items() if name != "_target_"}
+    args = {ARGS_NAMES.get(name, name): _named(value) for name, value in model.items() if name != "_target_"}
     if "share_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = not args.pop("share_embeddings_and_output_weights")
     if "activation_func" in args or "gated_linear_unit" in args:
-        activation, gated = args.pop("activation_func", "silu"), args.pop("gated_linear_unit", True)
-        args |= {name: bool(gated) and activation == function for function, name in _ACTIVATION_ARGS.items()}
+        activation = args.pop("activation_func", "silu"), bool(args.pop("gated_linear_unit", True))
+        args |= {name: activation == own for name, own in ACTIVATIONS.items()}
     if args.get("scale_factor"):  # Older providers of Llama 3.1 scale the rope themselves.
         args |= {"use_rope_scaling": True, "rope_scaling_factor": args.pop("scale_factor")}
-    if isinstance(args.get("spec"), str) and args["spec"] in _STOCK_SPECS:
-        del args["spec"]
-    return args
+    specs = [args.pop(name, None) for name in _SPECS]
+    args[SPEC] = next((spec for spec in specs if spec and spec not in _STOCK_SPECS), None)
+    if saved.get("max_position_embeddings"):  # The other is the length that was trained on.
+        args.pop("max_position_embeddings", None)
+    if "vocab_size" in args:
+        args["vocab_size"] = _unpadded(args["vocab_size"], [saved, _section(sections, "tokenizer")])
+    vision = _section(model, "vision_config")
+    return RunConfig({**saved, **args}, _tower_config(vision), str(vision.get("_target_", ""))[:200])
+
+
+def _section(sections: Entries, name: str) -> Entries:
+    found = sections.get(name)
+    return found if isinstance(found, dict) else {}
+
+
+def _unpadded(size: object, witnesses: list[Entries]) -> object:
+    """Megatron-LM gives its model the padded size. None if it is that, and nothing has the number of tokens."""
+    padding = [witness for witness in witnesses if size is not None and witness.get("padded_vocab_size") == size]
+    if not padding:
+        return size
+    return next((witness["vocab_size"] for witness in witnesses if witness.get("vocab_size")), None)
 
 
 def _named(value: object) -> object:
     """A function or a class is saved as a mapping with its import path. Only its name is kept."""
     target = value.get("_target_") if isinstance(value, dict) else None
     return target.rpartition(".")[2] if isinstance(target, str) else value
+
+
+def _tower_config(vision: Entries) -> Config:
+    """Only what is flat, since the file's aliases may form circles."""
+
+    def is_flat(value: object) -> bool:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return all(isinstance(item, str | int | float) for item in (items if isinstance(items, list) else [items]))
+
+    own = {name: value for name, value in vision.items() if isinstance(name, str) and name not in _OF_EVERY_CONFIG}
+    return {name: value for name, value in own.items() if is_flat(value)}

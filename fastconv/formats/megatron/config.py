@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families import each_family, families_named_by
+from fastconv.families import each_family, families_named_by, family_named
+from fastconv.families.base import Family
+from fastconv.families.blocks.megatron import HYBRID, Traits
 from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG, folder_config
 from fastconv.formats.megatron.args import BUILT_IN_ROPE_FACTOR, MEGATRON, megatron_fields, padded_vocab, stated_args
-from fastconv.formats.megatron.bridge import RUN_CONFIG, read_run_config
-from fastconv.formats.megatron.stated import given_names, plain_args, stated, unknown_args
+from fastconv.formats.megatron.bridge import RUN_CONFIG, SPEC, RunConfig, read_run_config
+from fastconv.formats.megatron.hybrid import is_hybrid
+from fastconv.formats.megatron.rows import has_tower, traits_of
+from fastconv.formats.megatron.stated import given_names, plain_args, spelled_out, stated, unknown_args
 from fastconv.io.location import Location, is_listed
 from fastconv.notes import Notes, Risk
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import Config, Model
+from fastconv.settings import known
 from fastconv.settings.checks import (
     Entries,
     check_head_count,
     number_field,
     size_field,
 )
+from fastconv.settings.compare import differences, same
 from fastconv.settings.fields import names_in, read
 from fastconv.settings.unknown import Names
 from fastconv.settings.values import Settings
@@ -33,11 +39,12 @@ _NOT_COMPARED = ("ffn_hidden_size", "vocab_size", "untie_embeddings_and_output_w
 _WEIGHT_LAYOUT = Names("""
     num_query_groups kv_channels rotary_interleaved layernorm_zero_centered_gamma multi_latent_attention
     attention_output_gate qk_head_dim v_head_dim linear_num_key_heads linear_num_value_heads
+    mamba_num_groups mamba_state_dim
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
 """)
 _LAYOUT_DEPENDS_ON = Names("""
     hidden_size num_attention_heads group_query_attention apply_layernorm_1p num_experts
-    experimental_attention_variant
+    experimental_attention_variant hybrid_layer_pattern hybrid_override_pattern squared_relu mamba_head_dim
 """)
 _VOCAB_ADVICE = "State the true size with --config or --src-opt vocab_size=N."
 _COMMON_TP_SIZES = (1, 2, 4, 8, 16)
@@ -49,6 +56,7 @@ class Saved(NamedTuple):
     args: Entries
     file: Location
     section: str = "args"
+    run: RunConfig | None = None
 
     @property
     def origin(self) -> str:
@@ -62,31 +70,81 @@ def read_saved(folder: Location, args: Mapping[Any, Any] | None, file: Location)
     """`args` are those in `file`. Megatron-Bridge's own file, if `folder` has it, comes first, as it does there."""
     path = folder / RUN_CONFIG
     if is_listed(path):
-        return Saved(plain_args({**(args or {}), **read_run_config(path)}), path, "model")
+        run = read_run_config(path, args or {})
+        return Saved(plain_args(run.args), path, "model", run)
     return Saved(plain_args(args or {}), file)
 
 
-def source_config(source: Source, saved: Saved) -> tuple[Config, Settings | None]:
-    """The given config; or else the one that the arguments describe, and the settings that it was made from."""
+def text_config(config: Config) -> Config:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def _model_of(config: Config) -> Model | None:
+    """None if the config is unsound, which is reported when the tensors are bound."""
+    family = next(families_named_by(config), None)
+    try:
+        return family.describe(config, "", Headers("")) if family and family.sample else None
+    except FastconvError:
+        return None
+
+
+def family_traits(config: Config) -> Traits:
+    model = _model_of(config)
+    return traits_of(model) if model else Traits()
+
+
+def source_config(source: Source, saved: Saved, wrapped: bool) -> tuple[Config, Settings | None]:
+    """The given config; or else the one that the arguments describe, and the settings that it was made from.
+
+    wrapped: Whether the tensors are those of a language model and a tower.
+    """
     settings = None
-    if source.config is None and "hidden_size" in saved.args:
+    wrapper = _wrapper(saved) if wrapped else None
+    if source.config is None and "hidden_size" in saved.args and (wrapper or not wrapped):
         try:
-            config, settings = _rebuilt_config(source, saved)
+            config, settings = _rebuilt_config(source, saved, wrapper)
         except FastconvError as error:
             raise saved.error(error) from None
     elif source.config is None and not (source.folder / CONFIG).exists():
-        raise FastconvError(f"{saved.file}: no args describe the model. Pass its Hugging Face config with --config.")
+        what = "the model's tower" if wrapped else "the model"
+        raise FastconvError(f"{saved.file}: no args describe {what}. Pass its Hugging Face config with --config.")
     else:
         config = folder_config(source)
     if saved.args.get("num_attention_heads") is not None:
-        check_head_count(config, saved.args["num_attention_heads"], f"{saved.origin}.num_attention_heads")
-    family = next(families_named_by(config), None)
-    named = names_in(megatron_fields(family.sample_model)) if family and MEGATRON in family.dialects else ()
-    source.warn_of_unknown(saved.origin, unknown_args(saved.args, named))
+        check_head_count(text_config(config), saved.args["num_attention_heads"], f"{saved.origin}.num_attention_heads")
+    if model := _model_of(config):
+        named = names_in(megatron_fields(model)) | ({SPEC} if _has_spec(traits_of(model), saved.args) else set())
+        source.warn_of_unknown(saved.origin, unknown_args(saved.args, named))
     return config, settings
 
 
-def _rebuilt_config(source: Source, saved: Saved) -> tuple[Config, Settings]:
+def _has_spec(traits: Traits, args: Entries) -> bool:
+    return bool((args.get(SPEC) or "") == traits.bridge.spec.rpartition(".")[2])
+
+
+def _wrapper(saved: Saved) -> Family | None:
+    """transformers keeps the class of a tower's config in a module that is named for the whole model."""
+    modules = saved.run.vision_class.split(".") if saved.run else []
+    family = family_named(modules[2]) if len(modules) > 2 else None
+    return family if family and family.sample and traits_of(family.sample_model).rebuilt else None
+
+
+def _config_for(family: Family, settings: Settings, saved: Saved) -> Config:
+    model, idle = family.sample_model, {}
+    if not settings[known.EXPERTS]:
+        idle = {name: value for name, value in saved.args.items() if name.startswith(("moe_", "num_experts"))}
+    config = family.config_for(settings) | traits_of(model).config(spelled_out(saved.args) | idle)
+    if saved.run is None or not has_tower(model):
+        return config
+    ids = {name: value for name, value in saved.args.items() if name.endswith("_token_id") and type(value) is int}
+    text_ids = {name: ids.pop(name) for name in ("bos_token_id", "eos_token_id") if name in ids}
+    architecture = saved.run.vision_class.rpartition(".")[2].replace("VisionConfig", "ForConditionalGeneration")
+    outer = {"model_type": config.pop("model_type"), "architectures": [architecture], **ids}
+    return outer | {"text_config": config | text_ids, "vision_config": saved.run.vision}
+
+
+def _rebuilt_config(source: Source, saved: Saved, wrapper: Family | None) -> tuple[Config, Settings]:
     args = stated(saved.args)
     for name in _REQUIRED_SIZES:
         size_field(args, name)
@@ -97,36 +155,52 @@ def _rebuilt_config(source: Source, saved: Saved) -> tuple[Config, Settings]:
             "vocab_size is not set, so tokens cannot be told from padding. Pass --src-opt vocab_size=N or --config."
         )
     size_field(args, "vocab_size")
-    found = _first_family(args, saved.args)
+    families = (family for family in each_family() if MEGATRON in family.dialects)
+    found = _first_family([wrapper] if wrapper else families, args, saved)
     if args["rope_scaling_factor"] != BUILT_IN_ROPE_FACTOR and saved.file.name != RUN_CONFIG:
         source.notes.refuse_unless_accepted(
             Risk.GUESSES,
             f"{saved.origin} has the rope factor {args['rope_scaling_factor']}, but Megatron's own training script "
             "always uses 8. Pass the config that the model was trained with as --config.",
         )
-    source.notes.remarks.append("args record no token ids, so the config has none. To set them, pass --config.")
+    if wrapper is None:
+        source.notes.remarks.append("args record no token ids, so the config has none. To set them, pass --config.")
     return found
 
 
-def _first_family(args: Entries, saved: Entries) -> tuple[Config, Settings]:
-    """Arguments name no model type. The family is the first whose config, written out again, gives them all back."""
-    misfits, errors = [], []
-    for family in (family for family in each_family() if MEGATRON in family.dialects):
+def _first_family(families: Iterable[Family], args: Entries, saved: Saved) -> tuple[Config, Settings]:
+    """Arguments name no model type. The family is one whose config, written out again, gives them all back.
+
+    Among several, it is the first that has the same layer spec, loses no setting, and is built as the same class.
+    """
+    misfits, errors, fits = [], [], []
+    whole = {**spelled_out(saved.args), **args}
+    for family in families:
         try:
-            settings = read(megatron_fields(family.sample_model), {**saved, **args})
-            config = family.config_for(settings)
-            again = stated_args(family.describe(config, f"as a {family.name} model", Headers("args")))
+            settings = read(megatron_fields(family.sample_model), whole)
+            config = _config_for(family, settings, saved)
+            model = family.describe(config, f"as a {family.name} model", Headers("args"))
+            again, lost = stated_args(model), differences(settings, model.settings)
         except FastconvError as error:
             errors.append(error)
             continue
         misfit = [
             f"{name} is {value!r}, not {again[name]!r}"
             for name, value in args.items()
-            if name not in _NOT_COMPARED and value != again[name]
+            if name not in _NOT_COMPARED and not same(value, again[name])
         ]
-        if not misfit:
+        if misfit:
+            misfits.append((family.name, misfit))
+            continue
+        traits = traits_of(model)
+        if not args["num_experts"] and "expert" in model.counts:  # In its prediction layer.
+            continue
+        flaws = not _has_spec(traits, saved.args), bool(lost), is_hybrid(saved.args) != (traits.model_class == HYBRID)
+        if not any(flaws):
             return config, settings
-        misfits.append((family.name, misfit))
+        fits.append((flaws, (config, settings)))
+    if fits:
+        return min(fits, key=lambda fit: fit[0])[1]
     if not misfits:
         raise errors[0]
     nearest, misfit = min(misfits, key=lambda pair: len(pair[1]))
@@ -152,7 +226,7 @@ def check_vocabulary(args: Entries, config: Config, stored_rows: int, tp: int | 
 
     tp: The size that the embedding was padded for, if the files show it.
     """
-    kept, claimed = config.get("vocab_size"), args.get("vocab_size")
+    kept, claimed = text_config(config).get("vocab_size"), args.get("vocab_size")
     if type(kept) is not int:
         return
     if type(claimed) is int and kept < claimed:

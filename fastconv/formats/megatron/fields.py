@@ -15,6 +15,7 @@ from fastconv.settings.windows import as_period
 _SWIGLU = Setting("swiglu", flag_field, True)  # No config says which activation its absence stands for.
 _LINEAR = "rotary_seq_len_interpolation_factor"
 _RAMP = (ORIGINAL, "beta_fast", "beta_slow")
+_INTERLEAVED = "mrope_interleaved"  # Megatron-Bridge has no such argument, and always interleaves.
 _UNTIED = "untie_embeddings_and_output_weights"
 
 
@@ -28,7 +29,9 @@ def _read_rope(args: Entries, settings: Settings) -> Values:
         scaling = {name: args[name] for name in (*_RAMP, "mscale", "mscale_all_dim")}
         scaling |= {"rope_type": "yarn", "factor": args["rotary_scaling_factor"]}
         scaling["truncate"] = args["correction_range_round_to_int"]
-    has_rope = args["position_embedding_type"] in ("rope", "yarn")
+    if args["mrope_section"]:
+        scaling |= {"mrope_section": list(args["mrope_section"]), _INTERLEAVED: args.get(_INTERLEAVED, True)}
+    has_rope = args["position_embedding_type"] in ("rope", "yarn", "mrope")
     base = number_field(args, "rotary_base") if has_rope else None
     return {known.ROPE_BASE: base, known.ROPE_SCALING: normalized(scaling)}
 
@@ -38,8 +41,10 @@ def _write_rope(settings: Settings) -> Entries:
     base = settings[known.ROPE_BASE]
     if base is None:
         return {"position_embedding_type": "none"}
-    args = {"position_embedding_type": "rope", "rotary_base": int(base) if base == int(base) else base}
+    args: Config = {"position_embedding_type": "rope", "rotary_base": int(base) if base == int(base) else base}
     args["use_rope_scaling"] = False
+    if sections := (settings[known.ROPE_SCALING] or {}).get("mrope_section"):
+        args |= {"mrope_section": sections, _INTERLEAVED: (settings[known.ROPE_SCALING] or {}).get(_INTERLEAVED)}
     if scaling := scaling_of(settings, "yarn"):
         return args | _yarn_args(scaling, settings[known.LATENT])
     if settings[known.LATENT]:
@@ -82,12 +87,12 @@ def _read_router(args: Entries, settings: Settings) -> Values:
     if not args["num_experts"]:
         return {}
     chosen, groups = args["moe_router_topk"], count_field(args, "moe_router_group_topk")
-    is_sigmoid = args["moe_router_score_function"] == "sigmoid"
+    is_softmax = args["moe_router_score_function"] == "softmax"
     return {
         known.SPARSE: by_layer(map(bool, args["moe_layer_freq"])),
         known.EXPERTS_PER_TOKEN: chosen,
         known.SCORING: args["moe_router_score_function"],
-        known.NORMALIZED: chosen > 1 if is_sigmoid else not args["moe_router_pre_softmax"],
+        known.NORMALIZED: not args["moe_router_pre_softmax"] if is_softmax else chosen > 1,
         known.ROUTER_SCALE: args["moe_router_topk_scaling_factor"] or 1.0,
         known.GROUPS: count_field(args, "moe_router_num_groups") or 1,
         known.CHOSEN_GROUPS: groups or 1,
@@ -105,12 +110,18 @@ def _write_router(settings: Settings) -> Entries:
         "moe_router_pre_softmax": not settings[known.NORMALIZED],
     }
     if settings[known.CORRECTED]:
-        args |= {"moe_router_score_function": "sigmoid", "moe_router_dtype": "fp32", "moe_router_pre_softmax": False}
+        scoring = "sqrtsoftplus" if settings[known.SCORING] == "sqrtsoftplus" else "sigmoid"
+        args |= {"moe_router_score_function": scoring, "moe_router_dtype": "fp32", "moe_router_pre_softmax": False}
         args["moe_router_topk_scaling_factor"] = settings[known.ROUTER_SCALE]
     if settings[known.GROUPS] > 1:
         args["moe_router_num_groups"] = settings[known.GROUPS]
         args["moe_router_group_topk"] = settings[known.CHOSEN_GROUPS]
     return args
+
+
+def _write_width(settings: Settings) -> Entries:
+    """Megatron wants one even if every layer has experts."""
+    return {"ffn_hidden_size": settings.values.get(known.MLP_WIDTH, 4 * settings[known.WIDTH])}
 
 
 def _read_activation(args: Entries, settings: Settings) -> Values:
@@ -119,7 +130,7 @@ def _read_activation(args: Entries, settings: Settings) -> Values:
 
 _ROPE_NAMES = f"""
     position_embedding_type rotary_base use_rope_scaling rope_scaling_factor {_LINEAR} rotary_scaling_factor {ORIGINAL}
-    beta_fast beta_slow mscale mscale_all_dim correction_range_round_to_int
+    beta_fast beta_slow mscale mscale_all_dim correction_range_round_to_int mrope_section {_INTERLEAVED}
 """
 _ROUTER_NAMES = """
     moe_layer_freq moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor
@@ -128,7 +139,7 @@ _ROUTER_NAMES = """
 FIELDS = (
     field("num_layers",                          known.LAYERS),
     field("hidden_size",                         known.WIDTH),
-    field("ffn_hidden_size",                     known.MLP_WIDTH),
+    field("ffn_hidden_size",                     known.MLP_WIDTH)._replace(write=_write_width),
     field("vocab_size",                          known.VOCABULARY),
     field("max_position_embeddings",             known.CONTEXT),
     field("layernorm_epsilon norm_epsilon",      known.EPSILON),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families.blocks import megatron as names
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.args import (
+    FILLED,
     MEGATRON,
     common_entries,
     padded_vocab,
@@ -21,10 +23,13 @@ from fastconv.formats.megatron.bridge import RUN_CONFIG
 from fastconv.formats.megatron.config import (
     check_vocabulary,
     check_weight_layout,
+    family_traits,
     read_saved,
     source_config,
+    text_config,
 )
 from fastconv.formats.megatron.fields import FIELDS
+from fastconv.formats.megatron.other_names import canonical_keys, rank_names
 from fastconv.formats.megatron.rank_files import (
     ITERATION,
     RANK_FILE,
@@ -37,14 +42,17 @@ from fastconv.formats.megatron.rank_files import (
 )
 from fastconv.formats.megatron.rows import (
     EMBEDDING,
+    HYBRID_NORM,
     LAYERS,
     OUTPUT,
+    WRAPPED,
     Spelling,
-    canonical_keys,
-    gpt_table,
     irregular_parts,
     layer_rows,
+    megatron_table,
+    model_class,
     predicts_like_last_layer,
+    traits_of,
     variant,
 )
 from fastconv.io.location import Location
@@ -63,15 +71,35 @@ VOCAB_OPTIONS = (
     Option("vocab_size", None, "the vocabulary without padding, where args lack it", positive, writing=False),
 )
 NORM_NAMES = Option(
-    "norm_names", "te", "te or local: the layer spec that will load it", one_of("te", "local"), reading=False
+    "norm_names", None, "te or local: the one layer spec that will load it", one_of("te", "local"), reading=False
 )
-_ONE_BIAS_SWITCH = ("attn_out", "down", "router", "expert_down", "shared_down")  # add_bias_linear serves them all.
+MODEL_CLASS = Option(
+    "model_class", None, "gpt or hybrid, if not Megatron-Bridge's", one_of(names.GPT, names.HYBRID), reading=False
+)
+_EXPERT_NAMES = Option(
+    "expert_names", None, "grouped or sequential, if not both", one_of("grouped", "sequential"), reading=False
+)
+_ONE_BIAS_SWITCH = (".linear_proj.", ".linear_fc2.", ".router.")  # add_bias_linear serves them all.
+
+
+def key_prefix(keys: Iterable[str]) -> str:
+    return WRAPPED if any(key.startswith(WRAPPED) for key in keys) else ""
 
 
 def stored_vocab(shard: Shard, tp: int) -> int:
     """The embedding's rows with their padding, which need not follow the usual rule."""
-    embedding = shard.tensors.get(EMBEDDING)
+    embedding = shard.tensors.get(EMBEDDING) or shard.tensors.get(WRAPPED + EMBEDDING)
     return embedding.shape[0] * tp if embedding and embedding.shape else 0
+
+
+def holds(shard: Shard, key: str) -> bool:
+    """Whether the language model has a key, with or without a tower beside it."""
+    return key in shard.tensors or WRAPPED + key in shard.tensors
+
+
+def tokenizer_folder(iteration: Location) -> Location | None:
+    folder = iteration / "tokenizer"
+    return folder if folder.is_dir() else None
 
 
 class MegatronCore(Format):
@@ -84,11 +112,13 @@ class MegatronCore(Format):
 
     def check(self, model: Model) -> None:
         super().check(model)
-        if irregular := irregular_parts(model):
+        if not traits_of(model).irregular and (irregular := irregular_parts(model)):
             raise FastconvError(
                 f"{self.name} cannot hold {listed(irregular)} in only some layers. Choose another format."
             )
-        biased = {f"{name}.bias" in model.parts for name in _ONE_BIAS_SWITCH if f"{name}.weight" in model.parts}
+        keys = {row.key for row in layer_rows(model)}
+        switched = [key for key in keys if key.endswith(tuple(f"{name}weight" for name in _ONE_BIAS_SWITCH))]
+        biased = {key.removesuffix("weight") + "bias" in keys for key in switched}
         if len(biased) > 1:
             raise FastconvError(
                 f"{self.name} has one switch for the biases of o_proj and the MLP, so it cannot hold attention_bias "
@@ -100,23 +130,33 @@ class MegatronCore(Format):
             raise FastconvError(
                 f"Megatron has virtual stages only in a pipeline: --vpp {layout.vpp} needs --pp 2 or more."
             )
+        if layout.pp > 1 and traits_of(model).whole_pipeline:
+            raise FastconvError(f"Megatron-Bridge cannot split this {model.family} model into stages. Leave out --pp.")
         return super().arrange(model, layout)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        groups = model.size("kv_head")
+        if layout.tp > 1 and traits_of(model).whole_attention:
+            raise FastconvError(f"Megatron cannot cut the attention of {model.family}. Use --ep or --pp, not --tp.")
+        groups = model.size("kv_head") if "kv_head" in model.sizes else 1
         if groups % layout.tp and layout.tp % groups:
             raise Indivisible(f"the kv_head axis, whose length is {groups}")
         if options.get("norm_names") == "local" and (refusal := variant(model, names.LOCAL).refusal):
             raise FastconvError(f"--opt norm_names=local: {refusal}")
-        if not predicts_like_last_layer(model):
+        hybrid = model_class(model, options) == names.HYBRID
+        if hybrid and options.get("norm_names") == "local":
+            raise FastconvError("--opt norm_names=local: Megatron has a HybridModel only with Transformer Engine.")
+        if not predicts_like_last_layer(model, hybrid):
             raise FastconvError("Megatron builds its prediction layers like the last layer, but this model's differ.")
         padded = padded_vocab(model.size("vocab"), options["make_vocab_size_divisible_by"], layout.tp)
-        return gpt_table(model, self.spelling(model, layout, options, padded))
+        return megatron_table(model, self.spelling(model, layout, options, padded)._replace(hybrid=hybrid))
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         if checkpoint.settings:
             check_weight_layout(checkpoint.settings, model, checkpoint.settings_origin)
-        return gpt_table(model, self.stored_spelling(model, checkpoint))
+        if traits_of(model).filled and (checkpoint.settings or {}).get(FILLED):
+            model = model.without(traits_of(model).filled)
+        spelling, hybrid = self.stored_spelling(model, checkpoint), holds(checkpoint.shards[-1], HYBRID_NORM)
+        return megatron_table(model, spelling._replace(hybrid=hybrid, reading=True))
 
     @abstractmethod
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling: ...
@@ -139,7 +179,7 @@ class Megatron(MegatronCore):
     name = "megatron"
     summary = "Megatron-Core's torch format: mp_rank_* folders"
     own_files = (TRACKER, RANK_FILE, RUN_CONFIG)
-    options = (ITERATION, *VOCAB_OPTIONS, NORM_NAMES)
+    options = (ITERATION, *VOCAB_OPTIONS, NORM_NAMES, _EXPERT_NAMES, MODEL_CLASS)
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         only_tracker = (folder / TRACKER).exists() and not (folder / CONFIG).exists()  # Opening says what is missing.
@@ -154,11 +194,13 @@ class Megatron(MegatronCore):
         ranks = read_ranks(folder, source.notes, expert_key=".mlp.experts.")
         first, tp = ranks.shards[0], ranks.layout.tp
         saved = read_saved(folder, ranks.args, ranks.args_file)
-        config, rebuilt_from = source_config(source, saved)
+        prefix = key_prefix(first.tensors)
+        config, rebuilt_from = source_config(source, saved, wrapped=bool(prefix))
         _check_expert_layout(ranks.shards, saved.args, tp)
         check_vocabulary(saved.args, config, stored_vocab(first, tp), tp, source.notes)
-        layers = config.get("num_hidden_layers")
-        layout = with_counted_layers(ranks, LAYERS, layers if type(layers) is int else None)
+        layers = text_config(config).get("num_hidden_layers")
+        halves = holds(ranks.shards[-1], HYBRID_NORM) and not family_traits(config).whole_layers
+        layout = with_counted_layers(ranks, prefix + LAYERS, layers if type(layers) is int else None, halves)
         return Checkpoint(
             layout,
             ranks.shards,
@@ -167,10 +209,11 @@ class Megatron(MegatronCore):
             settings=saved.args,
             settings_origin=saved.origin,
             rebuilt_from=rebuilt_from,
+            tokenizer_folder=tokenizer_folder(folder),
         )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        if layout.tp > 1 and any("expert" in row.fields and row.key.endswith(".bias") for row in layer_rows(model)):
+        if layout.tp > 1 and traits_of(model).whole_experts:
             raise FastconvError(
                 "Megatron cannot cut experts that have biases, and its torch format needs them cut like the rest. "
                 "Use --ep instead of --tp, or --to megatron-dist."
@@ -183,12 +226,13 @@ class Megatron(MegatronCore):
         return Spelling(
             stored_vocab(shards[0], checkpoint.layout.tp),
             [names.LOCAL] if _has_local_cuts(model, shards) else [],
-            copies_head=OUTPUT in shards[-1].tensors and not args.get("untie_embeddings_and_output_weights"),
-            copies_embedding=checkpoint.layout.pp > 1 and EMBEDDING in shards[-1].tensors,
+            copies_head=holds(shards[-1], OUTPUT) and not args.get("untie_embeddings_and_output_weights"),
+            copies_embedding=checkpoint.layout.pp > 1 and holds(shards[-1], EMBEDDING),
         )
 
     def files(self, target: Target) -> list[OutputFile]:
-        return rank_files(target, common_entries(target, target.options["norm_names"]))
+        common = common_entries(target, target.options["norm_names"])
+        return rank_files(target, common, partial(rank_names, target.model, target.options))
 
 
 def _has_local_cuts(model: Model, shards: Sequence[Shard]) -> bool:

@@ -13,7 +13,8 @@ _DATA = """
     reset_attention_mask reset_position_ids *batch_size *batch_size_schedule decrease_batch_size_if_needed
     _is_global_batch_size_explicitly_specified sequence_packing_scheduler
     *tokenizer* tiktoken_* special_tokens chat_template merge_file vocab_file vocab_extra_ids trust_remote_code
-    use_gigatoken allow_ambiguous_pad_tokens generation_config hf_model_*
+    use_gigatoken allow_ambiguous_pad_tokens generation_config hf_model_* *_token_id ignore_index
+    pretrained_model_name max_seq_length_per_sample language_max_sequence_length pad_packed_seq_alignment return_dict
 """
 _TRAINING = """
     lr lr_* min_lr decoupled_* *weight_decay* apply_wd_to_qk_layernorm adam_* sgd_* lion_* muon_* soap_* *optim*
@@ -23,13 +24,14 @@ _TRAINING = """
     do_train do_valid do_test eval_* start_eval_at_iter *validation* finetune freeze_* test_mode
     num_floating_point_operations_so_far perform_rl_step rl_* grpo_* langrl_* refit_method logits_load_* logits_save_*
     moe_router_bias_update_rate moe_input_jitter_eps moe_token_drop_policy moe_*upcycling* moe_enable_routing_replay
-    moe_router_skip_muon mtp_loss_scaling_factor mtp_detach_heads mtp_enabled
+    moe_router_skip_muon mtp_loss_scaling_factor mtp_detach_heads mtp_enabled mtp_*_loss_weight mtp_kd_*
+    mtp_loss_* mtp_normalize_loss_by_main_tokens
 """
 _PRECISION = """
     bf16 fp16 fp8* *_fp8* fp4* *_dtype *_in_bf16 first_last_layers_bf16 *_in_fp32 fp32_residual_connection
     *fp32_accumulation fp16_lm_cross_entropy apply_query_key_layer_scaling disable_bf16_reduced_precision_matmul
     enable_autocast quant_recipe *kitchen* te_precision_config_file tp_only_amax_red *mxfp8* deterministic_mode
-    batch_invariant_* moe_router_padding_for_quantization
+    batch_invariant_* moe_router_padding_for_quantization *_use_quantization
 """
 _PARALLELISM = """
     *_parallel_size *_parallel_sizes *_num_weight_shards rank local_rank world_size sequence_parallel parallel_output
@@ -42,6 +44,7 @@ _PARALLELISM = """
     async_* *gtp_* *wgrad* suggested_communication_unit_size use_layer_wise_param_layout *_sync_func *grad_scale_func
     finalize_model_grads_func make_vocab_size_divisible_by padded_vocab_size *pad_vocab* moe_extended_tp
     moe_token_dispatcher_type moe_*deepep* moe_hybridep_* moe_ncclep_* moe_flex_dispatcher_* moe_shared_expert_overlap
+    tensor_parallel_num_* dynamic_context_parallel cp_partition_mode dist_train add_encoder add_decoder
 """
 _SPEED = """
     *_fusion *_fusion_impl *fused_* *_fuser *flash* attention_backend transformer_impl *cuda_graph* *recompute*
@@ -51,7 +54,7 @@ _SPEED = """
     use_transformer_engine_full_layer_spec *grouped_gemm* moe_use_grouped_tensor moe_single_grouped_* moe_paged_stash*
     moe_permute_* cache_mla_latents inference_* use_inference_optimized_layers use_legacy_static_engine
     *chunked_prefill max_tokens_to_oom num_speculative_tokens onnx_safe enable_experimental *use_mcore_models
-    offset_sampling_seed_by_dp_rank
+    offset_sampling_seed_by_dp_rank rmsnorm_impl *kernel_backend gdn_conv_pad_alignment moe_megakernel_*
 """
 _BOOKKEEPING = """
     save save_* load load_* no_load_* no_save_* *ckpt* *checkpoint* replication* verify_integrity log_* *logg* timers
@@ -61,12 +64,14 @@ _BOOKKEEPING = """
     error_injection_* fault_injector_* *straggler* inprocess_* exit_* adlr_* ft_* enable_ft_package calc_ft_timeouts
     gpu_sniff_test_interval run_workload_inspector_server enable_msc disable_msc_deprecated yaml_cfg model_type
     add_position_embedding use_rotary_position_embeddings disable_bias_linear allow_transformer_engine
+    _builder_ is_vision_language
 """
 # Defaults that matter only under a switch which `stated` knows, or for other kinds of model.
 _DORMANT = """
     mamba_* use_mamba_mem_eff_path gdp_* dsa_* csa_* mhc_* mup_* relative_attention_* bert_* biencoder_* ict_* indexer_*
     retriever_* retro_* query_in_block_prob short_seq_prob mask_factor mask_prob mask_type sample_rate dino_* vision_*
     swin_* img_h img_w patch_dim num_channels num_classes classes_fraction data_per_class_fraction head_lr_mult
+    moe_router_qb_* moe_router_quantile_balancing_* hash_moe_vocab_size output_projection_*
 """
 
 HARMLESS = Names(_DATA + _TRAINING + _PRECISION + _PARALLELISM + _SPEED + _BOOKKEEPING + _DORMANT)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
@@ -228,14 +228,22 @@ def _check_complete(folder: Location, layout: Layout, names: Sequence[str]) -> N
     check_ranks(expected, names, lambda name: folder / name / RANK_FILE, f"the checkpoint is {layout}")
 
 
-def with_counted_layers(ranks: Ranks, prefix: str, total: int | None = None) -> Layout:
+def with_counted_layers(ranks: Ranks, prefix: str, total: int | None = None, halves: bool = False) -> Layout:
     """The layout with each chunk's layer count, from keys that are `prefix`, a number and a dot.
 
     total: What the config says that the counts add up to.
+    halves: Whether the keys count two for each layer.
     """
     numbered = re.compile(re.escape(prefix) + r"([0-9]{1,6})\.")
     leaders = [shard for shard in ranks.shards if shard.rank.tp == shard.rank.ep == 0]
     counts = [max((int(m[1]) + 1 for m in map(numbered.match, shard.tensors) if m), default=0) for shard in leaders]
+    if halves:
+        if cut := [shard for shard, count in zip(leaders, counts, strict=True) if count % 2]:
+            raise FastconvError(
+                f"{cut[0].origin}: this stage ends between an attention and its MLP. "
+                "Save the checkpoint with --ckpt-format torch_dist, which can be read."
+            )
+        counts = [count // 2 for count in counts]
     if total is not None and sum(counts) != total:
         held = "".join(f"\n  {shard.origin}: {count}" for shard, count in zip(leaders, counts, strict=True))
         raise FastconvError(
@@ -245,15 +253,25 @@ def with_counted_layers(ranks: Ranks, prefix: str, total: int | None = None) -> 
     return replace(ranks.layout, layers=tuple(counts))
 
 
-def rank_files(target: Target, entries: Mapping[str, object]) -> list[OutputFile]:
-    """Every rank's file, with `entries` beside its model chunks, and the tracker."""
+def rank_files(
+    target: Target, entries: Mapping[str, object], keys_for: Callable[[str], Iterable[str]] = lambda key: [key]
+) -> list[OutputFile]:
+    """Every rank's file, with `entries` beside its model chunks, and the tracker.
+
+    keys_for: The names under which a tensor is stored, if there are several.
+    """
+
+    def root(chunks: Sequence[Mapping[str, object]]) -> object:
+        chunks = [{own: tensor for key, tensor in chunk.items() for own in keys_for(key)} for chunk in chunks]
+        return {**dict(zip(names, chunks, strict=True)), **entries}
+
     layout, iteration = target.layout, target.options[ITERATION.name]
     names = [f"model{n}" for n in range(layout.vpp)] if layout.vpp > 1 else ["model"]
     files: list[OutputFile] = [
         torch_file(
             f"{iteration_name(iteration)}/{rank_name(layout, Rank(tp, pp, 0, ep))}/{RANK_FILE}",
             [target.outputs[Rank(tp, pp, vpp, ep)] for vpp in range(layout.vpp)],
-            lambda chunks: {**dict(zip(names, chunks, strict=True)), **entries},
+            root,
         )
         for tp, pp, ep in product(range(layout.tp), range(layout.pp), range(layout.ep))
     ]

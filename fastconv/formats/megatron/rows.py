@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
 from typing import Literal, NamedTuple
 
+from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron as names
+from fastconv.formats.base import Options
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.table import Row, Table
 
 LAYERS = "decoder.layers."
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+WRAPPED = "language_model."  # What the keys begin with, beside a tower.
+HYBRID_NORM = "decoder.final_norm.weight"
+INNER, NEWER_INNER = ".transformer_layer.", ".mtp_model_layer."  # A prediction layer's own layer.
 
 _VOCAB = "[vocab | _: padding] dim"
 # For `torch_dist`, the local spec gives its two norms the names of fused ones, even before experts.
-_LOCAL_NORMS = {
+LOCAL_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
@@ -31,6 +34,7 @@ class Spelling(NamedTuple):
     padded_vocab: The embedding's rows on all ranks together.
     variants: The dialects that apply beside the plain one. Reading needs no `TE`: it renames the fused norms.
     layers: Counted on each rank; or as in `torch_dist`, which also stacks experts, counted throughout or stacked.
+    hybrid: Whether it is a `HybridModel`.
     renames_norms: Whether both norms of every layer are named as if they were fused.
     copies_head: Whether the last stage keeps a tied embedding again, as its head.
     copies_embedding: Whether the last stage keeps the embedding again, for its prediction layers.
@@ -39,6 +43,8 @@ class Spelling(NamedTuple):
     padded_vocab: int
     variants: Sequence[str] = ()
     layers: Literal["local", "numbered", "stacked"] = "local"
+    hybrid: bool = False
+    reading: bool = False
     renames_norms: bool = False
     copies_head: bool = False
     copies_embedding: bool = False
@@ -48,27 +54,71 @@ def variant(model: Model, name: str) -> Dialect:
     return model.dialects.get(name, Dialect())
 
 
-def gpt_table(model: Model, spelling: Spelling) -> Table:
+def traits_of(model: Model) -> names.Traits:
+    return variant(model, names.PLAIN).traits(names.Traits)
+
+
+def dist_traits(model: Model) -> names.DistTraits:
+    return variant(model, names.DIST).traits(names.DistTraits)
+
+
+def has_tower(model: Model) -> bool:
+    return names.TOWER in model.dialects
+
+
+def model_class(model: Model, options: Options) -> str:
+    """The one to write."""
+    traits = traits_of(model)
+    chosen = str(options.get("model_class") or traits.model_class)
+    if chosen != traits.model_class and traits.sole_class:
+        raise FastconvError(f"--opt model_class={chosen}: Megatron builds {model.family} only as {traits.model_class}.")
+    return chosen
+
+
+def megatron_table(model: Model, spelling: Spelling) -> Table:
     dialect = variant(model, names.PLAIN)
     for name in spelling.variants:
         dialect |= Dialect(variant(model, name).rows)
-    rows = _present(model, dialect.applied(Table(_outer_rows(model, spelling))).rows)
+    traits, outer = traits_of(model), Table(_outer_rows(model, spelling))
+    rows = _present(model, [*dialect.applied(outer).rows, *traits.rows(model, spelling.reading)])
     for fused, plain in variant(model, names.TE).renames.items() if names.TE in spelling.variants else ():
-        rows = list(_with_fused_norm(model, rows, fused, plain))
-    for fused, plain in _LOCAL_NORMS.items() if spelling.renames_norms else ():
+        if plain.removesuffix(".") not in traits.norms_apart:
+            rows = list(_with_fused_norm(model, rows, fused, plain))
+    for fused, plain in LOCAL_NORMS.items() if spelling.renames_norms else ():
         rows = [replace(row, key=row.key.replace(f".{plain}", f".{fused}")) for row in rows]
+    if spelling.hybrid and not traits.whole_layers:
+        rows = list(map(_in_its_half, rows))
     if spelling.layers != "local":
         rows = [_global(row, spelling.layers == "stacked") for row in rows]
-    return Table(rows, sizes={"padding": max(spelling.padded_vocab - model.size("vocab"), 0)})
+    if has_tower(model):
+        tower = variant(model, names.TOWER)
+        if spelling.layers != "local":
+            tower |= variant(model, names.TOWER_DIST)
+        rows = [*_present(model, tower.rows), *(replace(row, key=WRAPPED + row.key) for row in rows)]
+    padding = max(spelling.padded_vocab - model.size("vocab"), 0)
+    return Table(rows, sizes={"padding": padding})
+
+
+def _is_mlp(key: str) -> bool:
+    """Whether a tensor belongs to the second half of its layer."""
+    return ".mlp." in key or ".pre_mlp_layernorm." in key
+
+
+def _in_its_half(row: Row) -> Row:
+    """A `HybridModel` counts the attention and the MLP as a layer each."""
+    numbering = row.numbering or (names.SECOND_HALF if _is_mlp(row.key) else names.FIRST_HALF)
+    if "layer" in row.fields:
+        return replace(row, numbering=numbering)
+    return replace(row, key=row.key.replace(INNER, f"{NEWER_INNER}layers.{numbering[1]}."), numbering=None)
 
 
 def _outer_rows(model: Model, spelling: Spelling) -> list[Row]:
     rows = [
         Row(EMBEDDING, EMBED, _VOCAB, "first"),
-        Row("decoder.final_layernorm.weight", "final_norm.weight", "dim", "last"),
+        Row(HYBRID_NORM if spelling.hybrid else "decoder.final_layernorm.weight", "final_norm.weight", "dim", "last"),
     ]
-    if spelling.copies_embedding and f"mtp.0.{EMBED}" in model.ties:
-        rows.append(Row(EMBEDDING, f"mtp.0.{EMBED}", _VOCAB, "last"))
+    for start in prediction_layers(model)[:1] if spelling.copies_embedding else ():
+        rows.append(Row(EMBEDDING, start + EMBED if start + EMBED in model.ties else EMBED, _VOCAB, "last"))
     copy = spelling.copies_head and model.tied
     return [*rows, Row(OUTPUT, EMBED if copy else HEAD, _VOCAB, "last", unless_tied=not copy)]
 
@@ -88,7 +138,10 @@ def _layers_of(model: Model, row: Row) -> frozenset[int]:
 def _with_fused_norm(model: Model, rows: Sequence[Row], fused: str, plain: str) -> Iterator[Row]:
     """A norm moves into the linear layer after it, in those layers that have that one."""
     host = fused.removesuffix("layer_norm_") + "weight"
-    hosts = {row.key.partition(host)[0]: _layers_of(model, row) for row in rows if host in row.key}  # Or its pieces.
+    hosts: dict[str, set[int]] = defaultdict(set)
+    for row in rows:
+        if host in row.key:  # Or a piece of it.
+            hosts[row.key.partition(host)[0]] |= _layers_of(model, row)
     for row in rows:
         start, found, end = row.key.partition(plain)
         if not found or start not in hosts:
@@ -132,27 +185,17 @@ def irregular_parts(model: Model) -> list[str]:
 
 def prediction_layers(model: Model) -> list[str]:
     """What the parts of each begin with."""
-    return list(takewhile(lambda start: f"{start}join.weight" in model.parts, (f"mtp.{n}." for n in count())))
+    return [start for start in model.optional if start.startswith("mtp.")]
 
 
-def predicts_like_last_layer(model: Model) -> bool:
-    last, rows = model.size("layer") - 1, layer_rows(model).items()
+def predicts_like_last_layer(model: Model, hybrid: bool) -> bool:
+    """A `HybridModel` has a pattern for them, in which only the MLP is taken from there."""
+    if traits_of(model).irregular:
+        return True
+    last = model.size("layer") - 1
+    rows = [(row, layers) for row, layers in layer_rows(model).items() if not hybrid or _is_mlp(row.key)]
     return all(
         (last in layers) == (start + row.parts[0] in model.parts)
         for start in prediction_layers(model)
         for row, layers in rows
     )
-
-
-def canonical_keys(model: Model, keys: Collection[str]) -> dict[str, str]:
-    """The names that a table for reading has for stored tensors."""
-    norms = {**_LOCAL_NORMS, **variant(model, names.TE).renames}
-    return {key: _canonical(key, norms) for key in keys}
-
-
-def _canonical(key: str, norms: Mapping[str, str]) -> str:
-    for fused, plain in norms.items() if ".layer_norm_" in key else ():
-        key = key.replace(fused, plain)
-    key = key.replace(".mtp_model_layer.", ".transformer_layer.")
-    # Grouped GEMM numbers its experts at the end of the key.
-    return re.sub(r"\.experts\.(linear_fc[12]\.(?:weight|bias))([0-9]+)$", r".experts.local_experts.\2.\1", key)

@@ -8,10 +8,12 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.formats.megatron.harmless import HARMLESS
+from fastconv.formats.megatron.hybrid import PATTERN, PREDICTION_PATTERN, unpaired
 from fastconv.io.pickle_reader import kind_of
 from fastconv.limits import MAX_LAYERS
 from fastconv.settings.checks import Entries, number_field, size_field
 from fastconv.settings.unknown import Names, switched_on
+from fastconv.settings.windows import SLIDING
 
 # Each table gives the value of an argument that is not set. For the first four, that is a Llama's.
 _ALWAYS = {
@@ -29,7 +31,7 @@ _ALWAYS = {
             untie_embeddings_and_output_weights add_bias_linear add_qkv_bias qk_layernorm qk_l2_norm quick_geglu
             squared_relu openai_gelu use_rope_scaling rotary_interleaved layernorm_zero_centered_gamma
             apply_layernorm_1p attention_output_gate multi_latent_attention apply_residual_connection_post_layernorm
-            use_mup is_hybrid_model enable_mhc_connections
+            use_mup is_hybrid_model enable_mhc_connections geglu
         """),
         False,
     ),
@@ -38,7 +40,7 @@ _ALWAYS = {
             num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size
             max_position_embeddings layernorm_epsilon rotary_seq_len_interpolation_factor no_rope_freq window_size
             softmax_scale attn_logit_softcapping activation_func_clamp_value experimental_attention_variant
-            num_experts mtp_num_layers
+            num_experts mtp_num_layers hybrid_layer_pattern mtp_hybrid_override_pattern mrope_section rotary_base_local
         """)
     ),
 }
@@ -62,6 +64,7 @@ _DELTA_NET = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_MAMBA = {"mamba_num_heads": None, "mamba_head_dim": 64, "mamba_num_groups": 8, "mamba_state_dim": 128}
 _EXPERTS = {
     "moe_router_topk": 2,
     "moe_router_score_function": "softmax",
@@ -73,23 +76,26 @@ _EXPERTS = {
         Names("""
             moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk_scaling_factor
             moe_router_num_groups moe_router_group_topk moe_router_load_balancing_type moe_mlp_glu_interleave_size
-            moe_shared_expert_glu_interleave_size
+            moe_shared_expert_glu_interleave_size moe_latent_size
         """)
     ),
 }
-USUAL: dict[str, Any] = {**_ALWAYS, **_WINDOW, **_LLAMA3_ROPE, **_YARN, **_LATENT, **_DELTA_NET, **_EXPERTS}
+USUAL: dict[str, Any] = {**_ALWAYS, **_WINDOW, **_LLAMA3_ROPE, **_YARN, **_LATENT, **_DELTA_NET, **_MAMBA, **_EXPERTS}
 
-_OTHER_SPELLINGS = {"norm_epsilon", "group_query_attention", "rope_type", *(f"yarn_{name}" for name in _YARN)}
+_OTHER_SPELLINGS = Names("""
+    norm_epsilon group_query_attention rope_type yarn_* hybrid_override_pattern mtp_use_repeated_layer
+    interleaved_attn_pattern
+""")
 _SIZES = Names("""
     hidden_size ffn_hidden_size num_attention_heads kv_channels max_position_embeddings num_experts
-    moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk
+    moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk moe_latent_size mamba_head_dim
 """)
 _NUMBERS = Names("""
     layernorm_epsilon rotary_base rotary_seq_len_interpolation_factor rope_scaling_factor rotary_scaling_factor
-    softmax_scale
+    softmax_scale rotary_base_local
 """)
 _ZERO_IS_OFF = ("num_experts", "mtp_num_layers", "moe_shared_expert_intermediate_size", "rotary_scaling_factor")
-_BALANCED_BY_A_LOSS = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+_BALANCED_BY_A_LOSS = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none", "noaux_tc")
 
 
 def plain_args(saved: Mapping[Any, Any]) -> dict[str, Any]:
@@ -126,12 +132,21 @@ def stated(args: Entries) -> dict[str, Any]:
     _settle_attention(found)
     _settle_window(found)
     _settle_rope(found, args.get("rope_type") or "yarn")
+    _settle_mamba(found)
     _settle_experts(found)
     return found
 
 
+def spelled_out(args: Entries) -> dict[str, Any]:
+    """All arguments, with those of `stated` in its spelling."""
+    return _respelled(args) | stated(args)
+
+
 def _respelled(args: Entries) -> dict[str, Any]:
-    found = dict(args)
+    found = unpaired(args)
+    _respell_two_ropes(found)
+    if found.get("mrope_section") is None:  # Text alone gets the same rope with any.
+        found.pop("mrope_section", None)
     if found.get("layernorm_epsilon") is None and "norm_epsilon" in found:
         found["layernorm_epsilon"] = found["norm_epsilon"]
     if not found.get("group_query_attention", True):
@@ -141,6 +156,26 @@ def _respelled(args: Entries) -> dict[str, Any]:
     if not found.get("multi_latent_attention"):
         found |= {name: found[f"yarn_{name}"] for name in _YARN if found.get(f"yarn_{name}") is not None}
     return found
+
+
+def _respell_two_ropes(found: dict[str, Any]) -> None:
+    """Megatron-Bridge has words of its own for a model whose sliding layers have another rope."""
+    bases, period = found.get("rotary_base"), found.get("interleaved_attn_pattern")
+    if isinstance(bases, tuple) and len(bases) == 2:
+        found["rotary_base_local"], found["rotary_base"] = bases
+    if not isinstance(period, tuple):
+        return
+    if type(found.get("window_size")) is int:
+        found["window_size"] = (found["window_size"] - 1, 0)
+    if all(isinstance(kind, str) for kind in period):
+        found["window_attn_skip_freq"] = tuple(int(kind == SLIDING) for kind in period)
+    elif len(period) == 2 and all(type(count) is int and count >= 0 for count in period) and sum(period):
+        layers = range(size_field(found, "num_layers", MAX_LAYERS))
+        found["window_attn_skip_freq"] = tuple(int(layer % sum(period) < period[0]) for layer in layers)
+    else:
+        raise FastconvError(f"interleaved_attn_pattern is {period!r}, but must be two counts, or each layer's kind.")
+    if (found.get("rope_scaling_factor") or 1) != 1 and not found.get("use_rope_scaling"):
+        found["rotary_seq_len_interpolation_factor"] = found["rope_scaling_factor"]
 
 
 def _check(found: Entries) -> None:
@@ -200,7 +235,16 @@ def _settle_rope(found: dict[str, Any], latent_kind: object) -> None:
         found |= _LLAMA3_ROPE
 
 
+def _settle_mamba(found: dict[str, Any]) -> None:
+    if "M" not in (found[PATTERN] or ""):
+        found |= _MAMBA
+    elif found["mamba_num_heads"] is None and found["hidden_size"]:
+        found["mamba_num_heads"] = 2 * found["hidden_size"] // found["mamba_head_dim"]
+
+
 def _settle_experts(found: dict[str, Any]) -> None:
+    if found[PATTERN] and "E" not in f"{found[PATTERN]}{found[PREDICTION_PATTERN]}":
+        found["num_experts"] = None
     if not found["num_experts"]:
         found |= _EXPERTS
         return
@@ -209,7 +253,7 @@ def _settle_experts(found: dict[str, Any]) -> None:
     if type(step) is int and step > 0:
         found["moe_layer_freq"] = tuple(int(layer % step == 0) for layer in range(found["num_layers"] or 0))
     _check_flags(found, "moe_layer_freq")
-    if found["moe_router_score_function"] == "sigmoid":
+    if found["moe_router_score_function"] != "softmax":
         found["moe_router_pre_softmax"] = False
     if found["moe_router_topk_scaling_factor"] in (0, 1):
         found["moe_router_topk_scaling_factor"] = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
@@ -63,8 +63,13 @@ class PathToWeights(NamedTuple):
             yield folder
 
 
-def find_way(folder: Location, holds: Holds, steps_left: int = _LONGEST_WAY) -> PathToWeights | None:
-    """It raises nothing for a damaged run, since detection must go on to other formats."""
+def find_way(
+    folder: Location, holds: Holds, own: Sequence[str] = (), steps_left: int = _LONGEST_WAY
+) -> PathToWeights | None:
+    """It raises nothing for a damaged run, since detection must go on to other formats.
+
+    own: Further folders that a format has on the way.
+    """
     if holds(folder):
         return PathToWeights((folder,))
     if not steps_left:
@@ -74,9 +79,9 @@ def find_way(folder: Location, holds: Holds, steps_left: int = _LONGEST_WAY) -> 
     tracked = tracker and inner.get(TRACKERS[tracker.name] + read_marker(tracker))
     numbers = {path: int(match[1]) for name, path in inner.items() if (match := STEP.fullmatch(name))}
     steps = sorted(numbers, key=numbers.__getitem__, reverse=True)
-    passages = [inner[name] for name in _PASSAGES if name in inner]
+    passages = [inner[name] for name in (*_PASSAGES, *own) if name in inner]
     for path in filter(None, (tracked, *passages, *steps)):
-        way = find_way(path, holds, steps_left - 1) if path.is_dir() else None
+        way = find_way(path, holds, own, steps_left - 1) if path.is_dir() else None
         if way is None:
             continue
         if tracker is not None and path != tracked:
