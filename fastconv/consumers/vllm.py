@@ -142,9 +142,15 @@ class Vllm(Server):
         return config | _FP8_SETTINGS.get(self._model_type, {}) if self.method == BLOCK_FP8 else config
 
     def warnings(self, quantized: Collection[str]) -> list[str]:
-        if self._observed or self.model.is_diffusers:
-            return []
-        return [
-            f"vLLM {NEWEST} was not seen to load a {self._model_type} model. It is taken to fuse and quantize the same "
-            "layers as in most models, so check the result if you serve it there."
-        ]
+        if not self._observed and not self.model.is_diffusers:
+            return [
+                f"vLLM {NEWEST} was not seen to load a {self._model_type} model. It is taken to fuse and quantize the "
+                "same layers as in most models, so check the result if you serve it there."
+            ]
+        # Each rank needs a copy of a Mamba layer's only group, which it makes only of a tensor called `weight`.
+        has_one_group = any(self.model.text_config.get(name) == 1 for name in ("mamba_n_groups", "n_groups"))
+        if has_one_group and "pack" in self.layout and any(key.endswith(".in_proj.weight") for key in quantized):
+            return [
+                "vLLM fails on a packed in_proj of this model above TP 1. --skip in_proj works, as does --quant fp8."
+            ]
+        return []

@@ -104,6 +104,14 @@ def test_a_towers_mlp_is_left_alone_if_two_ranks_would_cut_its_groups(scheme, wi
     assert (quantized(tmp_path / "out") == shapes.keys()) == is_quantized
 
 
+@pytest.mark.parametrize(("scheme", "groups", "is_warned"), [("int4", 1, True), ("int4", 2, False), ("fp8", 1, False)])
+def test_a_packed_mamba_layer_that_vllm_cannot_split_is_warned_of(scheme, groups, is_warned, tmp_path):
+    shapes = {"model.layers.0.mamba.in_proj": (128, 128)}
+    write_matrices(tmp_path / "hf", "GraniteMoeHybridForCausalLM", shapes, mamba_n_groups=groups)
+    report = convert(tmp_path / "hf", tmp_path / "out", "hf", quant=scheme)
+    assert any("above TP 1" in warning for warning in report.warnings) == is_warned
+
+
 def test_blocks_get_compressed_tensors_names_where_vllm_would_lose_their_scales(tmp_path):
     tensors = write_llama(tmp_path / "hf", **WIDE)
     edit_json(tmp_path / "hf/config.json", architectures=["MiniCPM3ForCausalLM", "LlamaForCausalLM"])

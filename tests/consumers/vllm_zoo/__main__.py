@@ -125,10 +125,12 @@ def try_specimen(name, schemes):
             specimens.write(name, folders["plain"], varied)
         except Exception as error:
             return {"any": ("unjudged", specimens.described(error))}
+        warned = set()
         # Conversions come first, because vLLM puts config classes of its own into transformers.
         for job, keywords in jobs.items():
             try:
-                fastconv.convert(folders["plain"], Path(scratch, job), "hf", sync=False, **keywords)
+                report = fastconv.convert(folders["plain"], Path(scratch, job), "hf", sync=False, **keywords)
+                warned |= {f"{job}, TP 2" for warning in report.warnings if "TP 1" in warning}
                 folders[job] = Path(scratch, job)
             except fastconv.FastconvError as error:
                 outcomes[job] = "refused", specimens.described(error)
@@ -138,7 +140,9 @@ def try_specimen(name, schemes):
             return {"any": ("unjudged", specimens.described(error))}
         for tp in (1, 2) if is_leading else (1,):
             outcomes |= judged(folders, tp, Path(scratch))
-        return outcomes
+        return outcomes | {
+            job: ("warned", outcomes[job][1]) for job in warned & outcomes.keys() if outcomes[job][0] == "broken"
+        }
 
 
 def main(types="", wanted=""):
