@@ -14,7 +14,6 @@ from typing import Any
 from fastconv.arguments import Accept, ConfigLike, Loras, Origin, StrPath, following_stub, make_request
 from fastconv.errors import Mismatch, as_callers_own, translated_os_errors
 from fastconv.formats.base import Compare
-from fastconv.formats.record import RECORD
 from fastconv.io.view import File
 from fastconv.io.watch import watching
 from fastconv.pipeline.components import plan_conversion
@@ -29,6 +28,7 @@ from fastconv.run.machine import Machine
 from fastconv.run.rank_group import RankGroup
 from fastconv.run.to_files.conversion import Conversion
 from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local.lone_file import destination_at
 from fastconv.text import one_line
 from fastconv.units import format_size
 
@@ -105,11 +105,12 @@ def _join_group(distributed: bool) -> RankGroup:
 
 
 def _open_and_plan(
-    origin: Origin, request: Request, compare: Compare | None, measure: Measure | None
+    origin: Origin, request: Request, compare: Compare | None, measure: Measure | None, destination: Destination | None
 ) -> tuple[Opened, Plan, Provenance]:
     with watching() as inputs:
         opened = origin.open(request.dtype, compare)
         planned = plan_conversion(opened, request, measure)
+        planned = destination.fitted(planned) if destination else planned
         for copied in planned.files:
             if isinstance(copied, Document) and not isinstance(copied.content, bytes):
                 File.at(copied.content)  # They are read only later, but count as inputs too.
@@ -140,12 +141,13 @@ def _is_result_of(
     made: Provenance,
 ) -> bool:
     """Whether the conversion that the destination holds is the one that is asked for."""
-    _, planned, wanted = _open_and_plan(origin, request, runner.same, None)
+    _, planned, wanted = _open_and_plan(origin, request, runner.same, None, destination)
     if wanted.digest != made.digest:
         return False
     try:
         if verifier:
-            verifier(planned, destination.path)
+            with destination.as_folder(planned) as folder:
+                verifier(planned, folder)
     except Mismatch:
         if destination.overwrite:
             return False
@@ -190,7 +192,7 @@ def plan(
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
         origin, request = following_stub(origin, request, download=False)
-        _, planned, _ = _open_and_plan(origin, request, None, None)
+        _, planned, _ = _open_and_plan(origin, request, None, None, None)
     return planned
 
 
@@ -229,7 +231,7 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
     verify_progress: Callable[[int, int], None] | None = None,
 ) -> Report:
-    """Converts the checkpoint `src` into the new folder `dst`, in the format `to`.
+    """Converts the checkpoint `src` into the new folder `dst`, in the format `to`, or into a `.gguf` file.
 
     `source` is the flag `--from`; `options` and `src_options` are `--opt` and `--src-opt`. `progress` is called
     with the bytes written and the total, and `verify_progress` with those compared. With `distributed`, every rank
@@ -239,7 +241,7 @@ def convert(
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
         machine = Machine.choose(device, threads, max_memory)
-        destination = Destination.at(dst, overwrite)
+        destination = destination_at(dst, overwrite)
         origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
         origin, request = following_stub(origin, request)
         started = time.perf_counter()
@@ -254,7 +256,7 @@ def convert(
                     log.warning("%s", warning)
                 report = _report(found, dst, destination, request, machine, started)
                 return replace(report, skipped=True, verified=verify)
-            opened, planned, provenance = _open_and_plan(origin, request, runner.same, runner.measure)
+            opened, planned, provenance = _open_and_plan(origin, request, runner.same, runner.measure, destination)
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
             opened.download()
@@ -282,6 +284,7 @@ def _report(
     made: Provenance, dst: StrPath, destination: Destination, request: Request, machine: Machine, started: float
 ) -> Report:
     """What the finished folder itself tells."""
+    sizes = destination.sizes(made)
     return Report(
         destination=os.fspath(dst),
         family=made.family,
@@ -289,9 +292,9 @@ def _report(
         source_layout=made.source_layout,
         format=request.format.name,
         layout=made.layout,
-        files=[*made.sizes, RECORD],
+        files=list(sizes),
         tensors=made.tensors,
-        bytes=sum(made.sizes.values()) + (destination.path / RECORD).stat().st_size,
+        bytes=sum(sizes.values()),
         seconds=time.perf_counter() - started,
         device=str(machine),
         dropped={},

@@ -18,6 +18,7 @@ from fastconv.pipeline.summary import exception_lines, remark_lines
 from fastconv.run.machine import Machine
 from fastconv.run.rank_group import LostContact, torchrun_rank
 from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local.lone_file import destination_at
 
 Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file, a model id or a URL.")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the hub.")]
@@ -60,7 +61,7 @@ def _parse_layers(text: str) -> Any:
 
 def convert(
     src: Src,
-    dst: Annotated[str, Argument(metavar="DST", help="The folder to create.")],
+    dst: Annotated[str, Argument(metavar="DST", help="The folder to create, or a .gguf file.")],
     to: Annotated[str, Option(metavar="FORMAT", help="The target format; see `fastconv formats`.")],
     source: From = None,
     revision: Revision = None,
@@ -112,7 +113,7 @@ def convert(
         "max_shard_size": max_shard_size,
         "accept": accept,
     }
-    rank, destination = torchrun_rank(), Destination.at(dst, overwrite)
+    rank, destination = torchrun_rank(), destination_at(dst, overwrite)
     if dry_run:
         if not rank:
             from fastconv.cli.dry_run import show_plan
@@ -121,7 +122,7 @@ def convert(
             destination.check_spares([*api.named_inputs(src, config, *(lora or ()), tokenizer), *plan.inputs()])
             if not if_needed:
                 destination.check()
-            show_plan(plan, destination, machine, as_json)
+            show_plan(destination.fitted(plan), destination, machine, as_json)
         return
     with (
         _silent_failure() if rank else _noting_left_overs(destination),

@@ -21,7 +21,7 @@ _VERSION, _ALIGNMENT, _MAX_AXES = 3, 32, 4
 _READ_BYTES = 1 << 16
 _CUT_SHORT = "The file was cut short; copy or download it again."
 
-_UINT32, _INT32, _FLOAT32, _BOOL, _TEXT, _ARRAY, _INT64 = 4, 5, 6, 7, 8, 9, 11
+_UINT16, _UINT32, _INT32, _FLOAT32, _BOOL, _TEXT, _ARRAY, _INT64 = 2, 4, 5, 6, 7, 8, 9, 11
 _NUMBERS = {
     0: "B", 1: "b", 2: "H", 3: "h", _UINT32: "I", _INT32: "i", _FLOAT32: "f", _BOOL: "?", 10: "Q", _INT64: "q", 12: "d",
 }  # fmt: skip
@@ -82,6 +82,24 @@ class Array(NamedTuple):
 
     def __repr__(self) -> str:
         return f"a list of {self.length:,}"
+
+    def texts(self) -> list[str]:
+        if self.element != _TEXT:
+            raise TypeError("a list of numbers stands where one of texts belongs")
+        texts, end = [], 0
+        for _ in range(self.length):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(self.data, end)[0]
+            texts.append(self.data[start:end].decode())
+        return texts
+
+
+class Int32(int):
+    """A setting that is stored as this type, rather than as u32."""
+
+
+class Uint16(int):
+    """Likewise."""
 
 
 Value = bool | int | float | str | Array
@@ -252,6 +270,8 @@ def _encoded(value: Value) -> bytes:
         kind = _BOOL
     elif isinstance(value, float):
         kind = _FLOAT32
+    elif isinstance(value, Int32 | Uint16):
+        kind = _INT32 if isinstance(value, Int32) else _UINT16
     else:
         kind = _UINT32 if 0 <= value < 2**32 else _INT64
     return struct.pack(f"<I{_NUMBERS[kind]}", kind, value)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from fastconv.errors import FastconvError, TargetMismatch
 from fastconv.families import describe
@@ -24,15 +24,16 @@ from fastconv.formats.gguf.config import (
 )
 from fastconv.formats.gguf.files import SUFFIX, gguf_files, model_files, read_model, read_vector
 from fastconv.formats.gguf.mixes import MIXES
+from fastconv.formats.gguf.parts import model_parts, served_files
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
 from fastconv.formats.gguf.tokenizer.source import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.io.gguf import Value, frame_gguf
+from fastconv.io.gguf import Value
 from fastconv.io.location import Location
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Config, Model
-from fastconv.planning.plan import OutputFile, TensorFile
+from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import dequantized, packing_of
 from fastconv.settings import known
@@ -45,7 +46,6 @@ from fastconv.settings.rope import ORIGINAL, scaling_of
 from fastconv.settings.unknown import switched_on
 from fastconv.settings.values import Settings
 
-_FILE = f"model{SUFFIX}"
 _QUANTIZATION_VERSION = 2
 
 
@@ -54,6 +54,7 @@ class Gguf(Format):
     summary = "llama.cpp: model.gguf, with the tokenizer inside"
     mixes = tuple(MIXES)
     owns_config = False
+    shards_by_size = True
     fields = FIELDS
     traits = Architecture
     options = (
@@ -168,10 +169,10 @@ class Gguf(Format):
             **{f"{architecture.name}.{key}": value for key, value in own.items()},
             **tokenizer_settings(target, config, architecture),
         }
-        return [TensorFile(_FILE, frame_gguf(metadata, list(tensors)), list(tensors.values()))]
+        return [*model_parts(metadata, tensors, target.max_shard_size)]
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str:
-        return shlex.join(["llama-server", "-m", os.path.join(folder, _FILE)])
+        return shlex.join(["llama-server", "-m", str(served_files(Path(folder))[0])])
 
 
 def _language_config(config: Config) -> Config:

@@ -17,6 +17,7 @@ from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.local.disk import free_space
 from fastconv.run.to_files.local.journal import Journal, fingerprint
+from fastconv.run.to_files.local.lone_file import FileDestination, FileStaging
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 from fastconv.units import format_size
 
@@ -61,7 +62,8 @@ class Conversion(ExitStack):
 
     def _lock(self, inputs: Iterable[Path], wait: bool) -> None:
         self._destination.check_spares(inputs)
-        self._staging = self.enter_context(Staging(self._destination, wait))
+        staging = FileStaging if isinstance(self._destination, FileDestination) else Staging
+        self._staging = self.enter_context(staging(self._destination, wait))
         self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
 
     def write(self, plan: Plan, resume: bool, progress: Callable[[int, int], None] | None) -> Path:

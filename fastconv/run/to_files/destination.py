@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastconv.errors import FastconvError, listed
+from fastconv.formats.record import RECORD
 from fastconv.io.location import Location
 from fastconv.pipeline.locate import is_url
 from fastconv.pipeline.provenance import Provenance, recorded_provenance
+from fastconv.pipeline.target import Plan
 from fastconv.run.to_files.belongings import strangers
 from fastconv.run.to_files.local import disk
 from fastconv.run.to_files.local.seal import is_untouched
@@ -42,6 +45,11 @@ class Destination:
         return cls(real, overwrite, in_place=parent_is_closed or disk.is_mount_point(real))
 
     @property
+    def folder(self) -> Path:
+        """The one that gets the files."""
+        return self.path
+
+    @property
     def workspace(self) -> Path:
         """The hidden folder in which the output is built."""
         if self.in_place:
@@ -58,6 +66,23 @@ class Destination:
         """A new file system counts as empty."""
         ignored = (_WORKSPACE, "lost+found") if self.in_place else ()
         return [path for path in self.path.iterdir() if path.name not in ignored]
+
+    def replaced(self) -> list[Path]:
+        """What a conversion deletes, beside its workspace."""
+        return [self.path]
+
+    def fitted(self, plan: Plan) -> Plan:
+        """The plan with the files that this kind of destination holds."""
+        return plan
+
+    def sizes(self, made: Provenance) -> dict[str, int]:
+        """Of all the files of a finished conversion."""
+        return made.sizes | {RECORD: (self.path / RECORD).stat().st_size}
+
+    @contextmanager
+    def as_folder(self, plan: Plan) -> Iterator[Path]:
+        """A finished conversion as it was staged, to be read back."""
+        yield self.path
 
     def finished_conversion(self) -> Provenance | None:
         """The one that wrote the folder, unless the folder was changed since."""
@@ -85,7 +110,7 @@ class Destination:
 
     def check_spares(self, inputs: Iterable[Location]) -> None:
         """Refuses if an input, or a link on the way to one, lies in a folder that the conversion would delete."""
-        doomed = {_identity(folder): folder for folder in (self.workspace, self.path) if folder.exists()}
+        doomed = {_identity(folder): folder for folder in (self.workspace, *self.replaced()) if folder.exists()}
         local = [path for path in inputs if isinstance(path, Path)]
         for path in local if doomed else ():
             for place in _places(path):

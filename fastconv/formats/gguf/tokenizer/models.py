@@ -181,7 +181,7 @@ class Listing:
 
 def _splits_at_spaces(step: Step) -> bool:
     """Gemma's does, after they have all been replaced."""
-    return step["type"] == "Split" and step["pattern"] == {"String": " "}
+    return (step["type"], step.get("pattern")) == ("Split", {"String": " "})
 
 
 def _is_merged_space(text: str, made: dict[str, None]) -> bool:

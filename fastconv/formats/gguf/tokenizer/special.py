@@ -66,7 +66,7 @@ def around_word_pieces(settings: Settings, saved: SavedTokenizer, vocabulary: Vo
     return ids | {"add_bos_token": True, "add_eos_token": True, "add_sep_token": True}
 
 
-def further_stops(stated: object, settings: Settings, vocabulary: Vocabulary, notes: Notes) -> Settings:
+def further_stops(stated: Any, settings: Settings, vocabulary: Vocabulary, notes: Notes) -> Settings:
     """Keys for those of a generation config's `eos_token_id` at which llama.cpp would not stop yet."""
     ids = [id for id in (stated if isinstance(stated, list) else [stated]) if vocabulary.has_id(id)]
     if missing := [str(id) for id in ids if not vocabulary.texts[id]]:

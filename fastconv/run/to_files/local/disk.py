@@ -64,6 +64,19 @@ def copy_access(original: Path, folder: Path) -> bool:
     return folder.stat().st_mode == wanted.st_mode
 
 
+def copy_file_access(original: Path, file: Path) -> None:
+    """Where the owner or the group cannot be kept, only the file's own owner may open it."""
+    wanted, status = original.stat(), file.stat()
+    mode = wanted.st_mode & 0o777
+    try:
+        if (status.st_uid, status.st_gid) != (wanted.st_uid, wanted.st_gid):
+            os.chown(file, wanted.st_uid, wanted.st_gid)
+    except OSError:
+        mode &= 0o700
+    with suppress(OSError):  # Some file systems give every file one mode.
+        file.chmod(mode)
+
+
 def exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step. False, with nothing done, where the system cannot."""
     import ctypes

@@ -1,4 +1,4 @@
-"""Fills a destination that cannot be renamed: a mount point, or a folder of a container's image.
+"""Fills a destination that cannot be renamed: a mount point, a folder of a container's image, or several files.
 
 That takes many steps, so the finished output's name says how far they got, and the next run completes them. The user
 may have put files there meanwhile, so it deletes only those that were listed at the start, and replaces none.
@@ -24,7 +24,7 @@ _REPLACING, _MOVING, _OLD_FILES = "replacing", "moving", "old-files.json"
 
 def fill(destination: Destination, output: Path) -> None:
     old = sorted(files_below(destination.contents()), key=_arrival, reverse=True)
-    states = {os.path.relpath(path, destination.path): _state(path) for path in old}
+    states = {os.path.relpath(path, destination.folder): _state(path) for path in old}
     (destination.workspace / _OLD_FILES).write_text(json.dumps(states))
     disk.flush(destination.workspace / _OLD_FILES)
     output.rename(destination.workspace / _REPLACING)
@@ -34,12 +34,12 @@ def fill(destination: Destination, output: Path) -> None:
 def finish(destination: Destination) -> None:
     replacing, moving, old_files = (destination.workspace / name for name in (_REPLACING, _MOVING, _OLD_FILES))
     if replacing.exists():
-        _delete(destination.path, json.loads(old_files.read_text()) if old_files.exists() else {})
+        _delete(destination.folder, json.loads(old_files.read_text()) if old_files.exists() else {})
         replacing.rename(moving)
     old_files.unlink(missing_ok=True)
     if moving.exists():
         for new in sorted(files_below([moving]), key=_arrival):
-            _move(new, destination.path / new.relative_to(moving))
+            _move(new, destination.folder / new.relative_to(moving))
         shutil.rmtree(moving)
 
 

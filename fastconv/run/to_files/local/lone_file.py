@@ -1,0 +1,155 @@
+"""A destination that ends in `.gguf`: that file, with its parts and its tower beside it, in a folder of other things.
+
+It is staged as a folder is. The record does not come along, so what `--if-needed` needs is attached to the file.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fastconv.errors import FastconvError
+from fastconv.formats.gguf.architecture import NAME
+from fastconv.formats.gguf.files import SUFFIX
+from fastconv.formats.gguf.parts import check_file_name, files_of, named_after
+from fastconv.formats.record import RECORD
+from fastconv.io.gguf import MAGIC
+from fastconv.pipeline.locate import is_url
+from fastconv.pipeline.provenance import Provenance, recorded_provenance
+from fastconv.pipeline.target import Plan
+from fastconv.planning.plan import Document
+from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local import disk, in_place
+from fastconv.run.to_files.local.seal import seal
+from fastconv.run.to_files.local.staging import Staging
+
+_ATTRIBUTE = "user.fastconv"
+
+
+def destination_at(path: str | os.PathLike[str], overwrite: bool) -> Destination:
+    """A folder that has such a name stays a folder. A link in the file's place is replaced, not what it points to."""
+    file = Path(os.path.expanduser(path))
+    if is_url(path) or file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
+        return Destination.at(path, overwrite)
+    check_file_name(file)
+    return FileDestination(Path(os.path.realpath(file.parent), file.name), overwrite)
+
+
+@dataclass(frozen=True)
+class FileDestination(Destination):
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def note(self) -> Path:
+        """Stands in for the attribute on a file system that has none."""
+        return self.workspace.with_suffix(".fastconv")
+
+    @property
+    def occupied(self) -> bool:
+        """An empty file, as mktemp leaves one, counts as nothing."""
+        return any(path.lstat().st_size for path in self.contents())
+
+    def contents(self) -> list[Path]:
+        return files_of(self.path)
+
+    def fitted(self, plan: Plan) -> Plan:
+        if plan.format != NAME:
+            raise FastconvError(f"{self.path}: this name asks for --to {NAME}. For {plan.format}, name a folder.")
+        renamed = [file._replace(name=named_after(self.path, file.name)) for file in plan.tensor_files]
+        return replace(plan, files=[*renamed, *(file for file in plan.files if file.name == RECORD)])
+
+    def sizes(self, made: Provenance) -> dict[str, int]:
+        return made.sizes
+
+    @contextmanager
+    def as_folder(self, plan: Plan) -> Iterator[Path]:
+        record = plan.files[-1]
+        assert isinstance(record, Document) and isinstance(record.content, bytes)
+        with TemporaryDirectory() as name:
+            Path(name, RECORD).write_bytes(record.content)
+            for path in self.contents():
+                Path(name, path.name).symlink_to(path)
+            yield Path(name)
+
+    def finished_conversion(self) -> Provenance | None:
+        files = self.contents()
+        with suppress(OSError, ValueError, LookupError, TypeError):  # It is missing, or another program's.
+            try:
+                attached = json.loads(os.getxattr(files[0], _ATTRIBUTE))
+            except (OSError, AttributeError):
+                attached = json.loads(self.note.read_bytes())
+            made = Provenance(**attached["conversion"])
+            states = {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
+            if states == {name: (size, attached["sealed"]) for name, size in dict(made.sizes).items()}:
+                return made
+        return None
+
+    def check(self) -> None:
+        if self.occupied and not self.overwrite:
+            raise FastconvError(
+                f"{self.contents()[0]}: it already exists. Pass --overwrite, or choose another destination."
+            )
+        for path in self.contents():
+            if not _is_replaceable(path):
+                raise FastconvError(
+                    f"{path}: this is not a GGUF file, so --overwrite will not replace it. "
+                    "Remove it yourself, or choose another destination."
+                )
+
+    def replaced(self) -> list[Path]:
+        return self.contents()
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(MAGIC)) in (MAGIC, b"")
+
+
+class FileStaging(Staging):
+    _destination: FileDestination
+
+    def commit(self, sync: bool) -> None:
+        """One file takes another's place in one step. Of several, the old all go first, so that none are mixed."""
+        destination, staged = self._destination, files_of(self._output / self._destination.path.name)
+        destination.check()  # Hours may have passed.
+        old = destination.contents()
+        self._attach_provenance(staged[0])
+        for path in staged if old else ():
+            disk.copy_file_access(old[0], path)
+        if len(staged) == 1 and old in ([], [destination.path]):
+            staged[0].replace(destination.path)
+        else:
+            in_place.fill(destination, self._output)
+        for path in (destination.path, *self._made) if sync else ():
+            disk.flush(path.parent)
+        self._discard(self._output.parent)
+
+    def _attach_provenance(self, file: Path) -> None:
+        made = recorded_provenance(self._output)
+        assert made is not None
+        (self._output / RECORD).unlink()
+        try:
+            seal(self._output)
+        except OSError:
+            self.warnings.append(f"{self._destination.path}: its time cannot be set, so --if-needed will not trust it.")
+        attached = json.dumps({"conversion": made._asdict(), "sealed": file.stat().st_mtime_ns}).encode()
+        try:
+            os.setxattr(file, _ATTRIBUTE, attached)
+        except (OSError, AttributeError):
+            self._destination.note.write_bytes(attached)
+
+    def _take_on_access(self) -> bool:
+        """Until the files have the old one's mode, nobody else can open them."""
+        if self._destination.occupied:
+            with suppress(OSError):  # Some file systems give every folder one mode.
+                self._output.chmod(self._output.stat().st_mode & ~0o077)
+        return True
