@@ -50,6 +50,7 @@ class ScaleSummary:
 # A named tuple that the cycle collector ignores. Give every field, and none that can lead back to the tuple.
 def acyclic(kind: Callable[_Fields, _Tuple], /, *fields: _Fields.args, **_: _Fields.kwargs) -> _Tuple: ...
 def untracked(made: _Any, /) -> _Any: ...  # The same for a dict, or an instance of a plain class.
+def copy_bytes(target: memoryview, source: memoryview, /) -> None: ...  # Without the GIL.
 
 # A sound and ordinary safetensors header's views, and its metadata as JSON. None for any other header.
 def scan_header(

@@ -13,12 +13,13 @@ from fastconv.errors import FastconvError
 from fastconv.formats import all_formats, format_named
 from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import DType, castable
+from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.lora.apply import Wanted, adapted
 from fastconv.lora.folders import find_source
 from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.contradictions import Expected, own_config
-from fastconv.pipeline.locate import SourceName, locate_revision
+from fastconv.pipeline.locate import SourceName, is_url, locate, locate_revision
 from fastconv.pipeline.pointer import Pointer, read_pointer
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
@@ -37,7 +38,11 @@ _MOST_STUBS = 8
 
 
 def given_config(config: ConfigLike | None) -> Config | Path | None:
-    return None if config is None else dict(config) if isinstance(config, Mapping) else Path(config).expanduser()
+    if config is None:
+        return None
+    if isinstance(config, Mapping):
+        return dict(config)
+    return read_json(locate(config)) if is_url(config) else Path(config).expanduser()
 
 
 class Origin(NamedTuple):

@@ -1,4 +1,6 @@
 // The Python module, its constants and its exceptions.
+#include <cstring>
+
 #include "core/transform.h"
 #include "python/common.h"
 #include "schemes/all.h"
@@ -66,6 +68,17 @@ void bind_constants(py::module_& module) {
       py::bytes(reinterpret_cast<const char*>(kNestedValues), sizeof kNestedValues);
 }
 
+// Assigning to a memoryview would hold the GIL, and with it every other thread that moves a request's bytes.
+void copy_bytes(const py::buffer& target, const py::buffer& source) {
+  const py::buffer_info to = target.request(true), from = source.request();
+  const auto is_bytes = [](const py::buffer_info& view) {
+    return view.ndim == 1 && view.itemsize == 1 && view.strides[0] == 1;
+  };
+  require(is_bytes(to) && is_bytes(from) && to.size == from.size, "two runs of as many bytes are needed");
+  const py::gil_scoped_release unlocked;
+  std::memmove(to.ptr, from.ptr, to.size);
+}
+
 }  // namespace
 }  // namespace fastconv::python
 
@@ -77,4 +90,5 @@ PYBIND11_MODULE(_native, module) {
   bind_jobs(module);
   bind_tuples(module);
   bind_headers(module);
+  module.def("copy_bytes", &copy_bytes);
 }

@@ -82,6 +82,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
 class _Connection(socketserver.BaseRequestHandler):
     server: Relay
+    _was_answered = True
 
     def handle(self) -> None:
         with socket.create_connection((HOST, self.server.upstream)) as upstream, suppress(OSError):
@@ -89,7 +90,9 @@ class _Connection(socketserver.BaseRequestHandler):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._pass_answers, args=(upstream,), daemon=True).start()
             while request := self.request.recv(1 << 16):
-                time.sleep(self.server.delay)
+                if self._was_answered:  # Otherwise this is more of the same request.
+                    self._was_answered = False
+                    time.sleep(self.server.delay)
                 upstream.sendall(request)
             upstream.shutdown(socket.SHUT_RDWR)
 
@@ -97,6 +100,7 @@ class _Connection(socketserver.BaseRequestHandler):
         buffer = memoryview(bytearray(1 << 20))
         with suppress(OSError):
             while size := upstream.recv_into(buffer):
+                self._was_answered = True
                 self.server.answers.append(size)
                 self.request.sendall(buffer[:size])
             self.request.shutdown(socket.SHUT_RDWR)

@@ -52,7 +52,7 @@ class Runner(ExitStack):
     def __init__(self, machine: Machine, lender: Lender | None = None) -> None:
         super().__init__()
         self.machine = machine
-        self.sources = self.enter_context(Sources(machine.level))
+        self.sources = self.enter_context(Sources(machine.level, machine.memory_limit))
         self.workers = machine.workers(lender)
         self._lender = lender
         self.callback(self.workers.release)

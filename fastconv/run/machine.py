@@ -100,13 +100,16 @@ def _gpu_index(device: str) -> int | None:
 
 @dataclass(frozen=True)
 class Machine:
-    """computing_threads: For merges and K-quants, which are bound by arithmetic and not by storage."""
+    """computing_threads: For merges and K-quants, which are bound by arithmetic and not by storage.
+    memory_limit: `memory`, if the caller chose it. Otherwise a remote source's client gets buffers besides.
+    """
 
     level: str
     gpu: int | None
     threads: int
     memory: int
     computing_threads: int
+    memory_limit: int | None = None
 
     @classmethod
     def choose(
@@ -118,7 +121,7 @@ class Machine:
             usual, computing = thread_count(threads), thread_count(threads, own_cores())
         else:
             usual = computing = thread_count(threads, MOST_GPU_THREADS)
-        return cls(instruction_set(), gpu, usual, memory, computing)
+        return cls(instruction_set(), gpu, usual, memory, computing, None if max_memory is None else memory)
 
     def __str__(self) -> str:
         return f"cpu ({self.level})" if self.gpu is None else f"cuda:{self.gpu}"

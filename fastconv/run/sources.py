@@ -13,19 +13,21 @@ from typing import BinaryIO
 from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.remote.path import RemotePath, local_file
+from fastconv.io.remote.store import IN_FLIGHT
 from fastconv.io.view import Deflated, File
 from fastconv.io.zips import damaged, inflate
 
-# A request to object storage waits tens of milliseconds for its first byte.
 _GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
 _REQUEST_BYTES = 8 << 20
-IN_FLIGHT = 16
+_SMALLEST_REQUEST = 512 << 10  # A quarter of the least memory that the engine gives a thread.
+_RANGES_AT_ONCE = 16
 _ALIGNMENT = 8
 
 
 class Sources(ExitStack):
-    def __init__(self, level: str) -> None:
+    def __init__(self, level: str, memory_limit: int | None = None) -> None:
         super().__init__()
+        self._request_bytes = _request_bytes(memory_limit)
         self._accelerated = level != "portable"
         self._checksums: dict[File, _native.Checksums] = {}
         self._files: set[File] = set()
@@ -41,7 +43,7 @@ class Sources(ExitStack):
             assert isinstance(file.path, RemotePath)
             read = partial(self._fetch, file.path)
             return job.add_remote(
-                read, file.size, gap=_GAP_BYTES, request=_REQUEST_BYTES, in_flight=IN_FLIGHT, checksums=checksums
+                read, file.size, gap=_GAP_BYTES, request=self._request_bytes, in_flight=IN_FLIGHT, checksums=checksums
             )
         if local is not file.absolute:
             file = File.at(local, is_input=False)
@@ -69,7 +71,7 @@ class Sources(ExitStack):
             return
         from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-        with ThreadPoolExecutor(IN_FLIGHT) as pool:
+        with ThreadPoolExecutor(_RANGES_AT_ONCE) as pool:
             list(pool.map(lambda wanted: path.read_into(*wanted), ranges))
 
     def file_of(self, storage: File | Deflated) -> tuple[File, int]:
@@ -126,6 +128,13 @@ class Sources(ExitStack):
             _complete(file, checksums)
             if failures := checksums.failures():
                 raise damaged(file, file.checksums[failures[0]].name)
+
+
+def _request_bytes(memory_limit: int | None) -> int:
+    """A client holds each answer until it is whole. Under a limit, the engine's windows leave room for that."""
+    if memory_limit is None:
+        return _REQUEST_BYTES
+    return min(max(memory_limit // IN_FLIGHT // 4, _SMALLEST_REQUEST), _REQUEST_BYTES)
 
 
 def _complete(file: File, checksums: _native.Checksums) -> None:

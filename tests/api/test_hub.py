@@ -5,8 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
+from werkzeug import Response
 
 from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_hf
 from tests.support.command import run
@@ -136,3 +138,37 @@ def test_the_cache_stands_in_for_a_hub_that_is_down_but_not_for_one_that_says_no
         hub.fault = lambda request, status=status: status
         done = command("inspect", "owner/name")
         assert (done.returncode, done.stderr.count(words)) == (exit_status, 1)
+
+
+def test_a_private_model_that_was_renamed_is_read_through_links_that_expire(hub, command, tmp_path):
+    tensors = write_llama(tmp_path / "hub/main", vocab_size=65536)
+    hub.token, asked, connections = "hf_secret", [], []
+
+    def expire_after_the_header(request):
+        if request.path.endswith(".safetensors"):
+            is_hub = "/resolve/" in request.path
+            (asked if is_hub else connections).append((request.path, request.environ["REMOTE_PORT"]))
+            hub.era = int(len(connections) > 1)
+
+    hub.fault = expire_after_the_header
+    done = command("convert", "hf://owner/old-name", "out", "--to", "hf", "--max-memory", "2MB", HF_TOKEN=hub.token)
+
+    assert done.returncode == 0, done.stderr
+    assert_same_tensors(read_hf(tmp_path / "out"), tensors)
+    assert sum("old-name" in path for path, _ in asked) == 2
+    assert len(connections) > 5 * len(set(connections))
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=0'}, {"Retry-After": "1"}])
+def test_a_limit_on_requests_is_waited_for_as_the_hub_says(hub, command, headers, tmp_path):
+    write_llama(tmp_path / "hub/main")
+    times = []
+
+    def limit_once(request):
+        if request.path.endswith(".safetensors"):
+            times.append(time.monotonic())
+            return Response(status=429, headers=headers) if len(times) == 1 else None
+
+    hub.fault = limit_once
+    assert command("inspect", "hf://owner/name").returncode == 0
+    assert times[1] - times[0] >= 1

@@ -4,34 +4,21 @@ import itertools
 import json
 import os
 import re
+import shutil
 import socket
+import threading
 
 import pytest
 from safetensors.torch import load_file
 from werkzeug import Response
 
 import fastconv
-from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, contents, read_hf
+from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, contents, edit_json, read_hf
 from tests.support.command import run
 from tests.support.models import write_llama
-from tests.support.servers import KEY, S3, SECRET
+from tests.support.servers import KEY, SECRET
 
 LARGE = {"hidden_size": 512, "intermediate_size": 2048, "num_key_value_heads": 4, "vocab_size": 4096}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with S3().running() as running:
-        yield running
-
-
-@pytest.fixture
-def s3(server, monkeypatch):
-    server.reset()
-    for name, value in server.environment().items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr("fastconv.io.remote.store.RETRY_DELAYS", (0,) * 4)
-    return server
 
 
 @pytest.fixture
@@ -182,3 +169,37 @@ def test_without_etags_an_objects_time_shows_a_change(s3, tmp_path, monkeypatch)
         for is_repeat in (False, True):
             assert fastconv.convert(url, tmp_path / "out", "hf", if_needed=True, overwrite=True).skipped == is_repeat
         assert_same_tensors(read_hf(tmp_path / "out"), tensors)
+
+
+def test_64_requests_are_in_flight_on_connections_that_stay_open(s3, tmp_path):
+    tensors = write_llama(tmp_path / "source", hidden_size=256, vocab_size=65536)
+    url, data = s3.upload(tmp_path / "source", tmp_path.name), (tmp_path / "source/model.safetensors").read_bytes()
+    tag = s3.client().head_object(Bucket="models", Key=f"{tmp_path.name}/model.safetensors")["ETag"]
+    ports, all_there = [], threading.Event()
+
+    def answer_when_all_wait(request):
+        if is_weights(request):  # moto would copy the whole object for each range.
+            ports.append(request.environ["REMOTE_PORT"])
+            if len(ports) >= 64:
+                all_there.set()
+            start, end = request.range.ranges[0]
+            headers = {"ETag": tag, "Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
+            return Response(data[start:end], 206, headers) if all_there.wait(20) else 400
+
+    s3.fault = answer_when_all_wait
+    assert_same_tensors(fastconv.load(url, max_memory="128MiB"), tensors)
+    assert len(ports) > 120 and len(set(ports)) < 100
+
+
+def test_a_config_an_adapter_and_a_tokenizer_may_be_urls(s3, tmp_path):
+    shutil.copytree(DATA / "peft-llama", tmp_path / "all")
+    (tmp_path / "all/words").mkdir()
+    (tmp_path / "all/words/tokenizer.json").write_text("{}")
+    (tmp_path / "all/hf/config.json").rename(tmp_path / "all/config.json")
+    edit_json(tmp_path / "all/config.json", bos_token_id=7)
+    for name, place in {"near": tmp_path / "all", "far": s3.upload(tmp_path / "all", tmp_path.name)}.items():
+        given = {"config": f"{place}/config.json", "lora": f"{place}/adapter", "tokenizer": f"{place}/words"}
+        fastconv.convert(f"{place}/hf", tmp_path / name, "hf", **given)
+    near, far = (contents(tmp_path / name) for name in ("near", "far"))
+    assert [name for name in near if near[name] != far[name] and "fastconv.json" not in str(name)] == []
+    assert json.loads((tmp_path / "far/config.json").read_text())["bos_token_id"] == 7

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from importlib import import_module
 from typing import Any, NamedTuple
 
+from fastconv import _native
 from fastconv.errors import FastconvError
+from fastconv.io.remote import credentials
 from fastconv.io.remote.store import RequestFailed, Status, Store
 
-_CHUNK_BYTES = 256 << 10  # Of a response, held at a time.
+_EXPIRED = re.compile("ExpiredToken|TokenRefreshRequired")
+_OTHER_REGION = re.compile("redirect|AuthorizationHeaderMalformed|IllegalLocationConstraint", re.IGNORECASE)
 
 
 class Service(NamedTuple):
@@ -22,36 +25,86 @@ class Service(NamedTuple):
 
 SERVICES = {
     "s3": Service("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE", "AWS_ENDPOINT_URL and AWS_REGION"),
-    "gs": Service("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_BASE_URL"),
-    "az": Service("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ENDPOINT"),
+    "gs": Service("GOOGLE_APPLICATION_CREDENTIALS, or gcloud's application-default login", "GOOGLE_BASE_URL"),
+    "az": Service("AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT and its key", "AZURE_STORAGE_ENDPOINT"),
 }
 
 
 class Bucket(Store):
     def __init__(self, scheme: str, name: str) -> None:
         super().__init__()
-        self.url = f"{scheme}://{name}"
+        self.scheme, self.name, self.url = scheme, name, f"{scheme}://{name}"
         self.credentials_advice = f"Check {SERVICES[scheme].credentials}, and the rights to list and to read."
         self.endpoint_advice = f"Check the network, and {SERVICES[scheme].endpoint}."
+        self.region: str | None = None  # If S3 has named another than the configured one.
+        self._reconnecting = threading.Lock()
+        self._client = self._connect()
+
+    def _connect(self) -> Any:
+        with self.setting_up():
+            # Plain HTTP is used only if the user names such an endpoint. Retrying is left to `Store`.
+            return import_module("obstore.store").from_url(
+                self.url,
+                client_options={"allow_http": True, "timeout": "300s"},
+                retry_config={"max_retries": 0},
+                **self._settings(),
+            )
+
+    def _settings(self) -> credentials.Settings:
+        if self.scheme == "s3":
+            return credentials.amazon(self.name, self.region)
+        return credentials.google() if self.scheme == "gs" else credentials.azure()
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Surrounds the making of a client."""
         try:
-            from obstore.store import from_url
+            yield
         except ImportError:
             raise FastconvError(
-                f"{self.url}: this needs fastconv's `remote` extra. Run `pip install obstore boto3`."
+                f"{self.url}: this needs fastconv's `remote` extra. "
+                "Run `pip install obstore boto3 'google-auth[requests]'`."
             ) from None
-        # Plain HTTP is used only if the user names such an endpoint. Retrying is left to `Store`.
-        settings: dict[str, Any] = {
-            "client_options": {"allow_http": True, "timeout": "300s"},
-            "retry_config": {"max_retries": 0},
-        }
-        try:
-            self._client = from_url(self.url, **settings, **(_aws_profile() if scheme == "s3" else {}))
         except Exception:  # Its words may repeat a credential.
             raise FastconvError(f"{self.url}: the settings are incomplete. {self.credentials_advice}") from None
 
+    @contextmanager
+    def _asking(self) -> Iterator[Any]:
+        """Gives the client. Where a new one may succeed, the next attempt gets that."""
+        from obstore.exceptions import BaseError
+
+        client = self._client
+        try:
+            yield client
+        except (BaseError, OSError) as error:
+            message = str(error)
+            if _EXPIRED.search(message):
+                with self._reconnecting:
+                    if self._client is client:
+                        self._client = self._connect()
+                raise RequestFailed(401, wait=0) from None
+            if self.scheme == "s3" and _OTHER_REGION.search(message):
+                raise RequestFailed(301, wait=0 if self._follow_region(client) else None) from None
+            raise RequestFailed(_status(message)) from None
+
+    def _follow_region(self, failed: Any) -> bool:
+        """Whether there is a client for another region now. S3 names the right one even when it refuses."""
+        with self._reconnecting:
+            if self._client is failed and self.region is None:
+                with self.setting_up():
+                    client = credentials.s3_client()
+                try:
+                    answer = client.head_bucket(Bucket=self.name)
+                except Exception as error:
+                    answer = getattr(error, "response", None) or {}
+                self.region = answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
+                if self.region:
+                    self._client = self._connect()
+            return self._client is not failed
+
     def _list(self, folder: str) -> dict[str, Status]:
-        with _translated_errors():
-            listing = self._client.list_with_delimiter(folder or None)
+        with self._asking() as client:
+            listing = client.list_with_delimiter(folder or None)
         entries = {prefix: Status(is_folder=True) for prefix in listing["common_prefixes"]}
         for found in listing["objects"]:
             # Some tools mark a folder with an empty object of its name.
@@ -60,17 +113,14 @@ class Bucket(Store):
         return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
     def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
-        filled = 0
-        with _translated_errors():
-            response = self._client.get(key, options={"range": (offset, offset + len(target))})
+        with self._asking() as client:
+            response = client.get(key, options={"range": (offset, offset + len(target))})
             if response.meta["size"] != entry.size or _version(response.meta) != entry.version:
                 raise RequestFailed(412)
-            for chunk in response.stream(_CHUNK_BYTES):
-                data = memoryview(chunk)
-                target[filled : filled + len(data)] = data
-                filled += len(data)
-        if filled != len(target):
+            data = memoryview(response.bytes())  # As a stream, obstore would copy it while holding the GIL.
+        if len(data) != len(target):
             raise RequestFailed(None)
+        _native.copy_bytes(target, data)
 
 
 def _version(meta: Any) -> str:
@@ -80,34 +130,12 @@ def _version(meta: Any) -> str:
     return str(int(meta["last_modified"].timestamp()))  # Only a listing has fractions of a second.
 
 
-def _aws_profile() -> dict[str, Any]:
-    """obstore reads credentials from variables and from the platform, but not from the AWS command's files."""
-    if any(name in os.environ for name in ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE", "AWS_WEB_IDENTITY_TOKEN_FILE")):
-        return {}
-    named = any(name in os.environ for name in ("AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"))
-    if not named and not Path("~/.aws/credentials").expanduser().exists():
-        return {}
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    return {"credential_provider": Boto3CredentialProvider()}
-
-
-@contextmanager
-def _translated_errors() -> Iterator[None]:
-    from obstore.exceptions import BaseError
-
-    try:
-        yield
-    except (BaseError, OSError) as error:
-        raise RequestFailed(_status(str(error))) from None
-
-
 def _status(message: str) -> int | None:
     """obstore tells the status only in its message."""
     if found := re.search(r"status code: (\d{3})", message):
         return int(found[1])
-    if "redirect" in message.lower():  # The bucket is in another region.
-        return 301
+    if "credential provider" in message:
+        return 401  # A login has ended.
     if "token" in message.partition("\n")[0].partition("http")[0].lower() or "/api/token" in message:
         return 401  # No credentials were given, and the platform has none.
     return None

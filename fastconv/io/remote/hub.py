@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import time
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from typing import Any
+from urllib.parse import urljoin, urlsplit
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fastconv.errors import FastconvError
+from fastconv.io.remote.ranges import Connections, RangesIgnored, wait_asked_in
 from fastconv.io.remote.store import RequestFailed, Status, Store
 
 _TIMEOUT_SECONDS = 60
-_LINK_SECONDS = 600  # A signed link is valid for an hour.
-_MOST_SKIPPED = 1 << 20  # Bytes that are read and dropped when a mirror ignores a range.
 _MARKERS = (
     "config.json", "adapter_config.json", "params.json", "fastconv.json", "transformer/config.json",
     "model.safetensors", "model.safetensors.index.json",  # A server downloads only the weights into its own folder.
 )  # fmt: skip
-
-
-class _Link(NamedTuple):
-    url: str
-    expires: float
 
 
 class Repository(Store):
@@ -49,13 +40,15 @@ class Repository(Store):
         self.url = f"hf://{model_id}@{revision}" if revision else f"hf://{model_id}"
         self.commit = ""
         self._named = False
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, str] = {}
+        self._linking: dict[str, threading.Lock] = {}
+        self._connections = Connections()
 
     def pin(self, patiently: bool = True) -> None:
         """Every file then comes from one commit, wherever the branch moves."""
         if constants.HF_HUB_OFFLINE:
             raise FastconvError(f"{self.url}: it is not in the hub's cache, and HF_HUB_OFFLINE is set.")
-        self._retried("", self._look_up) if patiently else self._look_up()
+        self.retried("", self._look_up) if patiently else self._look_up()
 
     def cached_snapshot(self) -> Path | None:
         """The folder in the hub's cache that holds whatever was downloaded of this revision."""
@@ -91,7 +84,7 @@ class Repository(Store):
     def local_copy(self, key: str, fetch: bool) -> Path | None:
         if isinstance(cached := try_to_load_from_cache(self.model_id, key, self._cache, self.commit), str):
             return Path(cached)
-        return self._retried(key, lambda: self._download(key)) if fetch and self.download else None
+        return self.retried(key, lambda: self._download(key)) if fetch and self.download else None
 
     def _download(self, key: str) -> Path:
         # The first goes by the revision's name, so that the cache can answer to that name offline.
@@ -104,33 +97,32 @@ class Repository(Store):
         return path
 
     def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
-        request = self._request(key)
-        request.add_header("Range", f"bytes={offset}-{offset + len(target) - 1}")
-        try:
-            with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                if urlsplit(response.url).netloc != urlsplit(request.full_url).netloc:
-                    self._links[key] = _Link(response.url, time.monotonic() + _LINK_SECONDS)
-                if response.status != 206 and offset > _MOST_SKIPPED:
-                    raise FastconvError(f"{self.url_of(key)}: the server ignores ranges. Name it as {self.model_id}.")
-                if response.status != 206:
-                    response.read(offset)
-                filled = response.readinto(target)
-        except HTTPError as error:
-            raise RequestFailed(error.code) from None
-        except (OSError, HTTPException):
-            raise RequestFailed(None) from None
-        if filled != len(target):
-            raise RequestFailed(None)
+        link = self._link(key)
+        is_hubs_own = urlsplit(link)[:2] in (urlsplit(constants.ENDPOINT)[:2], ("https", "huggingface.co"))
+        try:  # The token is for the hub alone.
+            self._connections.read(link, build_hf_headers() if is_hubs_own else {}, offset, target)
+        except RangesIgnored:
+            raise FastconvError(f"{self.url_of(key)}: the server ignores ranges. Name it as {self.model_id}.") from None
+        except RequestFailed as failure:
+            if is_hubs_own or failure.status not in (400, 401, 403, 410):
+                raise
+            with self._linking[key]:  # The link has expired. If access has ended, the hub will say so.
+                if self._links.get(key) == link:
+                    del self._links[key]
+            raise RequestFailed(403, wait=0) from None
 
-    def _request(self, key: str) -> Request:
-        """The hub limits how often it may be asked where a file lies, so its answer is kept for a while."""
-        link = self._links.get(key)
-        if link is not None and time.monotonic() < link.expires:
-            return Request(link.url)
-        request = Request(hf_hub_url(self.model_id, key, revision=self.commit))
-        for name, value in build_hf_headers().items():
-            request.add_unredirected_header(name, value)  # The token is for the hub alone.
-        return request
+    def _link(self, key: str) -> str:
+        """Where the file lies. The hub limits how often it may be asked, so one thread asks, and the answer is kept.
+
+        It signs a link for the range that the question names. This one names none, so its link serves all.
+        """
+        with self._linking.setdefault(key, threading.Lock()):
+            if key not in self._links:
+                url = hf_hub_url(self.model_id, key, revision=self.commit)
+                with _translated_errors():  # Left to itself, the client would ask for Xet's description instead.
+                    found = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS, headers={"Accept": "*/*"})
+                self._links[key] = urljoin(url, found.location)
+            return self._links[key]
 
 
 def _add(folders: dict[str, dict[str, Status]], key: str, entry: Status) -> None:
@@ -149,4 +141,6 @@ def _translated_errors() -> Iterator[None]:
         if type(error) in (OSError, PermissionError) and getattr(error, "errno", None):  # The cache's disk.
             raise
         response: Any = getattr(error, "response", None)
-        raise RequestFailed(getattr(response, "status_code", None)) from None
+        if response is None:
+            raise RequestFailed(None) from None
+        raise RequestFailed(response.status_code, wait_asked_in(response.status_code, response.headers)) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,6 +15,10 @@ from fastconv.errors import FastconvError, SystemFailure
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
+_LONGEST_WAIT = 600  # That a service may ask for. The hub counts requests in windows of five minutes.
+IN_FLIGHT = 64  # A request waits tens of milliseconds for its first byte, and one connection is slow.
+
+log = logging.getLogger("fastconv")
 
 
 class Status(NamedTuple):
@@ -27,14 +32,17 @@ class Status(NamedTuple):
 class RequestFailed(Exception):
     """`status` is the HTTP status, or None if no whole answer came.
 
+    `wait` is the seconds after which the request may succeed, where more is known than the status tells.
     It holds none of the service's own words, which may repeat a key or a signed URL.
     """
 
-    def __init__(self, status: int | None) -> None:
-        self.status = status
+    def __init__(self, status: int | None, wait: float | None = None) -> None:
+        self.status, self.wait = status, wait
 
     @property
     def may_pass(self) -> bool:
+        if self.wait is not None:
+            return self.wait <= _LONGEST_WAIT
         return self.status is None or self.status in (408, 429) or self.status >= 500
 
 
@@ -47,6 +55,7 @@ class Store(ABC):
 
     def __init__(self) -> None:
         self.listings: dict[str, Mapping[str, Status]] = {}
+        self._announced = 0.0  # The end of the last wait that the user was told of.
 
     @abstractmethod
     def _list(self, folder: str) -> Mapping[str, Status]:
@@ -62,11 +71,11 @@ class Store(ABC):
 
     def list(self, folder: str) -> Mapping[str, Status]:
         if folder not in self.listings:
-            self.listings[folder] = self._retried(folder, partial(self._list, folder))
+            self.listings[folder] = self.retried(folder, partial(self._list, folder))
         return self.listings[folder]
 
     def read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
-        self._retried(key, partial(self._read, key, entry, offset, target))
+        self.retried(key, partial(self._read, key, entry, offset, target))
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url
@@ -75,7 +84,7 @@ class Store(ABC):
         """What to store, so as to find the same files again."""
         return self.url_of(key)
 
-    def _retried(self, key: str, request: Callable[[], T]) -> T:
+    def retried(self, key: str, request: Callable[[], T]) -> T:
         delays = iter(RETRY_DELAYS)
         while True:
             try:
@@ -84,7 +93,11 @@ class Store(ABC):
                 delay = next(delays, None)
                 if delay is None or not failure.may_pass:
                     raise self.explained(key, failure.status) from None
-            time.sleep(delay)
+                wait = failure.wait or 0
+            if wait > max(RETRY_DELAYS) and time.monotonic() > self._announced:
+                self._announced = time.monotonic() + wait
+                log.warning("%s: the service asks to wait for %d seconds.", self.url, wait)
+            time.sleep(wait + delay)
 
     def explained(self, key: str, status: int | None) -> FastconvError:
         url = self.url_of(key)

@@ -16,11 +16,11 @@ from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Document, OutputFile, TensorFile
 from fastconv.run.jobs import Job, Progress, Runner
-from fastconv.run.sources import IN_FLIGHT
 from fastconv.run.to_files.local.disk import flush
 
 # A wave holds a sixteenth of the work, within these bounds: starting one costs a little, and losing one a lot.
 _WAVES, _SMALLEST_WAVE, _LARGE_WAVE = 16, 8 << 20, 1 << 30
+_REMOTE_RANKS = 16
 _POLL_SECONDS = 0.05
 _COPY_BYTES = 8 << 20
 
@@ -82,7 +82,7 @@ def _threads(files: Sequence[TensorFile], runner: Runner) -> int:
     """A remote source gets more. Its ranks then fall into one wave, and fetch the rows that they share once."""
     sources = input_files(output for file in files[:1] for output in file.outputs[:1])
     is_remote = any(isinstance(source, RemotePath) for source in sources)
-    return max(runner.machine.threads, IN_FLIGHT if is_remote else 1)
+    return max(runner.machine.threads, _REMOTE_RANKS if is_remote else 1)
 
 
 def _copy(source: Location, target: Path) -> None:
