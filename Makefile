@@ -6,6 +6,7 @@ SGLANG_VENV ?= .venv-sglang
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 LOWEST_BIN := $(abspath $(LOWEST_VENV))/bin
+WHEEL_VENV ?= .venv-wheel
 BUILD_TOOLS := "setuptools>=69" "setuptools-scm>=8" wheel pybind11 ninja
 NATIVE := $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu csrc/*/*.cuh)
 CXX_FILES := $(filter-out %.py,$(NATIVE)) $(wildcard tests/emulator/*.h tests/emulator/*.cpp)
@@ -18,7 +19,7 @@ NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_jo
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-lowest lint format bench setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-lowest lint format bench wheel setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -89,6 +90,16 @@ format: setup
 bench: $(BENCH_VENV)/.installed
 	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" pip install -q --no-build-isolation ".[plot,remote]"
 	$(BENCH_VENV)/bin/fastconv bench --full --plot build/bench.png $(BENCH_FLAGS)
+
+# A manylinux wheel in dist/, which then has to run the README's first example in an empty environment.
+wheel: setup
+	rm -rf build/wheel build/lib.* dist/*.whl
+	$(BIN)/pip install -q auditwheel patchelf
+	$(BIN)/pip wheel -q --no-build-isolation --no-deps --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(PYTHON) -m venv --clear $(WHEEL_VENV)
+	$(WHEEL_VENV)/bin/pip install -q --only-binary :all: torch==2.13.0 dist/*.whl
+	tests/check_wheel.sh $(WHEEL_VENV)
 
 setup: $(VENV)/.installed
 
