@@ -108,7 +108,7 @@ def _open_and_plan(
     origin: Origin, request: Request, compare: Compare | None, measure: Measure | None, destination: Destination | None
 ) -> tuple[Opened, Plan, Provenance]:
     with watching() as inputs:
-        opened = origin.open(request.dtype, compare)
+        opened = origin.open_for(request.format, request.dtype, compare)
         planned = plan_conversion(opened, request, measure)
         planned = destination.fitted(planned) if destination else planned
         for copied in planned.files:

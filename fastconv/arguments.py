@@ -21,6 +21,7 @@ from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.contradictions import Expected, own_config
 from fastconv.pipeline.locate import SourceName, is_url, locate, locate_revision
 from fastconv.pipeline.pointer import Pointer, read_pointer
+from fastconv.pipeline.reopening import opened_for
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
 from fastconv.pipeline.tokenizers import has_tokenizer, tokenizer_folder
@@ -71,6 +72,14 @@ class Origin(NamedTuple):
         if isinstance(self.config, Expected):
             self.config.check(own_config(opened.folder), found.weights, opened.notes)
         return adapted(opened, self.wanted, dtype, compare, found.adapter)
+
+    def open_for(self, target: Format, dtype: DType | None, compare: Compare | None) -> Opened:
+        """As `open`, for writing this format."""
+
+        def open_source(dtype: DType | None, config: Config | None) -> Opened:
+            return self._replace(config=config or self.config).open(dtype, compare)
+
+        return opened_for(target, dtype, open_source)
 
     def _open_stub(self, stub: Location, pointer: Pointer, dtype: DType | None, compare: Compare | None) -> Opened:
         """Its source with its adapters, and then this origin's. The tokenizer and the like are the stub's own."""

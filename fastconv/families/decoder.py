@@ -76,10 +76,7 @@ class Decoder:
             raise FastconvError(f"{origin}: {error}") from None
 
     def finished(self, model: Model) -> Model:
-        if not self.asks_transformers:
-            return model
-        refusal = f"vllm has no rank files for {model.family} models. Serve them with --load-format fastconv."
-        return replace(model, asks_transformers=True, dialects={**model.dialects, "vllm": Dialect(refusal=refusal)})
+        return through_plug_in(model) if self.asks_transformers else model
 
     def compose(self, config: Config) -> tuple[Config, Block]:
         """The config with its defaults spelled out, and the whole model as one block."""
@@ -105,6 +102,12 @@ class Decoder:
             Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True, kind=Kind.HEAD),
         ]
         return config, joined([first, layers, Block(last, dialects=self.dialects)])
+
+
+def through_plug_in(model: Model) -> Model:
+    """For a family of which only the files are tabled, and not what transformers or vLLM make of them."""
+    refusal = f"vllm has no rank files for {model.family} models. Serve them with --load-format fastconv."
+    return replace(model, asks_transformers=True, dialects={**model.dialects, "vllm": Dialect(refusal=refusal)})
 
 
 def assemble(

@@ -31,7 +31,11 @@ from fastconv.planning.model import Config, Model
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
 from fastconv.settings.fields import Field, write_only
-from fastconv.settings.values import Settings
+from fastconv.settings.values import Settings, Values, by_layer
+
+
+def _dense_layers(settings: Settings) -> int:
+    return settings.each(known.SPARSE).count(False)
 
 
 def _shared_experts(settings: Settings) -> int:
@@ -40,8 +44,28 @@ def _shared_experts(settings: Settings) -> int:
 
 _MIXTURE_FIELDS = (
     write_only("n_shared_experts", _shared_experts),
-    write_only("first_k_dense_replace", lambda settings: settings.each(known.SPARSE).count(False)),
+    write_only("first_k_dense_replace", _dense_layers),
     write_only("num_nextn_predict_layers", lambda settings: settings[known.PREDICTION_LAYERS]),
+)
+
+
+def _read_gguf_mixture(entries: Entries, settings: Settings) -> Values:
+    dense = count_field(entries, "leading_dense_block_count")
+    return {
+        known.SPARSE: by_layer(layer >= dense for layer in range(settings[known.LAYERS])),
+        known.SHARED_WIDTH: count_field(entries, "expert_shared_count") * (settings[known.EXPERT_WIDTH] or 0),
+    }
+
+
+def _write_gguf_mixture(settings: Settings) -> Entries:
+    return {"leading_dense_block_count": _dense_layers(settings), "expert_shared_count": _shared_experts(settings)}
+
+
+_GGUF_MIXTURE = Field(
+    "leading_dense_block_count expert_shared_count",
+    _read_gguf_mixture,
+    _write_gguf_mixture,
+    (known.SPARSE, known.SHARED_WIDTH),
 )
 
 
@@ -59,7 +83,7 @@ def mixture_layers(config: Config, attention: Block, predicting_attention: Block
         attention,
         mixed_mlps(config, sparse, mixture),
         *prediction_layers(config, [norms(), predicting_attention or attention, *mixture]),
-        Block(fields=_MIXTURE_FIELDS),
+        Block(fields=_MIXTURE_FIELDS, dialects={"gguf": Dialect(fields=[_GGUF_MIXTURE])}),
     ]
 
 
@@ -90,7 +114,11 @@ def _v32(config: Config) -> list[Block]:
 
 
 _BRIDGE = megatron.Bridge(spec="deepseek.attention.get_deepseek_decoder_block_spec")
-_DIALECTS = {"megatron": Dialect(settings={"bridge": _BRIDGE}, fields=[Field("mtp_layer_spec_transform")])}
+_GGUF = Dialect(settings={"name": "deepseek2"})
+_DIALECTS = {
+    "megatron": Dialect(settings={"bridge": _BRIDGE}, fields=[Field("mtp_layer_spec_transform")]),
+    "gguf": _GGUF,
+}
 DEEPSEEK_DEFAULTS: Config = {
     "theta": 1e4,
     "hidden_act": "silu",
@@ -142,8 +170,8 @@ _KIMI_BRIDGE = megatron.Bridge(
     "kimi_vl.kimi_k25_vl_builder.KimiK25VLModelBuilder",
     entries=_kimi_entries,
 )
-_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[STATED_INNER_EPSILON])}
-_KIMI_TOWER = Carried(("vision_tower.", "mm_projector."))
+_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[STATED_INNER_EPSILON]), "gguf": _GGUF}
+_KIMI_TOWER = Carried(("vision_tower.", "mm_projector."), "deepseek_v3")
 KIMI_K25 = Multimodal(
     "kimi_k25",
     [replace(decoder_of(family), asks_transformers=True, dialects=_KIMI_DIALECTS) for family in (DEEPSEEK_V3, KIMI_K2)],

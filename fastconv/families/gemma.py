@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from math import isclose
 
 from fastconv.families.blocks import Block, Dialect, attention, megatron, mlp, sandwich_norms, towers
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.two_ropes import GEGLU, TWO_ROPES, bridge_entries
 from fastconv.families.decoder import decoder
+from fastconv.families.gemma_mmproj import siglip_in_gguf
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Kind, Row
@@ -19,6 +21,7 @@ from fastconv.settings.rope import with_two_ropes
 from fastconv.settings.values import Setting, Settings, Values
 from fastconv.settings.windows import SLIDING, stored_window, window
 
+_GELU = "gelu_pytorch_tanh"
 _QUERY_SCALAR = Setting("query_pre_attn_scalar", number_field)
 _BIDIRECTIONAL = Setting("use_bidirectional_attention", flag_field, False)
 _DEFAULTS: Config = {
@@ -63,28 +66,33 @@ def _gemma3(config: Config) -> list[Block]:
     return _layers(config, period, qk_norm=True)
 
 
-def _scalar_in_llama_cpp(entries: Entries, settings: Settings) -> Values:
+def _scalar_in_llama_cpp(layers_of_27b: int, entries: Entries, settings: Settings) -> Values:
     """It knows the 27B model, which scales its queries differently, by its layers."""
-    if settings[known.LAYERS] == 62:
+    if settings[known.LAYERS] == layers_of_27b:
         return {_QUERY_SCALAR: settings[known.WIDTH] // settings[known.HEADS]}
     return {_QUERY_SCALAR: settings[known.HEAD_SIZE]}
 
 
-_GGUF = Dialect(
+_GGUF_FIELDS = (Field(read=_built_in), fixed(known.ACTIVATION, _GELU))
+_GGUF_2 = Dialect(
     fields=(
-        Field(read=_built_in),
-        Field(read=_scalar_in_llama_cpp),
-        fixed(known.ACTIVATION, "gelu_pytorch_tanh"),
+        *_GGUF_FIELDS,
+        Field(read=partial(_scalar_in_llama_cpp, 46)),
+        stored_window("attention.sliding_window", period=2),
+        field("attn_logit_softcapping", known.SCORE_CAP, 50.0),
+        field("final_logit_softcapping", known.LOGIT_CAP, 30.0),
+    ),
+    settings={"name": "gemma2", "rope_types": (), "norm_shift": 1.0},
+)
+_GGUF_3 = Dialect(
+    fields=(
+        *_GGUF_FIELDS,
+        Field(read=partial(_scalar_in_llama_cpp, 62)),
         stored_window("attention.sliding_window", period=6),
         field("rope.freq_base_swa", known.LOCAL_ROPE_BASE, 1e4),
         field("final_logit_softcapping", known.LOGIT_CAP, quiet=True),
     ),
-    settings={
-        "name": "gemma3",
-        "rope_types": ("linear",),
-        "norm_shift": 1.0,
-        "tower": ("vision_tower.*", "multi_modal_projector.*"),
-    },
+    settings={"name": "gemma3", "rope_types": ("linear",), "norm_shift": 1.0},
 )
 
 
@@ -120,7 +128,7 @@ GEMMA2 = decoder(
     "gemma2",
     "Gemma2ForCausalLM",
     _gemma2,
-    {"vllm": Dialect(settings={"has_head": False, "on_every_stage": ("embed", "norm")})},
+    {"vllm": Dialect(settings={"has_head": False, "on_every_stage": ("embed", "norm")}), "gguf": _GGUF_2},
     **_DEFAULTS,
     theta=1e4,
     vocab_size=256000,
@@ -132,7 +140,7 @@ GEMMA3_TEXT = decoder(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _gemma3,
-    {"gguf": _GGUF, megatron.PLAIN: _MEGATRON, megatron.LOCAL: megatron.TE_ONLY},
+    {"gguf": _GGUF_3, megatron.PLAIN: _MEGATRON, megatron.LOCAL: megatron.TE_ONLY},
     theta=1e6,
     rope=with_two_ropes,
     **_DEFAULTS,
@@ -170,7 +178,9 @@ def _siglip(config: Config, vision: Config) -> list[Block]:
         *towers.module(f"{_LAYER}.self_attn.out_proj", "vision_dim", f"({towers.HEADS})"),
     ]
     qkv = towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)
-    return [towers.alike_in_vllm(rows, sizes), qkv, _siglip_in_megatron([*rows, *qkv.rows])]
+    every_row = [*rows, *qkv.rows]
+    in_gguf = siglip_in_gguf(config, vision, every_row, sizes)
+    return [towers.alike_in_vllm(rows, sizes), qkv, _siglip_in_megatron(every_row), in_gguf]
 
 
 def _siglip_entries(model: Model, args: Entries) -> Config:
@@ -216,4 +226,4 @@ GEMMA3 = Multimodal(
     loaded={**INSIDE, f"{_TOWER}.": "model.vision_tower.", **_PROJECTOR_INSIDE},
     # What transformers 5 saves for a new model, and what transformers 4 holds.
     others=[{f"{_TOWER}.": "vision_tower."}, {f"{_TOWER}.": f"model.{_TOWER}."}],
-).family()
+).family(mm_tokens_per_image=49)

@@ -15,6 +15,7 @@ from fastconv.families.blocks.attention import ATTENTION, head_sizes, layer_type
 from fastconv.families.blocks.block import LAYER, LOADED, joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
+from fastconv.families.gemma4_gguf import GGUF
 from fastconv.families.gemma4_megatron import in_megatron
 from fastconv.families.gemma4_settings import (
     DOUBLE_WIDE,
@@ -234,7 +235,7 @@ GEMMA4_TEXT = decoder(
     "gemma4_text",
     "Gemma4ForCausalLM",
     _blocks,
-    {"megatron": Dialect()},
+    {"megatron": Dialect(), "gguf": GGUF},
     others=[INSIDE],
     asks_transformers=True,
     vocab_size=262144,
@@ -253,6 +254,6 @@ GEMMA4_TEXT = decoder(
     hidden_size_per_layer_input=256,
     tie_word_embeddings=True,
 )
-_TOWERS = towers.Carried(("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."))
+_TOWERS = towers.Carried(("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."), "gemma4_text")
 _ALL_INSIDE = {**INSIDE, **_TOWERS.inside}
 GEMMA4 = Multimodal("gemma4", [decoder_of(GEMMA4_TEXT)], _TOWERS, released=_ALL_INSIDE, loaded=_ALL_INSIDE).family()

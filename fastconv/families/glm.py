@@ -6,7 +6,9 @@ GLM-5 is a DeepSeek-V3.2 in which layers may share an indexer.
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention
-from fastconv.families.blocks.indexer import indexed_layers
+from fastconv.families.blocks.gguf import POST_ATTENTION_NORM, has_tensor
+from fastconv.families.blocks.indexer import TOKENS, indexed_layers
+from fastconv.families.blocks.latent import gguf_departures
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.decoder import decoder
 from fastconv.families.deepseek import DEEPSEEK_DEFAULTS, indexed_mixture_layers, mixture_layers
@@ -16,12 +18,18 @@ from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field
 from fastconv.settings.fields import field, named
+from fastconv.settings.values import Settings
 
 _VLLM_ROUTER = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{EXPERTS}.routed_experts.e_score_correction_bias", "router_correction", "route", dtype=FP32),
 )
 _FIELDS = (field("attention_bias", known.QKV_BIAS), *named(known.QK_NORM, known.ROTARY_SHARE))
+
+_GGUF = POST_ATTENTION_NORM | Dialect(
+    settings={"name": "glm4moe", "partial_rotary": True, "biases": ("q", "k", "v")},
+    fields=(has_tensor(known.QKV_BIAS, "attn_q.bias"), has_tensor(known.QK_NORM, "attn_q_norm.weight")),
+)
 
 
 def _blocks(config: Config) -> list[Block]:
@@ -34,7 +42,7 @@ GLM4_MOE = decoder(
     "glm4_moe",
     "Glm4MoeForCausalLM",
     _blocks,
-    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": Dialect()},
+    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": Dialect(), "gguf": _GGUF},
     sample={"n_routed_experts": 8},
     max_position_embeddings=131072,
     theta=1e4,
@@ -59,6 +67,15 @@ def _glm5(config: Config) -> list[Block]:
     return indexed_mixture_layers(config, indexed_layers(config), interleaved=True)
 
 
+def _departures(settings: Settings) -> list[str]:
+    found, tokens = gguf_departures(settings), settings[TOKENS]
+    if tokens and tokens < settings[known.CONTEXT]:
+        found.append(
+            f"llama.cpp b9222 ignores the indexer, and computes another model beyond index_topk={tokens} tokens."
+        )
+    return found
+
+
 _GLM5_DEFAULTS: Config = DEEPSEEK_DEFAULTS | {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 202752,
@@ -75,7 +92,7 @@ GLM_MOE_DSA = decoder(
     "glm_moe_dsa",
     "GlmMoeDsaForCausalLM",
     _glm5,
-    {"megatron": Dialect()},
+    {"megatron": Dialect(), "gguf": Dialect(settings={"name": "glm-dsa", "departures": _departures})},
     sample={"n_routed_experts": 8},
     asks_transformers=True,
     **_GLM5_DEFAULTS,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.attention import ATTENTION, layer_types
-from fastconv.families.blocks.block import LAYER, LOADED
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED
+from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
 from fastconv.families.blocks.mlp import EXPERTS, MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
+from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row, linear
 from fastconv.settings import known
@@ -14,7 +16,7 @@ from fastconv.settings.checks import Entries, any_field, flag_field, number_fiel
 from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import with_rope_default
 from fastconv.settings.values import Setting, Settings, Values
-from fastconv.settings.windows import SLIDING, window
+from fastconv.settings.windows import SLIDING, stored_window, window
 
 _ALTERNATING = "([expert_ffn] (gate: 1 | up: 1))"
 # vLLM does not repeat this family's KV heads, so it cannot have more ranks than those.
@@ -77,6 +79,34 @@ _MEGATRON = Dialect(
     ),
     settings={"whole_experts": True},
 )
+
+
+def _gguf_departures(settings: Settings) -> list[str]:
+    if (settings[known.ROPE_SCALING] or {}).get("truncate", True):
+        return []
+    return ["llama.cpp ignores the rope's truncate=false, which shifts a few frequencies slightly."]
+
+
+_GGUF = POST_ATTENTION_NORM | Dialect(
+    (
+        Row(f"{GGUF_LAYER}.attn_sinks.weight",  "sinks",            "head"),
+        Row(f"{GGUF_LAYER}.ffn_gate_inp.bias",  "router.bias",      "route", dtype=FP32),
+        Row(f"{GGUF_LAYER}.ffn_gate_exps.bias", "expert_gate.bias", "expert expert_ffn", dtype=FP32),
+        Row(f"{GGUF_LAYER}.ffn_up_exps.bias",   "expert_up.bias",   "expert expert_ffn", dtype=FP32),
+        Row(f"{GGUF_LAYER}.ffn_down_exps.bias", "expert_down.bias", "expert dim", dtype=FP32),
+    ),
+    fields=(
+        stored_window("attention.sliding_window", period=2),
+        fixed(known.ACTIVATION, _CLAMPED),
+        fixed(_LIMIT, 7.0),
+    ),
+    settings={
+        "name": "gpt-oss",
+        "biases": ("q", "k", "v", "attn_out"),
+        "unstated_rope_details": {"truncate": False},
+        "departures": _gguf_departures,
+    },
+)  # fmt: skip
 _YARN = {
     "rope_type": "yarn",
     "factor": 32.0,
@@ -104,7 +134,7 @@ GPT_OSS = decoder(
     "gpt_oss",
     "GptOssForCausalLM",
     _blocks,
-    {HF: _STORED, LOADED: _STORED, "vllm": _VLLM, "megatron": _MEGATRON},
+    {HF: _STORED, LOADED: _STORED, "vllm": _VLLM, "gguf": _GGUF, "megatron": _MEGATRON},
     theta=150000.0,
     rope=with_rope_default(_YARN),
     max_position_embeddings=131072,

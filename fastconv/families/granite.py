@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block
+from fastconv.families.blocks import Block, Dialect
 from fastconv.families.decoder import decoder
-from fastconv.families.llama import llama_blocks
+from fastconv.families.llama import GGUF_LLAMA, llama_blocks
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import number_field
 from fastconv.settings.fields import field, named
 from fastconv.settings.values import Setting
 
-_MULTIPLIERS = [Setting(name, number_field, 1.0) for name in ("residual_multiplier", "logits_scaling")]
+_RESIDUAL, _LOGITS = (Setting(name, number_field, 1.0) for name in ("residual_multiplier", "logits_scaling"))
 # It replaces the usual division by the root of the head size.
-_ATTENTION_SCALE = field("attention_multiplier", Setting("attention_multiplier", number_field), 1.0)
+_ATTENTION = Setting("attention_multiplier", number_field)
+_FIELDS = (*named(known.EMBEDDING_SCALE, _RESIDUAL, _LOGITS), field(_ATTENTION.name, _ATTENTION, 1.0))
+_GGUF = GGUF_LLAMA | Dialect(
+    settings={"name": "granite", "rope_types": ("linear", "yarn"), "is_70b": lambda _: False},
+    fields=(
+        field("embedding_scale", known.EMBEDDING_SCALE),
+        field("residual_scale", _RESIDUAL),
+        field("attention.scale", _ATTENTION),
+        field("logit_scale", _LOGITS),
+    ),
+)
 
 
 def _blocks(config: Config) -> list[Block]:
-    return [*llama_blocks(config), Block(fields=[*named(known.EMBEDDING_SCALE, *_MULTIPLIERS), _ATTENTION_SCALE])]
+    return [*llama_blocks(config), Block(fields=_FIELDS)]
 
 
 GRANITE = decoder(
     "granite",
     "GraniteForCausalLM",
     _blocks,
+    {"gguf": _GGUF},
     theta=1e4,
     hidden_act="silu",
     rms_norm_eps=1e-6,

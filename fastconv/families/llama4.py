@@ -6,18 +6,84 @@ from dataclasses import replace
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, norms, shared_expert, towers
 from fastconv.families.blocks.block import LAYER, LOADED
+from fastconv.families.blocks.gguf import tower_left_out
 from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import OUTSIDE, Multimodal, decoder_of
+from fastconv.families.smollm3 import GGUF_ROPE_LAYERS, ROPE_LAYERS
 from fastconv.planning.model import HF, Config
+from fastconv.settings import known
 from fastconv.settings.checks import (
+    Entries,
     flag_field,
     layers_field,
+    number_field,
     size_field,
     with_defaults,
 )
+from fastconv.settings.fields import Field, field, named, write_only
+from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 _FEED_FORWARD = {f"{MLP}.gate.": f"{MLP}.router.", f"{MLP}.": f"{LAYER}.feed_forward."}
+_FEATURES = ("layers_without_rope", "scaled_expert_inputs", "layer_types")
+
+_CHUNK: Setting[int | None] = Setting("attention_chunk_size", size_field)
+_CHUNKED = Setting("layers that attend within chunks", flag_field, False, per_layer=True)
+_UNIT_QK = Setting("use_qk_norm", flag_field, False)  # Such a norm has no weight.
+_TEMPERED = Setting("attn_temperature_tuning", lambda config, name: bool(config[name]), False)  # Or a number.
+_TEMPER_STEP, _TEMPER_SCALE = Setting("floor_scale", number_field, 8192.0), Setting("attn_scale", number_field, 0.1)
+_USUAL_CHUNK = 8192
+
+
+def _chunked_with_rope(settings: Settings) -> Values:
+    return {_CHUNKED: by_layer(base is not None for base in settings.each(known.ROPE_BASE))}
+
+
+def _read_chunks(config: Entries, settings: Settings) -> Values:
+    if config.get(_CHUNK.name, _USUAL_CHUNK) is None:
+        return {}
+    found: Values = {_CHUNK: size_field({_CHUNK.name: _USUAL_CHUNK, **config}, _CHUNK.name)}
+    if isinstance(kinds := config.get("layer_types"), list):
+        return {**found, _CHUNKED: by_layer(kind == "chunked_attention" for kind in kinds)}
+    return {**found, **_chunked_with_rope(settings)}
+
+
+def _expert_layers(settings: Settings) -> list[int]:
+    return [layer for layer, has_experts in enumerate(settings.each(known.SPARSE)) if has_experts]
+
+
+_FIELDS = (
+    field("intermediate_size_mlp", known.MLP_WIDTH),
+    write_only("moe_layers", _expert_layers),
+    Field("interleave_moe_layer_step for_llm_compressor"),
+    ROPE_LAYERS,
+    Field(f"{_CHUNK.name} layer_types", _read_chunks),
+    field(_UNIT_QK.name, _UNIT_QK, True),
+    field(_TEMPERED.name, _TEMPERED, True),
+    *named(_TEMPER_STEP, _TEMPER_SCALE, quiet=True),
+)
+
+
+def _built_into_llama_cpp(entries: Entries, settings: Settings) -> Values:
+    step = size_field(entries, "interleave_moe_layer_step")
+    return {
+        known.SPARSE: by_layer((layer + 1) % step == 0 for layer in range(settings[known.LAYERS])),
+        _CHUNK: _USUAL_CHUNK,
+        _UNIT_QK: settings[known.EXPERTS] != 128,
+        _TEMPERED: True,
+        **_chunked_with_rope(settings),
+    }
+
+
+def _write_step(settings: Settings) -> Entries:
+    return {"interleave_moe_layer_step": min(_expert_layers(settings), default=settings[known.LAYERS]) + 1}
+
+
+_GGUF = Dialect(
+    settings={"name": "llama4", "interleaved": True, "rope_types": ("llama3",)},
+    fields=(GGUF_ROPE_LAYERS, Field("interleave_moe_layer_step", _built_into_llama_cpp, _write_step)),
+    features=_FEATURES,
+)
 
 
 def _interleaved_attention(config: Config) -> Block:
@@ -29,7 +95,7 @@ def _interleaved_attention(config: Config) -> Block:
         for row in block.rows
     ]
     refusal = "vLLM's Llama 4 drops the biases of attention_bias=true, so it computes another model." if bias else ""
-    return replace(block, rows=rows, dialects={"vllm": Dialect(refusal=refusal)})
+    return replace(block, rows=rows, dialects={"vllm": Dialect(refusal=refusal), "gguf": block.dialects["gguf"]})
 
 
 def _blocks(config: Config) -> list[Block]:
@@ -45,7 +111,7 @@ def _blocks(config: Config) -> list[Block]:
         norms(),
         _interleaved_attention(config),
         mixed_mlps(config, layers_field(config, "moe_layers"), mixture, "intermediate_size_mlp"),
-        Block(features=["layers_without_rope", "scaled_expert_inputs", "layer_types"]),
+        Block(features=_FEATURES, fields=_FIELDS),
     ]
 
 
@@ -57,6 +123,7 @@ LLAMA4_TEXT = decoder(
         HF: Dialect(transposed_rows(), _FEED_FORWARD),
         LOADED: Dialect(transposed_rows(), _FEED_FORWARD),
         "vllm": Dialect(renames=_FEED_FORWARD, settings={"router": "router"}),
+        "gguf": _GGUF,
     },
     theta=500000.0,
     max_position_embeddings=131072,
@@ -110,7 +177,11 @@ def _tower(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_LAYER}.mlp.fc1", f"{_LAYER}.mlp.fc2"),
         *towers.module(f"{_LAYER}.self_attn.o_proj", "vision_dim", f"({towers.HEADS})"),
     ]
-    return [towers.alike_in_vllm(rows, sizes), towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)]
+    return [
+        towers.alike_in_vllm(rows, sizes),
+        towers.separate_qkv(f"{_LAYER}.self_attn", bias=True),
+        tower_left_out("vision_model.*", "multi_modal_projector.*", text_family="llama4_text"),
+    ]
 
 
 LLAMA4 = Multimodal("llama4", [decoder_of(LLAMA4_TEXT)], _tower, released=OUTSIDE, loaded=OUTSIDE).family()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, megatron, norms
-from fastconv.families.blocks.attention import ATTENTION
+from fastconv.families.blocks.attention import whole_qk_norms
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
 from fastconv.families.mixtral import SPARSE_MOE
@@ -11,17 +11,31 @@ from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import number_field
-from fastconv.settings.fields import Field, fixed, named, write_only
+from fastconv.settings.checks import Entries, number_field, size_field
+from fastconv.settings.fields import Field, field, fixed, write_only
+from fastconv.settings.values import Settings, Values
 
-_Q_NORM = Row(f"{ATTENTION}.q_norm.weight", "whole_q_norm.weight", "([head] channel)")
-_K_NORM = Row(f"{ATTENTION}.k_norm.weight", "whole_k_norm.weight", "(kv_head channel)")
+_Q_NORM, _K_NORM = whole_qk_norms().rows
 _VLLM_ROWS = (
     _Q_NORM,
     Row(_K_NORM.key, _K_NORM.part, "([kv_head kv_copy] channel)"),
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{MLP}.e_score_correction_bias", "router_correction", "route", dtype=FP32),
 )
+_GGUF = Dialect(
+    fields=(fixed(known.NORMALIZED, True), fixed(known.ROUTER_SCALE, 1.0)),
+    settings={"name": "minimax-m2", "partial_rotary": True},
+)
+
+
+def _read_rotary_share(config: Entries, settings: Settings) -> Values:
+    """The releases state only `rotary_dim`."""
+    if config.get("partial_rotary_factor") is not None:
+        return {known.ROTARY_SHARE: number_field(config, "partial_rotary_factor")}
+    return {known.ROTARY_SHARE: size_field(config, "rotary_dim") / settings[known.HEAD_SIZE]}
+
+
+_ROTARY_SHARE = field("partial_rotary_factor", known.ROTARY_SHARE)._replace(read=_read_rotary_share)
 _MEGATRON = Dialect(
     [
         Row(f"{megatron.ATTENTION}.q_layernorm.weight", _Q_NORM.part, "[head channel]"),
@@ -44,10 +58,10 @@ def _blocks(config: Config) -> list[Block]:
     return [
         norms(),
         heads,
-        Block([_Q_NORM, _K_NORM]),
+        whole_qk_norms(),
         experts(config, "intermediate_size", ("w1", "w3", "w2")),
         corrected_router("e_score_correction_bias"),
-        Block(fields=[*named(known.ROTARY_SHARE), fixed(known.NORMALIZED, True), Field("rotary_dim use_routing_bias")]),
+        Block(fields=[_ROTARY_SHARE, fixed(known.NORMALIZED, True), Field("rotary_dim use_routing_bias")]),
     ]
 
 
@@ -58,6 +72,7 @@ MINIMAX_M2 = decoder(
     {
         HF: Dialect(renames=SPARSE_MOE),
         "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"}),
+        "gguf": _GGUF,
         megatron.PLAIN: _MEGATRON,
         megatron.LOCAL: megatron.TE_ONLY,
     },

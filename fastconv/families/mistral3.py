@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, attention, mlp, norms, towers
+from fastconv.families.blocks import Block, Dialect, attention, mlp, norms, towers
+from fastconv.families.blocks.gguf import tower_left_out
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import MISTRAL
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
@@ -32,10 +33,22 @@ def _ministral3(config: Config) -> list[Block]:
     return [norms(), attention(config), mlp(config), Block(fields=[window(reads_layer_types=False)])]
 
 
+_GGUF = {
+    "name": "mistral3",
+    "interleaved": True,
+    "mscale_unit": 1.0,
+    "rope_details": {
+        "beta_fast": "rope.scaling.yarn_beta_fast",
+        "beta_slow": "rope.scaling.yarn_beta_slow",
+        "llama_4_scaling_beta": "attention.temperature_scale",
+    },
+}
+
 MINISTRAL3 = decoder(
     "ministral3",
     "Ministral3ForCausalLM",
     _ministral3,
+    {"gguf": Dialect(settings=_GGUF)},
     rope=with_rope_default(_YARN),
     max_position_embeddings=262144,
     theta=1e4,
@@ -80,6 +93,9 @@ def _pixtral(config: Config, vision: Config) -> list[Block]:
         towers.alike_in_vllm(rows, sizes),
         towers.separate_qkv(f"{_LAYER}.attention", bias=False),
         towers.gated_mlp(f"{_LAYER}.feed_forward", bias=False),
+        tower_left_out(
+            "vision_tower.*", f"{_PROJECTOR}.*", text_family=config["text_config"].get("model_type", "mistral")
+        ),
     ]
 
 

@@ -13,11 +13,6 @@ from fastconv.settings.fields import field, fixed
 from fastconv.settings.windows import window
 
 SPARSE_MOE = {f"{MLP}.": f"{LAYER}.block_sparse_moe."}
-GGUF_EXPERTS = (
-    field("expert_count", known.EXPERTS),
-    field("expert_used_count", known.EXPERTS_PER_TOKEN),
-    fixed(known.SPARSE, True),
-)
 _FIELDS = (window(reads_layer_types=False), fixed(known.NORMALIZED, True))
 
 
@@ -34,7 +29,7 @@ MIXTRAL = decoder(
         HF: Dialect(renames=SPARSE_MOE),
         "megatron": Dialect(),
         "megatron-dist": Dialect(settings={"prefers_local": True}),
-        "gguf": GGUF_LLAMA | Dialect(fields=(*GGUF_EXPERTS, field("feed_forward_length", known.EXPERT_WIDTH))),
+        "gguf": GGUF_LLAMA | Dialect(fields=[field("feed_forward_length", known.EXPERT_WIDTH)]),
         "vllm": Dialect(renames=SPARSE_MOE, settings={"router": "gate", "on_every_stage": ("embed", "norm", "head")}),
     },
     theta=1e6,

@@ -22,6 +22,7 @@ OUTSIDE: Renames = {"model.": "language_model.model.", "lm_head.": "language_mod
 INSIDE: Renames = {"model.": "model.language_model."}
 
 _TIED = "tie_word_embeddings"
+_OUTER = ("model_type", "vision_config")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Multimodal:
     """Its config is written as it came, but for a statement of whether the head is tied.
 
     decoders: The language models that it may wrap. The first serves unless `text_config` names another.
-    tower: Given the whole config and its `vision_config`, lists the blocks beside the language model.
+    tower: Lists the blocks beside the language model. It is given the whole config, in which `text_config` is spelled
+        out, and its `vision_config`.
     released, loaded: The renames that give the keys in its files, and those in a model that transformers has loaded.
     others: Those of any other spelling that transformers reads.
     """
@@ -49,14 +51,14 @@ class Multimodal:
 
     def _model(self, config: Config, headers: Headers) -> Model:
         # Early releases of Qwen's keep the language model's settings at the top.
-        text = _nested(config, "text_config") or {name: config[name] for name in config if name != "model_type"}
+        text = _nested(config, "text_config") or {name: config[name] for name in config if name not in _OUTER}
         if _TIED in config:
             text = text | {_TIED: config[_TIED]}
         decoder = self._decoder(text)
         text, language_model = decoder.compose(text)
         names = {HF: self.released, LOADED: self.loaded, "vllm": OUTSIDE}
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
-        whole = joined([language_model, *self._tower(config, headers), renaming])
+        whole = joined([language_model, *self._tower(config | {"text_config": text}, headers), renaming])
         others = [replace(whole.dialects[HF], renames=renames) for renames in self.others]
         model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, others)
         return decoder.finished(model)
@@ -75,8 +77,8 @@ class Multimodal:
                 return decoder
         raise FastconvError(f"fastconv has no table for a {self.name} model around a {kind} one.")
 
-    def family(self, text_sample: Config | None = None) -> Family:
-        sample = {"model_type": self.name, "text_config": SAMPLE | (text_sample or {})}
+    def family(self, text_sample: Config | None = None, **outer_sample: object) -> Family:
+        sample = {"model_type": self.name, "text_config": SAMPLE | (text_sample or {}), **outer_sample}
         return Family(self.name, (self.name,), self, sample=sample, exhaustive=False)
 
 

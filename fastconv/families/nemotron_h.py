@@ -16,6 +16,7 @@ from fastconv.families.blocks.mamba import MIXER, mamba
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.blocks.prediction import JOIN, prediction_layer
 from fastconv.families.decoder import decoder
+from fastconv.families.nemotron_h_gguf import GGUF, in_gguf
 from fastconv.families.nemotron_h_megatron import (
     LATENT_WIDTH,
     LETTERS,
@@ -31,7 +32,7 @@ from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, size_field
-from fastconv.settings.fields import Field, field
+from fastconv.settings.fields import Field, field, named
 from fastconv.settings.values import Settings
 
 # Each kind of layer is a letter in the releases, and one of these words in what transformers saves.
@@ -137,7 +138,8 @@ def _expert_layer(config: Config) -> list[Block]:
         "vllm": Dialect(in_vllm, refusal=refusal),
         megatron.PLAIN: Dialect(expert_rows(side)),
     }
-    return [_norm("moe_norm", "pre_mlp_layernorm"), replace(usual, rows=rows, dialects=dialects)]
+    fields = [*usual.fields, field("moe_shared_expert_intermediate_size", known.SHARED_WIDTH), *named(LATENT_WIDTH)]
+    return [_norm("moe_norm", "pre_mlp_layernorm"), replace(usual, rows=rows, dialects=dialects, fields=fields)]
 
 
 _LAYERS = {"M": _mamba_layer, "*": _attention_layer, "-": _mlp_layer, "E": _expert_layer}
@@ -189,7 +191,8 @@ def _blocks(config: Config) -> list[Block]:
     ]
     prediction = _pattern(config, "mtp_", "*E") if config.get("num_nextn_predict_layers") else None
     settings = {LETTERS: pattern, PREDICTION_LETTERS: prediction, LATENT_WIDTH: config.get("moe_latent_size")}
-    return [*blocks, Block(sizes={"layer": len(pattern)}, fields=fields, settings=settings)]
+    gguf = in_gguf(pattern, has_latent=settings[LATENT_WIDTH] is not None)
+    return [*blocks, Block(sizes={"layer": len(pattern)}, fields=fields, settings=settings), gguf]
 
 
 _OUTER = {"model.embed_tokens.": "model.embeddings.", "model.norm.": "model.norm_f."}
@@ -203,10 +206,12 @@ NEMOTRON_H = decoder(
         HF: Dialect(renames={**_OUTER, "model.": "backbone."}),
         LOADED: Dialect(renames=_OUTER),
         "vllm": Dialect(renames=_IN_VLLM),
+        "gguf": GGUF,
         **MEGATRON,
     },
     sample={
-        "hybrid_override_pattern": "M-M*M-ME",
+        "hybrid_override_pattern": "MEM*MEME",
+        "max_position_embeddings": 4096,
         "n_routed_experts": 8,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 64,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
+from fastconv.families.blocks.gguf import has_tensor
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.mixtral import GGUF_EXPERTS
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, layers_field, size_field
-from fastconv.settings.fields import Field, field, named
+from fastconv.settings.fields import Field, fixed, named
 from fastconv.settings.values import Settings
 from fastconv.settings.windows import window
 
@@ -23,13 +23,17 @@ _DENSE = {
 _TITAN = {"torchtitan": Dialect(settings={"rotary": "channel"})}
 _GGUF_QWEN2 = {
     "name": "qwen2",
+    "also_reads": ("qwen2vl",),
     "biases": ("q", "k", "v"),
     "derives_head_size": True,
     "is_70b": lambda settings: settings[known.LAYERS] == 80,
 }
-_GGUF_QWEN3_MOE = Dialect(
-    settings={"name": "qwen3moe"}, fields=(*GGUF_EXPERTS, field("expert_feed_forward_length", known.EXPERT_WIDTH))
+_GGUF_QWEN2_MOE = Dialect(
+    settings={"name": "qwen2moe", "biases": ("q", "k", "v"), "derives_head_size": True},
+    fields=(fixed(known.NORMALIZED, False), has_tensor(known.QKV_BIAS, "attn_q.bias")),
 )
+_GGUF_QWEN3 = Dialect(settings={"name": "qwen3", "also_reads": ("qwen3vl",)})
+_GGUF_QWEN3_MOE = Dialect(settings={"name": "qwen3moe", "also_reads": ("qwen3vlmoe",)})
 _IGNORED_BIASES = {
     "vllm": Dialect(
         refusal="vLLM's Qwen3 has no self_attn.o_proj.bias, so with attention_bias=true it computes another model."
@@ -117,7 +121,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | _TITAN | {"megatron": Dialect(), "gguf": Dialect(settings={"name": "qwen3"})},
+    _DENSE | _TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -130,6 +134,7 @@ QWEN2_MOE = decoder(
     _qwen2_moe,
     {
         "vllm": Dialect(_VLLM_QWEN2_SHARED),
+        "gguf": _GGUF_QWEN2_MOE,
         "megatron": Dialect(),
     },
     **_DEFAULTS,

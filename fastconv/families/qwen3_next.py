@@ -12,6 +12,7 @@ from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention,
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.delta_net import DELTA_NET
+from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE
@@ -19,7 +20,7 @@ from fastconv.families.qwen import DENSE_LAYERS, QWEN_DEFAULTS, gated_mixture, s
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, size_field
-from fastconv.settings.fields import Field, field, named, write_only
+from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.windows import FULL
 
 _LINEAR = "linear_attention"
@@ -27,7 +28,7 @@ _FIELDS = (
     *named(known.ROTARY_SHARE),
     DENSE_LAYERS,
     write_only("layer_types", lambda settings: [_LINEAR if has else FULL for has in settings.each(DELTA_NET)]),
-    Field("full_attention_interval mtp_num_hidden_layers"),
+    Field("full_attention_interval mtp_num_hidden_layers mtp_use_dedicated_embeddings attn_output_gate"),
 )
 
 
@@ -60,6 +61,12 @@ def _sparse(config: Config) -> list[Block]:
     return _layers(config, joined(mixture), mixture, by_head=False)
 
 
+def _gguf(name: str, **more: object) -> Dialect:
+    traits = {"name": name, "norm_shift": 1.0, "partial_rotary": True, **more}
+    return POST_ATTENTION_NORM | Dialect(settings=traits, fields=[fixed(known.CENTERED_NORMS, True)])
+
+
+_MROPE = {"sections": (11, 11, 10), "unstated_rope_details": {"mrope_interleaved": True}}
 _NET_SIZES = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -87,7 +94,7 @@ QWEN3_NEXT = decoder(
     "qwen3_next",
     "Qwen3NextForCausalLM",
     _next,
-    {"megatron": _MEGATRON},
+    {"megatron": _MEGATRON, "gguf": _gguf("qwen3next")},
     **_DEFAULTS,
     **_EXPERTS,
     num_experts_per_tok=10,
@@ -95,13 +102,19 @@ QWEN3_NEXT = decoder(
 )
 # Loaded from a multimodal release and saved again, the language model keeps the keys that it had there.
 QWEN3_5_TEXT = decoder(
-    "qwen3_5_text", "Qwen3_5ForCausalLM", _dense, _QWEN3_5, others=[INSIDE], **_DEFAULTS, num_key_value_heads=4
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    _dense,
+    _QWEN3_5 | {"gguf": _gguf("qwen35", **_MROPE)},
+    others=[INSIDE],
+    **_DEFAULTS,
+    num_key_value_heads=4,
 )
 QWEN3_5_MOE_TEXT = decoder(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
     _sparse,
-    _QWEN3_5,
+    _QWEN3_5 | {"gguf": _gguf("qwen35moe", **_MROPE)},
     others=[INSIDE],
     **_DEFAULTS,
     **_EXPERTS,

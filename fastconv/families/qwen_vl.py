@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
@@ -10,6 +11,7 @@ from fastconv.families.blocks.mlp import STACKED, transposed_rows
 from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
+from fastconv.families.qwen_vl_gguf import QWEN2_5_IN_GGUF, qwen3_in_gguf
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.table import Kind, Row
@@ -69,7 +71,7 @@ def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
         *_ATTENTION,
     ]
     sizes = _sizes(with_defaults(vision, _QWEN2_5))
-    return [towers.alike_in_vllm(rows, sizes), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True)]
+    return [towers.alike_in_vllm(rows, sizes), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True), QWEN2_5_IN_GGUF]
 
 
 # In order, what the keys of Qwen3's tower hold, and what Megatron-Bridge has for it.
@@ -98,7 +100,8 @@ def _tower_block(rows: list[Row], sizes: dict[str, int]) -> Block:
     return replace(block, dialects={**block.dialects, **megatron.tower(list(map(_in_megatron, rows)), stacked=True)})
 
 
-def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
+def _qwen3_5_tower(config: Config, vision: Config, taps: Sequence[int] = ()) -> list[Block]:
+    """The layers in `taps` also feed the language model, each through a merger of its own."""
     vision = with_defaults(vision, _QWEN3 | {"num_position_embeddings": 2304})
     rows = [
         *towers.module("visual.patch_embed.proj", "vision_dim", _PATCH),
@@ -111,15 +114,22 @@ def _qwen3_5_tower(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_BLOCK}.mlp.linear_fc1", f"{_BLOCK}.mlp.linear_fc2"),
     ]
     sizes = _sizes(vision) | {"vision_position": size_field(vision, "num_position_embeddings")}
-    return [_tower_block(rows, sizes), Block(dialects={megatron.PLAIN: _megatron_dialect(config)})]
+    merger = "visual.deepstack_merger_list.{vision_tap}"
+    if taps:
+        rows += towers.module(f"{merger}.norm", "vision_merged")
+        rows += _merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")
+        sizes["vision_tap"] = len(taps)
+    tower = _tower_block(rows, sizes)
+    return [
+        tower,
+        Block(dialects={megatron.PLAIN: _megatron_dialect(config)}),
+        qwen3_in_gguf(config, vision, tower, taps),
+    ]
 
 
 def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
-    """Some of its layers also feed the language model, each through a merger of its own."""
     taps = layers_field({"deepstack_visual_indexes": [8, 16, 24], **vision}, "deepstack_visual_indexes")
-    merger = "visual.deepstack_merger_list.{vision_tap}"
-    rows = [*towers.module(f"{merger}.norm", "vision_merged"), *_merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")]
-    return [*_qwen3_5_tower(config, vision), _tower_block(rows if taps else [], {"vision_tap": len(taps)})]
+    return _qwen3_5_tower(config, vision, taps)
 
 
 def _megatron_dialect(config: Config) -> Dialect:
@@ -165,7 +175,7 @@ def _transposed_moe(config: Config) -> list[Block]:
 
 _QWEN2_5_TEXT = decoder_of(QWEN2, "qwen2_5_vl_text", num_key_value_heads=8)
 _QWEN3_MOE_TEXT = replace(
-    decoder_of(QWEN3_MOE, "qwen3_vl_moe_text", num_key_value_heads=16, moe_intermediate_size=1408),
+    decoder_of(QWEN3_MOE, "qwen3_vl_moe_text", num_key_value_heads=16, moe_intermediate_size=1408, norm_topk_prob=True),
     blocks=_transposed_moe,
 )
 

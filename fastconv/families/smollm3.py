@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block
+from fastconv.families.blocks import Block, Dialect
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import llama_blocks
 from fastconv.planning.model import Config
@@ -23,15 +23,20 @@ def _write_rope_layers(settings: Settings) -> Entries:
     return {"no_rope_layers": [int(base is not None) for base in settings.each(known.ROPE_BASE)]}
 
 
+ROPE_LAYERS = Field("no_rope_layers no_rope_layer_interval", _read_rope_layers, _write_rope_layers)
+# llama.cpp has the usual interval built in.
+GGUF_ROPE_LAYERS = Field(read=lambda entries, settings: _read_rope_layers({}, settings))
+
+
 def _blocks(config: Config) -> list[Block]:
-    ropes = Field("no_rope_layers no_rope_layer_interval", _read_rope_layers, _write_rope_layers)
-    return [*llama_blocks(config), Block(fields=[ropes])]
+    return [*llama_blocks(config), Block(fields=[ROPE_LAYERS])]
 
 
 SMOLLM3 = decoder(
     "smollm3",
     "SmolLM3ForCausalLM",
     _blocks,
+    {"gguf": Dialect(settings={"name": "smollm3", "interleaved": True}, fields=[GGUF_ROPE_LAYERS])},
     theta=2e6,
     hidden_act="silu",
     rms_norm_eps=1e-6,

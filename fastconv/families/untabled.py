@@ -11,6 +11,7 @@ from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model
 from fastconv.planning.table import Row, Table
 
+HEADLESS = "without a head"
 _CAUSAL = re.compile(r"For(CausalLM|ConditionalGeneration)$")
 _HEAD_NAME = re.compile(r"head|score|classifier|qa_outputs|pool|proj|linear|dense|reward|value")
 
@@ -45,7 +46,7 @@ def why_no_table(model: Model, headers: Headers) -> str:
     unprefixed = model.parts[EMBED].row.key.removeprefix(model.prefix) in stored
     saved_from_base = is_base_model(model.config) or (bool(model.prefix) and unprefixed)
     has_head = model.tied or any(row.key in stored for row in rows if row.part == HEAD)
-    return "without a head" if saved_from_base and not has_head else ""
+    return HEADLESS if saved_from_base and not has_head else ""
 
 
 def _top(key: str) -> str:

@@ -148,6 +148,7 @@ class Target:
 
     side_files: Those that are copied beside them.
     mix, skip: --quant and --skip, for a format that has `mixes`. It quantizes the outputs itself.
+    moved: Whether dequantized weights are to go back into the format's own type for their method.
     """
 
     model: Model
@@ -161,6 +162,7 @@ class Target:
     side_files: Sequence[Document] = ()
     mix: str | None = None
     skip: str | None = None
+    moved: bool = False
 
 
 def check_derived_head_size(model: Model, format_name: str) -> None:
@@ -184,6 +186,8 @@ class Format(ABC):
     options: Sequence[Option] = ()
     quantized: Sequence[str] = ()  # Where it can hold quantized weights: in "files", in "memory".
     mixes: Collection[str] = ()  # What --quant takes instead of a scheme, if it has types of its own.
+    moved_methods: Collection[str] = ()  # Kinds of quantization that one of those types holds without loss.
+    serves_embeddings = False  # Whether its consumer runs a language model that has no head.
     shards_by_size = False  # Whether --max-shard-size applies.
     own_files: Sequence[str] = ()  # Wildcards for the names of those that are read, but not for their tensors.
     owns_config = True  # Whether it keeps a config.json, which then beats the record.

@@ -58,7 +58,7 @@ _BY_NUMBER = {kind.number: kind for kind in TYPES}
 
 
 class Array(NamedTuple):
-    """A list of settings, left as it is stored. Only a tokenizer has any, and fastconv never looks inside."""
+    """A list of settings, left as it is stored."""
 
     element: int
     length: int
@@ -79,6 +79,15 @@ class Array(NamedTuple):
     @classmethod
     def of_floats(cls, numbers: Sequence[float]) -> Array:
         return cls(_FLOAT32, len(numbers), struct.pack(f"<{len(numbers)}f", *numbers))
+
+    @classmethod
+    def of_flags(cls, flags: Sequence[bool]) -> Array:
+        return cls(_BOOL, len(flags), bytes(flags))
+
+    def numbers(self) -> list[bool | int | float]:
+        """Empty if it holds anything else."""
+        code = _NUMBERS.get(self.element)
+        return list(struct.unpack(f"<{self.length}{code}", self.data)) if code else []
 
     def __repr__(self) -> str:
         return f"a list of {self.length:,}"

@@ -41,6 +41,7 @@ class Opened:
     edits: Settings in the format's own files that a given config overrules.
     adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
     unmerged: An adapter that lay among the stored tensors, until it is merged.
+    moved: Whether its weights were dequantized only to be moved into a type of the target's that holds them exactly.
     """
 
     folder: Location | None
@@ -56,6 +57,7 @@ class Opened:
     shards: Sequence[Shard] = ()
     compare: Compare | None = None
     unmerged: InnerAdapter | None = None
+    moved: bool = False
     tokenizer_folder: Location | None = None
 
     @cached_property

@@ -23,6 +23,7 @@ from typing import NamedTuple, Protocol
 from fastconv.errors import FastconvError
 
 ZEROS = "_"
+_RANGE = re.compile(r"(\w+)\[([0-9]+):([0-9]+)\]")
 
 
 class Run(NamedTuple):
@@ -178,17 +179,23 @@ def _parse(pattern: str) -> tuple[str | _Group, ...]:
 
 
 def extents(pattern: str, sizes: Mapping[str, int | str], tp: int = 1, tp_rank: int = 0) -> tuple[Extent, ...]:
-    """One rank's stored axes. A size that is text is an alias for a product of other axes."""
+    """One rank's stored axes. A size that is text is an alias for a product of axes, or for a range: `a[0:4]`."""
 
     def product(terms: Iterable[str | _Group]) -> Extent:
         return reduce(_Product, map(extent, terms))
+
+    def alias(text: str) -> Extent:
+        if found := _RANGE.fullmatch(text):
+            begin, end = int(found[2]), int(found[3])
+            return _Block(extent(found[1]), begin, end - begin)
+        return product(_parse(text))
 
     def extent(term: str | _Group) -> Extent:
         if isinstance(term, str):
             size = 1 if term == "1" else sizes.get(term)
             if size is None:
                 raise FastconvError(f"the pattern {pattern!r} uses the unknown axis {term!r}.")
-            return _Atom(term, size) if isinstance(size, int) else product(_parse(size))
+            return _Atom(term, size) if isinstance(size, int) else alias(size)
         whole = _Join(tuple((part, product(terms)) for part, terms in term.branches))
         if not term.sharded:
             return whole

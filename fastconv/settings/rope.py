@@ -78,6 +78,8 @@ def with_two_ropes(config: Config, theta: float) -> Config:
 def normalized(rope: Entries, context: int | None = None) -> Config | None:
     """A rope's scaling under the names of transformers, spelled so that two which compute the same are equal."""
     kind = rope.get("rope_type", "default")
+    if kind == "mrope":  # Its sections say all that sets it apart.
+        kind = "default"
     scaling = {"rope_type": kind} | {name: rope[name] for name in DETAILS if rope.get(name) is not None}
     if kind == "default":
         scaling = {name: value for name, value in scaling.items() if name not in ("factor", ORIGINAL)}
@@ -91,11 +93,18 @@ def normalized(rope: Entries, context: int | None = None) -> Config | None:
         scaling.pop(ORIGINAL, None)
     if kind == "yarn":
         ignored = () if scaling.get("mscale_all_dim") else ("mscale", "mscale_all_dim")
+        if ignored and _is_usual_attention(scaling):
+            del scaling["attention_factor"]
         return {name: value for name, value in (_YARN_DEFAULTS | scaling).items() if name not in ignored}
     if kind == "longrope":  # Its factor serves only to scale the attention.
         scaling.setdefault("attention_factor", longrope_attention(scaling["factor"], scaling[ORIGINAL]))
         del scaling["factor"]
     return scaling
+
+
+def _is_usual_attention(yarn: Entries) -> bool:
+    stated = yarn.get("attention_factor")
+    return isinstance(stated, float) and math.isclose(stated, 1 + 0.1 * math.log(yarn["factor"]), rel_tol=1e-7)
 
 
 def longrope_attention(factor: float, original_context: int) -> float:

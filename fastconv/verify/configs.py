@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from fastconv.families import describe
 from fastconv.families.blocks.prediction import COUNT_FIELDS
 from fastconv.formats.folders import CONFIG
+from fastconv.formats.gguf.architecture import architecture_of
+from fastconv.formats.gguf.config import language_config
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Config, Model
@@ -84,6 +86,8 @@ def _counterpart(opened: Opened, other: Opened) -> Model:
     """Its model; or just the language model inside, if `other` is only that, as a GGUF file is."""
     model, kind = opened.weights.model, other.weights.model.config.get("model_type")
     have_tables = not model.untabled and not other.weights.model.untabled
+    if have_tables and architecture_of(model).text_family == kind:
+        return describe(language_config(model), "text_config")
     wraps_other = model.text_config is not model.config and model.text_config.get("model_type", kind) == kind
     if have_tables and wraps_other and model.config.get("model_type") != kind:
         return describe({"model_type": kind} | model.text_config, "text_config")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastconv.arguments import Origin
 from fastconv.errors import Mismatch
+from fastconv.formats import format_named
 from fastconv.io.dtypes import FP32, DType
 from fastconv.pipeline.components import PipelinePlan
 from fastconv.pipeline.target import Plan
@@ -36,7 +37,8 @@ def _check_model(
     origin: Origin, dtype: DType | None, plan: Plan, folder: Path, boxes: Boxes, progress: Progress | None
 ) -> None:
     with PlainRunner(Machine.choose()) as runner:
-        source = replace(origin.open(dtype, runner.same), edits={})  # The conversion followed the record, and said so.
+        source = origin.open_for(format_named(plan.format, "--to"), dtype, runner.same)
+        source = replace(source, edits={})  # The conversion followed the record, and said so.
         still_packed = source.packing is not None and dtype is None
         written = Origin(folder, plan.format).open(None if still_packed else FP32, runner.same)
         result = compare(source, written, runner, a_is_truth=not still_packed, boxes=boxes, progress=progress)

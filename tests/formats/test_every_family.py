@@ -1,5 +1,7 @@
 """Every family, a registered one included, goes through every format that holds it and comes back bit for bit."""
 
+import re
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -23,6 +25,7 @@ VIDEO = {
     "stepvideo": "mm-stepvideo",
     "wan": "mm-wan-i2v",
 }
+NOT_IN_GGUF = re.compile("vision|visual|projector|pooler")
 GAIN = "model.layers.{layer}.gain.weight"
 
 
@@ -69,9 +72,8 @@ def released(family, folder):
 
 
 def text_only(tensors):
-    """A GGUF file holds the language model without its tower."""
-    inner = {key.removeprefix("language_model."): t for key, t in tensors.items() if key.startswith("language_model.")}
-    return inner or tensors
+    """What is left without a tower, or BERT's pooler."""
+    return {key.replace("language_model.", ""): t for key, t in tensors.items() if not NOT_IN_GGUF.search(key)}
 
 
 @pytest.mark.parametrize("name", [*families.FAMILIES, "gained"])
@@ -88,7 +90,8 @@ def test_a_family_comes_back_from_every_format_that_holds_it(name, registered, t
         keywords = {"options": OPTIONS.get(format.name), "accept": "lost-settings", "sync": False}
         fastconv.convert(source, folder, format.name, **layout, **keywords)
 
-        assert_same_tensors(fastconv.load(folder), text_only(wanted) if format.name == "gguf" else wanted)
+        is_partial = format.name == "gguf" and not any(folder.glob("mmproj*"))
+        assert_same_tensors(fastconv.load(folder), text_only(wanted) if is_partial else wanted)
 
 
 def test_a_registered_row_is_stacked_and_transformed_for_torch_dist(registered, tmp_path):

@@ -174,12 +174,12 @@ def test_skip_takes_either_name(tmp_path):
     assert report.unquantized["output.weight"] == "matched by --skip"
 
 
-def test_gemmas_tower_is_left_out_with_a_warning(tmp_path):
+def test_gemmas_tower_is_left_out_on_request_with_a_warning(tmp_path):
     source = shutil.copytree(DATA / "families/gemma3-vl/hf", tmp_path / "source")
     text = read_json(source / "config.json")["text_config"]
     edit_json(source / "config.json", text_config=text | {"layer_types": None, "query_pre_attn_scalar": 12})
 
-    report = fastconv.convert(source, tmp_path / "out", "gguf", options=NO_VOCAB, verify=True)
+    report = fastconv.convert(source, tmp_path / "out", "gguf", options=NO_VOCAB | {"mmproj": False}, verify=True)
     fastconv.convert(tmp_path / "out", tmp_path / "back", "hf")
 
     assert any("vision_tower" in warning for warning in report.warnings)

@@ -1,5 +1,7 @@
 """A tiny random model of each family, as transformers builds and saves it."""
 
+import copy
+
 import torch
 
 _TEXT = {
@@ -98,6 +100,9 @@ TEXT_MODELS = {
     "granite": {"head_dim": 16, "embedding_multiplier": 3.0, "tie_word_embeddings": True},
     "smollm3": {},
     "ministral3": {},
+    "olmo3": {"head_dim": 16},
+    "lfm2": {"head_dim": 16, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 8},
+    "bert": {},
     "nemotron_h": {
         **_ROUTED,
         "hybrid_override_pattern": "ME*E-",
@@ -130,19 +135,23 @@ _OUTER = {
     "qwen3_vl": {"tie_word_embeddings": True},
 }
 ALL_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
-_WITHOUT_RANK_FILES = ("deepseek_v32", "glm_moe_dsa", "gemma4_text", "gemma4", "kimi_k25")
+_WITHOUT_RANK_FILES = ("deepseek_v32", "glm_moe_dsa", "gemma4_text", "gemma4", "kimi_k25", "olmo3", "lfm2", "bert")
 FAMILIES = [family for family in ALL_FAMILIES if family not in _WITHOUT_RANK_FILES]
 
 
-def tiny_model(family, dtype=torch.bfloat16, **settings):
+def tiny_model(family, dtype=torch.bfloat16, text_settings=None, vision_settings=None, **settings):
     """With every stored value random, and the router's bias in fp32, as it is released."""
     import transformers
 
     if family in TEXT_MODELS:
-        config = transformers.AutoConfig.for_model(family, **_TEXT | TEXT_MODELS[family] | settings)
-        builder = transformers.AutoModelForCausalLM
+        settings = copy.deepcopy(_TEXT | TEXT_MODELS[family] | settings)
+        if family == "bert":
+            del settings["head_dim"], settings["num_key_value_heads"]
+        config = transformers.AutoConfig.for_model(family, **settings)
+        builder = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
     else:
         text, vision = MULTIMODAL_MODELS[family]
+        text, vision = copy.deepcopy((text | (text_settings or {}), vision | (vision_settings or {})))
         extra = _OUTER.get(family, {})
         config = transformers.AutoConfig.for_model(
             family, text_config=_TEXT | text, vision_config=dict(vision), **extra | settings

@@ -106,6 +106,14 @@ def norms() -> Block:
     )
 
 
+def whole_qk_norms() -> Block:
+    """A norm of q and one of k, each across all heads."""
+    axes = {"q": "([head] channel)", "k": "(kv_head channel)"}
+    rows = [Row(f"{ATTENTION}.{name}_norm.weight", f"whole_{name}_norm.weight", axes[name]) for name in axes]
+    in_gguf = [replace(row, key=row.key.replace(f"{ATTENTION}.", f"{GGUF_LAYER}.attn_")) for row in rows]
+    return Block(rows, dialects={"gguf": Dialect(in_gguf)})
+
+
 def gated_attention(config: Config) -> Block:
     """Each query head is followed by a gate for its output. q and k have norms."""
     gated = "(q: channel | q_gate: channel)"

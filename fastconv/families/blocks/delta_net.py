@@ -9,14 +9,15 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import LAYER, Block
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, Block
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
+from fastconv.planning.transforms import NEGATED_EXP
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, size_field
-from fastconv.settings.fields import Field, named
+from fastconv.settings.fields import Field, field, named
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 from fastconv.settings.windows import as_period
 
@@ -88,6 +89,56 @@ _MEGATRON = {
 }
 
 
+def _read_gguf_layers(entries: Entries, settings: Settings) -> Values:
+    period = size_field({"full_attention_interval": 4, **entries}, "full_attention_interval")
+    return {
+        DELTA_NET: by_layer((layer + 1) % period > 0 for layer in range(settings[known.LAYERS])),
+        VALUE_SIZE: size_field(entries, "ssm.inner_size") // settings[VALUE_HEADS],
+    }
+
+
+def _write_gguf_layers(settings: Settings) -> Entries:
+    period = [*settings.each(DELTA_NET), False].index(False) + 1
+    return {"full_attention_interval": period, "ssm.inner_size": settings[VALUE_HEADS] * settings[VALUE_SIZE]}
+
+
+def _gguf_departures(settings: Settings) -> list[str]:
+    if settings[KEY_SIZE] == settings[VALUE_SIZE]:
+        return []
+    return [f"llama.cpp does not load a delta net whose {KEY_SIZE.name} and {VALUE_SIZE.name} differ."]
+
+
+_GGUF_FIELDS = (
+    field("ssm.conv_kernel", KERNEL_SIZE),
+    field("ssm.state_size", KEY_SIZE),
+    field("ssm.group_count", KEY_HEADS),
+    field("ssm.time_step_rank", VALUE_HEADS),
+    Field("full_attention_interval ssm.inner_size", _read_gguf_layers, _write_gguf_layers),
+)
+
+
+def _gguf(by_head: bool) -> Dialect:
+    """Where the projections are apart, llama.cpp takes the first value head of every key head, then the second."""
+    heads = "delta_head delta_group" if by_head else "delta_group delta_head"
+    values = f"{heads} value_channel"
+    qkv = f"(q: delta_head key_channel | k: delta_head key_channel | v: {values})"
+    rows = [
+        Row(f"{GGUF_LAYER}.attn_qkv.weight",   "delta_*.weight",    f"{qkv} dim"),
+        Row(f"{GGUF_LAYER}.attn_gate.weight",  "delta_z.weight",    f"({values}) dim"),
+        Row(f"{GGUF_LAYER}.ssm_conv1d.weight", "conv_*.weight",     f"{qkv} conv_width", dtype=FP32),
+        Row(f"{GGUF_LAYER}.ssm_dt.bias",       "delta_step",        f"({heads})"),
+        Row(f"{GGUF_LAYER}.ssm_a",             "delta_decay",       f"({heads})", transform=NEGATED_EXP),
+        Row(f"{GGUF_LAYER}.ssm_norm.weight",   "delta_norm.weight", "value_channel", dtype=FP32),
+        Row(f"{GGUF_LAYER}.ssm_out.weight",    "delta_out.weight",  f"dim ({values})"),
+    ]  # fmt: skip
+    if by_head:
+        rows.append(replace(_BY_HEAD[1], key=f"{GGUF_LAYER}.ssm_ba.weight"))
+    else:
+        rows.append(Row(f"{GGUF_LAYER}.ssm_beta.weight", "delta_b.weight", f"({heads}) dim"))
+        rows.append(Row(f"{GGUF_LAYER}.ssm_alpha.weight", "delta_a.weight", f"({heads}) dim"))
+    return Dialect(rows, fields=_GGUF_FIELDS, settings={"departures": _gguf_departures})
+
+
 def delta_net(config: Config, by_head: bool) -> Block:
     """`by_head`: the input projections are fused, with each key head's rows together."""
     keys, values = size_field(config, "linear_num_key_heads"), size_field(config, "linear_num_value_heads")
@@ -102,5 +153,5 @@ def delta_net(config: Config, by_head: bool) -> Block:
     }
     vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), *_COMMON, replace(_DECAY, dtype=FP32)])
     rows = [*(_BY_HEAD if by_head else _APART), *_COMMON, _DECAY]
-    dialects = {"vllm": vllm, **_MEGATRON}
+    dialects = {"vllm": vllm, "gguf": _gguf(by_head), **_MEGATRON}
     return Block(rows, sizes, dialects, full_precision=[_DECAY.part], fields=_SIZES, settings={DELTA_NET: True})

@@ -7,14 +7,14 @@ from dataclasses import replace
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION
-from fastconv.families.blocks.block import Block
+from fastconv.families.blocks.block import GGUF_LAYER, Block
 from fastconv.families.blocks.latent import STATED_INNER_EPSILON
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
-from fastconv.settings.fields import Field, field, named
+from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 INDEXER = Setting("layers with an indexer", flag_field, False, per_layer=True)
@@ -29,6 +29,23 @@ _ROWS = (
     Row(f"{_MODULE}.k_norm.weight",       "index_k_norm.weight", "index_channel"),
     Row(f"{_MODULE}.k_norm.bias",         "index_k_norm.bias",   "index_channel"),
     Row(f"{_MODULE}.weights_proj.weight", "index_mix.weight",    "index_head dim"),
+)  # fmt: skip
+_GGUF = Dialect(
+    (
+        Row(f"{GGUF_LAYER}.indexer.attn_q_b.weight", "index_q.weight",      "(index_head index_channel) q_rank"),
+        Row(f"{GGUF_LAYER}.indexer.attn_k.weight",   "index_k.weight",      "index_channel dim"),
+        Row(f"{GGUF_LAYER}.indexer.k_norm.weight",   "index_k_norm.weight", "index_channel"),
+        Row(f"{GGUF_LAYER}.indexer.k_norm.bias",     "index_k_norm.bias",   "index_channel"),
+        Row(f"{GGUF_LAYER}.indexer.proj.weight",     "index_mix.weight",    "index_head dim"),
+    ),
+    fields=(
+        field("attention.indexer.head_count", HEADS),
+        field("attention.indexer.key_length", HEAD_SIZE),
+        field("attention.indexer.top_k", TOKENS),
+        fixed(INDEXER, True),
+        fixed(INTERLEAVED, True),
+    ),
+    settings={"biases": ("index_k_norm",)},
 )  # fmt: skip
 _OWN, _SHARED = "full", "shared"
 
@@ -119,7 +136,8 @@ def indexer(config: Config, interleaved: bool) -> Block:
     size_field(config, "q_lora_rank")
     sizes = {"index_head": size_field(config, HEADS.name), "index_channel": size_field(config, HEAD_SIZE.name)}
     settings = {INDEXER: True, INTERLEAVED: interleaved}
-    return Block(_ROWS, sizes, _DIALECTS, full_precision=["index_mix.weight"], fields=_FIELDS, settings=settings)
+    dialects = {**_DIALECTS, "gguf": _GGUF}
+    return Block(_ROWS, sizes, dialects, full_precision=["index_mix.weight"], fields=_FIELDS, settings=settings)
 
 
 def indexed_layers(config: Config) -> list[int]:

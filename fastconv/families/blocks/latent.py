@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION, MEGATRON_OUT, head_sizes
-from fastconv.families.blocks.block import Block
+from fastconv.families.blocks.block import GGUF_LAYER, Block
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, number_field, size_field
+from fastconv.settings.checks import Entries, count_field, flag_field, number_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Setting, Settings, Values
@@ -101,6 +101,70 @@ _MEGATRON_FIELDS = (
 STATED_INNER_EPSILON = write_only("attention_latent_norm_epsilon", lambda settings: settings[INNER_EPSILON])
 
 
+_GGUF_ROWS = (
+    Row(f"{GGUF_LAYER}.attn_q.weight",         "q_direct.weight",     "(head qk_channel) dim"),
+    Row(f"{GGUF_LAYER}.attn_q_a.weight",       "q_down.weight",       "q_rank dim"),
+    Row(f"{GGUF_LAYER}.attn_q_a_norm.weight",  "q_down_norm.weight",  "q_rank"),
+    Row(f"{GGUF_LAYER}.attn_q_b.weight",       "q_up.weight",         "(head qk_channel) q_rank"),
+    Row(f"{GGUF_LAYER}.attn_kv_a_mqa.weight",  "kv_down.weight",      "kv_latent dim"),
+    Row(f"{GGUF_LAYER}.attn_kv_a_norm.weight", "kv_down_norm.weight", "kv_rank"),
+    Row(f"{GGUF_LAYER}.attn_k_b.weight",       "kv_up.weight",        "head kv_rank kv_channel_of_k"),
+    Row(f"{GGUF_LAYER}.attn_v_b.weight",       "kv_up.weight",        "head kv_channel_of_v kv_rank"),
+    Row(f"{GGUF_LAYER}.attn_output.weight",    "attn_out.weight",     "dim (head channel)"),
+)  # fmt: skip
+_GGUF_NAMES = (
+    "head_count_kv", "key_length", "value_length", "key_length_mla", "value_length_mla", "q_lora_rank", "kv_lora_rank",
+)  # fmt: skip
+
+
+def _write_gguf_sizes(settings: Settings) -> Entries:
+    """llama.cpp attends within the bottleneck, as if that were a single head."""
+    rank, rotary = settings[KV_RANK], settings[ROTARY_SIZE]
+    sizes = (1, rank + rotary, rank, settings[PLAIN_SIZE] + rotary, settings[VALUE_SIZE], settings[Q_RANK] or 0, rank)
+    return {f"attention.{name}": size for name, size in zip(_GGUF_NAMES, sizes, strict=True)}
+
+
+def _read_gguf_sizes(entries: Entries, settings: Settings) -> Values:
+    rotary = size_field(entries, "rope.dimension_count")
+    return {
+        Q_RANK: count_field(entries, "attention.q_lora_rank") or None,
+        KV_RANK: size_field(entries, "attention.kv_lora_rank"),
+        VALUE_SIZE: size_field(entries, "attention.value_length_mla"),
+        PLAIN_SIZE: size_field(entries, "attention.key_length_mla") - rotary,
+        ROTARY_SIZE: rotary,
+    }
+
+
+def gguf_departures(settings: Settings) -> list[str]:
+    if settings[known.EPSILON] == settings[INNER_EPSILON]:
+        return []
+    return [
+        f"llama.cpp gives the norms inside latent attention rms_norm_eps={settings[known.EPSILON]}, as vLLM does. "
+        f"transformers gives them {settings[INNER_EPSILON]}."
+    ]
+
+
+_GGUF = Dialect(
+    _GGUF_ROWS,
+    fields=(
+        Field(
+            " ".join(f"attention.{name}" for name in _GGUF_NAMES),
+            _read_gguf_sizes,
+            _write_gguf_sizes,
+            (known.KV_HEADS, known.HEAD_SIZE),
+        ),
+        fixed(INNER_EPSILON, 1e-6),
+    ),
+    settings={
+        "rotary_size": ROTARY_SIZE,
+        "rope_types": ("yarn",),
+        "rope_details": {name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow")},
+        "mscale_unit": 0.1,
+        "departures": gguf_departures,
+    },
+)
+
+
 def latent_attention(config: Config) -> Block:
     """Without a `q_lora_rank`, q has no bottleneck."""
     heads, kv_rank = size_field(config, "num_attention_heads"), size_field(config, "kv_lora_rank")
@@ -109,6 +173,7 @@ def latent_attention(config: Config) -> Block:
     sizes = head_sizes(heads, heads, value)
     sizes |= {"kv_rank": kv_rank, "kv_latent": kv_rank + rotary}
     sizes |= {"qk_channel": plain + rotary, "kv_channel": plain + value}
+    sizes |= {"kv_channel_of_k": f"kv_channel[0:{plain}]", "kv_channel_of_v": f"kv_channel[{plain}:{plain + value}]"}
     vllm = Dialect(
         [*_KV, _VLLM_OUT],
         settings={"kernel": "mla_attn.mla_attn"},
@@ -127,6 +192,7 @@ def latent_attention(config: Config) -> Block:
         {
             "torchtitan": titan,
             "vllm": vllm,
+            "gguf": _GGUF,
             "megatron": Dialect(_MEGATRON, fields=_MEGATRON_FIELDS),
             **_MEGATRON_VARIANTS,
         },

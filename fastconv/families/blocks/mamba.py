@@ -11,7 +11,8 @@ from math import inf
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import LAYER, Block, projection
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, Block, projection
+from fastconv.families.blocks.gguf import has_tensor
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import Config
@@ -42,6 +43,44 @@ _LIMITS = Field(_STEP_LIMITS.name, _read_limits)
 _INNER = "[ssm_head] ssm_channel"
 _DECAY = Row(f"{MIXER}.A_log", "ssm_decay", "[ssm_head]")
 
+_ALL_CONVOLVED = "x: ssm_head ssm_channel | B: ssm_group ssm_state | C: ssm_group ssm_state"
+_ALL_PROJECTED = f"z: ssm_head ssm_channel | {_ALL_CONVOLVED} | dt: ssm_head"
+_GGUF_ROWS = (
+    Row(f"{GGUF_LAYER}.ssm_in.weight",     "ssm_*.weight",      f"({_ALL_PROJECTED}) dim"),
+    Row(f"{GGUF_LAYER}.ssm_conv1d.weight", "ssm_conv_*.weight", f"({_ALL_CONVOLVED}) ssm_width", dtype=FP32),
+    Row(f"{GGUF_LAYER}.ssm_conv1d.bias",   "ssm_conv_*.bias",   f"({_ALL_CONVOLVED})", dtype=FP32),
+    Row(f"{GGUF_LAYER}.ssm_dt.bias",       "ssm_step",          "ssm_head"),
+    Row(f"{GGUF_LAYER}.ssm_a",             "ssm_decay",         "ssm_head 1", dtype=FP32, transform=NEGATED_EXP),
+    Row(f"{GGUF_LAYER}.ssm_d",             "ssm_skip",          "ssm_head 1", dtype=FP32),
+    Row(f"{GGUF_LAYER}.ssm_norm.weight",   "ssm_norm.weight",   "ssm_group (ssm_member ssm_channel)", dtype=FP32),
+    Row(f"{GGUF_LAYER}.ssm_out.weight",    "ssm_out.weight",    "dim (ssm_head ssm_channel)"),
+)  # fmt: skip
+
+
+def _read_width(entries: Entries, settings: Settings) -> Values:
+    return {HEAD_SIZE: size_field(entries, "ssm.inner_size") // settings[HEADS]}
+
+
+def _gguf_departures(settings: Settings) -> list[str]:
+    if settings[HEADS] * settings[HEAD_SIZE] % settings[STATE_SIZE] == 0:
+        return []
+    return [f"llama.cpp does not run a Mamba mixer whose {STATE_SIZE.name} does not divide its width."]
+
+
+_GGUF = Dialect(
+    _GGUF_ROWS,
+    fields=(
+        field("ssm.conv_kernel", KERNEL_SIZE),
+        field("ssm.state_size", STATE_SIZE),
+        field("ssm.group_count", GROUPS),
+        field("ssm.time_step_rank", HEADS),
+        Field(
+            "ssm.inner_size", _read_width, lambda settings: {"ssm.inner_size": settings[HEADS] * settings[HEAD_SIZE]}
+        ),
+        has_tensor(CONV_BIAS, "ssm_conv1d.bias"),
+    ),
+    settings={"departures": _gguf_departures},
+)
 _MIXER, _STATE = f"{megatron.LAYER}.mixer", "[ssm_group] ssm_state"
 _CONVOLVED = {"x": ("x", _INNER), "B": ("B", _STATE), "C": ("C", _STATE)}
 _PROJECTED = {"z": ("z", _INNER), **_CONVOLVED, "dt": ("dt", "[ssm_head]")}
@@ -105,7 +144,7 @@ def mamba(config: Config) -> Block:
     return Block(
         [*common, _DECAY],
         sizes,
-        {"vllm": Dialect([*common, in_vllm]), **in_megatron},
+        {"vllm": Dialect([*common, in_vllm]), "gguf": _GGUF, **in_megatron},
         full_precision=[_DECAY.part],
         fields=[*named(HEADS, HEAD_SIZE, GROUPS, STATE_SIZE, KERNEL_SIZE, BIAS, CONV_BIAS, ACTIVATION), _LIMITS],
         settings={MAMBA: True},

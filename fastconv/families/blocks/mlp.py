@@ -17,7 +17,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.table import Kind, Row, linear
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, any_field, size_field
-from fastconv.settings.fields import Field, field, named
+from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.values import Setting, Settings, Values
 
 MLP = f"{LAYER}.mlp"
@@ -52,6 +52,19 @@ _GGUF_SPARSE = (
     Row(f"{GGUF_LAYER}.ffn_up_exps.weight",   "expert_up.weight",   "expert expert_ffn dim"),
     Row(f"{GGUF_LAYER}.ffn_down_exps.weight", "expert_down.weight", "expert dim expert_ffn"),
 )  # fmt: skip
+GGUF_EXPERTS = (
+    field("expert_count", known.EXPERTS),
+    field("expert_used_count", known.EXPERTS_PER_TOKEN),
+    field("expert_feed_forward_length", known.EXPERT_WIDTH),
+    fixed(known.SPARSE, True),
+)
+_GGUF_SHARED = (
+    Row(f"{GGUF_LAYER}.ffn_gate_shexp.weight",     "shared_gate.weight",   "shared_ffn dim"),
+    Row(f"{GGUF_LAYER}.ffn_up_shexp.weight",       "shared_up.weight",     "shared_ffn dim"),
+    Row(f"{GGUF_LAYER}.ffn_down_shexp.weight",     "shared_down.weight",   "dim shared_ffn"),
+    Row(f"{GGUF_LAYER}.ffn_gate_inp_shexp.weight", "shared_router.weight", "1 dim", dtype=FP32),
+)  # fmt: skip
+GGUF_SHARED = Dialect(_GGUF_SHARED, fields=[field("expert_shared_feed_forward_length", known.SHARED_WIDTH)])
 _MEGATRON_SPARSE = (
     *linear(f"{megatron.MLP}.router", "router", "route", "dim"),
     *megatron_mlp(f"{megatron.MLP}.experts.{megatron.ONE_EXPERT}", "expert_"),
@@ -61,7 +74,11 @@ _DENSE = {
     megatron.TE: megatron.fused_norms({"mlp.linear_fc1": "pre_mlp_layernorm"}),
     "gguf": Dialect(_GGUF_DENSE),
 }
-_SPARSE = {LOADED: Dialect(STACKED), "megatron": Dialect(_MEGATRON_SPARSE), "gguf": Dialect(_GGUF_SPARSE)}
+_SPARSE = {
+    LOADED: Dialect(STACKED),
+    "megatron": Dialect(_MEGATRON_SPARSE),
+    "gguf": Dialect(_GGUF_SPARSE, fields=GGUF_EXPERTS),
+}
 
 
 def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) -> Block:
@@ -124,13 +141,31 @@ def _read_groups(config: Entries, settings: Settings) -> Values:
     return {known.GROUP_SCORES: 2}
 
 
+def _read_gating(entries: Entries, settings: Settings) -> Values:
+    return {known.SCORING: "sigmoid" if entries.get("expert_gating_func", _SIGMOID) == _SIGMOID else "softmax"}
+
+
+_SIGMOID = 2
+GGUF_CORRECTED = Dialect(
+    [Row(f"{GGUF_LAYER}.exp_probs_b.bias", "router_correction", "route")],
+    fields=(
+        Field("expert_gating_func", _read_gating, lambda _: {"expert_gating_func": _SIGMOID}),
+        field("expert_weights_scale", known.ROUTER_SCALE),
+        field("expert_weights_norm", known.NORMALIZED, default=False),
+        field("expert_group_count", known.GROUPS),
+        field("expert_group_used_count", known.CHOSEN_GROUPS),
+        Field(read=_read_groups),
+    ),
+)
+
+
 def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     """Scores are sigmoids, and a bias steers which experts are chosen. Rounding that bias changes the choice."""
     in_vllm = Row(f"{EXPERTS}.gate.e_score_correction_bias", "router_correction", "route", dtype=FP32)
     in_megatron = Row(f"{megatron.MLP}.router.expert_bias", "router_correction", "route")
     return Block(
         [Row(f"{MLP}.{key}", "router_correction", "route")],
-        dialects={"vllm": Dialect([in_vllm]), "megatron": Dialect([in_megatron])},
+        dialects={"vllm": Dialect([in_vllm]), "megatron": Dialect([in_megatron]), "gguf": GGUF_CORRECTED},
         full_precision=["router_correction", "router.weight"],
         fields=[
             field("scoring_func", known.SCORING, "sigmoid"),
@@ -155,9 +190,8 @@ def shared_expert(width: int, name: str = "shared_experts", gated: bool = False)
         in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
         in_megatron.append(Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim"))
     settings: Values = {known.SHARED_WIDTH: width, known.SHARED_GATE: gated}
-    return Block(
-        rows, {"shared_ffn": width}, {"vllm": Dialect(in_vllm), "megatron": Dialect(in_megatron)}, settings=settings
-    )
+    dialects = {"vllm": Dialect(in_vllm), "megatron": Dialect(in_megatron), "gguf": GGUF_SHARED}
+    return Block(rows, {"shared_ffn": width}, dialects, settings=settings)
 
 
 def vllm_shared_rows(module: str) -> list[Row]:

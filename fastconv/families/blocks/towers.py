@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import Block, projection
+from fastconv.families.blocks.block import Block, joined, projection
+from fastconv.families.blocks.gguf import tower_left_out
 from fastconv.families.untabled import rows_as_found
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import Config
 from fastconv.planning.table import Kind, Row
-from fastconv.settings.checks import size_field
+from fastconv.settings.checks import Entries, size_field
 
 HEADS = "[vision_head] vision_channel"
 QKV = f"(q: {HEADS} | k: {HEADS} | v: {HEADS})"
@@ -28,9 +29,11 @@ class Carried:
     """Towers that no format cuts or rearranges, so that their tensors are taken as they are found.
 
     modules: What the names of their parts begin with. Their keys are those names, perhaps under `model.`.
+    text_family: The one that is left without them.
     """
 
     modules: tuple[str, ...]
+    text_family: str
 
     @property
     def inside(self) -> dict[str, str]:
@@ -41,7 +44,8 @@ class Carried:
         stored = {key.removeprefix("model."): shape for chunk in headers.chunks for key, shape in chunk.items()}
         own = {key: shape for key, shape in stored.items() if key.startswith(self.modules)}
         rows, sizes = rows_as_found(own, headers.origin)
-        return Block(rows, sizes, megatron.tower(rows))
+        keys = [f"{start}{module}*" for module in self.modules for start in ("", "model.")]
+        return joined([Block(rows, sizes, megatron.tower(rows)), tower_left_out(*keys, text_family=self.text_family)])
 
 
 def tower_sizes(
@@ -101,3 +105,37 @@ def plain_mlp(up: str, down: str) -> list[Row]:
 
 def alike_in_vllm(rows: Sequence[Row], sizes: Mapping[str, int]) -> Block:
     return Block(rows, sizes, {"vllm": _in_vllm(rows)})
+
+
+def in_mmproj(rows: Sequence[Row], modules: Mapping[str, str]) -> list[Row]:
+    """The rows of some `modules`, each of which is given with its name in llama.cpp's file for a tower."""
+    names = {f"{old}.{kind}": f"{new}.{kind}" for old, new in modules.items() for kind in ("weight", "bias")}
+    return [replace(row, key=names[row.key]) for row in rows if row.key in names]
+
+
+def mmproj_settings(config: Config, sizes: Mapping[str, int], kind: str, side: int, epsilon: float) -> Config:
+    """Those of every `kind` of tower. `side` is that of an image, in patches."""
+    return {
+        "projector_type": kind,
+        "use_gelu": True,
+        "vision.projection_dim": config["hidden_size"],
+        "vision.image_size": side * sizes["vision_patch_h"],
+        "vision.patch_size": sizes["vision_patch_h"],
+        "vision.embedding_length": sizes["vision_dim"],
+        "vision.feed_forward_length": sizes["vision_ffn"],
+        "vision.block_count": sizes["vision_layer"],
+        "vision.attention.head_count": sizes["vision_head"],
+        "vision.attention.layer_norm_epsilon": epsilon,
+    }
+
+
+def mmproj_sizes(clip: Entries, layers: str = "num_hidden_layers", heads: str = "num_attention_heads") -> Config:
+    """The inverse, as far as every `vision_config` has it. `layers` and `heads` name that config's fields."""
+    keys = {
+        "hidden_size": "embedding_length",
+        "intermediate_size": "feed_forward_length",
+        "patch_size": "patch_size",
+        layers: "block_count",
+        heads: "attention.head_count",
+    }
+    return {name: size_field(clip, f"vision.{key}") for name, key in keys.items()}

@@ -19,9 +19,14 @@ def gguf_files(folder: Location) -> list[Location]:
     return sorted(path for path in folder.iterdir() if path.suffix == SUFFIX and not path.name.startswith("."))
 
 
+def is_projector(path: Location) -> bool:
+    """Whether it holds a vision tower, by the name that llama.cpp's own programs look for."""
+    return "mmproj" in path.name
+
+
 def model_files(folder: Location, file: Location | None) -> list[Location]:
     """In order. The first holds the settings."""
-    found = [file] if file else gguf_files(folder)
+    found = [file] if file else [path for path in gguf_files(folder) if not is_projector(path)]
     firsts = sorted({_PART.sub(r"-00001-of-\2.gguf", path.name) for path in found})
     if len(firsts) != 1:
         fault = f"it holds {listed(firsts)}. Pass one of them as SRC" if firsts else f"there is no {SUFFIX} file"

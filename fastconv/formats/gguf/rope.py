@@ -12,7 +12,7 @@ from fastconv.errors import FastconvError, listed
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.planning.model import Config
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, number_field, size_field
+from fastconv.settings.checks import Entries, layers_field, number_field, size_field
 from fastconv.settings.fields import Field
 from fastconv.settings.rope import LLAMA3_ROPE, ORIGINAL, normalized, scaling_of
 from fastconv.settings.values import Settings, Values
@@ -23,6 +23,7 @@ _TYPE, _FACTOR, _ATTENTION, _ORIGINAL = (
     f"rope.scaling.{name}" for name in ("type", "factor", "attn_factor", "original_context_length")
 )
 _CHANNELS, _BASE = "rope.dimension_count", "rope.freq_base"
+_SECTIONS, _MSCALE = "rope.dimension_sections", "rope.scaling.yarn_log_multiplier"
 
 Vectors = Mapping[str, Sequence[float]]
 
@@ -41,13 +42,15 @@ def shortest(value: Any) -> Any:
 
 def rope_field(architecture: Architecture) -> Field:
     """Its entries include the vectors."""
-    names = " ".join([_CHANNELS, _BASE, _TYPE, _FACTOR, _ATTENTION, _ORIGINAL, *VECTORS])
+    names = [_CHANNELS, _BASE, _TYPE, _FACTOR, _ATTENTION, _ORIGINAL, *VECTORS, *architecture.rope_details.values()]
+    names += [_SECTIONS] if architecture.sections else []
+    names += [_MSCALE] if architecture.mscale_unit else []
     holds = (known.ROPE_BASE, known.ROPE_SCALING, known.ROTARY_SHARE)
-    return Field(names, _read, partial(_write, architecture), holds)
+    return Field(" ".join(names), partial(_read, architecture), partial(_write, architecture), holds)
 
 
 def _write(architecture: Architecture, settings: Settings) -> Entries:
-    head_size, scaling = settings[known.HEAD_SIZE], scaling_of(settings, *architecture.rope_types)
+    head_size, scaling = settings[architecture.rotary_size], scaling_of(settings, *architecture.rope_types)
     channels = int(head_size * settings[known.ROTARY_SHARE]) if architecture.partial_rotary else head_size
     if channels % 2 or not 0 < channels <= head_size:
         raise FastconvError(f"llama.cpp has no heads that rotate {channels} channels. Choose another format.")
@@ -62,7 +65,41 @@ def _write(architecture: Architecture, settings: Settings) -> Entries:
         entries[LONG], entries[SHORT] = (_factors(scaling, f"{size}_factor", channels) for size in ("long", "short"))
     if kind == "llama3":
         entries[FREQUENCIES] = llama3_divisors(LLAMA3_ROPE | scaling | {"rope_theta": entries[_BASE]}, channels)
+    return entries | _write_details(architecture, settings[known.ROPE_SCALING] or {})
+
+
+def _write_details(architecture: Architecture, scaling: Entries) -> Config:
+    entries: Config = {
+        key: number_field(scaling, name) for name, key in architecture.rope_details.items() if scaling.get(name)
+    }
+    if architecture.mscale_unit and scaling.get("mscale_all_dim"):
+        entries[_MSCALE] = architecture.mscale_unit * number_field(scaling, "mscale_all_dim")
+    if architecture.sections:
+        sections = layers_field(scaling, "mrope_section") or architecture.sections
+        entries[_SECTIONS] = [*sections, 0, 0, 0][:4]
     return entries
+
+
+def _read_details(architecture: Architecture, stored: Entries, settings: Settings, kind: str | None) -> Config:
+    """What a file leaves open is taken from the model at hand, if `settings` come from one."""
+    own = (settings[known.ROPE_SCALING] or {}) if known.ROPE_SCALING in settings else None
+    details: Config = {name: stored[key] for name, key in architecture.rope_details.items() if key in stored}
+    if architecture.mscale_unit and kind == "yarn":
+        details |= _mscales(architecture.mscale_unit, stored)
+    if architecture.sections and _SECTIONS in stored:
+        sections = layers_field(stored, _SECTIONS)[:3]
+        if own is None or "mrope_section" in own or sections != list(architecture.sections):
+            details["mrope_section"] = sections
+    unstated = architecture.unstated_rope_details
+    return details | (dict(unstated) if own is None else {name: own[name] for name in unstated if name in own})
+
+
+def _mscales(unit: float, stored: Entries) -> Config:
+    """With DeepSeek's unit, llama.cpp always scales the whole attention, and takes the two for equal."""
+    if not stored.get(_MSCALE) and unit == 1:
+        return {}
+    all_dim = round(number_field(stored, _MSCALE) / unit, 6) if stored.get(_MSCALE) else 1.0
+    return {"mscale": 1.0 if unit == 1 else all_dim, "mscale_all_dim": all_dim}
 
 
 def _factors(scaling: Entries, name: str, channels: int) -> list[float]:
@@ -72,8 +109,9 @@ def _factors(scaling: Entries, name: str, channels: int) -> list[float]:
     return [as_fp32(number_field({name: factor}, name)) for factor in factors]
 
 
-def _read(stored: Entries, settings: Settings) -> Values:
-    head_size, context = settings[known.HEAD_SIZE], settings.values.get(known.CONTEXT)
+def _read(architecture: Architecture, stored: Entries, settings: Settings) -> Values:
+    head_size = settings.values.get(architecture.rotary_size) or size_field(stored, _CHANNELS)
+    context = settings.values.get(known.CONTEXT)
     entries = {_CHANNELS: head_size, _BASE: 1e4, _TYPE: "linear", _ATTENTION: 1.0, **stored}  # llama.cpp's defaults.
     channels, base = size_field(entries, _CHANNELS), number_field(entries, _BASE)
     vectors = [name for name in VECTORS if name in entries]
@@ -89,6 +127,7 @@ def _read(stored: Entries, settings: Settings) -> Values:
         raise FastconvError(f"{LONG} and {SHORT} belong together, but one is missing. The file is damaged.")
     elif entries[_TYPE] in ("linear", "yarn") and entries.get(_FACTOR):
         scaling = {"rope_type": entries[_TYPE], "factor": entries[_FACTOR], ORIGINAL: entries.get(_ORIGINAL) or None}
+    scaling |= _read_details(architecture, stored, settings, scaling.get("rope_type"))
     share = channels / head_size
     return {known.ROPE_BASE: base, known.ROPE_SCALING: normalized(scaling, context), known.ROTARY_SHARE: share}
 

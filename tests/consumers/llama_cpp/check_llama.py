@@ -1,5 +1,9 @@
 """GGUF files in the real llama.cpp. `make test-llama` runs this, with llama-server and llama-quantize on PATH."""
 
+import base64
+import json
+import os
+import shlex
 import shutil
 import subprocess
 
@@ -9,9 +13,19 @@ import transformers
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import fastconv
-from tests.consumers.llama_cpp.server import serving
+from tests.consumers.llama_cpp.server import IMAGE, serving
 from tests.support.checkpoints import downloaded, read_json
 from tests.support.gguf import CASES, MIXES, NO_VOCAB, settings_of, tensor_digests, write_awkward_llama
+from tests.support.gguf_families import (
+    IMAGE_TOKEN,
+    PIXELS,
+    REFERENCES,
+    SPECIMENS,
+    VOCABULARY,
+    WITH_MMPROJ,
+    digests,
+    write_specimen,
+)
 from tests.support.models import write_llama, write_with_transformers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -153,6 +167,95 @@ def test_each_family_and_setting_predicts_as_in_transformers(variant, tmp_path):
 
     with serving(tmp_path / "out") as server:
         assert_same_predictions(server, tmp_path / "hf", list(range(20, 68)), tolerance=0.01)
+
+
+EXACTLY = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+
+
+def confirmed(name, folder):
+    """The files that llama-server has just run are those that `make test` expects. UPDATE_REFERENCES=1 makes it so."""
+    references = read_json(REFERENCES)
+    if os.environ.get("UPDATE_REFERENCES"):
+        references[name] = digests(folder)
+        REFERENCES.write_text(json.dumps(references, indent=0) + "\n")
+    return digests(folder) == references[name]
+
+
+def specimen_in_gguf(name, tmp_path):
+    """The model, and the flags of the line that serves it."""
+    model = write_specimen(name, tmp_path / "hf")
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "out", "gguf", tokenizer=CASES / "llama3/hf")
+    return model, shlex.split(report.usage)[3:]
+
+
+def relative_error(server, prompt, logits):
+    got = server.log_probabilities(prompt, VOCABULARY)
+    difference = torch.tensor([got[token] for token in range(VOCABULARY)]) - logits
+    return float(difference.std() / logits.std())
+
+
+@pytest.mark.parametrize("name", [name for name in SPECIMENS if name != "bert"])
+@torch.no_grad()
+def test_each_specimen_predicts_as_in_transformers_and_so_does_what_is_read_back(name, tmp_path):
+    model, flags = specimen_in_gguf(name, tmp_path)
+    ids = torch.arange(20, 20 + 5 * 45, 5)[None]
+    logits = model(input_ids=ids, use_cache=False).logits[0]
+
+    with serving(tmp_path / "out", *flags, *EXACTLY) as server:
+        errors = [relative_error(server, ids[0, :end].tolist(), logits[end - 1]) for end in (9, 30, 45)]
+
+    # llama.cpp's GELU is a table in fp16, and its Qwen2.5-VL has no epsilon.
+    assert max(errors) < (0.005 if name.startswith(("gemma", "qwen2.5")) else 0.001)
+    assert confirmed(name, tmp_path / "out")
+    (tmp_path / "out/fastconv.json").unlink()
+    fastconv.convert(tmp_path / "out", tmp_path / "back", "hf")
+    kind = transformers.AutoModelForImageTextToText if name in WITH_MMPROJ else transformers.AutoModelForCausalLM
+    back, loading = kind.from_pretrained(tmp_path / "back", output_loading_info=True)
+    assert not any(loading.values())
+    torch.testing.assert_close(back(input_ids=ids, use_cache=False).logits[0], logits)
+
+
+@torch.no_grad()
+def test_bert_embeds_as_in_transformers(tmp_path):
+    model, ids = write_specimen("bert", tmp_path / "hf"), list(range(20, 60))
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "gguf", tokenizer=CASES / "llama3/hf")
+
+    with serving(tmp_path / "out", "--embeddings", "--pooling", "mean", *EXACTLY) as server:
+        got = server.ask("/v1/embeddings", input=ids)["data"][0]["embedding"]
+
+    want = model(torch.tensor([ids])).last_hidden_state[0].mean(0)
+    assert (torch.tensor(got) - want / want.norm()).norm() < 0.001
+    assert confirmed("bert", tmp_path / "out")
+
+
+def image_inputs(name, pixels, is_image):
+    if name == "gemma3":
+        return {"pixel_values": pixels[None], "token_type_ids": is_image}
+    # Qwen takes patches in squares of four, and a still image as two equal frames.
+    squares = pixels.expand(2, 3, 24, 24).reshape(2, 3, 3, 2, 4, 3, 2, 4).permute(2, 5, 3, 6, 1, 0, 4, 7)
+    grid = torch.tensor([[1, 6, 6]])
+    return {"pixel_values": squares.reshape(36, -1), "image_grid_thw": grid, "mm_token_type_ids": is_image}
+
+
+@pytest.mark.parametrize("name", WITH_MMPROJ)
+@torch.no_grad()
+def test_an_image_is_seen_as_in_transformers(name, tmp_path):
+    model, flags = specimen_in_gguf(name, tmp_path)
+    image = torch.randint(256, (24, 24, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    encoded = base64.b64encode(b"P6 24 24 255 " + image.numpy().tobytes()).decode()
+    pixels = (image / 255 - torch.tensor(PIXELS["image_mean"])) / torch.tensor(PIXELS["image_std"])
+    start, end = ("<start_of_image>", "<end_of_image>") if name == "gemma3" else ("<|vision_start|>", "<|vision_end|>")
+
+    with serving(tmp_path / "out", *flags, *EXACTLY) as server:
+        # This tokenizer spells out the marks that llama.cpp puts around an image.
+        before = server.tokens("a") + server.tokens(start, special=False)
+        after = server.tokens(end, special=False) + server.tokens("b", special=False)
+        ids = torch.tensor([before + [IMAGE_TOKEN] * 9 + after])
+        inputs = image_inputs(name, pixels.permute(2, 0, 1), (ids == IMAGE_TOKEN).int())
+        logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, -1]
+        error = relative_error(server, {"prompt_string": f"a{IMAGE}b", "multimodal_data": [encoded]}, logits)
+
+    assert error < 0.01
 
 
 def assert_quantizes_alike(source, mix, tmp_path):

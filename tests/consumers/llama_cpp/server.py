@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 
 HOST = "127.0.0.1"
+IMAGE = "<image>"  # Stands for one in a prompt.
 _START_SECONDS = 180
 
 
@@ -28,25 +29,29 @@ class Server:
             raise ConnectionError(f"{path}: {response.status} {body!r}")
         return json.loads(body)
 
-    def tokens(self, text):
-        return self.ask("/tokenize", content=text, add_special=True)["tokens"]
+    def tokens(self, text, special=True):
+        return self.ask("/tokenize", content=text, add_special=special)["tokens"]
 
-    def log_probabilities(self, ids, count):
+    def log_probabilities(self, prompt, count):
         """Of the likeliest tokens to follow, by id."""
         # The server fails on half a character, which a random model may choose. The bias applies after the report.
-        answer = self.ask("/completion", prompt=ids, n_predict=1, n_probs=count, logit_bias=[["a", 1000]])
+        answer = self.ask(
+            "/completion", prompt=prompt, n_predict=1, n_probs=count, cache_prompt=False, logit_bias=[["a", 1000]]
+        )
         return {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
 
 
 @contextmanager
-def serving(folder, context=256):
+def serving(folder, *more, context=256):
+    """`more` are further flags."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         server = Server(probe.getsockname()[1])
     flags = ["--host", HOST, "--port", server.port, "--offline", "-c", context, "-np", 1, "-t", 1, "--no-warmup"]
-    command = ["llama-server", "-m", folder / "model.gguf", *flags]
+    command = ["llama-server", "-m", folder / "model.gguf", *flags, *more]
     log = folder.with_suffix(".log")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    environment["LLAMA_MEDIA_MARKER"] = IMAGE
     with log.open("w") as output:
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
     try:

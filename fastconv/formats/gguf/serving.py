@@ -1,0 +1,71 @@
+"""What someone who serves a GGUF file must know: the flags that it needs, and where llama.cpp departs from it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastconv.formats.gguf.architecture import architecture_of
+from fastconv.formats.gguf.config import CONTEXT, gguf_fields, own_entries
+from fastconv.formats.gguf.pooling import POOLING
+from fastconv.io.gguf import read_gguf
+from fastconv.io.view import File
+from fastconv.planning.model import Model
+from fastconv.settings import known
+from fastconv.settings.checks import Entries
+from fastconv.settings.fields import written
+from fastconv.settings.rope import ORIGINAL, scaling_of
+
+
+def server_flags(file: Path, tower: Path | None) -> list[str]:
+    """Those beyond its name, for a file that has been written."""
+    if not file.is_file():
+        return []
+    stored = own_entries(read_gguf(File.at(file)).settings)
+    flags = ["--mmproj", str(tower)] if tower and tower.is_file() else []
+    if POOLING in stored:
+        flags.append("--embeddings")
+    return flags + _ramp_flags(stored)
+
+
+def _ramp_flags(stored: Entries) -> list[str]:
+    """llama.cpp takes YaRN's ramp from its command line, whatever a file says."""
+    flags = []
+    for end, usual in (("fast", 32.0), ("slow", 1.0)):
+        beta = stored.get(f"rope.scaling.yarn_beta_{end}", usual)
+        if isinstance(beta, float) and beta != usual:
+            flags += [f"--yarn-beta-{end}", f"{beta:g}"]
+    return flags
+
+
+def departures(model: Model) -> list[str]:
+    """Warnings of what the file states truly, and llama.cpp computes otherwise."""
+    settings, architecture = model.settings, architecture_of(model)
+    found = list(architecture.departures(settings))
+    context, window = settings[known.CONTEXT], settings[known.WINDOW]
+    if architecture.ignores_window and window and window < context:
+        found.append(
+            f"llama.cpp's {architecture.name} ignores sliding_window={window}, and computes another model beyond it. "
+            + limiting(window)
+        )
+    if flags := _ramp_flags(written(gguf_fields(model), settings)):
+        found.append(f"llama.cpp ignores the YaRN ramp that the file states. Serve it with {shlex.join(flags)}.")
+    sections = (settings[known.ROPE_SCALING] or {}).get("mrope_section") or architecture.sections
+    if "mrope_interleaved" in architecture.unstated_rope_details and _leaves_pairs_unrotated(sections):
+        found.append(f"with mrope_section={list(sections)}, llama.cpp leaves the slowest rotary pairs unrotated.")
+    if (scaling := scaling_of(settings, "longrope")) and context > scaling[ORIGINAL]:
+        found.append(
+            f"with a context of more than {scaling[ORIGINAL]} tokens, llama.cpp uses longrope's long factors "
+            "even for a short text, and transformers does not."
+        )
+    return found
+
+
+def _leaves_pairs_unrotated(sections: Sequence[int]) -> bool:
+    """It deals pairs to the axes in turn. transformers gives the first axis those that another has no room for."""
+    return any(pair >= 3 * sections[pair % 3] for pair in range(sum(sections))) if len(sections) == 3 else False
+
+
+def limiting(window: int) -> str:
+    return f"Pass --opt {CONTEXT}={window} to limit the model to its window."
