@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from fastconv.errors import FastconvError
+from fastconv.families.untabled import HEADLESS
 from fastconv.formats import all_formats, format_named
 from fastconv.formats.base import Compare, Format
-from fastconv.io.dtypes import DType, castable
+from fastconv.io.dtypes import BF16, DType, castable
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.lora.apply import Wanted, adapted
@@ -21,7 +22,6 @@ from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.contradictions import Expected, own_config
 from fastconv.pipeline.locate import SourceName, is_url, locate, locate_revision
 from fastconv.pipeline.pointer import Pointer, read_pointer
-from fastconv.pipeline.reopening import opened_for
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.pipeline.target import Request
 from fastconv.pipeline.tokenizers import has_tokenizer, tokenizer_folder
@@ -74,12 +74,17 @@ class Origin(NamedTuple):
         return adapted(opened, self.wanted, dtype, compare, found.adapter)
 
     def open_for(self, target: Format, dtype: DType | None, compare: Compare | None) -> Opened:
-        """As `open`, for writing this format."""
-
-        def open_source(dtype: DType | None, config: Config | None) -> Opened:
-            return self._replace(config=config or self.config).open(dtype, compare)
-
-        return opened_for(target, dtype, open_source)
+        """As `open`, but a second time where the target can take more of the source than the first assumed."""
+        opened = self.open(dtype, compare)
+        packing, model = opened.packing, opened.weights.model
+        if dtype is None and packing is not None and packing.config.get("quant_method") in target.moved_methods:
+            # bf16 holds each of their values, so the target's own quantizer finds the same ones again.
+            return replace(self.open(BF16, compare), packing=None, moved=True)
+        is_headless = model.why_untabled == HEADLESS and packing is None and target.serves_embeddings
+        if is_headless and opened.folder is not None and (opened.folder / "modules.json").is_file():
+            # Nothing uses the head of an embedding model, so a tied one stands in for it.
+            return self._replace(config=model.config | {"tie_word_embeddings": True}).open(dtype, compare)
+        return opened
 
     def _open_stub(self, stub: Location, pointer: Pointer, dtype: DType | None, compare: Compare | None) -> Opened:
         """Its source with its adapters, and then this origin's. The tokenizer and the like are the stub's own."""

@@ -117,6 +117,7 @@ LFM2 = decoder(
     "Lfm2ForCausalLM",
     _blocks,
     {HF: _NAMES, LOADED: _NAMES, "gguf": _GGUF},
+    sample={"full_attn_idxs": [2, 5]},
     asks_transformers=True,
     theta=1e6,
     norm_eps=1e-5,

@@ -90,7 +90,7 @@ TEXT_MODELS = {
     },
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2},
     "llama4_text": _LLAMA4,
-    "qwen2_moe": {**_SHARED, "decoder_sparse_step": 2},
+    "qwen2_moe": {**_SHARED, "decoder_sparse_step": 2, "head_dim": 16},
     "qwen3_moe": {**_ROUTED, "num_experts": 6, "mlp_only_layers": [1]},
     "qwen3_next": {**_SHARED, **_DELTA},
     "qwen3_5_moe_text": {**_SHARED, **_DELTA},

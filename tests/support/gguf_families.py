@@ -56,7 +56,7 @@ SPECIMENS = {
     "qwen3-vl": ("qwen3_vl", _SECTIONS, _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 2]}, _QWEN_TOKENS),
     "qwen3-vl-moe": ("qwen3_vl_moe", _SECTIONS, _QWEN_TOWER | {"deepstack_visual_indexes": [1]}, _QWEN_TOKENS),
     "qwen2.5-vl": ("qwen2_5_vl", {"rms_norm_eps": 1e-6}),
-    "qwen2-moe": ("qwen2_moe", {"decoder_sparse_step": 1, "head_dim": 16}),
+    "qwen2-moe": ("qwen2_moe", {"decoder_sparse_step": 1}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", _GEMMA3, {"patch_size": 4, "image_size": 24}, _GEMMA_TOKENS | {"mm_tokens_per_image": 9}),
     "gemma4-moe": ("gemma4_text", _WINDOW | {"final_logit_softcapping": 3.0}),

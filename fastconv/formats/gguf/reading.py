@@ -60,8 +60,10 @@ def open_gguf(source: Source) -> Checkpoint:
 
 
 def tower_beside(source: Source) -> GgufFile | None:
-    """The only mmproj file of a folder that was named as a whole."""
-    found = [] if source.file else [path for path in gguf_files(source.folder) if is_projector(path)]
+    """The only mmproj file of a folder, or the one that is named after the file that the user named."""
+    found = [path for path in gguf_files(source.folder) if is_projector(path)]
+    if source.file:
+        found = [path for path in found if path.name == f"mmproj-{source.file.name}"]
     return read_model(found) if len(found) == 1 else None
 
 

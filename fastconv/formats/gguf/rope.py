@@ -65,7 +65,8 @@ def _write(architecture: Architecture, settings: Settings) -> Entries:
         entries[LONG], entries[SHORT] = (_factors(scaling, f"{size}_factor", channels) for size in ("long", "short"))
     if kind == "llama3":
         entries[FREQUENCIES] = llama3_divisors(LLAMA3_ROPE | scaling | {"rope_theta": entries[_BASE]}, channels)
-    return entries | _write_details(architecture, settings[known.ROPE_SCALING] or {})
+    whole = settings[known.ROPE_SCALING]
+    return entries | _write_details(architecture, whole or {})
 
 
 def _write_details(architecture: Architecture, scaling: Entries) -> Config:
