@@ -140,7 +140,7 @@ class Loader:
     def _pairs(self, prefix: str) -> Pairs:
         pairs = map(_kept_in_thread, tensors_of(self._load.reader))
         if (layer := self.load_config.draft_model_idx) is not None:
-            return iter(_default_loader()._filter_mtp_weights(pairs, prefix, layer))
+            pairs = _default_loader()._filter_mtp_weights(pairs, "", layer)
         return ((prefix + name, tensor) for name, tensor in pairs)
 
     def _secondary_weights(self, model: Any) -> Pairs:

@@ -2,7 +2,6 @@
 
 import shutil
 import traceback
-from contextlib import nullcontext
 from importlib import import_module
 from unittest import mock
 
@@ -12,8 +11,7 @@ import transformers
 
 import fastconv
 from fastconv.lazy_tensors.contents import Contents
-from tests.consumers.vllm_oracle import building, ranks
-from tests.consumers.vllm_oracle.check_quantized import without_kernels
+from tests.consumers.vllm_oracle import building, kernels, ranks
 from tests.support.checkpoints import assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.families import FAMILIES, tiny_model
 from tests.support.models import save_hf, write_with_transformers
@@ -122,6 +120,7 @@ def check(case, default, others):
 def errors(request, tmp_path_factory):
     """A folder with the tracebacks of each chosen case."""
     root, jobs = tmp_path_factory.mktemp("lazy"), {}
+    kernels.accept_any_scheme()
     chosen = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
     for case in dict.fromkeys(["mixtral", *chosen]):
         (root / case).mkdir()
@@ -137,8 +136,7 @@ def errors(request, tmp_path_factory):
         import_module("vllm._custom_ops").scaled_fp8_quant = scaled_fp8_quant
         for case, (default, *others) in jobs.items():
             try:
-                with without_kernels() if case in QUANTIZED else nullcontext():
-                    check(case, default, others)
+                check(case, default, others)
             except (Exception, pytest.fail.Exception):
                 (root / case / f"error-{rank}").write_text(traceback.format_exc())
 
