@@ -163,6 +163,7 @@ class Target:
     mix: str | None = None
     skip: str | None = None
     moved: bool = False
+    name: str = ""  # What people call the model.
 
 
 def check_derived_head_size(model: Model, format_name: str) -> None:
@@ -215,6 +216,12 @@ class Format(ABC):
 
     def dialect(self, model: Model) -> Dialect:
         return model.dialects.get(self.family_table or self.name, Dialect())
+
+    def side_files_within(
+        self, file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+    ) -> dict[str, Document]:
+        """Those `beside` the weights, with any that the format keeps inside them. `file` is one that was read."""
+        return dict(beside)
 
     def caveats(self, target: Target) -> list[str]:
         """Warnings about the tensors themselves, whether they go to files or to memory."""

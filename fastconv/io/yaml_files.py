@@ -31,6 +31,10 @@ def read_yaml(path: Location) -> dict[Any, Any]:
         raise FastconvError(f"{path}: larger than the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
     data = path.read_bytes()
     refuse_lfs_pointer(data, path)
+    return parse_yaml(data, path)
+
+
+def parse_yaml(data: bytes, path: Location) -> dict[Any, Any]:
     try:
         found = yaml.load(data, _Loader)
     except RecursionError:

@@ -67,6 +67,16 @@ class Opened:
         storages = {view.storage for stored in tensors for _, view in stored.chunks}
         return {file.path for storage in storages if (file := storage.stored_in())}
 
+    @property
+    def name(self) -> str:
+        """What people call the model: the name of its last adapter's folder, else of its own, or of its repository."""
+        place = self.adapters[-1] if self.adapters else self.root or self.folder
+        if isinstance(place, Path):
+            place = place.resolve()
+            in_hub_cache = place.parent.name == "snapshots" and place.parent.parent.name.startswith("models--")
+            return place.parent.parent.name.split("--", 2)[-1] if in_hub_cache else place.name
+        return "" if place is None else str(place).rpartition("/")[2].partition("@")[0]
+
     def with_model(self, model: Model) -> Opened:
         """The same tensors, for a target that spells or casts them in a way of its own."""
         return replace(self, weights=replace(self.weights, model=model))

@@ -281,11 +281,11 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.remarks.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
-    copied = files_to_copy(opened, request.tokenizer)
+    copied = files_to_copy(opened, request.tokenizer, unpack=format is not opened.format)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     if request.mix is not None and opened.packing is not None:
         notes.remarks.append(REQUANTIZED)
-    target = replace(target, side_files=copied, mix=request.mix, skip=request.skip, moved=opened.moved)
+    target = replace(target, side_files=copied, name=opened.name, mix=request.mix, skip=request.skip, moved=opened.moved)
     files = [*format.files(target), *copied]
     _note_other_files(opened, copied)
     notes.check_accepted(request.accepted)

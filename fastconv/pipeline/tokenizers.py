@@ -26,6 +26,10 @@ def _matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
     return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
+def _has_vocabulary(names: Collection[str]) -> bool:
+    return bool(_matching(names, TOKENIZER_FILES) - _matching(names, _BESIDE_VOCABULARY))
+
+
 def has_tokenizer(folder: Location) -> bool:
     return folder.is_dir() and bool(_matching([file.name for file in side_files(folder)], TOKENIZER_FILES))
 
@@ -37,12 +41,18 @@ def tokenizer_folder(name: SourceName) -> Location:
     return folder
 
 
-def files_to_copy(opened: Opened, tokenizer: Location | None) -> list[Document]:
-    """The source's side files, with those of `tokenizer`, or else of its adapters, laid over them."""
+def files_to_copy(opened: Opened, tokenizer: Location | None, unpack: bool = False) -> list[Document]:
+    """The source's side files, with those of `tokenizer`, or else of its adapters, laid over them.
+
+    unpack: Whether to add those that the source's format keeps inside its weights' files.
+    """
     notes, folders = opened.notes, opened.adapters if tokenizer is None else [tokenizer]
     files = {file.name: file for file in side_files(opened.folder)} if opened.folder else {}
     if opened.tokenizer_folder is not None and not _matching(files, TOKENIZER_FILES):
         files = {file.name: file for file in side_files(opened.tokenizer_folder)} | files
+    if unpack and opened.files:
+        is_given = any(_has_vocabulary([file.name for file in side_files(folder)]) for folder in folders)
+        files = opened.format.side_files_within(min(opened.files), files, not is_given, notes)
     for folder in folders:
         offered = {file.name: file for file in side_files(folder)}
         taken = sorted(_matching(offered, _REPLACEABLE))
@@ -132,7 +142,7 @@ def _id_of(token: str, files: Mapping[str, Document]) -> int | None:
 def _outdated(present: Collection[str], taken: Collection[str], folder: Location) -> set[str]:
     """Files that a loader would prefer to the new ones, or mix with them."""
     outdated: set[str] = set()
-    if _matching(taken, TOKENIZER_FILES) - _matching(taken, _BESIDE_VOCABULARY):
+    if _has_vocabulary(taken):
         outdated |= _matching(present, TOKENIZER_FILES) - _matching(present, (*_TEMPLATES, "*.py"))
     if _matching(taken, _TEMPLATES):
         outdated |= _matching(present, _TEMPLATES)

@@ -134,9 +134,9 @@ def test_only_phi_3s_tokens_can_swallow_spaces(tmp_path):
     edit_json(source / "tokenizer_config.json", added_tokens_decoder=declared)
     other = with_tokenizer(tmp_path, {"added_tokens": [token | {"rstrip": True} for token in LLAMA3["added_tokens"]]})
 
-    assert converted(source)[0]["general.name"] == "Phi-3"
+    assert converted(source)[0]["general.name"] == "source (Phi-3)"
     settings, (warning,) = converted(other)
-    assert "general.name" not in settings and "<|eot_id|>" in warning
+    assert settings["general.name"] == "source" and "<|eot_id|>" in warning
 
 
 def test_every_chat_template_goes_in(tmp_path):

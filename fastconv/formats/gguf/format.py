@@ -37,12 +37,14 @@ from fastconv.formats.gguf.reading import open_gguf
 from fastconv.formats.gguf.serving import departures, limiting, server_flags
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
 from fastconv.formats.gguf.tokenizer.source import TOKENIZER_OPTIONS, tokenizer_settings
+from fastconv.formats.gguf.tokenizer.unpacking import with_embedded
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.gguf import Value
 from fastconv.io.location import Location
+from fastconv.notes import Notes
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
-from fastconv.planning.plan import OutputFile
+from fastconv.planning.plan import Document, OutputFile
 from fastconv.planning.table import Table
 from fastconv.settings import known
 from fastconv.settings.compare import Difference
@@ -77,6 +79,11 @@ class Gguf(Format):
 
     def open(self, source: Source) -> Checkpoint:
         return open_gguf(source)
+
+    def side_files_within(
+        self, file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+    ) -> dict[str, Document]:
+        return with_embedded(file, beside, needs_vocabulary, notes)
 
     def fields_for(self, model: Model) -> Fields:
         return gguf_fields(model)

@@ -21,6 +21,7 @@ BYTE_LEVEL, PIECES, MERGED_PIECES, WORD_PIECES = "gpt2", "llama", "gemma4", "ber
 MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 ADDS_SPACE = {"type": "Prepend", "prepend": SPACE_MARK}
 CONTINUES = "##"
+COMPOSING = ("qwen2", "qwen35")  # Names that stand for NFC unless a file says otherwise, as older ones do not.
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # llama.cpp's parser of Gemma 4's thoughts and tool calls sees only tokens that are not marked as control tokens.
@@ -80,7 +81,10 @@ class Listing:
         self._warn_of_departures(name, merges)
         settings: Settings = {"model": BYTE_LEVEL, "pre": name, "merges": Array.of_texts(merges)}
         # Some names imply a BOS token, but this tokenizer adds one only if its files say so.
-        return settings | {"add_bos_token": False} | ({"normalizer.nfc": True} if "NFC" in normalizers else {})
+        settings["add_bos_token"] = False
+        if "NFC" in normalizers or name in COMPOSING:
+            settings["normalizer.nfc"] = "NFC" in normalizers
+        return settings
 
     def _warn_of_departures(self, name: str, merges: list[str]) -> None:
         splitting = SPLITTINGS.get(name)
@@ -130,8 +134,8 @@ class Listing:
         # A run of spaces is listed as an added token too, but a text reaches it through the merges.
         added = [token for token in saved.added() if token.special or not _is_merged_space(token.text, made)]
         vocabulary.add(token if self.architecture.literal_tokens else token.as_listed() for token in added)
-        if model.get("unk_token") in ids:
-            vocabulary.kinds[ids[model["unk_token"]]] = UNKNOWN
+        if (unknown := model.get("unk_token") or saved.text_of("unk")) in ids:
+            vocabulary.kinds[ids[unknown]] = UNKNOWN
         if self.architecture.name != MERGED_PIECES or adds_space:
             return self._with_scores(adds_space) | {"add_bos_token": False}
         vocabulary.add(token._replace(special=False) for token in added if token.text in _PARSED)
@@ -155,12 +159,6 @@ class Listing:
         saved = self.saved
         if isinstance(saved.config.get("add_prefix_space"), bool) and saved.pieces:
             adds_space = saved.config["add_prefix_space"]
-        only_first = any(step.get("prepend_scheme") == "first" for step in saved.pre_tokenizers())
-        if adds_space and (only_first or saved.config.get("legacy") is False):
-            self.notes.warnings.append(
-                "llama.cpp puts a space after every special token, and this tokenizer only before a whole text. To "
-                "serve chats without it, pass llama.cpp --override-kv tokenizer.ggml.add_space_prefix=bool:false."
-            )
         scores = Array.of_floats(self.vocabulary.scores)
         return {"model": PIECES, "pre": "default", "scores": scores, "add_space_prefix": adds_space}
 

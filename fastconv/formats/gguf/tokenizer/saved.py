@@ -72,6 +72,11 @@ class SavedTokenizer:
     def pre_tokenizers(self) -> list[Step]:
         return steps_of(self.whole.get("pre_tokenizer"), "pretokenizers")
 
+    def adds_space_only_first(self) -> bool:
+        """Rather than after every special token too, if it adds one at all."""
+        is_stated = any(step.get("prepend_scheme") == "first" for step in self.pre_tokenizers())
+        return is_stated or self.config.get("legacy") is False
+
     def merges(self) -> list[str]:
         return [merge if isinstance(merge, str) else " ".join(merge) for merge in self.whole["model"]["merges"]]
 

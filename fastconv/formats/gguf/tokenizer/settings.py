@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from fastconv.errors import listed
-from fastconv.formats.gguf.tokenizer.models import BYTE_LEVEL, WORD_PIECES, Listing
+from fastconv.formats.gguf.labels import NAME, PHI3_NAME, SWALLOWING_NAME
+from fastconv.formats.gguf.tokenizer.models import BYTE_LEVEL, PIECES, WORD_PIECES, Listing
 from fastconv.formats.gguf.tokenizer.special import around_word_pieces, further_stops, special_tokens
 from fastconv.formats.gguf.tokenizer.templates import template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import Settings
 from fastconv.io.gguf import Array
 from fastconv.planning.model import Config
 
-PREFIX, NAME = "tokenizer.ggml.", "general.name"
+PREFIX = "tokenizer.ggml."
+SPACE_ONLY_FIRST = "general.tokenizer.space_only_first"  # llama.cpp has no such key. It serves the way back.
 # llama.cpp lets special tokens swallow the spaces after them only in a model named Phi-3, which must have these.
-PHI3_NAME, _PHI3_TOKENS = "Phi-3", ("<unk>", "<s>", "</s>", "<|endoftext|>")
+KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+_PHI3_TOKENS = (*KEEP_SPACES, "</s>")
 
 
 def settings_for(listing: Listing, config: Config, stops: object) -> Settings:
@@ -29,7 +32,19 @@ def settings_for(listing: Listing, config: Config, stops: object) -> Settings:
         own["add_space_prefix"] = saved.config["add_prefix_space"]
     if isinstance(saved.config.get("clean_up_tokenization_spaces"), bool):
         own["clean_spaces"] = saved.config["clean_up_tokenization_spaces"]
-    return {PREFIX + key: value for key, value in own.items()} | _name(listing) | template_settings(saved.files)
+    settings = {PREFIX + key: value for key, value in own.items()}
+    if own["model"] == PIECES and own["add_space_prefix"] and saved.adds_space_only_first():
+        settings[SPACE_ONLY_FIRST] = True
+        listing.notes.warnings.append(
+            "llama.cpp puts a space after every special token, and this tokenizer only before a whole text. To "
+            "serve chats without it, pass llama.cpp --override-kv tokenizer.ggml.add_space_prefix=bool:false."
+        )
+    return settings | _name(listing) | template_settings(saved.files)
+
+
+def swallows_spaces(settings: Settings) -> bool:
+    found = SWALLOWING_NAME.search(str(settings.get(NAME, "")))
+    return bool(found and found[1])
 
 
 def _name(listing: Listing) -> Settings:

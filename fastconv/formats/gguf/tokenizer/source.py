@@ -10,20 +10,20 @@ from fastconv.errors import FastconvError
 from fastconv.formats.base import Option, Target, flag
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.files import SUFFIX, model_files
+from fastconv.formats.gguf.labels import GENERATION, NAME, generation_config, label_settings
 from fastconv.formats.gguf.tokenizer.models import Listing
+from fastconv.formats.gguf.tokenizer.rebuild import Embedded
 from fastconv.formats.gguf.tokenizer.saved import JSON, SavedTokenizer, refusing_malformed, vocabulary_file
-from fastconv.formats.gguf.tokenizer.settings import NAME, PREFIX, settings_for
+from fastconv.formats.gguf.tokenizer.settings import PREFIX, SPACE_ONLY_FIRST, settings_for, swallows_spaces
+from fastconv.formats.gguf.tokenizer.special import further_stops
 from fastconv.formats.gguf.tokenizer.templates import TEMPLATE, template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import Settings, Vocabulary
 from fastconv.io.gguf import read_gguf
-from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.io.view import File
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import Config
-
-GENERATION = "generation_config.json"
 
 
 def _pre_name(value: Any) -> str:
@@ -39,15 +39,23 @@ TOKENIZER_OPTIONS = (
 
 
 def tokenizer_settings(target: Target, config: Config, architecture: Architecture) -> Settings:
+    """With the labels, since llama.cpp tokenizes some models by their name."""
+    stored = _source_settings(target)
+    settings = _tokenizer(target, config, architecture, stored)
+    stored.pop(SPACE_ONLY_FIRST, None)
+    return settings | label_settings(target, stored, swallows_spaces(settings))
+
+
+def _tokenizer(target: Target, config: Config, architecture: Architecture, stored: Settings) -> Settings:
     if target.options["no_vocab"]:
         return {f"{PREFIX}model": "no_vocab"}
     files = {file.name: file.content for file in target.side_files if not isinstance(file.content, bytes)}
     replaced = {name: path for name, path in files.items() if name in target.notes.replaced}
-    pre, stored = target.options["pre"], source_settings(target)
+    pre = target.options["pre"]
     origin = vocabulary_file(files)
     is_replaced = any(name.startswith("tokenizer") for name in replaced) or vocabulary_file(replaced)
     if stored and not (origin and is_replaced):
-        return _passed_on(stored, replaced) | ({f"{PREFIX}pre": pre} if pre else {})
+        return _passed_on(stored, replaced) | _new_stops(stored, target) | ({f"{PREFIX}pre": pre} if pre else {})
     if origin is None:
         raise FastconvError(
             f"a GGUF file holds its tokenizer, but there is no {JSON} and no SentencePiece model.\n  Name the folder "
@@ -60,20 +68,27 @@ def tokenizer_settings(target: Target, config: Config, architecture: Architectur
         return settings_for(listing, config, stops)
 
 
-def source_settings(target: Target) -> Settings:
+def _source_settings(target: Target) -> Settings:
     """Those of the GGUF file that the weights come from, if they do."""
     source = next((path for path in input_files(target.outputs[Rank()]) if path.suffix == SUFFIX), None)
     return read_gguf(File.at(model_files(source.parent, source)[0])).settings if source else {}
 
 
-def generation_config(target: Target) -> Config:
-    content = next((file.content for file in target.side_files if file.name == GENERATION), b"{}")
-    return parse_object(content, GENERATION) if isinstance(content, bytes) else read_json(content)
+def _new_stops(stored: Settings, target: Target) -> Settings:
+    """Those that an adapter or --tokenizer brings to a GGUF source."""
+    embedded = Embedded(stored)
+    if GENERATION not in target.notes.replaced or "tokens" not in embedded.own:
+        return {}
+    with refusing_malformed("the source"):
+        vocabulary = Vocabulary(len(embedded.texts), "the source")
+        vocabulary.texts = embedded.texts
+        stops = further_stops(generation_config(target).get("eos_token_id"), embedded.own, vocabulary, target.notes)
+    return {PREFIX + key: id for key, id in stops.items()}
 
 
 def _passed_on(stored: Settings, replaced: Mapping[str, Location]) -> Settings:
-    # The name comes along, since llama.cpp tokenizes some models by it.
-    settings = {key: value for key, value in stored.items() if key.startswith("tokenizer.") or key == NAME}
+    labels = (NAME, SPACE_ONLY_FIRST)
+    settings = {key: value for key, value in stored.items() if key.startswith("tokenizer.") or key in labels}
     with refusing_malformed("the new chat template"):
         templates = template_settings(replaced)
     if templates:

@@ -1,0 +1,79 @@
+"""Chooses between the tokenizer inside a GGUF source and the files that lie beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from fastconv.errors import FastconvError
+from fastconv.formats.gguf.files import model_files
+from fastconv.formats.gguf.labels import GENERATION
+from fastconv.formats.gguf.tokenizer.rebuild import Embedded
+from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer, optional_json, refusing_malformed, vocabulary_file
+from fastconv.formats.gguf.tokenizer.templates import template_settings
+from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, UNUSED
+from fastconv.formats.side_files import TOKENIZER_FILES
+from fastconv.io.gguf import read_gguf
+from fastconv.io.location import Location
+from fastconv.io.sentencepiece import read_sentencepiece
+from fastconv.io.view import File
+from fastconv.notes import Notes, Risk
+from fastconv.planning.plan import Document
+
+
+def with_embedded(
+    file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+) -> dict[str, Document]:
+    """The side files of the model that `file` belongs to."""
+    first = model_files(file.parent, file)[0]
+    embedded = Embedded(read_gguf(File.at(first)).settings)
+    if "tokens" not in embedded.own:
+        return dict(beside)
+    paths = {name: own.content for name, own in beside.items() if not isinstance(own.content, bytes)}
+    origin = vocabulary_file(paths)
+    try:
+        if origin is not None and _is_same(embedded, paths, origin):
+            templates = [] if template_settings(paths) else embedded.template_files()
+            return dict(beside) | {template.name: template for template in templates}
+        made = [*embedded.template_files(), embedded.generation_file()]
+        if needs_vocabulary:
+            made += _tokenizer_files(embedded, first, notes)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise FastconvError(f"{first}: its tokenizer is damaged ({error!r}). Copy or download it again.") from None
+    kept = dict(beside)
+    if origin is not None:
+        foreign = [name for name in beside if any(fnmatchcase(name, kind) for kind in (*TOKENIZER_FILES, GENERATION))]
+        kept = {name: own for name, own in beside.items() if name not in foreign}
+        notes.dropped |= dict.fromkeys(foreign, f"it belongs to another tokenizer than the one in {first.name}")
+    if GENERATION in kept:
+        made = [own for own in made if own.name != GENERATION]
+    return kept | {own.name: own for own in made}
+
+
+def _tokenizer_files(embedded: Embedded, file: Location, notes: Notes) -> list[Document]:
+    if embedded.unknown_kind:
+        notes.refuse_unless_accepted(
+            Risk.UNLOADABLE,
+            f"{file}: fastconv cannot rebuild its {embedded.unknown_kind}, and a model without its tokenizer gets "
+            "other tokens. Name the original with --tokenizer.",
+        )
+        return []
+    notes.remarks.append(f"the tokenizer is rebuilt from {file.name}.")
+    return embedded.tokenizer_files()
+
+
+def _is_same(embedded: Embedded, paths: Mapping[str, Location], origin: Location) -> bool:
+    """Whether the files have each of its tokens. A folder of downloads may hold another model's."""
+    with refusing_malformed(origin):
+        saved = SavedTokenizer(paths, origin)
+        if saved.pieces:
+            texts = dict(enumerate(read_sentencepiece(saved.pieces).texts))
+        else:
+            vocabulary = saved.whole["model"]["vocab"]
+            if isinstance(vocabulary, list):  # Unigram's has each token with its score.
+                vocabulary = {text: id for id, (text, _) in enumerate(vocabulary)}
+            texts = {id: text for text, id in vocabulary.items()}
+        texts |= {id: text for text, id in optional_json(paths, "added_tokens.json").items()}
+        texts |= {token.id: token.text for token in saved.added()}
+    used = ((id, text) for id, text in enumerate(embedded.spelled) if embedded.kinds[id] != UNUSED)
+    return all(texts.get(id, "").replace(SPACE_MARK, " ") == text.replace(SPACE_MARK, " ") for id, text in used)
