@@ -218,9 +218,9 @@ class Format(ABC):
         return model.dialects.get(self.family_table or self.name, Dialect())
 
     def side_files_within(
-        self, file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+        self, files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
     ) -> dict[str, Document]:
-        """Those `beside` the weights, with any that the format keeps inside them. `file` is one that was read."""
+        """Those `beside` the weights, with any that the format keeps inside their `files`."""
         return dict(beside)
 
     def caveats(self, target: Target) -> list[str]:

@@ -50,9 +50,9 @@ def files_to_copy(opened: Opened, tokenizer: Location | None, unpack: bool = Fal
     files = {file.name: file for file in side_files(opened.folder)} if opened.folder else {}
     if opened.tokenizer_folder is not None and not _matching(files, TOKENIZER_FILES):
         files = {file.name: file for file in side_files(opened.tokenizer_folder)} | files
-    if unpack and opened.files:
+    if unpack:
         is_given = any(_has_vocabulary([file.name for file in side_files(folder)]) for folder in folders)
-        files = opened.format.side_files_within(min(opened.files), files, not is_given, notes)
+        files = opened.format.side_files_within(opened.files, files, not is_given, notes)
     for folder in folders:
         offered = {file.name: file for file in side_files(folder)}
         taken = sorted(_matching(offered, _REPLACEABLE))

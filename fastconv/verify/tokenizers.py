@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import SUFFIX, model_files
+from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import parse_object, read_json
@@ -96,10 +96,10 @@ def _switched_on(value: Any) -> Any:
 
 
 def _from_gguf(opened: Opened) -> _Traits:
-    file = min((path for path in opened.files if path.suffix == SUFFIX), default=None)
+    file = settings_file(opened.files)
     if file is None:
         return {}
-    settings = read_gguf(File.at(model_files(file.parent, file)[0])).settings
+    settings = read_gguf(File.at(file)).settings
     if "tokenizer.ggml.tokens" not in settings:
         return {}
     own = {name: value for name, value in settings.items() if name.startswith("tokenizer.ggml.")}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,9 +81,9 @@ class Gguf(Format):
         return open_gguf(source)
 
     def side_files_within(
-        self, file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+        self, files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
     ) -> dict[str, Document]:
-        return with_embedded(file, beside, needs_vocabulary, notes)
+        return with_embedded(files, beside, needs_vocabulary, notes)
 
     def fields_for(self, model: Model) -> Fields:
         return gguf_fields(model)

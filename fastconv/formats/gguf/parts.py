@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import SUFFIX
+from fastconv.formats.gguf.files import SUFFIX, model_files
 from fastconv.io.gguf import Entry, Int32, Uint16, Value, frame_gguf
+from fastconv.io.location import Location
 from fastconv.planning.plan import Output, TensorFile
 
 STEM = "model"
@@ -43,6 +44,13 @@ def model_parts(metadata: Mapping[str, Value], tensors: Mapping[Entry, Output], 
 
 def _place(number: int, count: int, tensors: int) -> dict[str, Value]:
     return {"split.no": Uint16(number), "split.count": Uint16(count), "split.tensors.count": Int32(tensors)}
+
+
+def settings_file(paths: Iterable[Location]) -> Location | None:
+    """Of the files that were read, if they are GGUF: the model's first part."""
+    own = [path for path in paths if path.suffix == SUFFIX]
+    file = min(own, key=lambda path: (path.name.startswith(_TOWER), path.name), default=None)
+    return None if file is None else model_files(file.parent, file)[0]
 
 
 def check_file_name(file: Path) -> None:

@@ -191,7 +191,7 @@ class Embedded:
         if self._adds_space() and self.stored.get(SPACE_ONLY_FIRST):
             marking = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "first", "split": False}
             steps = {"normalizer": None, "pre_tokenizer": marking}
-        model = {"type": "BPE", "unk_token": self.text_of("unknown"), "fuse_unk": True, "byte_fallback": True}
+        model: Json = {"type": "BPE", "unk_token": self.text_of("unknown"), "fuse_unk": True, "byte_fallback": True}
         model |= {"vocab": ids, "merges": self._merges(ids)}
         return steps | {"decoder": {"type": "Sequence", "decoders": decoders}, "model": model}
 

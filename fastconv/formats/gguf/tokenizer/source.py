@@ -9,8 +9,8 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Option, Target, flag
 from fastconv.formats.gguf.architecture import Architecture
-from fastconv.formats.gguf.files import SUFFIX, model_files
 from fastconv.formats.gguf.labels import GENERATION, NAME, generation_config, label_settings
+from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.gguf.tokenizer.models import Listing
 from fastconv.formats.gguf.tokenizer.rebuild import Embedded
 from fastconv.formats.gguf.tokenizer.saved import JSON, SavedTokenizer, refusing_malformed, vocabulary_file
@@ -70,8 +70,8 @@ def _tokenizer(target: Target, config: Config, architecture: Architecture, store
 
 def _source_settings(target: Target) -> Settings:
     """Those of the GGUF file that the weights come from, if they do."""
-    source = next((path for path in input_files(target.outputs[Rank()]) if path.suffix == SUFFIX), None)
-    return read_gguf(File.at(model_files(source.parent, source)[0])).settings if source else {}
+    source = settings_file(input_files(target.outputs[Rank()]))
+    return read_gguf(File.at(source)).settings if source else {}
 
 
 def _new_stops(stored: Settings, target: Target) -> Settings:

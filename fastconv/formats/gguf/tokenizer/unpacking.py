@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import model_files
 from fastconv.formats.gguf.labels import GENERATION
+from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.gguf.tokenizer.rebuild import Embedded
 from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer, optional_json, refusing_malformed, vocabulary_file
 from fastconv.formats.gguf.tokenizer.templates import template_settings
@@ -22,10 +22,12 @@ from fastconv.planning.plan import Document
 
 
 def with_embedded(
-    file: Location, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+    files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
 ) -> dict[str, Document]:
-    """The side files of the model that `file` belongs to."""
-    first = model_files(file.parent, file)[0]
+    """The side files of the model that is stored in `files`."""
+    first = settings_file(files)
+    if first is None:
+        return dict(beside)
     embedded = Embedded(read_gguf(File.at(first)).settings)
     if "tokens" not in embedded.own:
         return dict(beside)
