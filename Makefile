@@ -65,7 +65,7 @@ test-serve: setup
 
 # The real llama.cpp, whose programs must be on PATH. docs/gguf.md says how to get them.
 test-llama: setup
-	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_llama.py
+	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_*.py
 
 # The oldest dependencies that pyproject.toml allows. Run it with the oldest Python too: PYTHON=python3.10.
 # It leaves the clone, so that commands import the installed package.

@@ -8,7 +8,8 @@ import pytest
 
 import fastconv
 from tests.support.command import run
-from tests.support.gguf import CASES, reader, tensor_digests
+from tests.support.gguf import CASES, NO_VOCAB, reader, tensor_digests
+from tests.support.gguf_families import write_specimen
 
 SOURCE, LIMIT = CASES / "llama3/hf", 20_000
 
@@ -48,6 +49,16 @@ def test_parts_are_named_and_numbered_as_llama_cpp_expects(name, stem, tmp_path)
         assert part.stat().st_size <= LIMIT or len(own) == 1
         found |= own
     assert found == whole
+
+
+def test_a_tower_goes_beside_the_file(tmp_path):
+    write_specimen("gemma3", tmp_path / "hf")
+    file, keywords = tmp_path / "out/Tuned.gguf", {"options": NO_VOCAB, "verify": True, "if_needed": True}
+    report = fastconv.convert(tmp_path / "hf", file, "gguf", **keywords)
+
+    assert names_in(file.parent) == report.files == ["Tuned.gguf", "mmproj-Tuned.gguf"]
+    assert report.usage == f"llama-server -m {file} --mmproj {file.parent}/mmproj-Tuned.gguf"
+    assert fastconv.convert(tmp_path / "hf", file, "gguf", **keywords).skipped
 
 
 def test_overwrite_replaces_the_whole_model_and_nothing_else(tmp_path):

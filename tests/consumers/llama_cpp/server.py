@@ -48,7 +48,7 @@ def serving(folder, *more, context=256):
         probe.bind((HOST, 0))
         server = Server(probe.getsockname()[1])
     flags = ["--host", HOST, "--port", server.port, "--offline", "-c", context, "-np", 1, "-t", 1, "--no-warmup"]
-    command = ["llama-server", "-m", folder / "model.gguf", *flags, *more]
+    command = ["llama-server", "-m", folder / "model.gguf" if folder.is_dir() else folder, *flags, *more]
     log = folder.with_suffix(".log")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["LLAMA_MEDIA_MARKER"] = IMAGE
