@@ -96,7 +96,7 @@ def _describe(config: Config, origin: object, headers: Headers) -> Model:
             sizes[axis] = size_field(config, name)
     except FastconvError as error:
         raise FastconvError(f"{origin}: {error}") from None
-    whole = Block(_ROWS, sizes, {"gguf": _GGUF}, optional={"pooler.": "the pooler of pretraining"}, fields=_FIELDS)
+    whole = Block(_ROWS, sizes, {"gguf": _GGUF}, optional={"pooler.": "pooling in pretraining"}, fields=_FIELDS)
     return through_plug_in(replace(assemble("bert", config, whole), prefix=""))
 
 

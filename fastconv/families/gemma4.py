@@ -137,7 +137,7 @@ def _attention(kind: str, layers: Collection[int], first_sharing: int, has_value
     ]
     if has_values:
         keys.append(Row(f"{ATTENTION}.v_proj.weight", f"{kind}v.weight", f"{kv_heads} dim"))
-    unused = Block([replace(row, part=UNUSED + row.part) for row in keys], optional={UNUSED: "unused keys and values"})
+    unused = Block([replace(row, part=UNUSED + row.part) for row in keys], optional={UNUSED: "keys that nothing uses"})
     return joined(
         [
             Block(queries).on(layers),

@@ -105,4 +105,4 @@ MISTRAL3 = Multimodal(
     _pixtral,
     released=OUTSIDE,
     loaded={**INSIDE, "vision_tower.": "model.vision_tower.", f"{_PROJECTOR}.": f"model.{_PROJECTOR}."},
-).family()
+).family({"sliding_window": None})

@@ -42,7 +42,10 @@ _WINDOW = {"sliding_window": 7}
 _GEMMA = _WINDOW | {"query_pre_attn_scalar": 32}
 _GEMMA3 = _GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6}
 _MAMBA = {"num_hidden_layers": 4, "mamba_head_dim": 8, "ssm_state_size": 16, "chunk_size": 16}
-_LLAMA4 = {"num_hidden_layers": 4}
+_SCOUT = {"factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, "original_max_position_embeddings": 8192}
+_LLAMA4 = {"num_hidden_layers": 4, "max_position_embeddings": 16384} | _rope(
+    rope_type="llama3", rope_theta=5e5, **_SCOUT
+)
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 4, "num_position_embeddings": 36}
 _QWEN_TOKENS = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": IMAGE_TOKEN}
 _GEMMA_TOKENS = {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": IMAGE_TOKEN}

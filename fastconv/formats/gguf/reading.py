@@ -70,7 +70,7 @@ def tower_beside(source: Source) -> GgufFile | None:
 def _drop_prediction(source: Source, names: list[str]) -> None:
     source.notes.dropped |= dict.fromkeys(names, "multi-token prediction")
     if names:
-        source.notes.warnings.append(
+        source.notes.remarks.append(
             "the layer for multi-token prediction is not read. The model computes the same without it."
         )
 

@@ -138,6 +138,7 @@ def _llama3_scaling(theta: float, divisors: Sequence[float], likeliest: Config) 
     factor = number_field({FREQUENCIES: shortest(max(divisors, default=0))}, FREQUENCIES)
     contexts = (LLAMA3_ROPE[ORIGINAL], *(2**power for power in range(4, 21)))
     candidates = [{"factor": factor, ORIGINAL: context} for context in contexts]
+    candidates.append({"factor": factor, "high_freq_factor": 1.0})  # Llama 4 Scout's.
     for scaling in [likeliest, *candidates] if likeliest else candidates:
         expected = llama3_divisors(LLAMA3_ROPE | scaling | {"rope_theta": theta}, 2 * len(divisors))
         if all(math.isclose(a, b, rel_tol=1e-5) for a, b in zip(expected, divisors, strict=True)):
