@@ -51,6 +51,16 @@ def _tower_config(clip: Entries) -> Config:
     }
 
 
+def _image_processor(clip: Entries) -> Config:
+    config = _tower_config(clip)
+    return {
+        "image_processor_type": "Gemma3ImageProcessor",
+        "processor_class": "Gemma3Processor",
+        "size": dict.fromkeys(("height", "width"), config["vision_config"]["image_size"]),
+        "image_seq_length": config["mm_tokens_per_image"],
+    }
+
+
 def siglip_in_gguf(config: Config, vision: Config, rows: list[Row], sizes: dict[str, int]) -> Block:
     """A tower that llama.cpp would compute differently gets no rows."""
     side = isqrt(sizes["vision_position"])
@@ -61,5 +71,9 @@ def siglip_in_gguf(config: Config, vision: Config, rows: list[Row], sizes: dict[
     settings = towers.mmproj_settings(config["text_config"], sizes, "gemma3", side, epsilon)
     embeddings = [replace(row, dtype=FP32) for row in towers.in_mmproj(rows, _EMBEDDINGS)]
     own = [*embeddings, *_PROJECTOR, *towers.in_mmproj(rows, _MODULES)]
-    traits = {"projector": settings | {"vision.projector.scale_factor": pooling}, "tower_config": _tower_config}
+    traits = {
+        "projector": settings | {"vision.projector.scale_factor": pooling},
+        "tower_config": _tower_config,
+        "image_processor": _image_processor,
+    }
     return joined([_LEFT_OUT, Block(dialects={"gguf": Dialect(own, settings=traits)})])

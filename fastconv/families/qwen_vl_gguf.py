@@ -86,6 +86,15 @@ def _tower_config(kind: str, clip: Entries) -> Config:
     return {"architectures": architectures, "vision_config": vision | {"deepstack_visual_indexes": taps}}
 
 
+def _image_processor(clip: Entries) -> Config:
+    return {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen3VLProcessor",
+        "patch_size": size_field(clip, "vision.patch_size"),
+        "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},  # In pixels, as in the releases.
+    }
+
+
 def _mmproj(kind: str, text: Config, tower: Block, taps: Sequence[int]) -> Block:
     sizes = {axis: size for axis, size in tower.sizes.items() if isinstance(size, int)}
     settings = towers.mmproj_settings(text, sizes, "qwen3vl_merger", isqrt(sizes["vision_position"]), 1e-6)
@@ -95,7 +104,7 @@ def _mmproj(kind: str, text: Config, tower: Block, taps: Sequence[int]) -> Block
     for number, layer in enumerate(taps):
         rows += _tap(tower.rows, number, layer)
     ranges = {f"tap_{number}": f"vision_tap[{number}:{number + 1}]" for number in range(len(taps))}
-    traits = {"projector": settings, "tower_config": partial(_tower_config, kind)}
+    traits = {"projector": settings, "tower_config": partial(_tower_config, kind), "image_processor": _image_processor}
     return Block(sizes=_FRAMES | ranges, dialects={"gguf": Dialect(rows, settings=traits)})
 
 

@@ -90,6 +90,12 @@ def test_a_tower_can_be_left_out(name, specimen, tmp_path):
     assert read_json(tmp_path / "back/config.json")["architectures"][0].endswith("ForCausalLM")
 
 
+def test_a_named_part_is_converted_again_with_its_tower(specimen, tmp_path):
+    to_gguf(specimen("gemma3"), tmp_path / "tiny.gguf", max_shard_size=500_000)
+    to_gguf(min(tmp_path.glob("tiny-00002-*")), tmp_path / "out")
+    assert digests(tmp_path / "out") == read_json(REFERENCES)["gemma3"]
+
+
 def test_a_flag_that_cures_llama_cpp_is_in_the_serving_line(specimen, tmp_path):
     report = to_gguf(specimen("kimi-k2.5"), tmp_path / "out")
     assert report.usage.endswith("model.gguf --yarn-beta-fast 1")
@@ -197,8 +203,9 @@ def test_the_pooling_goes_into_the_file_and_comes_back(pooling, expected, specim
     report = to_gguf(source, tmp_path / "out")
     fastconv.convert(bare(tmp_path / "out"), tmp_path / "back", "hf")
     to_gguf(tmp_path / "back", tmp_path / "again")
+    to_gguf(tmp_path / "out", tmp_path / "direct")
 
-    assert [settings_of(tmp_path / name)["bert.pooling_type"] for name in ("out", "again")] == [expected] * 2
+    assert [settings_of(tmp_path / name)["bert.pooling_type"] for name in ("out", "again", "direct")] == [expected] * 3
     assert report.usage.endswith(" --embeddings")
 
 

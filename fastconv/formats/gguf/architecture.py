@@ -49,6 +49,7 @@ class Architecture(NamedTuple):
     tower: Wildcards for the keys of a tower without which the language model computes the same for text.
     projector: The settings of the tower's own file, if it has rows.
     tower_config: Given the settings of such a file, returns what a config has beside its `text_config`.
+    image_processor: Given the same, returns the config of transformers' image processor.
     text_family: The `model_type` of the language model beside the tower, if its config does not name a family.
     """
 
@@ -74,6 +75,7 @@ class Architecture(NamedTuple):
     tower: Sequence[str] = ()
     projector: Mapping[str, Any] = MappingProxyType({})
     tower_config: Callable[[Mapping[str, Any]], Config] = lambda _: {}
+    image_processor: Callable[[Mapping[str, Any]], Config] = lambda _: {}
     text_family: str = ""
 
 

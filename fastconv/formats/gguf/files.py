@@ -24,6 +24,11 @@ def is_projector(path: Location) -> bool:
     return "mmproj" in path.name
 
 
+def whole_name(file: Location) -> str:
+    """That of the model, if the file is one of its parts."""
+    return _PART.sub(SUFFIX, file.name)
+
+
 def model_files(folder: Location, file: Location | None) -> list[Location]:
     """In order. The first holds the settings."""
     found = [file] if file else [path for path in gguf_files(folder) if not is_projector(path)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from fastconv.formats.gguf.config import (
     stored_values,
 )
 from fastconv.formats.gguf.files import SUFFIX, gguf_files
+from fastconv.formats.gguf.inner_files import with_inner_files
 from fastconv.formats.gguf.mixes import MIXES
 from fastconv.formats.gguf.parts import model_parts, served_files
 from fastconv.formats.gguf.pooling import pooling_entries
@@ -42,6 +44,7 @@ from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.gguf import Value
 from fastconv.io.location import Location
 from fastconv.notes import Notes
+from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Document, OutputFile
@@ -83,7 +86,7 @@ class Gguf(Format):
     def side_files_within(
         self, files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
     ) -> dict[str, Document]:
-        return with_embedded(files, beside, needs_vocabulary, notes)
+        return with_inner_files(files, with_embedded(files, beside, needs_vocabulary, notes))
 
     def fields_for(self, model: Model) -> Fields:
         return gguf_fields(model)
@@ -118,20 +121,15 @@ class Gguf(Format):
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         """llama-quantize drops a leading axis of length one."""
         table, tensors = self.table(model, layout, options), checkpoint.shards[0].tensors
-        flat = {name.rpartition(".")[0].rpartition(".")[2] for name in tensors if len(tensors[name].shape) == 1}
-        rows = [
-            replace(row, pattern=row.pattern.removeprefix("1 ")) if row.key.split(".")[-2] in flat else row
-            for row in table.rows
-        ]
+        flat = {re.sub(r"^blk\.[0-9]+", "blk.{layer}", name) for name in tensors if len(tensors[name].shape) == 1}
+        rows = [replace(row, pattern=row.pattern.removeprefix("1 ")) if row.key in flat else row for row in table.rows]
         return replace(table, rows=rows)
 
     def files(self, target: Target) -> list[OutputFile]:
-        architecture, config = (
-            architecture_of(target.model),
-            language_config(replace(target.model, config=target.config)),
-        )
-        model = _within_context(target)
-        own = written(gguf_fields(model), model.settings) | pooling_entries(target)
+        architecture, model = architecture_of(target.model), _within_context(target)
+        config = language_config(replace(target.model, config=target.config))
+        beside = with_inner_files(input_files(target.outputs[Rank()]), {file.name: file for file in target.side_files})
+        own = written(gguf_fields(model), model.settings) | pooling_entries(beside, target.notes)
         vectors = {name: own.pop(name) for name in rope.VECTORS if name in own}
         table = self.table(target.model, target.layout, target.options)
         _note_left_out(target, table)
@@ -147,7 +145,7 @@ class Gguf(Format):
             **tokenizer_settings(target, config, architecture),
         }
         files: list[OutputFile] = [*model_parts(metadata, tensors, target.max_shard_size)]
-        return [*files, projector.projector_file(target, architecture, tower)] if tower else files
+        return [*files, projector.projector_file(architecture, tower, beside, target.notes)] if tower else files
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str:
         file, tower = served_files(Path(folder))

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Target
-from fastconv.io.json_files import read_json
+from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.limits import MAX_JSON_BYTES
-from fastconv.notes import Risk
+from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
 
 POOLING = "pooling_type"
-_MODULES = "modules.json"
+MODULES = "modules.json"
 # Each type's flag in a pooling config, and its name in newer ones.
 _TYPES = {
     1: ("pooling_mode_mean_tokens", "mean"),
@@ -24,22 +24,25 @@ _TYPES = {
 _BUILT_IN = ("Transformer", "Pooling", "Normalize")  # llama.cpp normalizes unless a request says otherwise.
 
 
-def pooling_entries(target: Target) -> Config:
-    files = {file.name: file.content for file in target.side_files}
-    if _MODULES not in files:
+def pooling_entries(files: Mapping[str, Document], notes: Notes) -> Config:
+    if MODULES not in files:
         return {}
-    modules = _modules(files[_MODULES])
+    modules = _modules(files[MODULES].content)
     if others := [kind for kind in modules if kind not in _BUILT_IN]:
-        target.notes.refuse_unless_accepted(
-            Risk.LOST_WEIGHTS, f"gguf has no place for {listed(others)} of {_MODULES}, so the embeddings would differ."
+        notes.refuse_unless_accepted(
+            Risk.LOST_WEIGHTS, f"gguf has no place for {listed(others)} of {MODULES}, so the embeddings would differ."
         )
     if "Pooling" not in modules:
         return {}
     name = f"{modules['Pooling']}/config.json"
     if name not in files:
-        raise FastconvError(f"{_MODULES} lists a pooling, but {name} is missing. Check that the folder is complete.")
-    content = files[name]
-    return _pooling_type(json.loads(content) if isinstance(content, bytes) else read_json(content), name, target)
+        raise FastconvError(f"{MODULES} lists a pooling, but {name} is missing. Check that the folder is complete.")
+    return _pooling_type(read_document(files[name]), name, notes)
+
+
+def read_document(file: Document) -> Config:
+    content = file.content
+    return parse_object(content, file.name) if isinstance(content, bytes) else read_json(content)
 
 
 def _modules(content: Location | bytes) -> dict[str, str]:
@@ -50,23 +53,23 @@ def _modules(content: Location | bytes) -> dict[str, str]:
     try:
         return {module["type"].rpartition(".")[2]: module["path"] for module in json.loads(content)}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise FastconvError(f"{_MODULES} must list modules, each with a type and a path. Repair it.") from None
+        raise FastconvError(f"{MODULES} must list modules, each with a type and a path. Repair it.") from None
 
 
-def _pooling_type(config: Config, name: str, target: Target) -> Config:
+def _pooling_type(config: Config, name: str, notes: Notes) -> Config:
     stated = config.get("pooling_mode") or [key for key in config if key.startswith("pooling_mode_") and config[key]]
     modes = stated if isinstance(stated, list) else [stated]
     for number, names in _TYPES.items():
         if len(modes) == 1 and modes[0] in names and config.get("include_prompt", True):
             return {POOLING: number}
-    target.notes.refuse_unless_accepted(
+    notes.refuse_unless_accepted(
         Risk.LOST_SETTINGS,
         f"gguf cannot hold the pooling of {name}: llama.cpp takes the mean of all tokens, the first or the last.",
     )
     return {}
 
 
-def pooling_files(pooling: object, width: int) -> list[Document]:
+def pooling_files(pooling: object, width: object) -> list[Document]:
     """sentence-transformers' files for a stored `pooling_type`."""
     if not isinstance(pooling, int) or pooling not in _TYPES:
         return []
@@ -76,5 +79,5 @@ def pooling_files(pooling: object, width: int) -> list[Document]:
         for number, (kind, path) in enumerate(folders.items())
     ]
     config = {"word_embedding_dimension": width} | {flag: number == pooling for number, (flag, _) in _TYPES.items()}
-    contents = {_MODULES: modules, "1_Pooling/config.json": config}
+    contents = {MODULES: modules, "1_Pooling/config.json": config}
     return [Document(name, json.dumps(content, indent=2).encode()) for name, content in contents.items()]

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Target
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.config import ARCHITECTURE, stored_values
+from fastconv.formats.gguf.pooling import read_document
 from fastconv.io.gguf import BY_DTYPE, Entry, frame_gguf
-from fastconv.io.json_files import read_json
-from fastconv.io.location import Location
+from fastconv.io.json_files import json_bytes
+from fastconv.notes import Notes
 from fastconv.planning.model import Config
-from fastconv.planning.plan import Output, TensorFile
+from fastconv.planning.plan import Document, Output, TensorFile
+from fastconv.settings.checks import Entries
 
 FILE = "mmproj-model.gguf"
-_PROCESSORS = ("processor_config.json", "preprocessor_config.json")  # In the order that transformers prefers.
+PROCESSORS = ("processor_config.json", "preprocessor_config.json")  # In the order that transformers prefers.
 _STATISTICS = ("image_mean", "image_std")
 _USUAL = [0.5, 0.5, 0.5]  # For both, in every release that has such a file here.
 
 
-def projector_file(target: Target, architecture: Architecture, outputs: Sequence[Output]) -> TensorFile:
+def projector_file(
+    architecture: Architecture, outputs: Sequence[Output], side_files: Mapping[str, Document], notes: Notes
+) -> TensorFile:
     """--quant leaves a tower alone: it is small, and sensitive."""
-    processor = _image_processor(target)
+    processor = _image_processor(side_files, notes)
     own: Config = {f"vision.{name}": _channels(processor, name) for name in _STATISTICS}
     own |= {"has_vision_encoder": True, **architecture.projector}
     metadata = {ARCHITECTURE: "clip", "general.type": "mmproj"} | stored_values("clip", own)
@@ -30,17 +33,23 @@ def projector_file(target: Target, architecture: Architecture, outputs: Sequence
     return TensorFile(FILE, frame_gguf(metadata, entries), list(outputs))
 
 
-def _image_processor(target: Target) -> Config:
-    files: dict[str, Location] = {f.name: f.content for f in target.side_files if not isinstance(f.content, bytes)}
-    for name in filter(files.__contains__, _PROCESSORS):
-        found = read_json(files[name])
-        if name == _PROCESSORS[0]:
+def processor_file(architecture: Architecture, clip: Entries) -> Document:
+    """transformers' file for preparing images, from the settings of a tower's."""
+    statistics = {name: clip.get(f"vision.{name}") for name in _STATISTICS}
+    checked = {name: _channels(statistics, name) for name in _STATISTICS}
+    return Document(PROCESSORS[1], json_bytes(architecture.image_processor(clip) | checked))
+
+
+def _image_processor(files: Mapping[str, Document], notes: Notes) -> Config:
+    for name in filter(files.__contains__, PROCESSORS):
+        found = read_document(files[name])
+        if name == PROCESSORS[0]:
             found = found.get("image_processor") or {}
         if isinstance(found, dict) and all(found.get(statistic) for statistic in _STATISTICS):
             if found.get("do_normalize") is False:
                 return {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
             return found
-    target.notes.remarks.append(f"no {_PROCESSORS[1]} says how pixels are normalized, so {FILE} has the releases' 0.5.")
+    notes.remarks.append(f"no {PROCESSORS[1]} says how pixels are normalized, so {FILE} has the releases' 0.5.")
     return dict.fromkeys(_STATISTICS, _USUAL)
 
 

@@ -20,7 +20,7 @@ from fastconv.formats.gguf.config import (
     settings_from,
     wrapper_for,
 )
-from fastconv.formats.gguf.files import gguf_files, is_projector, model_files, read_model, read_vector
+from fastconv.formats.gguf.files import gguf_files, is_projector, model_files, read_model, read_vector, whole_name
 from fastconv.formats.gguf.pooling import POOLING
 from fastconv.io.gguf import Entry, GgufFile, Value
 from fastconv.planning.binding import Shard, Stored
@@ -63,7 +63,7 @@ def tower_beside(source: Source) -> GgufFile | None:
     """The only mmproj file of a folder, or the one that is named after the file that the user named."""
     found = [path for path in gguf_files(source.folder) if is_projector(path)]
     if source.file:
-        found = [path for path in found if path.name == f"mmproj-{source.file.name}"]
+        found = [path for path in found if path.name == f"mmproj-{whole_name(source.file)}"]
     return read_model(found) if len(found) == 1 else None
 
 
