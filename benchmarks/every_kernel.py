@@ -52,6 +52,12 @@ class Sample:
     def matrix(self, dtype: DType, rows: int, columns: int) -> int:
         return self.job.add_gathered(element(dtype), rows, columns, [self.read(dtype, rows, columns)])
 
+    def sums(self, rows: int, columns: int) -> int:
+        """A matrix of positive fp32."""
+        read = self.read(FP32, rows, columns)
+        self._operands[-1].view(torch.float32).abs_()
+        return self.job.add_gathered(element(FP32), rows, columns, [read])
+
     def make(self, dtype: DType, read: Read, quantization: _native.Quantization | None = None) -> None:
         (rows, _, _), (columns, _, _) = read.axes
         count = rows * columns
@@ -75,7 +81,11 @@ def quantizing(scheme: str, dtype: DType, sample: Sample) -> None:
     unit_rows, unit_columns = _native.schemes[scheme]
     may_be_ragged = unit_rows > 1 or unit_columns == 0
     for columns in (256, 77) if may_be_ragged else (256,):
-        quantization = _native.Quantization(scheme, keep_begin=0, keep_end=columns, number=1, second=None, second_row=0)
+        # Five matrices of one row, of which one has no importance.
+        importance = (sample.sums(5, columns), [3, 0, 1, 1, 2], 1) if scheme.endswith("-weighted") else None
+        quantization = _native.Quantization(
+            scheme, keep_begin=0, keep_end=columns, number=1, second=None, second_row=0, importance=importance
+        )
         sample.make(dtype, sample.read(dtype, 5, columns), quantization)
 
 

@@ -24,7 +24,15 @@ class BadValue(Exception): ...  # Its arguments are the tensor's index and the f
 
 class Quantization:
     def __init__(
-        self, scheme: str, *, keep_begin: int, keep_end: int, number: float, second: str | None, second_row: int
+        self,
+        scheme: str,
+        *,
+        keep_begin: int,
+        keep_end: int,
+        number: float,
+        second: str | None,
+        second_row: int,
+        importance: tuple[int, Sequence[float], int] | None = None,  # Sums, counts, and the rows that each serves.
     ) -> None: ...
     def sizes(self, element: int, count: int, row: int, /) -> list[int]: ...  # Of its results, in bytes.
 

@@ -47,6 +47,7 @@ struct Scheme {
   Extent unit;  // The weights that share a scale. No columns: a whole row.
   Cell cell;
   int scale_bytes;
+  bool weighted;  // Whether it must be told how important each column is.
 };
 
 struct Code {
@@ -55,7 +56,8 @@ struct Code {
   int table_size;  // Of the table that the checkpoint brings, if any.
 };
 
-// Unless units have several rows, each is a row here: the caller reshapes the weights to suit.
+// Unless units have several rows or the scheme is weighted, each is a row here: the caller reshapes the
+// weights to suit.
 struct Quantize {
   Scheme scheme;
   Element element;
@@ -63,6 +65,7 @@ struct Quantize {
   int64_t rows, columns;
   int64_t keep_begin, keep_end;  // The columns whose values are stored. All count towards the scale.
   float number;                  // What the scheme must know of the whole tensor, such as a global scale.
+  int64_t importance;            // For a weighted scheme: an fp32 sum for each column, of `number` terms.
 };
 
 FASTCONV_INLINE int64_t value_bytes(const Quantize& step, int64_t rows) {

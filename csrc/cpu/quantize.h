@@ -6,8 +6,9 @@
 #pragma once
 
 #include "cpu/groups_avx2.h"
-#include "cpu/simd.h"
+#include "cpu/lanes.h"
 #include "schemes/nf4.h"
+#include "schemes/nvfp4.h"
 
 namespace fastconv::cpu {
 namespace {
@@ -149,7 +150,31 @@ struct GroupEncoder<Quantizer<Nvfp4, BF16>> {
 
   Nvfp4Thresholds<BF16> thresholds;
 };
+
+template <>
+struct GroupEncoder<Quantizer<Nvfp4Search, BF16>> : GroupEncoder<Quantizer<Nvfp4, BF16>> {
+  using GroupEncoder<Quantizer<Nvfp4, BF16>>::GroupEncoder;
+};
 #endif
+
+// Replaces the scalings of a batch of groups, given their weights in fp32.
+template <class S>
+void search_scales(const float* weights, int64_t groups, float number, uint32_t* stored, float* factors) {
+  using F = Numbers<2>;
+  constexpr int size = S::kUnit.columns;
+  float scales[kBatchWeights / size] = {};
+  for (int64_t u = 0; u < groups; ++u) scales[u] = E4m3::value(stored[u], nullptr);
+  for (int64_t u = 0; u < groups; u += F::kCount) {
+    F columns[size];
+    load_runs<size>(columns, weights + u * size);
+    store_lanes(scales + u, S::search(columns, F::at(scales + u), number));
+  }
+  for (int64_t u = 0; u < groups; ++u) {
+    const Scaling scaling = S::scaling_by(scales[u], number);
+    stored[u] = scaling.stored;
+    factors[u] = scaling.factor;
+  }
+}
 
 // A batch of groups goes through each stage together, so that their scales are worked out in vectors too.
 template <class Q>
@@ -168,6 +193,12 @@ uint32_t quantize_groups(const Quantize step) {
       const Scaling scaling = Q::scaling(largest[u], step.number, faults);
       stored[u] = scaling.stored;
       factors[u] = scaling.factor;
+    }
+    if constexpr (Q::Written::kSearches) {
+      alignas(kLineBytes) float weights[kBatchWeights];
+      widen_batch<typename Q::Format>(weights, src, int(count * size));
+      for (int64_t i = count * size; i < kBatchWeights; ++i) weights[i] = 0;
+      search_scales<typename Q::Written>(weights, count, step.number, stored, factors);
     }
     for (int64_t u = 0; u < count; ++u) store_scale<Q>(step, first + u, {stored[u], 0});
     if constexpr (Q::kCodeBits > 0) {

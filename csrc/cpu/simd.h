@@ -97,6 +97,62 @@ FASTCONV_INLINE Vector<float> lookup16(const float* table, Vector<uint32_t> inde
 #endif
 }
 
+// `b` if they are equal, or if either is a NaN. The compiler finds the instruction only for some constants.
+FASTCONV_INLINE Vector<float> minimum(Vector<float> a, Vector<float> b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+FASTCONV_INLINE Vector<float> maximum(Vector<float> a, Vector<float> b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+FASTCONV_INLINE Vector<float> square_roots(Vector<float> values) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xFFFF, values);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(values);
+#else
+  for (int i = 0; i < kFloats; ++i) values[i] = __builtin_sqrtf(values[i]);
+  return values;
+#endif
+}
+
+// Of magnitudes below 2^22. Halves go to the even neighbour.
+FASTCONV_INLINE Vector<float> nearest_wholes(Vector<float> values) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_roundscale_ps(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  return values + 0x1.8p23f - 0x1.8p23f;
+#endif
+}
+
+// Whether a comparison holds in any lane.
+FASTCONV_INLINE bool any_lane(Vector<int32_t> holds) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(holds));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(holds));
+#else
+  int32_t all = 0;
+  for (int i = 0; i < kFloats; ++i) all |= holds[i];
+  return all;
+#endif
+}
+
 // It keeps -0, as adding to zeros would not.
 FASTCONV_INLINE Vector<float> broadcast(float value) { return value - Vector<float>{}; }
 

@@ -6,7 +6,7 @@
 
 #include "cuda/access.cuh"
 #include "cuda/kernels.h"
-#include "schemes/scheme.h"
+#include "schemes/codes.h"
 
 namespace fastconv::cuda {
 namespace {
@@ -53,6 +53,17 @@ __device__ __forceinline__ void write_codes(int64_t address, const Pack<typename
   }
 }
 
+// A thread holds the whole group.
+template <class Q>
+__device__ __forceinline__ Scaling searched(const Pack<typename Q::Bits, Q::kColumns>& group, Scaling usual,
+                                            float number) {
+  using S = typename Q::Written;
+  float weights[Q::kColumns];
+#pragma unroll
+  for (int i = 0; i < Q::kColumns; ++i) weights[i] = Q::weight(group.values[i], 0);
+  return S::scaling_by(S::search(weights, E4m3::value(usual.stored, nullptr), number), number);
+}
+
 template <class Q>
 __global__ void __launch_bounds__(kThreads) quantize_groups(const __grid_constant__ Task<Quantize> task) {
   using Bits = typename Q::Bits;
@@ -62,8 +73,9 @@ __global__ void __launch_bounds__(kThreads) quantize_groups(const __grid_constan
   Pack<Bits, kGroupRun> run = {};
   if (unit < step.rows) run = read_run<Bits, kGroupRun>(step.src + thread * int64_t(sizeof run));
   uint32_t faults = 0;
-  const Scaling scaling = Q::scaling(largest_among(largest_of<Q>(run, 0, 0), lanes), step.number, faults);
+  Scaling scaling = Q::scaling(largest_among(largest_of<Q>(run, 0, 0), lanes), step.number, faults);
   if (unit >= step.rows) return;
+  if constexpr (Q::Written::kSearches) scaling = searched<Q>(run, scaling, step.number);
   if (threadIdx.x % lanes == 0) write_scale<Q>(step, unit, scaling);
   if constexpr (Q::kCodeBits > 0)
     write_codes<Q>(step.values + thread * (kGroupRun * Q::kCodeBits / 8), run, scaling.factor, 0);

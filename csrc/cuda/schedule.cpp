@@ -63,7 +63,8 @@ void Schedule::add(const Step& step, uint32_t* faults) {
   if (const auto* copy = std::get_if<Copy>(&step)) {
     place({copy->src}, {copy->dst}, 0).copies[faults].push_back(*copy);
   } else if (const auto* quantize = std::get_if<Quantize>(&step)) {
-    place({quantize->src}, {quantize->values, quantize->scales}, 0).quantizes.push_back({*quantize, faults});
+    place({quantize->src, quantize->importance}, {quantize->values, quantize->scales}, 0)
+        .quantizes.push_back({*quantize, faults});
   } else if (const auto* merge = std::get_if<Merge>(&step)) {
     place({merge->base, merge->b, merge->a}, {merge->dst}, kFirstComputingWave)
         .merges.push_back({*merge, faults});

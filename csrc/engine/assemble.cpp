@@ -104,10 +104,19 @@ std::vector<Part> assemble(const Job& job, const Tile& tile, int64_t band, Engin
   }
 
   if (tensor.quantization) {
-    if (!ready) Fetcher(job, engine, inputs).fill(tile, scratch - tile.begin * width, false);
+    Fetcher fetcher(job, engine, inputs);
+    if (!ready) fetcher.fill(tile, scratch - tile.begin * width, false);
     const auto steps = quantize_steps(*tensor.quantization, tensor.element, count, tensor.row,
                                       ready ? ready : scratch, addresses, scratch + weight_bytes);
-    for (const Quantize& step : steps) engine.run(step, false);
+    if (const auto& importance = tensor.quantization->importance) {
+      for (const auto& [matrix, step] :
+           steps_by_matrix(*importance, steps[0], tile.begin / tensor.row, scratch + weight_bytes)) {
+        fetcher.fill_row(importance->sums, matrix, step.importance);
+        engine.run(step, false);
+      }
+    } else {
+      for (const Quantize& step : steps) engine.run(step, false);
+    }
   } else if (span.in_band) {
     engine.run(Copy{ready, addresses[0], tensor.element, tensor.element, 1, {{count, width, width}}}, false);
   } else {

@@ -84,6 +84,14 @@ void Fetcher::fill(const Tile& tile, int64_t origin, bool bypass_cache) {
   });
 }
 
+void Fetcher::fill_row(int matrix, int64_t row, int64_t address) {
+  const Matrix& source = job_.matrix(matrix);
+  const int64_t width = width_of(source.element);
+  fetch(matrix,
+        {row * kMatrixPitch, address, source.element, source.element, 1, {{source.columns, width, width}}}, 1,
+        false);
+}
+
 void Fetcher::rehearse(const Tile& tile, const ReadSink& note) {
   const bool is_made_from_band = tile.span->in_band && !tile.span->in_source_order;
   if (is_made_from_band) return;

@@ -14,6 +14,9 @@ class Fetcher {
   // Assembles a tile, as part of a dense tensor that would start at the address `origin`.
   void fill(const Tile& tile, int64_t origin, bool bypass_cache);
 
+  // Puts one row of a matrix at an address.
+  void fill_row(int matrix, int64_t row, int64_t address);
+
   // Has the system start reading what a later `fill` of these tiles will need.
   void announce(const std::vector<Tile>& tiles);
 

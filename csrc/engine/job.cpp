@@ -161,6 +161,12 @@ void Job::add_tensor(Tensor tensor) {
   QuantizedTile size{{tensor.count * width_of(tensor.element), 0, 0}, 0};
   if (tensor.quantization) {
     check_quantization(*tensor.quantization, tensor.element, tensor.count, tensor.row);
+    if (const auto& importance = tensor.quantization->importance) {
+      const Matrix& sums = matrix(importance->sums);
+      require(sums.element == Element::f32 && sums.rows == int64_t(importance->counts.size()) &&
+                  sums.columns == tensor.row,
+              "an importance does not fit its tensor");
+    }
     size = quantized_size(*tensor.quantization, tensor.element, tensor.count, tensor.row);
   }
   const size_t parts = 1 + (size.bytes[1] > 0) + (size.bytes[2] > 0);

@@ -25,7 +25,7 @@ Quantize first_step(const Quantization& quantization, Element element, int64_t c
   step.scheme = quantization.scheme;
   step.element = element;
   step.number = quantization.number;
-  const bool reshaped = is_stretch(step.scheme.unit);
+  const bool reshaped = is_stretch(step.scheme.unit) && !step.scheme.weighted;
   step.columns = reshaped ? step.scheme.unit.columns : row;
   step.rows = count / step.columns;
   step.keep_begin = quantization.keep_begin;
@@ -48,9 +48,10 @@ Quantize second_step(const Quantization& quantization, int64_t scales) {
 
 Scheme scheme_named(const std::string& name) {
   const std::string plain = name.substr(0, name.rfind("/fp32"));
-  Scheme scheme{index_of(Schemes{}, plain), {}, {}, 0};
-  with_member(Schemes{}, scheme.index,
-              [&](auto found) { scheme = {scheme.index, found.kUnit, found.kCell, found.kScaleBytes}; });
+  Scheme scheme{index_of(Schemes{}, plain), {}, {}, 0, false};
+  with_member(Schemes{}, scheme.index, [&](auto found) {
+    scheme = {scheme.index, found.kUnit, found.kCell, found.kScaleBytes, found.kWeighted};
+  });
   if (plain != name && scheme.scale_bytes != 4) {
     require(scheme.scale_bytes == kLikeWeights && scheme.unit.columns == 0, "these scales cannot be fp32");
     scheme.scale_bytes = 4;
@@ -80,6 +81,10 @@ QuantizedTile quantized_size(const Quantization& quantization, Element element, 
   const Quantize first = first_step(quantization, element, count, row);
   const int64_t values = value_bytes(first, first.rows), scales = scale_bytes(first, first.rows);
   if (first.scheme.cell.bytes == 0) return {{scales, 0, 0}, 0};
+  if (const auto& importance = quantization.importance) {
+    const int64_t matrices = divided_up(first.rows, importance->rows) + 1;
+    return {{values, 0, 0}, matrices * row * int64_t(sizeof(float))};
+  }
   if (!quantization.second) return {{values, scales, 0}, 0};
   const Quantize second = second_step(quantization, first.rows);
   return {{values, first.rows, scale_bytes(second, second.rows)}, scales};
@@ -88,7 +93,7 @@ QuantizedTile quantized_size(const Quantization& quantization, Element element, 
 int64_t quantized_granule(const Quantization& quantization, int64_t row) {
   const Extent unit = quantization.scheme.unit;
   if (quantization.second) return unit.columns * quantization.second_row;
-  return is_stretch(unit) ? unit.columns : unit.rows * row;
+  return is_stretch(unit) && !quantization.scheme.weighted ? unit.columns : unit.rows * row;
 }
 
 std::vector<Quantize> quantize_steps(const Quantization& quantization, Element element, int64_t count,
@@ -113,8 +118,22 @@ std::vector<Quantize> quantize_steps(const Quantization& quantization, Element e
   return steps;
 }
 
+std::vector<std::pair<int64_t, Quantize>> steps_by_matrix(const Importance& importance, const Quantize& step,
+                                                          int64_t first_row, int64_t between) {
+  std::vector<std::pair<int64_t, Quantize>> steps;
+  for (int64_t done = 0; done < step.rows; between += step.columns * int64_t(sizeof(float))) {
+    const int64_t row = first_row + done, matrix = row / importance.rows;
+    Quantize part = rows_of(step, done, std::min(step.rows - done, importance.rows - row % importance.rows));
+    part.importance = between;
+    part.number = importance.counts[matrix];
+    steps.emplace_back(matrix, part);
+    done += part.rows;
+  }
+  return steps;
+}
+
 void check_quantization(const Quantization& quantization, Element element, int64_t count, int64_t row) {
-  const auto& [scheme, begin, end, number, second, second_row] = quantization;
+  const auto& [scheme, begin, end, number, second, second_row, importance] = quantization;
   require(is_float(element) && count > 0 && row > 0 && row < 1 << 30 && count % row == 0,
           "a tensor cannot be quantized");
   require(!is_stretch(scheme.unit) || row % scheme.unit.columns == 0, "a tensor does not fit its scheme");
@@ -122,6 +141,10 @@ void check_quantization(const Quantization& quantization, Element element, int64
           "a scheme cannot keep these columns");
   require(scheme.index != scheme_named(Nf4Scales::kName).index || element == Element::f32,
           "centred weights must be fp32");
+  require(scheme.weighted == importance.has_value(), "weighted schemes, and no others, need an importance");
+  require(!importance || (0 < importance->rows && importance->rows <= count &&
+                          importance->rows * int64_t(importance->counts.size()) == count / row),
+          "an importance does not fit its tensor");
   if (!second) return;
   require(is_stretch(scheme.unit) && scheme.cell.bytes && scheme.scale_bytes == 4 &&
               second->unit.columns == 0 && second->cell.bytes && second_row > 0 && second_row < 1 << 20,

@@ -27,10 +27,16 @@ std::vector<Copy> checked(const std::vector<MemoryCopy>& specs) {
   return copies;
 }
 
-Quantization make_quantization(const std::string& scheme, int64_t keep_begin, int64_t keep_end, float number,
-                               const std::optional<std::string>& second, int64_t second_row) {
+Quantization make_quantization(
+    const std::string& scheme, int64_t keep_begin, int64_t keep_end, float number,
+    const std::optional<std::string>& second, int64_t second_row,
+    const std::optional<std::tuple<int, std::vector<float>, int64_t>>& importance) {
   Quantization made{scheme_named(scheme), keep_begin, keep_end, number, std::nullopt, second_row};
   if (second) made.second = scheme_named(*second);
+  if (importance) {
+    const auto& [sums, counts, rows] = *importance;
+    made.importance = {sums, counts, rows};
+  }
   return made;
 }
 
@@ -53,6 +59,7 @@ QuantizeSteps make_steps(const Quantization& quantization, int code, int64_t row
   const Element element = element_of(code);
   const int64_t count = weights.second / width_of(element);
   check_quantization(quantization, element, count, row);
+  require(!quantization.importance, "only a job can supply an importance");
   const QuantizedTile size = quantized_size(quantization, element, count, row);
   results.resize(std::size(size.bytes));
   std::vector<int64_t> targets;
@@ -67,7 +74,7 @@ QuantizeSteps make_steps(const Quantization& quantization, int code, int64_t row
 void bind_quantization(py::module_& module) {
   py::class_<Quantization>(module, "Quantization", py::module_local())
       .def(py::init(&make_quantization), "scheme"_a, py::kw_only(), "keep_begin"_a, "keep_end"_a, "number"_a,
-           "second"_a, "second_row"_a)
+           "second"_a, "second_row"_a, "importance"_a = py::none())
       .def("sizes", &result_sizes);
   py::class_<QuantizeSteps>(module, "QuantizeSteps", py::module_local())
       .def(py::init(&make_steps), "quantization"_a, py::kw_only(), "element"_a, "row"_a, "weights"_a,

@@ -1,4 +1,4 @@
-// The constant tables of bitsandbytes' 4-bit format. Both are stored in every such checkpoint.
+// Constant tables. Those of bitsandbytes' 4-bit format are stored in every such checkpoint.
 #pragma once
 
 #ifdef __CUDA_ARCH__
@@ -8,6 +8,12 @@
 #endif
 
 namespace fastconv {
+
+// llama.cpp's IQ4 types: the value of each code, and the point halfway to the next.
+FASTCONV_TABLE float kIq4Values[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                       1,    13,   25,  38,  53,  69,  89,  113};
+FASTCONV_TABLE float kIq4Midpoints[16] = {-115.5f, -93.5f, -74,   -57,   -42, -28.5f, -16, -4.5f,
+                                          7,       19,     31.5f, 45.5f, 61,  79,     101};
 
 // NF4: quantiles of a normal distribution.
 FASTCONV_TABLE float kNf4Values[16] = {-1.0f,

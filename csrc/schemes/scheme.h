@@ -5,6 +5,7 @@
 //   (its base)   The shape of its units, which chooses the kernel; the bits of a code; the bytes of a scale.
 //   scaling<W>   From a unit's largest magnitude, and the step's number, to a Scaling.
 //   encode<W>    From two neighbouring weights, and the Scaling's factor, to their codes as they are stored.
+//   search       If kSearches: from a group's weights, and the scale that `scaling` stores, to a better one.
 //
 // W is the format of the weights. Arithmetic is IEEE fp32 with one rounding per operation, and repeats that
 // of each scheme's own library on a CPU, quirks included. It has no branches, so the CPU compiler vectorises
@@ -27,6 +28,7 @@ struct Scaled {
   static constexpr Extent kUnit{Rows, Columns};
   static constexpr int kCodeBits = CodeBits, kScaleBytes = ScaleBytes;
   static constexpr Cell kCell{1, CodeBits == 4 ? 2 : 1, CodeBits ? 1 : 0};
+  static constexpr bool kWeighted = false, kSearches = false;
   static constexpr bool kCentred =
       false;  // If so, weights are fp32, and the step's number is taken off them.
 };
@@ -64,6 +66,7 @@ struct Scaling {
 // What the kernels need of scheme S, for weights in format W.
 template <class S, class W>
 struct Quantizer {
+  using Written = S;
   using Format = W;
   using Bits = typename W::Bits;
   using Scale = std::conditional_t<S::kScaleBytes == kLikeWeights, Bits,

@@ -56,6 +56,7 @@ _JOBS = (
     Job("rtp-llm to hf", {"to": "hf"}, origin=_RTP),
     Job("to fp8", _FP8, [Peer(_SCRIPT, "fp8"), Peer("llmcompressor", "llmcompressor", "llmcompressor")]),
     Job("to nvfp4", {"to": "hf", "quant": "nvfp4"}, [Peer("llmcompressor", "llmcompressor-nvfp4", "llmcompressor")]),
+    Job("to nvfp4-search", {"to": "hf", "quant": "nvfp4-search"}),
     Job("LoRA, to fp8", _FP8, [Peer(_SCRIPT, "fp8")], merges=True),
     Job("megatron to nanotron", {"to": "nanotron", "tp": 4}, origin={"to": "megatron", "tp": 2, "pp": 2}),
 )

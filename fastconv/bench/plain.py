@@ -66,6 +66,23 @@ def _e2m1(values: Tensor) -> Tensor:
     return pairs[..., 0] | pairs[..., 1] << 4
 
 
+def _nvfp4_searched(w: Tensor, largest: Tensor) -> Tensors:
+    whole = (256 * 6 / largest.double()).float().nan_to_num(posinf=1)
+    groups = w.float().reshape(len(w), -1, 16)
+    sizes = groups.abs() * whole
+    usual = (sizes.amax(2) / 6).clamp(2**-9, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    steps = torch.tensor([0, -2, -1, 1, 2, 3, 4, 5, 6])[:, None, None]
+    tried = (usual + steps).clamp(1, 126).byte().view(torch.float8_e4m3fn).float()
+    exact = sizes * (1 / tried)[..., None]
+    step = 2 ** exact.clamp(1, 4).log2().floor() / 2
+    differences = (exact.clamp(max=6) / step).round() * step - exact
+    errors = sum((differences * differences).unbind(3)) * (tried * tried)  # In the kernels' order.
+    clips_too_much = (sizes.amax(2) > tried * 7.5) & (steps != 0)
+    scales = tried.gather(0, errors.masked_fill(clips_too_much, torch.inf).argmin(0)[None])[0]
+    packed = _e2m1(groups / (scales / whole)[..., None])
+    return {"weight_packed": packed, "weight_scale": scales.to(torch.float8_e4m3fn), "weight_global_scale": whole[None]}
+
+
 def _nvfp4(w: Tensor, largest: Tensor) -> Tensors:
     whole = ((1 / largest) * (448 * 6)).float()
     if whole.isinf() and w.dtype == torch.float16:
@@ -113,8 +130,9 @@ def quantize(w: Tensor, scheme: str, fused_with: Sequence[Tensor] = ()) -> Tenso
         return {"weight_packed": words.int(), "weight_scale": scale[..., 0], "weight_shape": torch.tensor(w.shape)}
     if scheme == "fp8-block":
         return _fp8_block(w)
-    if scheme == "nvfp4":
-        return _nvfp4(w, torch.stack([weight.abs().max() for weight in (w, *fused_with)]).max())
+    if scheme in ("nvfp4", "nvfp4-search"):
+        largest = torch.stack([weight.abs().max() for weight in (w, *fused_with)]).max()
+        return _nvfp4(w, largest) if scheme == "nvfp4" else _nvfp4_searched(w, largest)
     if scheme in ("mxfp4", "mxfp8"):
         return _microscaled(w, int(scheme[-1]))
     return _nf4(w, scheme == "nf4-double")

@@ -29,7 +29,7 @@ Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core,
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _RISKS = f"Take a result that is refused as another model: {', '.join(risk.value for risk in Risk)}."
 Accept = Annotated[list[str] | None, Option(metavar="NAME", help=_RISKS)]
-_SCHEMES = "fp8, fp8-block, int8, int4, nvfp4, mxfp4, mxfp8, nf4 or nf4-double. For gguf, such as q8_0 or q4_k_m."
+_SCHEMES = "fp8, fp8-block, int8, int4, nvfp4, nvfp4-search, mxfp4, mxfp8, nf4, nf4-double. For gguf, such as q4_k_m."
 
 
 def parse_options(pairs: list[str] | None, flag: str) -> dict[str, Any]:

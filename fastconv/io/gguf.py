@@ -45,13 +45,31 @@ class TensorType(NamedTuple):
 F32 = TensorType("f32", 0, 1, 4, FP32)
 F16 = TensorType("f16", 1, 1, 2, FP16)
 Q4_0 = TensorType("q4_0", 2, 32, 18)
+Q4_1 = TensorType("q4_1", 3, 32, 20)
 Q5_0 = TensorType("q5_0", 6, 32, 22)
 Q5_1 = TensorType("q5_1", 7, 32, 24)
 Q8_0 = TensorType("q8_0", 8, 32, 34)
+Q2_K = TensorType("q2_k", 10, 256, 84)
+Q3_K = TensorType("q3_k", 11, 256, 110)
 Q4_K = TensorType("q4_k", 12, 256, 144)
 Q5_K = TensorType("q5_k", 13, 256, 176)
 Q6_K = TensorType("q6_k", 14, 256, 210)
-TYPES = (F32, F16, TensorType("bf16", 30, 1, 2, BF16), Q4_0, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K)
+IQ4_NL = TensorType("iq4_nl", 20, 32, 18)
+IQ4_XS = TensorType("iq4_xs", 23, 256, 136)
+MXFP4 = TensorType("mxfp4", 39, 32, 17)
+# Those that fastconv can name and measure, but not decode.
+_DESCRIBED = (
+    ("q8_1", 9, 32, 36), ("q8_k", 15, 256, 292), ("iq2_xxs", 16, 256, 66), ("iq2_xs", 17, 256, 74),
+    ("iq3_xxs", 18, 256, 98), ("iq1_s", 19, 256, 50), ("iq3_s", 21, 256, 110), ("iq2_s", 22, 256, 82),
+    ("i8", 24, 1, 1), ("i16", 25, 1, 2), ("i32", 26, 1, 4), ("i64", 27, 1, 8), ("f64", 28, 1, 8),
+    ("iq1_m", 29, 256, 56), ("tq1_0", 34, 256, 54), ("tq2_0", 35, 256, 66), ("nvfp4", 40, 64, 36),
+    ("q1_0", 41, 128, 18),
+)  # fmt: skip
+TYPES = (
+    *(F32, F16, TensorType("bf16", 30, 1, 2, BF16)),
+    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4),
+    *(TensorType(*facts) for facts in _DESCRIBED),
+)
 
 BY_DTYPE = {kind.dtype: kind for kind in TYPES if kind.dtype}
 _BY_NUMBER = {kind.number: kind for kind in TYPES}
@@ -197,9 +215,8 @@ class _Header:
         shape = tuple(reversed([self.integer(8) for _ in range(rank)]))
         number = self.integer(4)
         if number not in _BY_NUMBER:
-            known = ", ".join(kind.name for kind in TYPES)
             raise FastconvError(
-                f"{self.file.path}: {name} has ggml's type {number}, and fastconv reads only {known}.\n"
+                f"{self.file.path}: {name} has ggml's type {number}, which fastconv does not know.\n"
                 "  `llama-quantize --allow-requantize FILE OUT F32` turns it into a file that fastconv reads."
             )
         kind = _BY_NUMBER[number]

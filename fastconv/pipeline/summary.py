@@ -10,11 +10,11 @@ from dataclasses import asdict
 from typing import Any
 
 from fastconv.errors import listed
-from fastconv.io import gguf
 from fastconv.io.view import Shape
 from fastconv.notes import Notes, Objection
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Output, OutputFile, TensorFile
+from fastconv.quant.ggml import type_made_by
 from fastconv.text import one_line, table
 from fastconv.units import format_size
 
@@ -31,8 +31,8 @@ def _described(output: Output) -> tuple[str, Shape]:
     """GGUF's blocks are planned as bytes, but known by their type and the shape of their weights."""
     if output.quantized_from is not None:
         quantization, _ = output.quantized_from
-        if any(kind.name == quantization.kernel for kind in gguf.TYPES):
-            return quantization.kernel, quantization.weights.shape
+        if kind := type_made_by(quantization):
+            return kind.name, quantization.weights.shape
     return output.dtype.name, output.shape
 
 

@@ -192,6 +192,8 @@ class Quantization(Step):
     kernel: The name of one in csrc/schemes.
     number: What that must know of the whole tensor, such as a global scale.
     second: A kernel that quantizes the scales again, in rows of `second_row`.
+    sums, counts: For a weighted kernel. Each matrix in the stack of `weights` has a row of sums and a count, whose
+        quotients say how important its columns are.
     """
 
     kernel: str
@@ -200,6 +202,8 @@ class Quantization(Step):
     number: float = 0.0
     second: str | None = None
     second_row: int = 0
+    sums: Output | None = None
+    counts: tuple[float, ...] = ()
 
 
 # What a first pass finds: the largest magnitude, or the mean of the largest among every 64 weights.

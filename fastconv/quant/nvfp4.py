@@ -16,6 +16,7 @@ from fastconv.quant.scheme import constant, product
 E2M1_ERROR = ErrorBound(half_step=0.25, relative=0.25, largest=6, share=0.27)
 _GROUP = 16
 _RANGE = 448 * 6  # The largest scale times the largest value.
+_SEARCHED_RANGE = 256 * 6  # This leaves room for the larger scales that a search tries.
 # The values are rounded under the rounded scale. That is too small for them only where it is subnormal.
 _SCALE_ERROR = ErrorBound(half_step=2.0**-10, largest=0)
 
@@ -30,13 +31,16 @@ class Nvfp4(CompressedTensors):
 
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
         *rows, columns = weights.shape
-        scale = global_scale(measured, weights.dtype)
+        scale = self.global_scale(measured, weights.dtype)
         quantization = Quantization(self.name, weights, range(columns), scale)
         return [
             product(quantization, 0, "_packed", UINT8, *rows, columns // 2),
             product(quantization, 1, "_scale", FP8, *rows, columns // self.columns),
             constant(f"{weights.key}_global_scale", FP32, struct.pack("<f", scale)),
         ]
+
+    def global_scale(self, largest: float, dtype: DType) -> float:
+        return global_scale(largest, dtype)
 
     def holds(self, module: Module) -> bool:
         is_plain = module.views.keys() <= {"_packed", "_scale", "_global_scale"}
@@ -49,6 +53,17 @@ class Nvfp4(CompressedTensors):
         if len(shape) > 2 or len({source.record("_global_scale") for source in sources}) > 1:
             raise Unsplittable(f"{key} would join weights whose global scales differ. Dequantize them with --dtype.")
         return [*grids.values(), Output.of(f"{key}_global_scale", sources[0].views["_global_scale"])]
+
+
+class Nvfp4Search(Nvfp4):
+    """Stored alike, but each group gets the scale with the least error."""
+
+    name = "nvfp4-search"
+
+    def global_scale(self, largest: float, dtype: DType) -> float:
+        largest = _rounded(largest, dtype)
+        scale = _rounded(_SEARCHED_RANGE / largest, FP32) if largest else math.inf
+        return 1.0 if math.isinf(scale) else scale
 
 
 def read_nvfp4(module: Module, values: Values, global_suffix: str, divides: bool) -> Reading:

@@ -11,15 +11,14 @@ from fastconv.quant.gptq import Awq, Gptq
 from fastconv.quant.integer import Int4, Int8
 from fastconv.quant.modelopt import ModelOpt
 from fastconv.quant.mx import DeepseekV4, GptOssMxfp4, Mxfp4, Mxfp8, NamedMxfp8
-from fastconv.quant.nvfp4 import Nvfp4
+from fastconv.quant.nvfp4 import Nvfp4, Nvfp4Search
 from fastconv.quant.scheme import Scheme
 
 # What --quant takes.
-SCHEMES = {
-    scheme.name: scheme for scheme in (Fp8(), Fp8Block(), Int8(), Int4(), Nf4(), Nf4Double(), Nvfp4(), Mxfp4(), Mxfp8())
-}
+_WRITTEN = (Fp8(), Fp8Block(), Int8(), Int4(), Nf4(), Nf4Double(), Nvfp4(), Nvfp4Search(), Mxfp4(), Mxfp8())
+SCHEMES = {scheme.name: scheme for scheme in _WRITTEN}
 _ONLY_READ = (Gptq(), Awq(), ModelOpt(), GptOssMxfp4(), Fp4(), RowwiseInt8(), DeepseekV4())
-READABLE = (*SCHEMES.values(), *_ONLY_READ, NamedMxfp8("_scale"), NamedMxfp8("_scale_inv"))
+READABLE = (*_WRITTEN, *_ONLY_READ, NamedMxfp8("_scale"), NamedMxfp8("_scale_inv"))
 
 
 def scheme_named(name: str) -> Scheme:

@@ -23,7 +23,8 @@ def fault_message(subject: str, faults: int, dtype: DType) -> str:
     return f"{subject} holds a NaN or an infinity, which cannot be quantized. Repair it, or leave it out with --skip."
 
 
-def native_quantization(quantization: Quantization) -> _native.Quantization:
+def native_quantization(quantization: Quantization, sums: int | None = None) -> _native.Quantization:
+    """sums: The job's matrix for those of a weighted kernel."""
     return _native.Quantization(
         quantization.kernel,
         keep_begin=quantization.keep.start,
@@ -31,12 +32,13 @@ def native_quantization(quantization: Quantization) -> _native.Quantization:
         number=quantization.number,
         second=quantization.second,
         second_row=quantization.second_row,
+        importance=None if sums is None else (sums, quantization.counts, quantization.weights.shape[-2]),
     )
 
 
 def searches_for_scales(quantization: Quantization) -> bool:
-    """The K-quants try some twenty scales for each run of weights, so arithmetic limits them."""
-    return quantization.kernel.endswith("_k")
+    """Such a kernel tries many scales for each run of weights, so arithmetic limits it."""
+    return quantization.kernel.endswith(("_k", "iq4_nl", "iq4_xs", "-weighted", "-search"))
 
 
 def first_pass(statistic: Statistic, weights: Output) -> Quantization:

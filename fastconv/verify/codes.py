@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastconv.errors import FastconvError
 from fastconv.io.gguf import TYPES, TensorType
+from fastconv.quant.ggml import kernel_of
 from fastconv.verify.ggml import DECODERS
 
 # Looking up is faster than casting.
@@ -48,6 +50,8 @@ def _fields(bits: int, places: Sequence[int], values: Tensor | None, *, down: bo
 
 def _blocks(kind: TensorType) -> Code:
     def decode(stored: Tensor, _: Tensor | None) -> Tensor:
+        if kind.name not in DECODERS:
+            raise FastconvError(f"fastconv cannot dequantize ggml's {kind.name}, so it cannot compare such weights.")
         return DECODERS[kind.name](stored.view(-1, kind.size)).view(len(stored), -1)
 
     return Code(1, kind.weights, kind.size, decode)
@@ -68,5 +72,5 @@ CODES = {
     "uint4-less-one": _fields(4, range(8), _INTEGERS, added=0x11111111),
     "uint8-less-one": _fields(8, range(4), _INTEGERS, added=0x01010101),
     "uint4-even-first": _fields(4, [0, 4, 1, 5, 2, 6, 3, 7], _INTEGERS),
-    **{kind.name: _blocks(kind) for kind in TYPES if kind.dtype is None},
+    **{kernel_of(kind): _blocks(kind) for kind in TYPES if kind.dtype is None},
 }

@@ -1,6 +1,7 @@
 """The gguf format. Each case's expected.json has digests of the files that llama.cpp's own programs made of it."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -257,17 +258,19 @@ def test_llama_3s_divisors_scale_the_frequencies_as_transformers_does(channels, 
 @pytest.mark.parametrize(
     ("mix", "name", "traits", "expected"),
     [
-        ("q4_k_m", "blk.13.attn_v.weight", Traits(80, 0, False, True), "q5_k"),
-        ("q4_k_m", "blk.12.attn_v.weight", Traits(80, 0, False, True), "q6_k"),
-        ("q4_0", "blk.1.attn_k.weight", Traits(32, 8, False, False), "q8_0"),
-        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 8, False, False), "q5_k"),
-        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 128, False, False), "q4_k"),
-        ("q5_k_m", "blk.1.ffn_down_exps.weight", Traits(32, 128, False, False), "q6_k"),
-        ("q4_0", "token_embd.weight", Traits(32, 0, True, False), "q6_k"),
+        ("q4_k_m", "blk.13.attn_v.weight", Traits(80, 0, 4, True, False), "q5_k"),
+        ("q4_k_m", "blk.12.attn_v.weight", Traits(80, 0, 4, True, False), "q6_k"),
+        ("q4_0", "blk.1.attn_k.weight", Traits(32, 8, 4, False, False), "q8_0"),
+        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 8, 4, False, False), "q5_k"),
+        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 128, 4, False, False), "q4_k"),
+        ("q5_k_m", "blk.1.ffn_down_exps.weight", Traits(32, 128, 4, False, False), "q6_k"),
+        ("q4_0", "token_embd.weight", Traits(32, 0, 4, False, False), "q6_k"),
     ],
 )
 def test_the_rules_for_large_models(mix, name, traits, expected):
-    assert MIXES[mix].type_of(name, 4096, traits).name == expected
+    in_every_layer = [re.sub(r"\d+", str(layer), name) for layer in range(traits.layers)]
+
+    assert MIXES[mix].wanted_types(set(in_every_layer), traits)[name].name == expected
 
 
 def test_verify_finds_a_wrong_block_and_exchanged_rows(tmp_path):

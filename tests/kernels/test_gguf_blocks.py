@@ -7,9 +7,11 @@ import fastconv
 from tests.support.checkpoints import assert_same_bits, assert_same_tensors, read_hf, read_json
 from tests.support.command import refusal
 from tests.support.gguf import (
+    ALL_MIXES,
     CASES,
-    MIXES,
     NO_VOCAB,
+    RULE_CASES,
+    summary_of,
     tensor_digests,
     tensor_digests_by_own_reader,
     values_of,
@@ -17,7 +19,7 @@ from tests.support.gguf import (
 )
 from tests.support.models import save_hf
 
-EXPECTED = read_json(CASES / "awkward.json")
+EXPECTED = read_json(CASES / "blocks.json")
 PLAIN_NAMES = {
     "token_embd": "model.embed_tokens",
     "output": "lm_head",
@@ -27,22 +29,40 @@ PLAIN_NAMES = {
 }
 
 
-@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("mix", ALL_MIXES)
 def test_blocks_have_llama_cpps_bytes_and_values(mix, backend, tmp_path):
-    dtype = "bfloat16" if mix in ("q8_0", "q4_k_m") else "float32"
+    case, dtype = ("bf16", "bfloat16") if mix in ("q8_0", "q4_k_m", "iq4_nl") else ("fp32", "float32")
     write_awkward_llama(tmp_path / "hf", getattr(torch, dtype))
     keywords = {"device": backend.device, "sync": False}
 
     fastconv.convert(tmp_path / "hf", tmp_path / "gguf", "gguf", quant=mix, options=NO_VOCAB, **keywords)
     fastconv.convert(tmp_path / "gguf", tmp_path / "back", "hf", dtype=dtype, **keywords)
 
-    assert tensor_digests_by_own_reader(tmp_path / "gguf") == EXPECTED[mix]
+    assert summary_of(tensor_digests_by_own_reader(tmp_path / "gguf")) == EXPECTED[f"{case} {mix}"]
     if backend.name == "cuda":  # That machine need not have the `gguf` package, which the CPU is held to.
         assert_same_tensors(read_hf(tmp_path / "back"), fastconv.load(tmp_path / "gguf", dtype=dtype))
         return
     got, want = read_hf(tmp_path / "back"), values_of(tmp_path / "gguf")
     for name, key in PLAIN_NAMES.items():
         assert_same_bits(got[f"{key}.weight"], want[f"{name}.weight"].to(getattr(torch, dtype)), name)
+
+
+@pytest.mark.parametrize("case", RULE_CASES)
+def test_every_mix_follows_llama_cpps_rules(case, tmp_path):
+    write_awkward_llama(tmp_path / "hf", **RULE_CASES[case])
+
+    for mix in ALL_MIXES:
+        fastconv.convert(tmp_path / "hf", tmp_path / mix, "gguf", quant=mix, options=NO_VOCAB, sync=False)
+
+        assert summary_of(tensor_digests_by_own_reader(tmp_path / mix)) == EXPECTED[f"{case} {mix}"], mix
+
+
+def test_a_fallback_to_another_type_is_reported(tmp_path):
+    write_awkward_llama(tmp_path / "hf")
+
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "gguf", "gguf", quant="iq4_xs", options=NO_VOCAB)
+
+    assert any("iq4_nl takes the place of iq4_xs" in remark and "blk.0." in remark for remark in report.remarks)
 
 
 @pytest.mark.parametrize("mix", ["q4_k_m", "q5_k_m"])

@@ -49,7 +49,7 @@ def test_every_finite_bf16_value(backend, scheme):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("scheme", ["nvfp4", "nvfp4-search", "mxfp4", "mxfp8"])
 def test_every_16_bit_value_in_a_block_of_its_neighbours_and_of_strangers(backend, scheme, dtype):
     values = every_16_bit_value(dtype)
     values = values[values.isfinite()]

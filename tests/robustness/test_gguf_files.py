@@ -42,7 +42,7 @@ FAULTS = {
     "axes": (start(1) + tensor(shape=(1,) * 5), "5 axes"),
     "huge": (start(1) + tensor(shape=(2**62, 2**62)), "no f32 tensor can have"),
     "ragged": (start(1) + tensor(shape=(48,), kind=8), "no q8_0 tensor can have"),
-    "type": (start(1) + tensor(kind=23), "type 23"),
+    "type": (start(1) + tensor(kind=99), "type 99"),
     "overlap": (start(2) + tensor() + tensor(b"b"), "b does not begin"),
     "repeated-tensor": (start(2) + tensor() + tensor(offset=128), "a appears twice"),
     "architecture": (start(keys=1) + text(b"general.architecture") + struct.pack("<I", 8) + text(b"clip"), "'clip'"),

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import shutil
+import struct
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import fastconv
 from fastconv.io.gguf import read_gguf
 from fastconv.io.view import File
 from tests.support.checkpoints import DATA
@@ -15,6 +18,7 @@ from tests.support.models import llama_shapes, save_hf
 
 CASES = DATA / "gguf"
 MIXES = ("q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k")
+ALL_MIXES = (*MIXES, "q2_k", "q3_k_m", "q4_k_s", "iq4_xs", "iq4_nl")
 NO_VOCAB = {"no_vocab": True}
 
 _COMPARED_LABELS = ("general.architecture", "general.file_type", "general.quantization_version")
@@ -94,13 +98,84 @@ def _awkward_rows(random):
     ]
 
 
-def write_awkward_llama(folder, dtype=torch.float32):
-    """Rows of 256 and of 96 weights, in two layers, meet every type that a mix can choose."""
+def write_awkward_llama(folder, dtype=torch.float32, **changes):
+    """Rows of 256 and of 96 weights, in two layers, meet nearly every type that a mix can choose."""
     sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 37}
     config = {"model_type": "llama", **sizes, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    config |= changes
     makers, tensors = _awkward_rows(np.random.RandomState(0)), {}
-    for key, shape in llama_shapes(config).items():
+    for key, shape in _with_experts(llama_shapes(config), config.get("num_local_experts")).items():
         rows = [makers[row % len(makers)](shape[1]) for row in range(shape[0])] if shape[1:] else np.ones(shape)
         tensors[key] = torch.from_numpy(np.array(rows, dtype=np.float32)).to(dtype)
     save_hf(folder, config, tensors)
     return tensors
+
+
+def _with_experts(shapes, count):
+    """As Mixtral has them."""
+    if not count:
+        return shapes
+    result = {key: shape for key, shape in shapes.items() if ".mlp." not in key}
+    for key, shape in shapes.items():
+        layer, _, name = key.partition(".mlp.")
+        if number := {"gate_proj.weight": 1, "down_proj.weight": 2, "up_proj.weight": 3}.get(name):
+            result |= {f"{layer}.block_sparse_moe.experts.{expert}.w{number}.weight": shape for expert in range(count)}
+            result[f"{layer}.block_sparse_moe.gate.weight"] = (count, shapes["model.norm.weight"][0])
+    return result
+
+
+# Changes to the awkward Llama that call on the rules for mixing: for depth, for grouped heads and for experts.
+_EXPERTS = {"model_type": "mixtral", "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 128}
+RULE_CASES = {
+    "deep": {"num_hidden_layers": 16, "intermediate_size": 32, "num_attention_heads": 4, "tie_word_embeddings": True},
+    "3-experts": _EXPERTS | {"num_local_experts": 3, "num_hidden_layers": 1, "intermediate_size": 256},
+    "8-experts": _EXPERTS | {"num_local_experts": 8, "num_hidden_layers": 1},
+}
+
+
+def summary_of(digests):
+    """How many tensors have each type, and one digest of them all."""
+    types = Counter(digest.split()[0] for digest in digests.values())
+    counts = " ".join(f"{count}x{name}" for name, count in sorted(types.items()))
+    return f"{counts} {_digest(json.dumps(digests, sort_keys=True).encode())}"
+
+
+def write_imatrix(path, source, without=("token_embd", "output")):
+    """Importances over many orders of magnitude, with zeros among them. The second expert is never used.
+
+    A name that ends in .dat gets the older form.
+    """
+    outputs = fastconv.plan(source, "gguf", options=NO_VOCAB).tensor_files[0].outputs
+    shapes = {one.key: one.shape for one in outputs if one.shape[1:] and not one.key.startswith(without)}
+    random, entries = np.random.RandomState(1), {}
+    for name, (*stack, _, columns) in sorted(shapes.items()):
+        shape = (*(stack or [1]), columns)
+        sums = 10.0 ** random.randint(-3, 4, shape) * random.randint(0, 20, shape)
+        sums[:, 16:32] = 0
+        counts = [[0 if matrix == 1 else 3 + matrix] for matrix in range(shape[0])]
+        entries[name] = sums.astype("<f4"), np.array(counts, "<f4")
+    (_write_older_imatrix if path.suffix == ".dat" else _write_gguf_imatrix)(path, entries)
+    return path
+
+
+def _write_older_imatrix(path, entries):
+    data = struct.pack("<i", len(entries))
+    for name, (sums, _) in entries.items():
+        data += struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 3, sums.size) + sums.tobytes()
+    path.write_bytes(data + struct.pack("<ii", 3, 4) + b"text")
+
+
+def _write_gguf_imatrix(path, entries):
+    from gguf import GGUFWriter
+
+    writer = GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["text"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 8)
+    for name, (sums, counts) in entries.items():
+        writer.add_tensor(f"{name}.in_sum2", sums)
+        writer.add_tensor(f"{name}.counts", counts)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

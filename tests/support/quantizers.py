@@ -8,7 +8,7 @@ from fastconv.bench.plain import NESTED, NF4, dequantize, quantize
 
 __all__ = ["NESTED", "NF4", "SCHEMES", "dequantize", "digest", "quantize", "quantize_model"]
 
-SCHEMES = ("fp8", "fp8-block", "int8", "int4", "nf4", "nf4-double", "nvfp4", "mxfp4", "mxfp8")
+SCHEMES = ("fp8", "fp8-block", "int8", "int4", "nf4", "nf4-double", "nvfp4", "nvfp4-search", "mxfp4", "mxfp8")
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 

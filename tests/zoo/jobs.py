@@ -12,7 +12,7 @@ from fastconv.quant.schemes import SCHEMES
 
 WEIGHT_ERROR = 0.2  # Above that of any 4-bit scheme. A lost scale or a missing weight is off by 1 or more.
 LOGIT_ERROR = 0.3  # Some schemes also round the activations.
-ONLY_BF16 = ("nvfp4", "mxfp4", "mxfp8")
+ONLY_BF16 = ("nvfp4", "nvfp4-search", "mxfp4", "mxfp8")
 
 
 class Wrong(AssertionError):

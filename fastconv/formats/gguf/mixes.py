@@ -2,62 +2,159 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from fastconv.formats.gguf.architecture import EMBEDDING, OUTPUT
-from fastconv.io.gguf import F16, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
+from fastconv.io.gguf import F16, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
 
-_SENSITIVE = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
-_IN_SMALL_BLOCKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+EMBEDDINGS = (EMBEDDING, "per_layer_token_embd.weight")
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+_NEVER_QUANTIZED = re.compile(
+    r"_norm\.weight|ffn_gate_inp\.weight|per_layer_model_proj|ssm_conv1d|shortconv\.conv\.|^(position_embd|token_types)\."
+)
+_IN_SMALL_BLOCKS = {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, IQ4_XS: IQ4_NL}
 
 
 class Traits(NamedTuple):
-    """What the rules ask of a model."""
+    """What the rules ask of a model.
+
+    group: How many heads of the first layer share keys and values. 0 if it has none.
+    weighted: Whether there is an importance matrix.
+    """
 
     layers: int
     experts: int
-    tied: bool
+    group: int
     is_70b: bool
+    weighted: bool
+
+
+class Position(NamedTuple):
+    """Of a matrix among the `total` of its kind."""
+
+    number: int
+    total: int
+
+    def in_first(self, share: int) -> bool:
+        return self.number < self.total // share
+
+    @property
+    def gets_more_bits(self) -> bool:
+        """The first and last eighth, and every third between them."""
+        return self.in_first(8) or self.number >= 7 * self.total // 8 or (self.number - self.total // 8) % 3 == 2
+
+
+Rule = Callable[[Position, Traits], TensorType | None]  # None stands for the usual type.
+
+
+def _as_usual(*_: object) -> None:
+    return None
 
 
 class Mix(NamedTuple):
-    """`file_type` is its number in `general.file_type`. A medium mix spends more bits in half of the layers."""
+    """`file_type` is its number in `general.file_type`.
+
+    values, down: The rules for the attention's values and for the MLP's last matrix.
+    output, output_with_eight: The type of the attention's output, and that in a model with exactly 8 experts.
+    """
 
     file_type: int
     usual: TensorType
-    medium: bool = False
+    values: Rule = _as_usual
+    down: Rule = _as_usual
+    output: TensorType | None = None
+    output_with_eight: TensorType | None = None
 
-    def type_of(self, name: str, columns: int, traits: Traits) -> TensorType:
-        """Of a matrix, by its GGUF name. Blocks must divide its rows."""
-        wanted = self._wanted(name, traits)
-        fitting = (kind for kind in (wanted, _IN_SMALL_BLOCKS.get(wanted, wanted)) if columns % kind.weights == 0)
-        return next(fitting, F16)
+    def wanted_types(self, names: Collection[str], traits: Traits) -> dict[str, TensorType]:
+        """Of the matrices with these GGUF names, if blocks were to divide all rows."""
+        wanted = dict.fromkeys(names, self.usual)
+        in_order = sorted((name for name in names if name.startswith("blk.")), key=lambda name: (_layer_of(name), name))
+        values = [name for name in in_order if name.endswith(_VALUES)]
+        for number, name in enumerate(values):
+            wanted[name] = self._values_type(Position(number, len(values)), traits)
+        for number, name in enumerate(name for name in in_order if "ffn_down" in name):
+            position = Position(_layer_of(name) if traits.experts > 1 else number, traits.layers)
+            wanted[name] = self.down(position, traits) or self.usual
+        for name in in_order:
+            if name.endswith("attn_k.weight") and traits.experts == 8:
+                wanted[name] = Q8_0
+            elif name.endswith("attn_output.weight"):
+                wanted[name] = (self.output_with_eight if traits.experts == 8 else self.output) or self.usual
+        for name in _heads(wanted):
+            wanted[name] = Q8_0 if self.usual == Q8_0 else Q6_K
+        return wanted
 
-    def _wanted(self, name: str, traits: Traits) -> TensorType:
-        if name in (EMBEDDING, OUTPUT):
-            is_head = name == OUTPUT or traits.tied
-            return Q6_K if is_head and self.usual != Q8_0 else self.usual
-        _, layer, role, _ = name.split(".")
-        if traits.experts == 8 and role in ("attn_k", "attn_v"):
+    def _values_type(self, position: Position, traits: Traits) -> TensorType:
+        if traits.experts == 8:
             return Q8_0
-        if traits.experts == 8 and role == "attn_output" and self.usual == Q4_K:
-            return Q5_K
-        if self.medium and role in _SENSITIVE and _gets_more_bits(int(layer), traits.layers):
-            return Q6_K
-        if traits.is_70b and role == "attn_v" and self.usual == Q4_K:
-            return Q5_K
-        return self.usual
+        kind = self.values(position, traits) or self.usual
+        return Q5_K if traits.is_70b and kind in (Q3_K, Q4_K) else kind
 
 
-def _gets_more_bits(layer: int, layers: int) -> bool:
-    """The first and last eighth, and every third layer between them."""
-    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+def is_quantized(name: str, shape: Sequence[int]) -> bool:
+    """Whether llama.cpp quantizes such a tensor at all. One row counts as a vector."""
+    return name.endswith("weight") and max(shape[:-1], default=1) > 1 and not _NEVER_QUANTIZED.search(name)
+
+
+def fitting(wanted: TensorType, columns: int) -> TensorType:
+    """The type that takes its place if its blocks do not divide the rows."""
+    candidates = wanted, _IN_SMALL_BLOCKS.get(wanted, wanted)
+    return next((kind for kind in candidates if columns % kind.weights == 0), F16)
+
+
+def _layer_of(name: str) -> int:
+    return int(name.split(".")[1])
+
+
+def _heads(names: Mapping[str, object]) -> list[str]:
+    return [OUTPUT] if OUTPUT in names else [name for name in EMBEDDINGS if name in names]
+
+
+def _half_in_six_bits(position: Position, _: Traits) -> TensorType | None:
+    return Q6_K if position.gets_more_bits else None
+
+
+def _iq4(file_type: int, usual: TensorType) -> Mix:
+    return Mix(
+        file_type,
+        usual,
+        values=lambda _, traits: Q5_K if traits.group >= 4 else None,
+        down=lambda position, traits: Q5_K if position.in_first(8) and not traits.weighted else None,
+        output_with_eight=Q5_K,
+    )
 
 
 MIXES = {
-    "q8_0": Mix(7, Q8_0),
-    "q4_0": Mix(2, Q4_0),
-    "q4_k_m": Mix(15, Q4_K, medium=True),
-    "q5_k_m": Mix(17, Q5_K, medium=True),
+    "q2_k": Mix(
+        10,
+        Q2_K,
+        values=lambda _, traits: Q4_K if traits.group >= 4 else Q3_K,
+        down=lambda *_: Q3_K,
+        output=Q3_K,
+        output_with_eight=Q5_K,
+    ),
+    "q3_k_m": Mix(
+        12,
+        Q3_K,
+        values=lambda position, _: Q5_K if position.number < 2 else Q4_K,
+        down=lambda position, _: Q5_K if position.in_first(16) else Q4_K,
+        output=Q4_K,
+        output_with_eight=Q5_K,
+    ),
+    "iq4_xs": _iq4(30, IQ4_XS),
+    "iq4_nl": _iq4(25, IQ4_NL),
+    "q4_0": Mix(2, Q4_0, down=lambda position, traits: Q4_1 if position.in_first(8) and traits.weighted else None),
+    "q4_k_s": Mix(
+        14,
+        Q4_K,
+        values=lambda position, _: Q5_K if position.number < 4 else None,
+        down=lambda position, _: Q5_K if position.in_first(8) else None,
+        output_with_eight=Q5_K,
+    ),
+    "q4_k_m": Mix(15, Q4_K, _half_in_six_bits, _half_in_six_bits, output_with_eight=Q5_K),
+    "q5_k_m": Mix(17, Q5_K, _half_in_six_bits, _half_in_six_bits),
     "q6_k": Mix(18, Q6_K),
+    "q8_0": Mix(7, Q8_0),
 }

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 import struct
+from collections import defaultdict
+from collections.abc import Sequence
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Target
-from fastconv.formats.gguf.mixes import MIXES, Traits
+from fastconv.formats.gguf.config import gguf_fields
+from fastconv.formats.gguf.mixes import MIXES, Mix, Traits, fitting, is_quantized
 from fastconv.formats.gguf.rope import Vectors
 from fastconv.io.dtypes import BF16, FP16, FP32
 from fastconv.io.gguf import BY_DTYPE, F16, Entry, TensorType
@@ -17,6 +20,7 @@ from fastconv.planning.plan import Output
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import quantized
 from fastconv.quant.scheme import constant
+from fastconv.settings.fields import written
 
 _PLAIN_FILE_TYPES = {FP32: 0, FP16: 1, BF16: 32}
 
@@ -30,34 +34,60 @@ def file_type(target: Target) -> int:
 
 def stored_tensors(target: Target, table: Table, vectors: Vectors, is_70b: bool) -> dict[Entry, Output]:
     """In the order of the file. `vectors` follow from the config, and come first."""
-    model = target.model
-    traits = Traits(model.counts["layer"], model.counts.get("expert", 0), model.tied, is_70b)
-    slots = {slot.key: slot for slot in RankMap(model, table, target.layout, Rank()).slots()}
+    outputs = target.outputs[Rank()]
+    for output in outputs:
+        if output.dtype not in BY_DTYPE:
+            raise FastconvError(f"{output.key} is {output.dtype}, but GGUF needs weights in bf16, fp16 or fp32.")
+    mixed = _mixed_types(target, table, MIXES[target.mix], is_70b) if target.mix else {}
     derived = [constant(name, FP32, struct.pack(f"<{len(values)}f", *values)) for name, values in vectors.items()]
-    tensors = {Entry(output.key, BY_DTYPE[FP32], output.shape): output for output in derived}
-    for output in target.outputs[Rank()]:
-        kind = _type_of(target, slots[output.key], output, traits)
+    tensors = {}
+    for output in (*derived, *outputs):
+        kind = mixed.get(output.key, BY_DTYPE[output.dtype])
         stored = output._replace(dtype=kind.dtype) if kind.dtype else quantized(output, kind)
         tensors[Entry(output.key, kind, output.shape)] = stored
     return tensors
 
 
-def _type_of(target: Target, slot: Slot, output: Output, traits: Traits) -> TensorType:
-    if output.dtype not in BY_DTYPE:
-        raise FastconvError(f"{output.key} is {output.dtype}, but GGUF needs weights in bf16, fp16 or fp32.")
-    if target.mix is None:
-        return BY_DTYPE[output.dtype]
-    left_alone = target.notes.unquantized
-    if slot.row.dtype is not None:
-        left_alone[output.key] = "llama.cpp keeps vectors and routers in fp32"
-    elif target.skip is not None and any(re.search(target.skip, name) for name in _names(target, slot)):
-        left_alone[output.key] = "matched by --skip"
-    else:
-        kind = MIXES[target.mix].type_of(output.key, output.shape[-1], traits)
-        if kind == F16:
-            left_alone[output.key] = "its rows are no multiple of 32, so it is fp16"
-        return kind
-    return BY_DTYPE[output.dtype]
+def _mixed_types(target: Target, table: Table, mix: Mix, is_70b: bool) -> dict[str, TensorType]:
+    """Of the tensors that --quant does not leave alone."""
+    outputs, left_alone = target.outputs[Rank()], target.notes.unquantized
+    slots = {slot.key: slot for slot in RankMap(target.model, table, target.layout, Rank()).slots()}
+    matrices = [output.key for output in outputs if is_quantized(output.key, output.shape)]
+    wanted, types = mix.wanted_types(matrices, _traits(target, is_70b)), {}
+    fallbacks = defaultdict(list)
+    for output in outputs:
+        key = output.key
+        if slots[key].row.dtype is not None or key not in wanted:
+            left_alone[key] = "llama.cpp does not quantize vectors, routers and the like"
+        elif target.skip is not None and any(re.search(target.skip, name) for name in _names(target, slots[key])):
+            left_alone[key] = "matched by --skip"
+        else:
+            types[key] = fitting(wanted[key], output.shape[-1])
+            if types[key] == F16:
+                left_alone[key] = "its rows are no multiple of 32, so it is fp16"
+            elif types[key] != wanted[key]:
+                fallbacks[wanted[key], types[key]].append(key)
+    for (meant, taken), keys in fallbacks.items():
+        target.notes.remarks.append(
+            f"{taken.name} takes the place of {meant.name}, whose blocks of {meant.weights} do not divide the rows of "
+            f"{listed(keys)}."
+        )
+    return types
+
+
+def _traits(target: Target, is_70b: bool) -> Traits:
+    """llama.cpp goes by the file's settings. One that is a list has an entry for each layer."""
+    stated = written(gguf_fields(target.model), target.model.settings)
+
+    def in_first_layer(name: str) -> int:
+        value = stated.get(name) or 0
+        return int(value[0] if isinstance(value, Sequence) else value)
+
+    heads = in_first_layer("attention.head_count")
+    shared = in_first_layer("attention.head_count_kv") if "attention.head_count_kv" in stated else heads
+    group = heads // shared if shared else 0
+    layers, experts = in_first_layer("block_count"), in_first_layer("expert_count")
+    return Traits(layers, experts, group, is_70b, weighted=False)
 
 
 def _names(target: Target, slot: Slot) -> list[str]:

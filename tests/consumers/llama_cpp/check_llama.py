@@ -13,9 +13,10 @@ import transformers
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import fastconv
+from tests.consumers.llama_cpp import record_blocks
 from tests.consumers.llama_cpp.server import IMAGE, serving
 from tests.support.checkpoints import downloaded, read_json
-from tests.support.gguf import CASES, MIXES, NO_VOCAB, settings_of, tensor_digests, write_awkward_llama
+from tests.support.gguf import CASES, NO_VOCAB, settings_of, tensor_digests
 from tests.support.gguf_families import (
     IMAGE_TOKEN,
     PIXELS,
@@ -266,11 +267,9 @@ def assert_quantizes_alike(source, mix, tmp_path):
     assert tensor_digests(tmp_path / "ours") == tensor_digests(tmp_path / "theirs.gguf")
 
 
-@pytest.mark.parametrize("mix", MIXES)
-def test_the_blocks_are_llama_quantizes(mix, tmp_path):
+def test_the_stored_digests_are_llama_quantizes(tmp_path):
     """A build of llama.cpp that contracts to FMA, as on Arm, gives other bytes."""
-    write_awkward_llama(tmp_path / "hf")
-    assert_quantizes_alike(tmp_path / "hf", mix, tmp_path)
+    assert record_blocks.answers(tmp_path) == read_json(CASES / "blocks.json")
 
 
 def test_a_70b_model_gets_llama_quantizes_types(tmp_path):
