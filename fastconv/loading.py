@@ -7,6 +7,7 @@ tp_rank, pp_rank: Which rank of the target layout to make.
 device: Where results go, and where the kernels run.
 max_memory: The limit for buffers, on the host and again on a GPU.
 progress: Called with the bytes made so far and the total.
+group: A torch.distributed group whose ranks all make this call. They fetch each byte once, and pass it on.
 
 No process-wide setting changes. Warnings go to the `fastconv` logger.
 """
@@ -14,11 +15,11 @@ No process-wide setting changes. Warnings go to the `fastconv` logger.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar, cast
 
 import torch
 from typing_extensions import Unpack
@@ -40,6 +41,9 @@ from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, TensorId
 from fastconv.planning.plan import Output
+from fastconv.run.exchange.link import is_one_rank
+from fastconv.run.exchange.member import Exchange
+from fastconv.run.exchange.runner import GroupRunner
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors import parameters, rearranging
 from fastconv.run.to_tensors.buffers import remade_buffers
@@ -60,6 +64,7 @@ class SourceKeywords(TypedDict, total=False):
     threads: int | None
     max_memory: int | str | None
     progress: Callable[[int, int], None] | None
+    group: object
 
 
 class Keywords(SourceKeywords, total=False):
@@ -67,6 +72,20 @@ class Keywords(SourceKeywords, total=False):
     tp_rank: int
     pp: int
     pp_rank: int
+
+
+Given = TypeVar("Given", bound=SourceKeywords)
+
+
+@contextmanager
+def together(keywords: Given) -> Iterator[Given]:
+    """The same keywords, with the exchange of its ranks in the place of a group. All that may fail belongs inside."""
+    group = keywords.get("group")
+    if group is None or isinstance(group, Exchange) or is_one_rank(group):
+        yield keywords
+        return
+    with Exchange(group) as exchange:
+        yield cast(Given, {**keywords, "group": exchange})
 
 
 class Call(NamedTuple):
@@ -99,6 +118,8 @@ class Call(NamedTuple):
         device = self.keywords.get("device") if device is None else device
         chosen = torch_device("cpu" if device is None else device)  # 0 is the first GPU.
         threads, max_memory = self.keywords.get("threads"), self.keywords.get("max_memory")
+        if isinstance(exchange := self.keywords.get("group"), Exchange):
+            return GroupRunner(exchange, chosen, threads, max_memory)
         return TensorRunner(chosen, threads, max_memory, shares_sources=self.request.layout.tp > 1)
 
     def outputs(self, opened: Opened, runner: TensorRunner) -> Sequence[Output]:
@@ -138,9 +159,10 @@ def load(
     **keywords: Unpack[Keywords],
 ) -> dict[str, torch.Tensor]:
     """Exactly the tensors that `convert` would write for this rank. Each owns its memory."""
-    call = Call.of(src, to, source, config, keywords)
-    with translated_os_errors(), call.runner() as runner:
-        return call.make_all(call.origin.open(call.request.dtype, runner.same), runner)
+    with together(keywords) as keywords, translated_os_errors():
+        call = Call.of(src, to, source, config, keywords)
+        with call.runner() as runner:
+            return call.make_all(call.origin.open(call.request.dtype, runner.same), runner)
 
 
 def stream(
@@ -152,26 +174,30 @@ def stream(
     **keywords: Unpack[Keywords],
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """As `load`, a few tensors at a time: at most `max_memory`, or one tensor, is made ahead. They stay valid."""
-    call = Call.of(src, to, source, config, keywords)
-
-    # Planned now, so that a bad checkpoint is refused before the first tensor is asked for.
-    with translated_os_errors(), ExitStack() as on_failure:
-        runner = on_failure.enter_context(call.runner())
-        outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
-        on_failure.pop_all()
-    return _streamed(call, outputs, runner)
+    pairs = _streamed(src, to, source, config, keywords)
+    next(pairs)  # Planned now, so that a bad checkpoint is refused before the first tensor is asked for.
+    return cast(Iterator[tuple[str, torch.Tensor]], pairs)
 
 
-def _streamed(call: Call, outputs: Sequence[Output], runner: TensorRunner) -> Iterator[tuple[str, torch.Tensor]]:
-    total, done = sum(output.size for output in outputs), 0
-    with translated_os_errors(), runner:
-        for batch in in_batches(outputs, runner.machine.memory):
-            tensors = deque(runner.make(batch, call.progress(total, done)))
-            runner.check_sources_unchanged()
-            done += sum(output.size for output in batch)
-            call.progress(total)(done)
-            for output in batch:
-                yield output.key, tensors.popleft()  # So that only the caller keeps it alive.
+def _streamed(
+    src: StrPath, to: str, source: str | None, config: ConfigLike | None, keywords: Keywords
+) -> Generator[tuple[str, torch.Tensor] | None, None, None]:
+    """First None, once it has planned."""
+    with together(keywords) as keywords, translated_os_errors():
+        call = Call.of(src, to, source, config, keywords)
+        with call.runner() as runner:
+            outputs = call.outputs(call.origin.open(call.request.dtype, runner.same), runner)
+            yield None
+            total, done = sum(output.size for output in outputs), 0
+            for batch in in_batches(outputs, runner.machine.memory):
+                tensors = deque(runner.make(batch, call.progress(total, done)))
+                runner.check_sources_unchanged()
+                done += sum(output.size for output in batch)
+                call.progress(total)(done)
+                if batch[-1] is outputs[-1] and isinstance(exchange := keywords.get("group"), Exchange):
+                    exchange.finish()  # The caller may never ask for what follows the last tensor.
+                for output in batch:
+                    yield output.key, tensors.popleft()  # So that only the caller keeps it alive.
 
 
 def load_into(
@@ -188,9 +214,13 @@ def load_into(
     Every name and shape is checked before anything is written. Tensors on the meta device are made on `device`,
     also those buffers of a transformers or diffusers model that no checkpoint holds.
     """
-    call = Call.of(src, to, source, config, keywords)
+    with together(keywords) as keywords:
+        _load_into(target, Call.of(src, to, source, config, keywords))
+
+
+def _load_into(target: parameters.Holder, call: Call) -> None:
     found = parameters.parameters_of(target)
-    if keywords.get("quant") is None and not parameters.holds_quantized(found):  # Also if a stub would quantize.
+    if call.keywords.get("quant") is None and not parameters.holds_quantized(found):  # Also if a stub would quantize.
         dtype = call.request.dtype or parameters.main_dtype(found)
         call = call._replace(request=replace(call.request, dtype=dtype, quant=None, skip=None))
     with translated_os_errors(), call.runner() as runner:
@@ -255,6 +285,8 @@ def convert_state_dict(
     `config` is a Hugging Face config: a dict, a file or a transformers object. `device` defaults to that of the
     tensors, and those on a GPU never leave it.
     """
+    if keywords.get("group") is not None:
+        raise FastconvError("convert_state_dict reads no files, so it takes no group.")
     call = Call.of("", to, source, None, keywords)
     format = format_named(source, "source")
     given = given_config(getattr(config, "to_dict", lambda: config)()) or {}

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from fastconv.arguments import ConfigLike, StrPath
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.io.dtypes import BY_TORCH, CASTABLE, FP32, DType
-from fastconv.loading import Call, Keywords, SourceKeywords, fill
+from fastconv.loading import Call, Keywords, SourceKeywords, fill, together
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import plan_tensors
 from fastconv.pipeline.tokenizers import generation_settings
@@ -33,7 +33,11 @@ def from_pretrained(
 
     model_class: By default, the one that the config names. No other code than the library's and this class is run.
     """
-    call = Call.of(src, HF, source, config, cast(Keywords, keywords))
+    with together(keywords) as keywords:
+        return _built(Call.of(src, HF, source, config, cast(Keywords, keywords)), model_class)
+
+
+def _built(call: Call, model_class: Any) -> Any:
     with translated_os_errors(), call.runner() as runner:
         opened = call.origin.open(call.request.dtype, runner.same)
         dtype = call.request.dtype or _default_dtype(opened)

@@ -20,14 +20,14 @@ _WORK = f"one rank of TP {_TP}"
 _ROW_PARALLEL = ("o_proj.weight", "down_proj.weight")
 
 
-def _load_weights(weights: Iterable[tuple[str, torch.Tensor]], device: str) -> Tensors:
+def load_weights(weights: Iterable[tuple[str, torch.Tensor]], device: str, tp: int = _TP, rank: int = _RANK) -> Tensors:
     """It knows nothing of fastconv: it narrows each matrix to the rank's share, and copies that."""
     parameters = {}
     for name, weight in weights:
         if weight.dim() == 2:
             axis = 1 if name.endswith(_ROW_PARALLEL) else 0
-            size = weight.shape[axis] // _TP
-            weight = weight.narrow(axis, _RANK * size, size)
+            size = weight.shape[axis] // tp
+            weight = weight.narrow(axis, rank * size, size)
         parameters[name] = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         parameters[name].copy_(weight)
     return parameters
@@ -43,7 +43,7 @@ def _from_safetensors(settings: BenchOptions) -> Iterator[tuple[str, torch.Tenso
 
 def _through_lazy(settings: BenchOptions, track: Track) -> Tensors:
     with lazy(settings.model.path, device=track.device, threads=track.threads) as weights:
-        return _load_weights(weights.items(), track.device)
+        return load_weights(weights.items(), track.device)
 
 
 def _race(name: str, settings: BenchOptions, cold: bool, on_gpu: bool = False) -> Section:
@@ -58,7 +58,7 @@ def _race(name: str, settings: BenchOptions, cold: bool, on_gpu: bool = False) -
     track = Track(settings, cold, on_gpu)
 
     def theirs() -> Tensors:
-        return _load_weights(_from_safetensors(settings), track.device)
+        return load_weights(_from_safetensors(settings), track.device)
 
     def is_right(got: Tensors) -> bool:
         want = theirs()  # It may also hold what fastconv leaves out, such as a spare copy of a tied head.

@@ -25,6 +25,7 @@ def _cells(row: Row, section: Section) -> dict[str, str]:
         "GB/s": f"{row.gb_per_second:.3g}" if row.gb_per_second else "",
         "x first row": f"{row.ratio:.2f}",
         "x fastconv": "" if ours is row or ours is baseline else f"{row.seconds / ours.seconds:.2f}",
+        "x model fetched": "" if row.fetched is None else f"{row.fetched:.2f}",
         "of it start-up": "" if row.start_up is None else _duration(row.start_up),
         "extra memory" if "load" in section.name else "memory": "" if row.memory is None else format_size(row.memory),
     }

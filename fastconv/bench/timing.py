@@ -19,6 +19,7 @@ class Sample(NamedTuple):
     seconds: float
     memory: int | None = None
     start_up: float | None = None  # The part of `seconds` that went on starting Python and importing.
+    fetched: float | None = None  # What a server sent, as a multiple of the model.
 
 
 class Contender(NamedTuple):
@@ -53,6 +54,7 @@ class Row:
     gb_per_second: float | None
     memory: int | None
     start_up: float | None
+    fetched: float | None = None
 
 
 @dataclass(frozen=True)
@@ -134,4 +136,5 @@ def _row(contender: Contender, samples: Sequence[Sample], unit: float) -> Row:
         gb_per_second=contender.size / median(times) / 1e9 if contender.size else None,
         memory=max((sample.memory for sample in samples if sample.memory is not None), default=None),
         start_up=median(start_ups) if start_ups else None,
+        fetched=max((sample.fetched for sample in samples if sample.fetched is not None), default=None),
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastconv.errors import translated_os_errors
@@ -11,7 +12,7 @@ from fastconv.integrations.stored import stored_outputs
 from fastconv.io.location import Location
 from fastconv.lazy_tensors.block import open_reader
 from fastconv.lazy_tensors.reader import Reader
-from fastconv.loading import Call
+from fastconv.loading import Call, SourceKeywords, together
 from fastconv.planning.model import HF
 from fastconv.text import one_line
 from fastconv.units import format_size
@@ -27,6 +28,7 @@ class Checkpoint:
     patterns: Which files those are, if not the usual ones.
     weights: Where they lie: at `path`, unless that is a stub.
     adapters, scheme: For the log.
+    shares_reads: Whether the ranks fetch each byte once, and pass it on.
     """
 
     path: Location
@@ -36,10 +38,20 @@ class Checkpoint:
     weights: object
     adapters: Sequence[object]
     scheme: str | None
+    shares_reads: bool = False
 
     @property
     def source(self) -> str:
         return str(self.path) if self.weights is self.path else f"{self.weights} through {self.path}"
+
+    @contextmanager
+    def read_together(self, tensor_parallel: Callable[[], Any]) -> Iterator[Checkpoint]:
+        """Every rank of the server's group enters, whichever way it then loads. That group has one over gloo."""
+        if not self.shares_reads or tensor_parallel().world_size == 1:
+            yield self
+            return
+        with together(SourceKeywords(group=tensor_parallel().cpu_group)) as joined:
+            yield replace(self, keywords={**self.keywords, **joined})
 
     def reader(self) -> Reader:
         return self.as_stored() or self.converted()
@@ -49,7 +61,7 @@ class Checkpoint:
             outputs = stored_outputs(self.path, self.patterns) if self.is_plain else None
         if outputs is None:
             return None
-        machine: Any = {name: value for name, value in self.keywords.items() if name in MACHINE_SETTINGS}
+        machine: Any = {name: value for name, value in self.keywords.items() if name in (*MACHINE_SETTINGS, "group")}
         return Reader(outputs, Call.of("", HF, None, None, machine).runner)
 
     def converted(self) -> Reader:
@@ -58,7 +70,8 @@ class Checkpoint:
     def summary(self, size: int, seconds: float) -> str:
         """The line that a server logs for each load. `size` is what this rank was given."""
         adapters = ", ".join(map(str, self.adapters)) or "none"
+        sharing = ", from one fetch for all ranks" if "group" in self.keywords else ""
         return one_line(
             f"fastconv loaded {self.source}; adapter: {adapters}; scheme: {self.scheme or 'none'}; "
-            f"{size} bytes ({format_size(size)}) in {seconds:.2f} seconds"
+            f"{size} bytes ({format_size(size)}) in {seconds:.2f} seconds{sharing}"
         )

@@ -17,6 +17,7 @@ from fastconv.integrations.checkpoint import MACHINE_SETTINGS, Checkpoint
 from fastconv.integrations.stored import MISTRAL_FILES
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
+from fastconv.io.remote.path import RemotePath
 from fastconv.loading import Call
 from fastconv.lora.folders import holds_adapter
 from fastconv.notes import Notes
@@ -28,9 +29,10 @@ from fastconv.quant.quantization_config import QUANTIZATION
 
 FLAG = "--model-loader-extra-config"
 ALLOW_UNFILLED = "allow_unfilled"
+_SHARE_READS = "share_reads"
 # These describe the checkpoint that the server's main model starts with, and no other.
 _STARTING_SETTINGS = ("src", "source", "src_options", "lora", "lora_alpha")
-_SETTINGS = (*_STARTING_SETTINGS, *MACHINE_SETTINGS, "accept", ALLOW_UNFILLED)
+_SETTINGS = (*_STARTING_SETTINGS, *MACHINE_SETTINGS, "accept", ALLOW_UNFILLED, _SHARE_READS)
 _ADVICE = "Start a server from that checkpoint, or from a new stub of it."
 
 
@@ -58,6 +60,11 @@ class Served:
         if unknown := [key for key in settings if key not in _SETTINGS]:
             raise FastconvError(f"{FLAG}: fastconv has no setting {unknown[0]}. It has: {', '.join(_SETTINGS)}.")
         self.allows_unfilled = settings.get(ALLOW_UNFILLED) is True
+        self._shares_reads = settings.get(_SHARE_READS)
+        if not isinstance(self._shares_reads, bool | None):
+            raise FastconvError(f"{FLAG}: {_SHARE_READS} must be true or false, not {self._shares_reads!r}.")
+        if is_draft:  # Not every rank need load one.
+            self._shares_reads = False
         self.name, self._revision, self._live = name, revision, config
         self._download_dir, self._patterns, self._reads_mistral = download_dir, patterns, reads_mistral
         self._always = {key: value for key, value in settings.items() if key in (*MACHINE_SETTINGS, "accept")}
@@ -130,14 +137,16 @@ class Served:
         Call.of("", HF, None, None, {"accept": keywords.get("accept")}).settle(notes)
         if stub is None:
             keywords["config"] = own if own and (path / CONFIG).exists() else self._for_one_without_config()
+        weights = stub.src if stub else path
         return Checkpoint(
             path,
             keywords,
             is_plain,
             self._files_in(path) if is_plain else (),
-            weights=stub.src if stub else path,
+            weights=weights,
             adapters=[*(stub.lora if stub else ()), *([path] if has_adapter else ()), *_as_list(keywords.get("lora"))],
             scheme=keywords.get("quant") or (stub and stub.quant) or (wanted or {}).get("quant_method"),
+            shares_reads=_is_remote(weights) if self._shares_reads is None else self._shares_reads,
         )
 
     def _files_in(self, folder: Location) -> Sequence[str]:
@@ -164,6 +173,13 @@ class Served:
         if wanted is None:
             return f"{path} is quantized, and the server's model is not. `fastconv stub --dtype bf16` dequantizes it."
         return f"{path} has another {QUANTIZATION} than the server's model. {_ADVICE}"
+
+
+def _is_remote(weights: object) -> bool:
+    """The files of a model id are read from the hub's cache."""
+    if isinstance(weights, RemotePath):
+        return not getattr(weights.store, "download", False)
+    return is_url(weights)
 
 
 def _config_in(path: Location) -> Config | None:

@@ -15,7 +15,7 @@ from fastconv.lazy_tensors.guard import guarded
 from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.tensor import lazy_tensor
-from fastconv.loading import Call, SourceKeywords
+from fastconv.loading import Call, SourceKeywords, together
 from fastconv.pipeline.locate import SourceName
 
 
@@ -57,10 +57,11 @@ def lazy(
 
     batch: Whether copies may wait to be run together. By default they may while the process has no other thread.
     """
-    reader = open_reader(src, source=source, config=config, **keywords)
-    reader.batches = batch
-    with guarded(reader) as guard:
-        yield LazyWeights(reader, guard.pending)
+    with together(keywords) as keywords:
+        reader = open_reader(src, source=source, config=config, **keywords)
+        reader.batches = batch
+        with guarded(reader) as guard:
+            yield LazyWeights(reader, guard.pending)
     if progress := keywords.get("progress"):
         total = sum(output.size for output in reader.outputs.values())
         progress(total, total)

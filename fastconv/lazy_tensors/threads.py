@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
+from fastconv.run.rank_group import EXCHANGE_THREAD
+
 # By class: tqdm's timer, and the placeholder of a native thread that once ran a callback, which is listed for ever.
 _HARMLESS = ("TMonitor", "_DummyThread")
 
@@ -17,7 +19,11 @@ def is_alone() -> bool:
     if threading.active_count() == 1:
         return True
     current = threading.current_thread()
-    return all(thread is current or type(thread).__name__ in _HARMLESS for thread in threading.enumerate())
+    return all(thread is current or _is_harmless(thread) for thread in threading.enumerate())
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
+    return type(thread).__name__ in _HARMLESS or thread.name.startswith(EXCHANGE_THREAD)
 
 
 @contextmanager

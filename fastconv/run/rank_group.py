@@ -11,6 +11,8 @@ from fastconv.planning.plan import TensorFile
 
 T = TypeVar("T")
 
+EXCHANGE_THREAD = "fastconv-exchange"  # How the names begin of the threads that pass bytes between ranks.
+
 
 class LostContact(SystemFailure):
     """The one failure that rank 0 may never hear of."""

@@ -3,6 +3,7 @@
 It uses whichever `vllm` is on PATH, which must have fastconv installed beside it.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from tests.consumers.real_servers import post, running
 from tests.support.checkpoints import downloaded
 from tests.support.command import run
+from tests.support.servers import S3
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its 9 heads allow TP 1 and 3.
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
@@ -48,9 +50,9 @@ def folders(tmp_path_factory):
     return {"plain": (downloaded(MODEL), folder / "stub"), "int8": (folder / "int8", folder / "int8-stub")}
 
 
-def server(log, model, *flags):
+def server(log, model, *flags, variables=None):
     command = ["vllm", "serve", model, "--served-model-name", "m", *flags, *SMALL.split()]
-    return running(command, ENVIRONMENT, log, "Application startup complete")
+    return running(command, ENVIRONMENT | (variables or {}), log, "Application startup complete")
 
 
 def completion(address, prompt):
@@ -71,6 +73,22 @@ def test_the_server_gives_the_log_probabilities_of_its_default_loader(scheme, tp
     assert "Paris" in want[0][0]
     assert got == want
     assert (tmp_path / "fastconv.log").read_text().count("fastconv loaded") == tp
+
+
+def test_three_ranks_start_from_one_fetch_of_a_bucket(tmp_path):
+    model, flags = downloaded(MODEL), ("--tensor-parallel-size", 3)
+    with server(tmp_path / "auto.log", model, *flags) as address:
+        want = [completion(address, prompt) for prompt in PROMPTS]
+    with S3().running() as s3:
+        flags += ("--load-format", "fastconv", "--model-loader-extra-config")
+        flags += (json.dumps({"src": s3.upload(model, "model")}),)
+        with server(tmp_path / "fastconv.log", model, *flags, variables=s3.environment()) as address:
+            got = [completion(address, prompt) for prompt in PROMPTS]
+
+    assert "Paris" in want[0][0]
+    assert got == want
+    assert (tmp_path / "fastconv.log").read_text().count("from one fetch for all ranks") == 3
+    assert 1 <= s3.bytes_of("") / (model / "model.safetensors").stat().st_size <= 1.1
 
 
 def test_int8_rank_files_give_the_log_probabilities_of_the_default_loader(tmp_path):

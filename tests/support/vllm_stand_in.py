@@ -55,8 +55,9 @@ class Copying(Model):
         return set(self.handed)
 
 
-def starter(monkeypatch):
+def starter(monkeypatch, group=None):
     """Puts the stand-in in vLLM's place. Returns a function that starts a model from a folder."""
+    rank = 1 if group is None else group.rank()
     registered, stage = [], SimpleNamespace(world_size=2, rank_in_group=0)
     modules = {
         "vllm": {"__version__": "0.35.0"},
@@ -66,7 +67,7 @@ def starter(monkeypatch):
         },
         "vllm.model_executor.model_loader.reload.direct": {"mark_loaded": lambda model, name: model.marked.add(name)},
         "vllm.distributed": {
-            "get_tp_group": lambda: SimpleNamespace(world_size=2, rank_in_group=1),
+            "get_tp_group": lambda: SimpleNamespace(world_size=2, rank_in_group=rank, cpu_group=group),
             "get_pp_group": lambda: stage,
         },
     }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple
@@ -39,11 +40,12 @@ class _Running:
 
 
 class _Load(NamedTuple):
-    """One that has been opened and checked."""
+    """One that has been opened and checked. `sharing` ends the ranks' exchange, if they have one."""
 
     config: Any
     checkpoint: Checkpoint
     reader: Reader
+    sharing: ExitStack
     started: float
     is_update: bool
     path: str | None = None
@@ -81,9 +83,10 @@ class Loader:
         started, path = time.perf_counter(), model_config.model_path
         served = self._served(path, model_config, getattr(model, "allow_patterns_overrides", None))
         _running[model_config] = _Running(served, _head(model, model_config), path)
-        with served.loading():
-            checkpoint = served.at_start()
-            self._load = _Load(model_config, checkpoint, checkpoint.reader(), started, is_update=False)
+        with served.loading(), ExitStack() as sharing:
+            checkpoint = sharing.enter_context(served.at_start().read_together(_tensor_parallel))
+            reader = checkpoint.reader()
+            self._load = _Load(model_config, checkpoint, reader, sharing.pop_all(), started, is_update=False)
         return chain(self._pairs(""), self._secondary_weights(model))
 
     def _get_weights_iterator(self, source: Any) -> Pairs:
@@ -92,23 +95,27 @@ class Loader:
         if config not in _running:
             _running[config] = self._started_by_another_loader(source)
         running = _running[config]
-        path = running.path if running.has_failed else source.model_or_path
-        running.has_failed = False
+        is_roll_back, running.has_failed = running.has_failed, False
+        path = running.path if is_roll_back else source.model_or_path
         try:
-            with running.served.loading():
+            with running.served.loading(), ExitStack() as sharing:
                 checkpoint = running.served.for_reload(path)
+                if not is_roll_back:  # This rank may be the only one to roll back.
+                    checkpoint = sharing.enter_context(checkpoint.read_together(_tensor_parallel))
                 reader = checked_reader(checkpoint, running.headers, running.head, running.served.allows_unfilled)
+                self._load = _Load(config, checkpoint, reader, sharing.pop_all(), started, is_update=True, path=path)
         except BaseException:
             config.model_path = running.model_path
             raise
-        self._load = _Load(config, checkpoint, reader, started, is_update=True, path=path)
         return self._pairs(source.prefix)
 
     def load_weights_and_postprocess(self, model: Any, weights: Pairs, target_device: Any) -> None:
         load, default = self._load, _default_loader()
         running, role = _running[load.config], _role(model, load)
         try:
-            unfilled = fill(model, load.reader, lambda: default.load_weights_only(model, weights, target_device), role)
+            with load.sharing:
+                hand_over = partial(default.load_weights_only, model, weights, target_device)
+                unfilled = fill(model, load.reader, hand_over, role)
             seconds = time.perf_counter() - load.started
             if not load.is_update:  # The caller of an update may have chosen only some of its tensors.
                 check_filled(load.checkpoint.source, unfilled, running.served.allows_unfilled)
@@ -153,6 +160,10 @@ class Loader:
 def _kept_in_thread(pair: tuple[str, Any]) -> tuple[str, Any]:
     setattr(pair[1], _STAYS_IN_THREAD, True)
     return pair
+
+
+def _tensor_parallel() -> Any:
+    return import_module("sglang.srt.runtime_context").get_parallel().tp_group
 
 
 def _head(model: Any, model_config: Any) -> Head:

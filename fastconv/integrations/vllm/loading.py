@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -49,7 +51,8 @@ def load(model: Any, model_config: Any, load_config: Any) -> str | None:
     started, is_first = time.perf_counter(), model not in _running
     running = _state_of(model, model_config, load_config)
     with running.served.loading():
-        checkpoint = running.served.at_start() if is_first else running.served.for_reload(_path(running, model_config))
+        found = running.served.at_start() if is_first else running.served.for_reload(_path(running, model_config))
+    with running.served.loading(), found.read_together(_tensor_parallel) as checkpoint:
         if reason := load_by_table(model, model_config, checkpoint):
             reader = checkpoint.reader()
             pairs = chain(tensors_of(reader), _secondary_weights(model, model_config, load_config, checkpoint))
@@ -69,23 +72,25 @@ def weights_for_reload(model: Any, model_config: Any, load_config: Any) -> Pairs
     path = _path(running, model_config)
     head = head_of(model, model_config.hf_config, _has_logits(model_config))
     try:
-        with running.served.loading():
-            checkpoint = running.served.for_reload(path)
+        with running.served.loading(), ExitStack() as opening:
+            checkpoint = opening.enter_context(running.served.for_reload(path).read_together(_tensor_parallel))
             reader = checked_reader(checkpoint, running.headers, head, running.served.allows_unfilled)
+            sharing = opening.pop_all()
     except BaseException:
         vars(model_config).update(running.named)  # Or waking from sleep would read the path that was refused.
         raise
     running.path, running.named = path, _named(model_config)
 
-    def pairs() -> Pairs:
-        try:
+    def pairs() -> Iterator[Any]:
+        with sharing, closing(reader):
+            yield None
             yield from tensors_of(reader)
-        finally:
-            reader.close()
         check_casts(reader)
         log.info("%s", checkpoint.summary(reader.bytes_made, time.perf_counter() - started))
 
-    return chain(pairs(), _secondary_weights(model, model_config, load_config, checkpoint))
+    own = pairs()
+    next(own)  # From here on, dropping it lets the other ranks go on.
+    return chain(own, _secondary_weights(model, model_config, load_config, checkpoint))
 
 
 def _state_of(model: Any, model_config: Any, load_config: Any) -> _Running:
@@ -134,6 +139,10 @@ def _holds(folder: Path, source: Any) -> bool:
         return False
     patterns = source.allow_patterns_overrides or ["*"]
     return any(any((folder / (source.subfolder or "")).glob(pattern)) for pattern in patterns)
+
+
+def _tensor_parallel() -> Any:
+    return import_module("vllm.distributed").get_tp_group()
 
 
 def _stages() -> Any:

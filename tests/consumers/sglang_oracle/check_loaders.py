@@ -78,6 +78,8 @@ def check(case, root, tp):
     for name, load_format in (("hf", "fastconv"), ("stub", "fastconv"), (f"tp{tp}", "sharded_state")):
         if load_format == "fastconv" or (root / name).exists():
             assert_same_tensors(ranks.tensors_of(ranks.start(root / name, load_format)[1]), want)
+    if tp > 1:
+        assert_same_tensors(ranks.tensors_of(ranks.start(root / "stub", "fastconv", share_reads=True)[1]), want)
 
 
 @pytest.fixture(scope="module")
