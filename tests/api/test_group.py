@@ -277,7 +277,8 @@ def test_the_others_raise_when_a_rank_dies(fault, dense):
 
 def test_the_plug_in_shares_the_fetch_of_a_url_unless_told_otherwise(dense, s3):
     reloads = [digests(shares_of(dense.tensors, rank, 2)) for rank in range(2)]
-    want = list(zip(alone(dense.folder, 2), reloads, strict=True))
+    parameters = [{key: value for key, value in rank.items() if "attn._" not in key} for rank in alone(dense.folder, 2)]
+    want = list(zip(parameters, reloads, strict=True))
     with Ranks(2, s3.environment()) as two:
         got, fetched = counted(two, s3, programs.served, dense, dense.folder, {})
         assert got == want
