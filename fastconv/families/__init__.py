@@ -37,6 +37,7 @@ FAMILIES = {
     "qwen3_5": "qwen_vl:QWEN3_5",
     "qwen3_5_moe": "qwen_vl:QWEN3_5_MOE",
     "deepseek_v3": "deepseek:DEEPSEEK_V3",
+    "deepseek_v4": "deepseek_v4:DEEPSEEK_V4",
     "kimi_k2": "deepseek:KIMI_K2",
     "kimi_k25": "deepseek:KIMI_K25",
     "deepseek_v32": "deepseek:DEEPSEEK_V32",

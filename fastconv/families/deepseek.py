@@ -21,7 +21,7 @@ from fastconv.families.blocks import (
 )
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.indexer import indexer
-from fastconv.families.blocks.latent import STATED_INNER_EPSILON
+from fastconv.families.blocks.latent import EITHER_EPSILON
 from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.blocks.towers import Carried
@@ -113,7 +113,17 @@ def _v32(config: Config) -> list[Block]:
     return indexed_mixture_layers(config, range(size_field(config, "num_hidden_layers")), interleaved=False)
 
 
-_BRIDGE = megatron.Bridge(spec="deepseek.attention.get_deepseek_decoder_block_spec")
+_SPEC = "deepseek.attention.get_deepseek_decoder_block_spec"
+
+
+def _bridge_entries(model: Model, args: Entries) -> Config:
+    """Megatron's stock spec would give a norm to a q without a bottleneck."""
+    uses_te = args["transformer_impl"] != "local"
+    spec = {"_target_": f"megatron.bridge.models.{_SPEC}", "_partial_": True, "use_transformer_engine": uses_te}
+    return {"transformer_layer_spec": spec}
+
+
+_BRIDGE = megatron.Bridge(spec=_SPEC, entries=_bridge_entries)
 _GGUF = Dialect(settings={"name": "deepseek2"})
 _DIALECTS = {
     "megatron": Dialect(settings={"bridge": _BRIDGE}, fields=[Field("mtp_layer_spec_transform")]),
@@ -170,7 +180,7 @@ _KIMI_BRIDGE = megatron.Bridge(
     "kimi_vl.kimi_k25_vl_builder.KimiK25VLModelBuilder",
     entries=_kimi_entries,
 )
-_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[STATED_INNER_EPSILON]), "gguf": _GGUF}
+_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[EITHER_EPSILON]), "gguf": _GGUF}
 _KIMI_TOWER = Carried(("vision_tower.", "mm_projector."), "deepseek_v3")
 KIMI_K25 = Multimodal(
     "kimi_k25",

@@ -87,6 +87,7 @@ _GLM5_DEFAULTS: Config = DEEPSEEK_DEFAULTS | {
     "index_topk": 2048,
     "index_head_dim": 128,
     "index_n_heads": 32,
+    "indexer_rope_interleave": True,  # transformers has it built in, and vLLM reads it.
 }
 GLM_MOE_DSA = decoder(
     "glm_moe_dsa",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, experts, norms
+from fastconv.families.blocks import Block, Dialect, attention, experts, norms, torchtitan
 from fastconv.families.blocks.attention import ATTENTION, layer_types
 from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED
 from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
@@ -134,7 +134,14 @@ GPT_OSS = decoder(
     "gpt_oss",
     "GptOssForCausalLM",
     _blocks,
-    {HF: _STORED, LOADED: _STORED, "vllm": _VLLM, "gguf": _GGUF, "megatron": _MEGATRON},
+    {
+        HF: _STORED,
+        LOADED: _STORED,
+        "vllm": _VLLM,
+        "gguf": _GGUF,
+        "megatron": _MEGATRON,
+        "torchtitan": torchtitan.GPT_OSS,
+    },
     theta=150000.0,
     rope=with_rope_default(_YARN),
     max_position_embeddings=131072,

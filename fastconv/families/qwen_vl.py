@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, megatron, towers
+from fastconv.families.blocks import Block, megatron, torchtitan, towers
 from fastconv.families.blocks.mlp import STACKED, transposed_rows
 from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
@@ -97,7 +97,8 @@ def _in_megatron(row: Row) -> Row:
 
 def _tower_block(rows: list[Row], sizes: dict[str, int]) -> Block:
     block = towers.alike_in_vllm(rows, sizes)
-    return replace(block, dialects={**block.dialects, **megatron.tower(list(map(_in_megatron, rows)), stacked=True)})
+    in_megatron = megatron.tower(list(map(_in_megatron, rows)), stacked=True)
+    return replace(block, dialects={**block.dialects, **in_megatron, "torchtitan": torchtitan.qwen_tower(rows, _PATCH)})
 
 
 def _qwen3_5_tower(config: Config, vision: Config, taps: Sequence[int] = ()) -> list[Block]:

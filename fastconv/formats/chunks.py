@@ -84,3 +84,14 @@ def as_output(key: str, stored: Stored) -> Output:
         axes = tuple(zip(view.shape, view.strides, strides, strict=True))
         copies.setdefault(start, Copy(view.storage, view.offset, view.dtype, target, axes))
     return Output(key, stored.chunks[0][1].dtype, stored.shape, tuple(copies.values()))
+
+
+def end_to_end(tensors: Sequence[Stored]) -> Stored:
+    """Tensors of one shape, as one with the rows of them all."""
+    rows, *others = tensors[0].shape
+    chunks = [
+        ((number * rows + start[0], *start[1:]), view)
+        for number, stored in enumerate(tensors)
+        for start, view in stored.chunks
+    ]
+    return Stored(tensors[0].origin, (len(tensors) * rows, *others), chunks)

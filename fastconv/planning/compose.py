@@ -16,7 +16,7 @@ from fastconv.planning.placement import Placement, RankMap, Slot, Stack, volume
 from fastconv.planning.plan import Copy, Output
 from fastconv.planning.table import Table
 from fastconv.planning.tensors import copies_into
-from fastconv.planning.transformed import transformed
+from fastconv.planning.transformed import INDICES, resized, transformed
 
 _ZERO = Constant(8)
 
@@ -83,6 +83,8 @@ class Composer:
             if stack.placed.part == ZEROS:
                 copies += _zeros(stack, dtype)
         output = Output(slot.key, dtype, rank_map.shape(slot.row), tuple(copies))
+        if dtype in INDICES and slot.row.dtype not in (None, dtype):
+            return resized(output, slot.row.dtype or dtype)
         if slot.row.transform:
             return Output.of(slot.key, transformed(output, slot.row.transform, reading=False))._replace(dtype=dtype)
         return output
@@ -110,6 +112,8 @@ class Composer:
                 return FP32  # Holds both exactly.
             return wanted or dtypes.pop()
         # Integer tensors are indices and masks, which --dtype leaves alone.
+        if len(dtypes) == 1 and dtypes.issubset(INDICES) and slot.row.dtype in INDICES:
+            return dtypes.pop()
         if len(dtypes) > 1 or slot.row.dtype or (wanted and any(d.name.startswith("fp") for d in dtypes)):
             names = " and ".join(sorted(map(str, dtypes)))
             raise FastconvError(f"{slot.key} would need a cast from {names}; fastconv casts among bf16, fp16 and fp32.")

@@ -7,29 +7,38 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fastconv.errors import FastconvError
-from fastconv.io.dtypes import CASTABLE, FP32
+from fastconv.io.dtypes import CASTABLE, FP32, INT32, INT64, DType
 from fastconv.io.view import Storage, View, dense_view
 from fastconv.planning.plan import Output, Step
 from fastconv.planning.transforms import Transform
 
 _UNCHANGED = Transform("x", float, float)
+_SAME_INDEX = Transform("the same index", int, int)
+INDICES = (INT32, INT64)
+TYPE_CODES = {FP32: "f", INT32: "i", INT64: "q"}  # Those of `array`.
 
 
 @dataclass(frozen=True, eq=False)
 class Transformed(Step, Storage):
-    """Dense fp32 values, each a function of one in `source`. They are all worked out before a job reads any."""
+    """Dense values, each a function of one in `source`. They are all worked out before a job reads any."""
 
     source: Output
     transform: Transform
     reading: bool
+    dtype: DType = FP32
 
     def identity(self) -> tuple[object, ...]:
-        return self.source, self.transform.name, self.reading
+        return self.source, self.transform.name, self.reading, self.dtype
+
+    @property
+    def input(self) -> Output:
+        """The source, in the dtype that `apply` takes."""
+        return self.source._replace(dtype=FP32) if self.dtype == FP32 else self.source
 
     def apply(self, values: Iterable[float]) -> array[float]:
         function = self.transform.from_stored if self.reading else self.transform.to_stored
         try:
-            return array("f", map(function, values))
+            return array(TYPE_CODES[self.dtype], map(function, values))
         except (ValueError, OverflowError):
             raise FastconvError(
                 f"{self.source.key} is stored as {self.transform.name}, and one of its values is out of range for "
@@ -50,6 +59,12 @@ def transformed(output: Output, transform: Transform, reading: bool) -> View:
     return dense_view(Transformed(output._replace(copies=copies), _UNCHANGED, reading), 0, FP32, output.shape)
 
 
+def resized(indices: Output, dtype: DType) -> Output:
+    """The same integers in another width. One that does not fit is an error."""
+    storage = Transformed(indices, _SAME_INDEX, reading=False, dtype=dtype)
+    return Output.of(indices.key, dense_view(storage, 0, dtype, indices.shape))
+
+
 def may_round(output: Output) -> bool:
     """Whether it narrows the result of a transform."""
-    return output.dtype != FP32 and bool(output.copies) and isinstance(output.copies[0].storage, Transformed)
+    return output.dtype not in TYPE_CODES and bool(output.copies) and isinstance(output.copies[0].storage, Transformed)

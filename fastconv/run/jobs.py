@@ -28,7 +28,7 @@ from fastconv.planning.plan import (
     Statistic,
 )
 from fastconv.planning.replicas import bundled
-from fastconv.planning.transformed import Transformed
+from fastconv.planning.transformed import TYPE_CODES, Transformed
 from fastconv.quant.round_trip import Encoded, as_blocks, stored_part
 from fastconv.quant.schemes import SCHEMES
 from fastconv.run.machine import Machine, translated_native_errors
@@ -216,8 +216,9 @@ class Job:
         if isinstance(storage, Memory):
             return self._runner.add_memory(self.native, storage)
         if isinstance(storage, Transformed):
-            values = self._transformed[storage] = array("f", bytes(FP32.size * prod(storage.source.shape)))
-            return self.native.add_memory(values.buffer_info()[0], FP32.size * len(values), False)
+            size = storage.dtype.size * prod(storage.source.shape)
+            values = self._transformed[storage] = array(TYPE_CODES[storage.dtype], bytes(size))
+            return self.native.add_memory(values.buffer_info()[0], size, False)
         if isinstance(storage, Gathered):
             return self._matrix(storage.source)
         if isinstance(storage, Encoded):
@@ -233,9 +234,9 @@ class Job:
 
     def _apply_transforms(self) -> None:
         """One job reads the inputs of all, so that many small tensors cost few requests."""
-        inputs = self._runner.made_on_host([storage.source._replace(dtype=FP32) for storage in self._transformed])
+        inputs = self._runner.made_on_host([storage.input for storage in self._transformed])
         for (storage, values), data in zip(self._transformed.items(), inputs, strict=True):
-            memoryview(values)[:] = storage.apply(array("f", data))
+            memoryview(values)[:] = storage.apply(array(TYPE_CODES[storage.input.dtype], data))
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -62,7 +62,8 @@ def unknown_entries(statement: Statement) -> Config:
     config, named = dict(statement.config), names_in(statement.fields)
     ropes = config.get("rope_parameters")
     if isinstance(ropes, dict) and "rope_parameters" in named and SLIDING not in ropes:
-        config |= {name: value for name, value in ropes.items() if name not in (*BASICS, *DETAILS)}
+        own = {name: value for name, value in ropes.items() if not isinstance(value, dict)}  # Others are whole ropes.
+        config |= {name: value for name, value in own.items() if name not in (*BASICS, *DETAILS)}
     idle = idle_names(config)
     return {
         name: value

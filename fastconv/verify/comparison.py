@@ -20,7 +20,7 @@ from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
 from fastconv.planning.plan import Copy, Dequantized, Output
 from fastconv.planning.tensors import copies_into
-from fastconv.planning.transformed import Transformed
+from fastconv.planning.transformed import INDICES, Transformed
 from fastconv.quant.quantization_config import QUANTIZATION
 from fastconv.run.jobs import Runner
 from fastconv.verify.activations import differing_activations
@@ -282,6 +282,8 @@ class _Tally:
             return ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
         if x.dtype == y.dtype:
             return bits(x) != bits(y)
+        if a.dtype in INDICES and b.dtype in INDICES:
+            return x != y
         if not (a.dtype in CASTABLE and b.dtype in CASTABLE):
             return torch.ones(x.shape, dtype=torch.bool)
         # Between bf16 and fp16 either may be the copy.

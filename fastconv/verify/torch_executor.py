@@ -92,8 +92,8 @@ class PlainReader:
 
     def read(self, view: View) -> Tensor:
         if isinstance(view.storage, Transformed):
-            strides = [stride // FP32.size for stride in view.strides]
-            return self._transformed(view.storage).as_strided(view.shape, strides, view.offset // FP32.size)
+            strides = [stride // view.dtype.size for stride in view.strides]
+            return self._transformed(view.storage).as_strided(view.shape, strides, view.offset // view.dtype.size)
         if not isinstance(view.storage, Computed):
             return self._stored(view)
 
@@ -121,8 +121,8 @@ class PlainReader:
         return merged.values(matrix, rows, columns, self.box).to(torch_dtype(matrix.dtype))
 
     def _transformed(self, storage: Transformed) -> Tensor:
-        source = storage.source
-        return _applied(storage, self.assemble(source.copies, source.shape, FP32))
+        source = storage.input
+        return _applied(storage, self.assemble(source.copies, source.shape, source.dtype))
 
     def _stored(self, view: View) -> Tensor:
         """One read if the elements lie close together; else one for each step along the widest axis."""
@@ -184,6 +184,8 @@ class ToleranceReader(PlainReader):
     def _transformed(self, storage: Transformed) -> Tensor:
         """What one step of the stored value's dtype does to the result, and one step of the result itself."""
         source = storage.source
+        if storage.dtype != FP32:
+            return torch.zeros(prod(source.shape))
         values, step = (
             self._values.assemble(source.copies, source.shape, FP32),
             torch.finfo(torch_dtype(source.dtype)).eps,
@@ -196,7 +198,7 @@ class ToleranceReader(PlainReader):
 
 
 def _applied(storage: Transformed, values: Tensor) -> Tensor:
-    return torch.tensor(storage.apply(values.flatten().tolist()), dtype=torch.float32)
+    return torch.tensor(storage.apply(values.flatten().tolist()), dtype=torch_dtype(storage.dtype))
 
 
 def _size(view: View) -> int:

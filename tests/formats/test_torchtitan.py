@@ -126,3 +126,57 @@ def test_a_transformers_model_with_similar_names_is_not_taken_for_torchtitans(tm
     names = ("model.tok_embeddings.weight", "model.layers.0.ffn_norm.weight")
     save_dcp(tmp_path / "run", {"model": {name: torch.ones(2) for name in names}})
     assert fastconv.plan(tmp_path / "run", "hf", config={"model_type": "internlm2"}).source_format == "dcp"
+
+
+@pytest.mark.parametrize("release", ["0.2", "0.4"])
+def test_gpt_oss_has_its_experts_transposed(release, tmp_path):
+    model = tiny_model("gpt_oss", num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "hf")
+    state = respelled(model.state_dict(), {"gate_up_proj": "mlp1", "down_proj": "mlp2", "router": "router.gate"})
+    up, down, up_bias, down_bias = (
+        state.pop(f"model.layers.0.mlp.experts.mlp{n}") for n in ("1", "2", "1_bias", "2_bias")
+    )
+    state = respelled(state, NAMES)
+    if release == "0.2":
+        own = {"mlp1_weight": up.mT, "mlp1_bias": up_bias, "mlp2_weight": down.mT, "mlp2_bias": down_bias}
+        state = respelled(state, {"feed_forward": "moe"}) | {f"layers.0.moe.experts.{k}": t for k, t in own.items()}
+    else:
+        own = {
+            "w13.weight": torch.stack([up.mT[:, ::2], up.mT[:, 1::2]], 1),
+            "w2.weight": down.mT,
+            "w2.bias": down_bias,
+        }
+        own["w13.bias"] = torch.stack([up_bias[:, ::2], up_bias[:, 1::2]], 1)
+        state = respelled(state, {"output": "lm_head"})
+        state |= {f"layers.0.feed_forward.routed_experts.{key}": tensor for key, tensor in own.items()}
+        for end in ("weight", "bias"):
+            heads = [state.pop(f"layers.0.attention.w{x}.{end}").unflatten(0, (2, -1)) for x in "qkv"]
+            state[f"layers.0.attention.qkv_linear.wqkv.{end}"] = torch.cat(heads, 1).flatten(0, 1)
+    save_dcp(tmp_path / "step-1", {key: tensor.contiguous() for key, tensor in state.items()})
+    assert_gives(tmp_path / "step-1", read_hf(tmp_path / "hf"), tmp_path / "out", config=tmp_path / "hf/config.json")
+
+
+def test_qwen3_5_keeps_q_k_and_v_apart_in_its_delta_nets_and_its_tower(tmp_path):
+    model = tiny_model("qwen3_5")
+    model.save_pretrained(tmp_path / "hf")
+    text, state = model.config.text_config, {}
+    keys = text.linear_num_key_heads * text.linear_key_head_dim
+    for key, tensor in model.state_dict().items():
+        if fused := re.search(r"(in_proj_)qkv|(conv)1d|attn\.qkv", key):
+            is_tower = "visual" in key
+            start = "attn.w" if is_tower else fused[1] or "conv_"
+            pieces = tensor.chunk(3) if is_tower else tensor.tensor_split([keys, 2 * keys])
+            state |= {key.replace(fused[0], start + name): piece for name, piece in zip("qkv", pieces, strict=True)}
+        else:
+            state[key] = tensor.flatten(1) if tensor.ndim == 5 else tensor
+    tower = {key: state.pop(key) for key in list(state) if "visual" in key}
+    names = {
+        "model.visual": "vision_encoder",
+        "blocks": "layers",
+        "embed.proj": "embed",
+        "pos_embed.weight": "pos_embed",
+    }
+    own = {"language_model.": "", "linear_attn": "attention"}
+    state = respelled(state, own | NAMES | {"output": "lm_head", ".attention.": ".attn."})
+    save_dcp(tmp_path / "step-1", state | respelled(tower, names))
+    assert_gives(tmp_path / "step-1", read_hf(tmp_path / "hf"), tmp_path / "out", config=tmp_path / "hf/config.json")

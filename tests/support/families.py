@@ -80,6 +80,22 @@ TEXT_MODELS = {
     "deepseek_v3": {**_DEEPSEEK, **_LATENT},
     "glm4_moe": {**_DEEPSEEK, "attention_bias": True, "use_qk_norm": True},
     "deepseek_v32": {**_DEEPSEEK, **_LATENT, **_INDEXER},
+    "deepseek_v4": {
+        **_ROUTED,
+        "n_routed_experts": 6,
+        "num_key_value_heads": 1,
+        "q_lora_rank": 24,
+        "o_groups": 2,
+        "o_lora_rank": 10,
+        "hc_mult": 3,
+        "index_n_heads": 3,
+        "index_head_dim": 16,
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "num_nextn_predict_layers": 0,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+    },
     "glm_moe_dsa": {**_DEEPSEEK, **_LATENT, **_INDEXER},
     "gemma4_text": {**_GEMMA4, **_GEMMA4_EXPERTS, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "minimax_m2": {
@@ -135,7 +151,17 @@ _OUTER = {
     "qwen3_vl": {"tie_word_embeddings": True},
 }
 ALL_FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
-_WITHOUT_RANK_FILES = ("deepseek_v32", "glm_moe_dsa", "gemma4_text", "gemma4", "kimi_k25", "olmo3", "lfm2", "bert")
+_WITHOUT_RANK_FILES = (
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm_moe_dsa",
+    "gemma4_text",
+    "gemma4",
+    "kimi_k25",
+    "olmo3",
+    "lfm2",
+    "bert",
+)
 FAMILIES = [family for family in ALL_FAMILIES if family not in _WITHOUT_RANK_FILES]
 
 
@@ -163,5 +189,8 @@ def tiny_model(family, dtype=torch.bfloat16, text_settings=None, vision_settings
         if name.endswith("e_score_correction_bias"):
             buffer.data = buffer.float()
     for tensor in model.state_dict().values():
-        tensor.normal_(std=0.2)
+        if tensor.is_floating_point():
+            tensor.normal_(std=0.2)
+        else:
+            tensor.random_(6)  # Numbers of experts.
     return model.eval()

@@ -8,13 +8,13 @@ from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import GGUF_LAYER, Block
-from fastconv.families.blocks.latent import STATED_INNER_EPSILON
+from fastconv.families.blocks.latent import EITHER_EPSILON
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
-from fastconv.settings.fields import Field, field, fixed, named
+from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 INDEXER = Setting("layers with an indexer", flag_field, False, per_layer=True)
@@ -58,7 +58,8 @@ def _write_layers(settings: Settings) -> Entries:
 _FIELDS = (
     *named(HEADS, HEAD_SIZE, TOKENS),
     Field("indexer_types index_topk_pattern index_topk_freq index_skip_topk_offset", write=_write_layers),
-    Field("layer_types indexer_rope_interleave"),  # transformers heeds neither.
+    Field("layer_types"),
+    write_only(INTERLEAVED.name, lambda settings: settings[INTERLEAVED]),  # Only vLLM and Megatron-Bridge heed it.
 )
 
 
@@ -121,7 +122,7 @@ _MEGATRON = Dialect(
         field("dsa_indexer_rope_interleaved", INTERLEAVED),
         Field(f"{_PERIOD} {_OFFSET}", _read_schedule, _write_schedule),
         megatron.expected("DeepSeek's sparse attention", _BUILT_IN),
-        STATED_INNER_EPSILON,
+        EITHER_EPSILON,
     ),
 )
 _DIALECTS = {

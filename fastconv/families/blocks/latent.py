@@ -13,7 +13,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, number_field, size_field
-from fastconv.settings.fields import Field, field, fixed, named, write_only
+from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Setting, Settings, Values
 
@@ -97,8 +97,13 @@ _MEGATRON_FIELDS = (
     Field("attention_latent_norm_epsilon", _inner_epsilon),
 )
 
-# For families that only those versions of Megatron build which have this argument.
-STATED_INNER_EPSILON = write_only("attention_latent_norm_epsilon", lambda settings: settings[INNER_EPSILON])
+
+def _either_epsilon(args: Entries, settings: Settings) -> Values:
+    """transformers has 1e-6 built in. Megatron-Bridge and vLLM take the config's, so that one means the same config."""
+    return {INNER_EPSILON: 1e-6} if settings[INNER_EPSILON] == settings[known.EPSILON] else {}
+
+
+EITHER_EPSILON = Field(read=_either_epsilon)  # For the families whose releases have an epsilon of 1e-5.
 
 
 _GGUF_ROWS = (

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastconv.errors import FastconvError
+from fastconv.formats.chunks import end_to_end
 from fastconv.io.distcp import Index, read_item
 from fastconv.io.location import Location
 from fastconv.io.view import File
@@ -58,9 +59,7 @@ def _with_fused_gates(weights: Mapping[str, Stored], path: Location) -> dict[str
         gate, up = found.pop(key + _GATE), found.pop(key + _UP, None)
         if up is None or up.shape != gate.shape or not gate.shape or key in found:
             raise FastconvError(f"{path}: {key}{_GATE} needs a {key}{_UP} of the same shape, and no {key}.")
-        rows = gate.shape[0]
-        below = [((rows + start[0], *start[1:]), view) for start, view in up.chunks]
-        found[key] = Stored(gate.origin, (2 * rows, *gate.shape[1:]), [*gate.chunks, *below])
+        found[key] = end_to_end([gate, up])
     return found
 
 

@@ -120,6 +120,8 @@ def unknown_args(args: Entries, named: Container[str]) -> list[str]:
 def given_names(args: Entries) -> list[str]:
     """Those of `stated` that the arguments speak of. Converters save only a few."""
     given = _respelled(args)
+    if given.get("multi_latent_attention") and given.keys().isdisjoint(("rotary_scaling_factor", "rope_type")):
+        given.pop("position_embedding_type", None)  # Alone, it does not say whether that rope is scaled.
     return [name for name in USUAL if name in given]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastconv.errors import TargetMismatch, listed
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
-from fastconv.formats.chunks import as_output
+from fastconv.formats.chunks import as_output, end_to_end
 from fastconv.formats.spellings import stored_spelling
 from fastconv.formats.training.dcp import Dcp
 from fastconv.io.distcp import index_paths
@@ -28,6 +28,8 @@ from fastconv.settings.rope import llama3_scaling
 _ATTENTION, _MLP, _MOE = (f"layers.{{layer}}.{name}" for name in ("attention", "feed_forward", "moe"))
 _OWN_KEY = re.compile(rb"(?<![\w.])tok_embeddings\.weight")
 _EXPERT_BIAS = re.compile(r".*\.expert_bias(_E)?")
+_OLDER_ATTENTION = re.compile(r"^(layers\.[0-9]+)\.attn\.")  # Qwen3.5's, in 0.3.
+_TOWER_QUERY = re.compile(r"vision_encoder\..*\.attn\.wq\.\w+")
 _DROPS = (Drop("freqs_cis", "follows from the rope settings"), Drop("*.tokens_per_expert*", "a count for training"))
 
 # The same in every release.
@@ -139,7 +141,7 @@ class Torchtitan(Dcp):
             _check_rope(model, source)
         if "router_correction" not in model.parts:
             shard = _without_expert_biases(shard, source)
-        return replace(checkpoint, shards=[shard])
+        return replace(checkpoint, shards=[_with_fused_tower(shard)])
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -150,7 +152,7 @@ class Torchtitan(Dcp):
             )
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> Mapping[str, str]:
-        return {}
+        return {key: _OLDER_ATTENTION.sub(r"\1.attention.", key) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
         return self._tables(model)[0]
@@ -160,7 +162,8 @@ class Torchtitan(Dcp):
         shapes = {key: stored.shape for key, stored in checkpoint.shards[0].tensors.items()}
 
         def stored_rows(table: Table) -> int:
-            return sum(row.key.format(layer=model.size("layer") - 1) in shapes for row in table.rows)
+            last = {"layer": model.size("layer") - 1}
+            return sum(row.key.format(**dict.fromkeys(row.fields, 0) | last) in shapes for row in table.rows)
 
         # What is missing is then named as in the likeliest release.
         tables = sorted(self._tables(model), key=stored_rows, reverse=True)
@@ -177,6 +180,16 @@ def _has_own_keys(index: Location) -> bool:
         return False
     data = index.read_bytes()
     return b".ffn_norm." in data and _OWN_KEY.search(data) is not None
+
+
+def _with_fused_tower(shard: Shard) -> Shard:
+    """A tower's q, k and v are one part, since every other format fuses them."""
+    tensors = dict(shard.tensors)
+    for query in filter(_TOWER_QUERY.fullmatch, shard.tensors):
+        keys = [query.replace(".wq.", f".w{name}.") for name in "qkv"]
+        if tensors[query].shape and all(key in tensors and tensors[key].shape == tensors[query].shape for key in keys):
+            tensors[query.replace(".wq.", ".qkv.")] = end_to_end([tensors.pop(key) for key in keys])
+    return shard._replace(tensors=tensors)
 
 
 def _check_rope(model: Model, source: Source) -> None:
