@@ -208,10 +208,18 @@ def warm_conversions(settings: BenchOptions) -> Section:
 def expert_conversions(settings: BenchOptions) -> Section:
     """On a model of its own, with many small tensors."""
     with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
-        own = replace(settings, scratch=Path(scratch), source=None, experts=True)
+        own = replace(settings, scratch=Path(scratch), source=None, kind="a DeepSeek-shaped model")
         return _warm(
             "experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8, "options": {"moe_backend": "triton"}})]
         )
+
+
+def hybrid_conversions(settings: BenchOptions) -> Section:
+    """From a training run's chunks, of which each expert and each piece of a mixer has its own."""
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
+        own = replace(settings, scratch=Path(scratch), source=None, kind="a Nemotron-shaped model")
+        run = {"to": "megatron-dist", "tp": 2, "ep": 4}
+        return _warm("hybrid", own, [Job("megatron-dist to hf", {"to": "hf"}, origin=run)])
 
 
 def no_room_in_memory(model: Model) -> list[str]:

@@ -50,6 +50,30 @@ EXPERTS: dict[str, Any] = {
     "torch_dtype": "bfloat16",
 }
 SMALL_EXPERTS = EXPERTS | {"hidden_size": 256, "n_routed_experts": 8, "num_hidden_layers": 2, "vocab_size": 4096}
+# Nemotron 3 Nano's blocks and proportions at 2 GB.
+HYBRID: dict[str, Any] = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "MEMEM*EMEME",
+    "hidden_size": 1536,
+    "moe_intermediate_size": 1024,
+    "moe_shared_expert_intermediate_size": 2048,
+    "n_routed_experts": 52,
+    "num_experts_per_tok": 6,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 32,
+    "max_position_embeddings": 4096,
+    "vocab_size": 32000,
+    "torch_dtype": "bfloat16",
+}
+SMALL_HYBRID = HYBRID | {
+    "hybrid_override_pattern": "M*E",
+    "hidden_size": 256,
+    "n_routed_experts": 8,
+    "vocab_size": 4096,
+}
+# Those that a section may ask for by name: each in full, and small.
+KINDS = {"a DeepSeek-shaped model": (EXPERTS, SMALL_EXPERTS), "a Nemotron-shaped model": (HYBRID, SMALL_HYBRID)}
 
 
 def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -36,6 +36,7 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "gpu-calls": kernels.gpu_calls,
     "convert": conversions.warm_conversions,
     "experts": conversions.expert_conversions,
+    "hybrid": conversions.hybrid_conversions,
     "gguf": gguf.gguf_conversions,
     "training": training.training_conversions,
     "load": loads.warm_loads,

@@ -63,7 +63,7 @@ class BenchOptions:
     full: bool = False
     gpu: str = "cuda:0"
     asked_threads: int | None = None
-    experts: bool = False  # Whether the model that is made, for want of a source, has them.
+    kind: str | None = None  # The model that is made for want of a source, if not a Llama. See `models.KINDS`.
 
     def effort(self, kernel: bool = False) -> Effort:
         if self.quick:
@@ -77,8 +77,9 @@ class BenchOptions:
         if self.source:
             return Model.at(_folder_of(self.source), self.source)
         config, name = (models.SMALL, "a small Llama") if self.quick else (models.REFERENCE, "the reference Llama")
-        if self.experts:
-            config, name = models.SMALL_EXPERTS if self.quick else models.EXPERTS, "a DeepSeek-shaped model"
+        if self.kind:
+            full, small = models.KINDS[self.kind]
+            config, name = small if self.quick else full, self.kind
         self.need_space(models.size_of(config))
         models.write_model(self.scratch / "model", config)
         flush(self.scratch / "model/model.safetensors")  # Or writing it back would take a core from some contender.

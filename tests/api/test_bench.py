@@ -158,7 +158,15 @@ def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
     assert json.loads(saved.read_text()) == report
     sections = {section["name"]: section for section in report["sections"]}
     assert ("gpu-kernels" in sections) == (report["no_gpu"] is None) == torch.cuda.is_available()
-    for name, count in (("kernels", 19), ("convert", 7), ("experts", 1), ("load", 2), ("start", 2), ("plan", 3)):
+    for name, count in (
+        ("kernels", 19),
+        ("convert", 7),
+        ("experts", 1),
+        ("hybrid", 1),
+        ("load", 2),
+        ("start", 2),
+        ("plan", 3),
+    ):
         assert sum(row["tool"] == "fastconv" for row in sections[name]["rows"]) == count
         assert not [note for note in sections[name]["notes"] if "Left out" in note]
     assert [row["tool"] for row in sections["model"]["rows"]] == ["fastconv", "transformers"]
