@@ -19,7 +19,7 @@ NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_jo
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-lowest lint format bench wheel setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-clouds test-lowest lint format bench wheel setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -66,6 +66,11 @@ test-serve: setup
 # The real llama.cpp, whose programs must be on PATH. docs/gguf.md says how to get them.
 test-llama: setup
 	$(BIN)/python -m pytest -q tests/consumers/llama_cpp/check_*.py
+
+# az:// and gs:// on emulators, whose programs must be on PATH. docs/testing.md says how to get them.
+test-clouds: setup
+	$(BIN)/pip install -q azure-storage-blob
+	$(BIN)/python -m pytest -q tests/consumers/check_clouds.py
 
 # The oldest dependencies that pyproject.toml allows. Run it with the oldest Python too: PYTHON=python3.10.
 # It leaves the clone, so that commands import the installed package.

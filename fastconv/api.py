@@ -17,6 +17,7 @@ from fastconv.formats.base import Compare
 from fastconv.io.view import File
 from fastconv.io.watch import watching
 from fastconv.pipeline.components import plan_conversion
+from fastconv.pipeline.locate import is_url
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
 from fastconv.pipeline.quantizing import Measure
 from fastconv.pipeline.source import Opened
@@ -26,13 +27,10 @@ from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
 from fastconv.run.rank_group import RankGroup
-from fastconv.run.to_files.conversion import Conversion
-from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.local.lone_file import destination_at
+from fastconv.run.to_files.destination import Demands, Destination, Verifier
+from fastconv.run.to_files.kinds import conversion_to, destination_at
 from fastconv.text import one_line
 from fastconv.units import format_size
-
-_Verifier = Callable[[Plan, Path], None]
 
 
 def _as_one_line(record: logging.LogRecord) -> bool:
@@ -137,7 +135,7 @@ def _is_result_of(
     request: Request,
     runner: Runner,
     destination: Destination,
-    verifier: _Verifier | None,
+    verifier: Verifier | None,
     made: Provenance,
 ) -> bool:
     """Whether the conversion that the destination holds is the one that is asked for."""
@@ -151,7 +149,7 @@ def _is_result_of(
     except Mismatch:
         if destination.overwrite:
             return False
-        raise Mismatch(f"{destination.path}: it differs from the source. Pass --overwrite to convert again.") from None
+        raise Mismatch(f"{destination}: it differs from the source. Pass --overwrite to convert again.") from None
     return True
 
 
@@ -232,6 +230,7 @@ def convert(
     verify_progress: Callable[[int, int], None] | None = None,
 ) -> Report:
     """Converts the checkpoint `src` into the new folder `dst`, in the format `to`, or into a `.gguf` file.
+    Either may be an `s3://` URL.
 
     `source` is the flag `--from`; `options` and `src_options` are `--opt` and `--src-opt`. `progress` is called
     with the bytes written and the total, and `verify_progress` with those compared. With `distributed`, every rank
@@ -242,10 +241,11 @@ def convert(
         request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
         machine = Machine.choose(device, threads, max_memory)
         destination = destination_at(dst, overwrite)
+        destination.check_demands(Demands(request.format.name, verify, resume, distributed))
         origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
         origin, request = following_stub(origin, request)
         started = time.perf_counter()
-        with Runner(machine) as runner, Conversion(destination, runner, group, sync) as conversion:
+        with Runner(machine) as runner, conversion_to(destination, runner, group, sync, resume) as conversion:
             inputs = named_inputs(origin.src, config, *origin.loras, tokenizer)
             verifier = partial(_verify, origin, request, verify_progress) if verify else None
             is_wanted = partial(_is_result_of, origin, request, runner, destination, verifier)
@@ -260,9 +260,7 @@ def convert(
             for warning in planned.notes.warnings:
                 log.warning("%s", warning)
             opened.download()
-            staged = conversion.write(planned, resume, as_callers_own(progress))
-            if verifier and group.rank == 0:
-                verifier(planned, staged)
+            conversion.write(planned, provenance, as_callers_own(progress), verifier)
             late_warnings = conversion.commit()
     for warning in late_warnings:
         log.warning("%s", warning)
@@ -304,5 +302,5 @@ def _report(
         resumed=[],
         ranks=1,
         quantized_share=made.quantized_share,
-        usage=request.format.usage(os.fspath(dst), request.layout, request.options),
+        usage=None if is_url(dst) else request.format.usage(os.fspath(dst), request.layout, request.options),
     )

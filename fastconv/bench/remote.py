@@ -1,4 +1,4 @@
-"""Loading from S3 on this machine, near and far, beside runai-model-streamer. Each load is a process of its own."""
+"""Loads from S3, and conversions within it, on a server on this machine. Each is a process of its own."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
+from fastconv.api import convert
 from fastconv.bench import system
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.bench.workload import BenchOptions, Model
 
 _BUCKET = "models"
-_DELAY_SECONDS = 0.02
+_NEAR, _FAR = 0.02, 0.1  # Seconds that a relay adds to each request.
+_MISSING = "Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."
 
 # It times the load alone. Given a local folder too, it then compares the result with that.
 _SCRIPT = f"""
@@ -33,35 +37,114 @@ print({system.WORK_SECONDS!r}, time.perf_counter() - started)
 sys.exit(bool(local) and not plain.same_tensors(tensors, load(local[0])))
 """
 
+# What one does without a bucket as the destination, at boto3's defaults, with all files at once.
+_BY_WAY_OF_DISK = f"""
+import boto3, fastconv, pathlib, shutil, sys
+from boto3.s3.transfer import TransferConfig, create_transfer_manager
+folder, threads, client = pathlib.Path(sys.argv[1]), int(sys.argv[2]), boto3.client("s3")
+def transfer(start, items):
+    with create_transfer_manager(client, TransferConfig()) as manager:
+        for started in [start(manager, item) for item in items]:
+            started.result()
+keys = [found["Key"] for found in client.list_objects_v2(Bucket={_BUCKET!r}, Prefix="model/")["Contents"]]
+for key in keys:
+    (folder / key).parent.mkdir(parents=True, exist_ok=True)
+transfer(lambda manager, key: manager.download({_BUCKET!r}, key, str(folder / key)), keys)
+report = fastconv.convert(folder / "model", folder / "fp8", "hf", quant="fp8", threads=threads, sync=False)
+transfer(lambda manager, name: manager.upload(str(folder / "fp8" / name), {_BUCKET!r}, f"fp8/{{name}}"), report.files)
+shutil.rmtree(folder)
+"""
+
 
 def s3_loads(settings: BenchOptions) -> Section:
     title = f"Loading {settings.model} from SeaweedFS on {HOST}; fastconv also converts to vllm"
-    if not shutil.which("weed") or not find_spec("obstore") or not find_spec("boto3"):
-        return Section("s3-load", title, notes=["Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."])
+    if not _can_run():
+        return Section("s3-load", title, notes=[_MISSING])
     model = settings.model
     settings.need_space(model.size)
-    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _DELAY_SECONDS) as far:
+    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near, Relay(port, _FAR) as far:
         _upload(model, port)
         contenders = [
             _contender(settings, "whole model", "runai-model-streamer", port),
             _contender(settings, "whole model", OURS, port),
-            _contender(settings, "whole model, 20 ms a request", "runai-model-streamer", far.port),
-            _contender(settings, "whole model, 20 ms a request", OURS, far.port),
-            rank := _contender(settings, "one rank of TP 4, 20 ms a request", OURS, far.port, tp=4),
+            _contender(settings, "whole model, 20 ms a request", "runai-model-streamer", near.port),
+            _contender(settings, "whole model, 20 ms a request", OURS, near.port),
+            _contender(settings, "whole model, 100 ms a request", "runai-model-streamer", far.port),
+            _contender(settings, "whole model, 100 ms a request", OURS, far.port),
+            rank := _contender(settings, "one rank of TP 4, 20 ms a request", OURS, near.port, tp=4),
         ]
         if not find_spec("runai_model_streamer_s3") or not model.safetensors:
             contenders = [contender for contender in contenders if contender.tool == OURS]
         section = race("s3-load", title, contenders, settings.effort())
-        far.answers.clear()
+        near.answers.clear()
         rank.run()
-        section.notes.append(f"One rank of TP 4 fetched {sum(far.answers) / model.size:.2f} of the model's bytes.")
+        section.notes.append(f"One rank of TP 4 fetched {sum(near.answers) / model.size:.2f} of the model's bytes.")
     shutil.rmtree(settings.scratch / "s3")
     return section
 
 
-def _upload(model: Model, port: int) -> None:
+def s3_conversions(settings: BenchOptions) -> Section:
+    title = f"Quantizing {settings.model} to fp8 from bucket to bucket, in SeaweedFS on {HOST}"
+    if not _can_run():
+        return Section("s3-convert", title, notes=[_MISSING])
+    model, expected = settings.model, settings.scratch / "expected"
+    settings.need_space(6 * model.size)
+    convert(model.path, expected, "hf", quant="fp8", sync=False)
+    command = ("convert", f"s3://{_BUCKET}/model", f"s3://{_BUCKET}/fp8", "--to", "hf", "--quant", "fp8")
+    ways = {
+        "download, convert and upload": ("-c", _BY_WAY_OF_DISK, settings.scratch / "disk", settings.threads),
+        OURS: ("-m", "fastconv", *command, "--threads", settings.threads),
+    }
+    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near:
+        _upload(model, port)
+        client = _client(port)
+
+        def run(words: tuple[object, ...]) -> Sample:
+            for found in client.list_objects_v2(Bucket=_BUCKET, Prefix="fp8/").get("Contents", []):
+                client.delete_object(Bucket=_BUCKET, Key=found["Key"])
+            return system.run_process("env", *_variables(near.port), sys.executable, *words)
+
+        def check(words: tuple[object, ...]) -> bool:
+            run(words)
+            return all(_holds(client, f"fp8/{path.name}", path) for path in expected.glob("*.safetensors"))
+
+        contenders = [
+            Contender("20 ms a request", tool, partial(run, words), partial(check, words), model.size)
+            for tool, words in ways.items()
+        ]
+        section = race("s3-convert", title, contenders, settings.effort())
+    for folder in (settings.scratch / "s3", expected):
+        shutil.rmtree(folder)
+    return section
+
+
+def _can_run() -> bool:
+    return bool(shutil.which("weed") and find_spec("obstore") and find_spec("boto3"))
+
+
+def _holds(client: Any, key: str, path: Path) -> bool:
+    chunks = client.get_object(Bucket=_BUCKET, Key=key)["Body"].iter_chunks(1 << 20)
+    with path.open("rb") as stream:
+        return all(chunk == stream.read(len(chunk)) for chunk in chunks) and not stream.read(1)
+
+
+def _client(port: int) -> Any:
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
-    client = import_module("boto3").client("s3", endpoint_url=f"http://{HOST}:{port}", **keys)
+    return import_module("boto3").client("s3", endpoint_url=f"http://{HOST}:{port}", **keys)
+
+
+def _variables(port: int) -> list[str]:
+    """They leave a client nothing to look for elsewhere."""
+    endpoints = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_METADATA_ENDPOINT")
+    return [
+        *(f"{name}=http://{HOST}:{port}" for name in endpoints),
+        *(f"AWS_ACCESS_KEY_ID={KEY}", f"AWS_SECRET_ACCESS_KEY={SECRET}", "AWS_REGION=us-east-1"),
+        *("AWS_EC2_METADATA_DISABLED=true", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING=0"),
+    ]
+
+
+def _upload(model: Model, port: int) -> None:
+    client = _client(port)
     client.create_bucket(Bucket=_BUCKET)
     for path in {*model.files, *model.path.glob("*.json")}:
         client.upload_file(str(path), _BUCKET, f"model/{path.relative_to(model.path)}")
@@ -69,14 +152,9 @@ def _upload(model: Model, port: int) -> None:
 
 def _contender(settings: BenchOptions, work: str, tool: str, port: int, tp: int = 1) -> Contender:
     model = settings.model
-    variables = [
-        *(f"{name}=http://{HOST}:{port}" for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")),
-        *(f"AWS_ACCESS_KEY_ID={KEY}", f"AWS_SECRET_ACCESS_KEY={SECRET}", "AWS_REGION=us-east-1"),
-        *("AWS_EC2_METADATA_DISABLED=true", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING=0"),
-    ]
     names = " ".join(file.name for file in model.safetensors)
     script = (sys.executable, "-c", _SCRIPT, tool, tp, settings.threads, names)
-    process = partial(system.run_process, "env", *variables, *script)
+    process = partial(system.run_process, "env", *_variables(port), *script)
 
     def run() -> Sample:
         system.touch_free_memory(int(1.2 * model.size))

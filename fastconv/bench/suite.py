@@ -51,11 +51,12 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "cold-lazy": lazy_loads.cold_lazy_loads,
     "cold-model": pretrained.cold_models,
     "s3-load": remote.s3_loads,
+    "s3-convert": remote.s3_conversions,
     "start": start_up,
     "plan": planning.expert_planning,
 }
 # They wait for a disk or a server, which may take minutes.
-_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "cold-model", "s3-load")
+_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "cold-model", "s3-load", "s3-convert")
 
 
 def why_no_gpu() -> str | None:

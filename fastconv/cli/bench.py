@@ -16,7 +16,7 @@ from fastconv.run.machine import thread_count
 
 _SECTIONS = (
     "kernels, convert, experts, gguf, training, load, lazy, model, disk, cold-load, cold-lazy, cold-model, s3-load, "
-    "start, plan, gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
+    "s3-convert, start, plan, gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
 )
 
 

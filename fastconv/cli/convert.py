@@ -17,8 +17,9 @@ from fastconv.notes import Risk
 from fastconv.pipeline.summary import exception_lines, remark_lines
 from fastconv.run.machine import Machine
 from fastconv.run.rank_group import LostContact, torchrun_rank
-from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.local.lone_file import destination_at
+from fastconv.run.to_files.destination import Demands, Destination
+from fastconv.run.to_files.kinds import destination_at
+from fastconv.run.to_files.local.folder import Folder
 
 Src = Annotated[str, Argument(metavar="SRC", help="A folder, a weights file, a model id or a URL.")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the hub.")]
@@ -61,7 +62,7 @@ def _parse_layers(text: str) -> Any:
 
 def convert(
     src: Src,
-    dst: Annotated[str, Argument(metavar="DST", help="The folder to create, or a .gguf file.")],
+    dst: Annotated[str, Argument(metavar="DST", help="The folder or .gguf file to create, here or in s3://.")],
     to: Annotated[str, Option(metavar="FORMAT", help="The target format; see `fastconv formats`.")],
     source: From = None,
     revision: Revision = None,
@@ -119,6 +120,7 @@ def convert(
             from fastconv.cli.dry_run import show_plan
 
             machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
+            destination.check_demands(Demands(plan.format, verify, resume, rank is not None))
             destination.check_spares([*api.named_inputs(src, config, *(lora or ()), tokenizer), *plan.inputs()])
             if not if_needed:
                 destination.check()
@@ -176,7 +178,7 @@ def _noting_left_overs(destination: Destination) -> Iterator[None]:
         yield
     except (SystemFailure, Stopped) as error:
         with suppress(OSError):
-            if destination.workspace.exists():
+            if isinstance(destination, Folder) and destination.workspace.exists():
                 note = f"{destination.workspace} remains. --resume keeps any finished files; a plain rerun clears it."
                 error.args = (f"{error}\n  {note}",)
         raise

@@ -5,27 +5,35 @@ from fastconv.io.view import Deflated
 from fastconv.pipeline.target import Plan
 from fastconv.planning.inputs import stored_inputs
 from fastconv.run.machine import Machine
-from fastconv.run.to_files.conversion import lack_of_space
 from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local.conversion import lack_of_space
 from fastconv.run.to_files.local.disk import free_space
+from fastconv.run.to_files.local.folder import Folder
 from fastconv.units import format_size
 
 
 def show_plan(plan: Plan, destination: Destination, machine: Machine, as_json: bool) -> None:
     """Too little space is only a warning, since a plan is often made before room is."""
-    if message := lack_of_space(destination, plan.size):
-        plan.notes.warnings.append(message)
-    free = free_space(destination.workspace)
+    free, is_local = None, isinstance(destination, Folder)
+    if isinstance(destination, Folder):
+        free = free_space(destination.workspace)
+        if message := lack_of_space(destination, plan.size):
+            plan.notes.warnings.append(message)
     stored = stored_inputs(output for file in plan.tensor_files for output in file.outputs)
     temporary = sum(record.size for record in stored if isinstance(record, Deflated))
     if as_json:
-        needs = {"disk": plan.size, "free_disk": free, "temporary_disk": temporary, "memory": machine.memory}
-        say_json({"destination": str(destination.path), **plan.as_dict(), **needs, "device": str(machine)})
+        needs = {
+            "disk": plan.size if is_local else 0,
+            "free_disk": free,
+            "temporary_disk": temporary,
+            "memory": machine.memory,
+        }
+        say_json({"destination": str(destination), **plan.as_dict(), **needs, "device": str(machine)})
         return
     say(f"{plan}\n")
     available = "" if free is None else f", of {format_size(free)} free"
     rows = [
-        ["disk", f"{format_size(plan.size)} at {destination.path}{available}"],
+        ["disk" if is_local else "upload", f"{format_size(plan.size)} at {destination}{available}"],
         ["memory", f"at most {format_size(machine.memory)} of buffers; {machine.threads} threads on {machine}"],
     ]
     if machine.computing_threads > machine.threads:

@@ -11,7 +11,7 @@ from fastconv.cli.terminal import say, warn
 from fastconv.integrations.stub import write_stub
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import HF
-from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.local.folder import Folder
 
 
 def stub(
@@ -34,7 +34,7 @@ def stub(
     """Write a folder that a server can start from: a config, a tokenizer and a pointer to SRC, but no weights."""
     origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"), lora, lora_alpha, revision)
     request = make_request(HF, Layout(), None, dtype, quant, skip, tokenizer=tokenizer, accept=accept)
-    written = write_stub(origin, request, Destination.at(dst, overwrite), if_needed)
+    written = write_stub(origin, request, Folder.at(dst, overwrite), if_needed)
     warn(written.warnings)
     state = "it already is this stub; " if written.skipped else ""
     say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`, or with SGLang")

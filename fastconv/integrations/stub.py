@@ -24,8 +24,8 @@ from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
-from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.files import write_files
+from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 
 _TOKENIZERS = ("tokenizer.", "vocab.", "tekken.")
@@ -36,7 +36,7 @@ class Written(NamedTuple):
     skipped: bool  # The destination already was this stub.
 
 
-def write_stub(origin: Origin, request: Request, destination: Destination, if_needed: bool) -> Written:
+def write_stub(origin: Origin, request: Request, destination: Folder, if_needed: bool) -> Written:
     """`request` is for `hf`. Weights are read only where the config depends on them, as for tied embeddings."""
     with translated_os_errors(), Runner(Machine.choose("cpu", None, None)) as runner:
         if not if_needed:

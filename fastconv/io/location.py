@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
+L = TypeVar("L", bound="Location")
 
 _PARALLEL_FILES = 8
 

@@ -86,6 +86,11 @@ def _at_url(scheme: str, rest: str, revision: str | None) -> RemotePath:
         return _hub_place(rest, revision)
     if scheme not in SERVICES:
         raise FastconvError(f"{scheme}:// is not a kind of URL that fastconv reads: {', '.join(SERVICES)} or hf.")
+    return place_in_bucket(scheme, rest)
+
+
+def place_in_bucket(scheme: str, rest: str) -> RemotePath:
+    """Whether or not anything is there. `rest` follows the two slashes."""
     bucket, _, key = rest.partition("/")
     # A URL is printed and stored, so it must hold no secret. Nor is it repeated here.
     if "?" in rest or not re.fullmatch(r"[\w.-]+", bucket):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
@@ -76,7 +75,7 @@ def stamped(plan: Plan, provenance: Provenance) -> Plan:
     return replace(plan, files=[*files, Document(RECORD, json_bytes(content))])
 
 
-def recorded_provenance(folder: Path) -> Provenance | None:
+def recorded_provenance(folder: Location) -> Provenance | None:
     """None unless fastconv wrote the folder."""
     with suppress(FastconvError, OSError, KeyError, TypeError):  # A missing or foreign record.
         found = Provenance(**read_json(folder / RECORD)[_FIELD])

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import shutil
 import socket
@@ -65,6 +64,7 @@ def test_a_quantized_source_gives_what_it_gives_from_disk(s3, tmp_path):
 
 def test_a_plan_fetches_only_headers(s3, model):
     fastconv.plan(model[0], "vllm", tp=2)
+    assert len(s3.sent) == 3  # The listing, the header and the config.
     assert s3.bytes_of(".safetensors") < 0.05 * sum(tensor.nbytes for tensor in model[1].values())
 
 
@@ -140,13 +140,6 @@ def test_the_commands_take_a_url_and_store_no_key(s3, model, tmp_path):
     assert json.loads((tmp_path / "stub/fastconv-source.json").read_text())["src"] == url
     written = [*contents(tmp_path / "stub").values(), (tmp_path / "out/fastconv.json").read_bytes()]
     assert not any(KEY.encode() in data or SECRET.encode() in data for data in written)
-
-
-@pytest.mark.parametrize("url", ["s3://bucket/model", "https://example.invalid/model"])
-def test_a_url_is_refused_as_the_destination(url, tmp_path):
-    done = run("convert", DATA / "llama-meta1/hf", url, "--to", "hf", cwd=tmp_path)
-    assert done.returncode == 2 and "only to a local folder" in done.stderr
-    assert not os.listdir(tmp_path)
 
 
 def test_without_etags_an_objects_time_shows_a_change(s3, tmp_path, monkeypatch):

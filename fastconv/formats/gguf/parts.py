@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import cast
 
 from fastconv.errors import FastconvError
 from fastconv.formats.gguf.files import SUFFIX, model_files
 from fastconv.io.gguf import Entry, Int32, Uint16, Value, frame_gguf
-from fastconv.io.location import Location
+from fastconv.io.location import L, Location
 from fastconv.planning.plan import Output, TensorFile
 
 STEM = "model"
@@ -53,22 +54,22 @@ def settings_file(paths: Iterable[Location]) -> Location | None:
     return None if file is None else model_files(file.parent, file)[0]
 
 
-def check_file_name(file: Path) -> None:
+def check_file_name(file: Location) -> None:
     if re.search(f"{_NUMBERS}$", file.stem) or file.stem.startswith(_TOWER):
         raise FastconvError(f"{file}: this is the name of a part or of a tower. Name the model, and those follow.")
 
 
-def named_after(file: Path, usual_name: str) -> str:
+def named_after(file: Location, usual_name: str) -> str:
     return usual_name.replace(STEM, file.stem, 1)
 
 
-def files_of(file: Path) -> list[Path]:
+def files_of(file: L) -> list[L]:
     """Those that are there of the model with this name: itself or its parts in order, and then its tower."""
     if not file.parent.is_dir():
         return []
     stem = re.escape(file.stem)
     names = re.compile(f"({stem}({_NUMBERS})?|{_TOWER}{stem}){re.escape(SUFFIX)}")
-    found = [path for path in file.parent.iterdir() if names.fullmatch(path.name)]
+    found = [cast(L, path) for path in file.parent.iterdir() if names.fullmatch(path.name)]
     return sorted(found, key=lambda path: (path.name.startswith(_TOWER), path.name))
 
 

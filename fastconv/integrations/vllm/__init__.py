@@ -6,6 +6,7 @@ vLLM calls `register` in each of its processes, whichever loader is chosen, so n
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastconv.errors import FastconvError
 from fastconv.integrations import LOAD_FORMAT, check_release
+from fastconv.integrations.vllm.urls import accept_urls
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +34,8 @@ def register() -> None:
             log.warning("%s", error)
         return
     loaders.register_model_loader(LOAD_FORMAT)(type("FastconvLoader", (Loader, loaders.BaseModelLoader), {}))
+    if arguments := sys.modules.get("vllm.engine.arg_utils"):  # A process without it parses no arguments.
+        accept_urls(arguments.EngineArgs)
     for handler in logging.getLogger("vllm").handlers:  # Or nobody would see what a conversion warns of.
         logging.getLogger("fastconv").addHandler(handler)
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
 _LONGEST_WAIT = 600  # That a service may ask for. The hub counts requests in windows of five minutes.
+_HEAD_BYTES = 32 << 10  # Kept of a file's start. Finding a format and opening it read the same headers and configs.
 IN_FLIGHT = 64  # A request waits tens of milliseconds for its first byte, and one connection is slow.
 
 log = logging.getLogger("fastconv")
@@ -55,6 +56,7 @@ class Store(ABC):
 
     def __init__(self) -> None:
         self.listings: dict[str, Mapping[str, Status]] = {}
+        self._heads: dict[tuple[str, Status], bytes] = {}
         self._announced = 0.0  # The end of the last wait that the user was told of.
 
     @abstractmethod
@@ -75,7 +77,13 @@ class Store(ABC):
         return self.listings[folder]
 
     def read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
+        head = self._heads.get((key, entry), b"")
+        if offset == 0 and len(target) <= len(head):
+            target[:] = head[: len(target)]
+            return
         self.retried(key, partial(self._read, key, entry, offset, target))
+        if offset == 0:
+            self._heads[key, entry] = bytes(target[:_HEAD_BYTES])
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url

@@ -1,132 +1,78 @@
-"""Which folders a conversion may create or replace."""
+"""The one interface under every place that a conversion writes to. `local` and `bucket` have the kinds."""
 
 from __future__ import annotations
 
-import os
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
-from fastconv.errors import FastconvError, listed
-from fastconv.formats.record import RECORD
 from fastconv.io.location import Location
-from fastconv.pipeline.locate import is_url
-from fastconv.pipeline.provenance import Provenance, recorded_provenance
+from fastconv.pipeline.provenance import Provenance
 from fastconv.pipeline.target import Plan
-from fastconv.run.to_files.belongings import strangers
-from fastconv.run.to_files.local import disk
-from fastconv.run.to_files.local.seal import is_untouched
 
-_WORKSPACE = ".fastconv-partial"
-_LONGEST_NAME = 200  # In bytes. Most file systems allow 255.
+Progress = Callable[[int, int], None]  # The bytes that are done, and the total.
+Verifier = Callable[[Plan, Path], None]  # Reads a plan's files back from a folder.
 
 
-@dataclass(frozen=True)
-class Destination:
-    """in_place: The folder itself cannot be replaced, so the output is built inside it."""
+class Demands(NamedTuple):
+    """What a run asks of its destination."""
 
-    path: Path
+    format: str
+    verify: bool
+    resume: bool
+    is_distributed: bool
+
+
+class Destination(ABC):
+    """A place that holds a whole checkpoint or none. Its text is its name in messages."""
+
     overwrite: bool
-    in_place: bool = False
 
-    @classmethod
-    def at(cls, path: str | os.PathLike[str], overwrite: bool) -> Destination:
-        """Links are resolved, so that every spelling of one folder shares a workspace and its lock."""
-        if not os.fspath(path):
-            raise FastconvError("the destination is empty text. Name the folder to create.")
-        if is_url(path):
-            raise FastconvError(
-                "the destination is a URL, but fastconv writes only to a local folder. Upload it afterwards."
-            )
-        real = Path(os.path.realpath(os.path.expanduser(path)))
-        parent_is_closed = real.is_dir() and not os.access(real.parent, os.W_OK)
-        return cls(real, overwrite, in_place=parent_is_closed or disk.is_mount_point(real))
+    def check_demands(self, demands: Demands) -> None:  # noqa: B027
+        """Refuses what this kind cannot give."""
 
-    @property
-    def folder(self) -> Path:
-        """The one that gets the files."""
-        return self.path
+    @abstractmethod
+    def check(self) -> None:
+        """Refuses if something is there that may not be replaced."""
 
-    @property
-    def workspace(self) -> Path:
-        """The hidden folder in which the output is built."""
-        if self.in_place:
-            return self.path / _WORKSPACE
-        name = os.fsencode(self.path.name)
-        short = self.path.name if len(name) <= _LONGEST_NAME else f"{self.path.name[:40]}-{zlib.crc32(name):08x}"
-        return self.path.with_name(f".{short}{_WORKSPACE}")
-
-    @property
-    def occupied(self) -> bool:
-        return self.path.exists() and (not self.path.is_dir() or bool(self.contents()))
-
-    def contents(self) -> list[Path]:
-        """A new file system counts as empty."""
-        ignored = (_WORKSPACE, "lost+found") if self.in_place else ()
-        return [path for path in self.path.iterdir() if path.name not in ignored]
-
-    def replaced(self) -> list[Path]:
-        """What a conversion deletes, beside its workspace."""
-        return [self.path]
+    @abstractmethod
+    def check_spares(self, inputs: Iterable[Location]) -> None:
+        """Refuses if the conversion would delete one of its own inputs."""
 
     def fitted(self, plan: Plan) -> Plan:
         """The plan with the files that this kind of destination holds."""
         return plan
 
+    @abstractmethod
     def sizes(self, made: Provenance) -> dict[str, int]:
         """Of all the files of a finished conversion."""
-        return made.sizes | {RECORD: (self.path / RECORD).stat().st_size}
 
-    @contextmanager
-    def as_folder(self, plan: Plan) -> Iterator[Path]:
-        """A finished conversion as it was staged, to be read back."""
-        yield self.path
-
-    def finished_conversion(self) -> Provenance | None:
-        """The one that wrote the folder, unless the folder was changed since."""
-        made = recorded_provenance(self.path)
-        return made if made and is_untouched(self.path, made.sizes) else None
-
-    def check(self) -> None:
-        if self.path.is_dir() and not os.access(self.path, os.W_OK):
-            raise FastconvError(f"{self.path}: this folder is read-only. Allow writing, or choose another destination.")
-        if not self.occupied:
-            return
-        if not self.overwrite:
-            raise FastconvError(f"{self.path}: it already exists. Pass --overwrite, or choose another destination.")
-        others = strangers(self.path, self.contents()) if self.path.is_dir() else None
-        if others is None:
-            raise FastconvError(
-                f"{self.path}: this is not a checkpoint folder, so --overwrite will not replace it. "
-                "Remove it yourself, or choose another destination."
-            )
-        if others:
-            raise FastconvError(
-                f"{self.path}: it holds more than a checkpoint, so --overwrite will not replace it: {listed(others)}.\n"
-                "  Move that away, or choose another destination."
-            )
-
-    def check_spares(self, inputs: Iterable[Location]) -> None:
-        """Refuses if an input, or a link on the way to one, lies in a folder that the conversion would delete."""
-        doomed = {_identity(folder): folder for folder in (self.workspace, *self.replaced()) if folder.exists()}
-        local = [path for path in inputs if isinstance(path, Path)]
-        for path in local if doomed else ():
-            for place in _places(path):
-                if place.exists() and (folder := doomed.get(_identity(place))):
-                    raise FastconvError(
-                        f"{folder}: it is or contains {path}, which this conversion reads. Choose another destination."
-                    )
+    def as_folder(self, plan: Plan) -> AbstractContextManager[Path]:
+        """A finished conversion as it was staged, to be read back. Only for a kind that allows `verify`."""
+        raise NotImplementedError
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    """Unlike a name, it sees through bind mounts and file systems that ignore case."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
+class Conversion(ExitStack, ABC):
+    """One run: `reserve`, `write` and `commit`. Leaving the block any earlier leaves the destination as it was."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: set[str] = set()  # Files that an interrupted run had finished.
 
-def _places(path: Path) -> set[Path]:
-    """The path and the folders above it, as it is spelled and as it really lies."""
-    forms = Path(os.path.abspath(path)), Path(os.path.realpath(path))
-    return {place for form in forms for place in (form, *form.parents)}
+    @abstractmethod
+    def reserve(self, inputs: Iterable[Path]) -> None:
+        """Takes the destination, or refuses it. `inputs` are the paths that the user named."""
+
+    @abstractmethod
+    def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
+        """As `reserve`, unless the destination holds a conversion that is wanted."""
+
+    @abstractmethod
+    def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:
+        """Makes every file, where no reader finds it yet."""
+
+    @abstractmethod
+    def commit(self) -> list[str]:
+        """Returns warnings."""

@@ -16,13 +16,13 @@ from fastconv.errors import FastconvError
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.run.to_files.belongings import files_below
-from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.local import disk
+from fastconv.run.to_files.local.folder import Folder
 
 _REPLACING, _MOVING, _OLD_FILES = "replacing", "moving", "old-files.json"
 
 
-def fill(destination: Destination, output: Path) -> None:
+def fill(destination: Folder, output: Path) -> None:
     old = sorted(files_below(destination.contents()), key=_arrival, reverse=True)
     states = {os.path.relpath(path, destination.folder): _state(path) for path in old}
     (destination.workspace / _OLD_FILES).write_text(json.dumps(states))
@@ -31,7 +31,7 @@ def fill(destination: Destination, output: Path) -> None:
     finish(destination)
 
 
-def finish(destination: Destination) -> None:
+def finish(destination: Folder) -> None:
     replacing, moving, old_files = (destination.workspace / name for name in (_REPLACING, _MOVING, _OLD_FILES))
     if replacing.exists():
         _delete(destination.folder, json.loads(old_files.read_text()) if old_files.exists() else {})

@@ -9,39 +9,37 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.architecture import NAME
 from fastconv.formats.gguf.files import SUFFIX
-from fastconv.formats.gguf.parts import check_file_name, files_of, named_after
+from fastconv.formats.gguf.parts import check_file_name, files_of
 from fastconv.formats.record import RECORD
-from fastconv.io.gguf import MAGIC
-from fastconv.pipeline.locate import is_url
 from fastconv.pipeline.provenance import Provenance, recorded_provenance
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
-from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.gguf_names import as_file, check_only_gguf
 from fastconv.run.to_files.local import disk, in_place
+from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.seal import seal
 from fastconv.run.to_files.local.staging import Staging
 
 _ATTRIBUTE = "user.fastconv"
 
 
-def destination_at(path: str | os.PathLike[str], overwrite: bool) -> Destination:
+def file_or_folder(path: str | os.PathLike[str], overwrite: bool) -> Folder:
     """A folder that has such a name stays a folder. A link in the file's place is replaced, not what it points to."""
     file = Path(os.path.expanduser(path))
-    if is_url(path) or file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
-        return Destination.at(path, overwrite)
+    if file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
+        return Folder.at(path, overwrite)
     check_file_name(file)
-    return FileDestination(Path(os.path.realpath(file.parent), file.name), overwrite)
+    return LoneFile(Path(os.path.realpath(file.parent), file.name), overwrite)
 
 
 @dataclass(frozen=True)
-class FileDestination(Destination):
+class LoneFile(Folder):
     @property
     def folder(self) -> Path:
         return self.path.parent
@@ -60,10 +58,7 @@ class FileDestination(Destination):
         return files_of(self.path)
 
     def fitted(self, plan: Plan) -> Plan:
-        if plan.format != NAME:
-            raise FastconvError(f"{self.path}: this name asks for --to {NAME}. For {plan.format}, name a folder.")
-        renamed = [file._replace(name=named_after(self.path, file.name)) for file in plan.tensor_files]
-        return replace(plan, files=[*renamed, *(file for file in plan.files if file.name == RECORD)])
+        return as_file(plan, self.path)
 
     def sizes(self, made: Provenance) -> dict[str, int]:
         return made.sizes
@@ -96,26 +91,14 @@ class FileDestination(Destination):
             raise FastconvError(
                 f"{self.contents()[0]}: it already exists. Pass --overwrite, or choose another destination."
             )
-        for path in self.contents():
-            if not _is_replaceable(path):
-                raise FastconvError(
-                    f"{path}: this is not a GGUF file, so --overwrite will not replace it. "
-                    "Remove it yourself, or choose another destination."
-                )
+        check_only_gguf(self.contents())
 
     def replaced(self) -> list[Path]:
         return self.contents()
 
 
-def _is_replaceable(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return stream.read(len(MAGIC)) in (MAGIC, b"")
-
-
 class FileStaging(Staging):
-    _destination: FileDestination
+    _destination: LoneFile
 
     def commit(self, sync: bool) -> None:
         """One file takes another's place in one step. Of several, the old all go first, so that none are mixed."""

@@ -8,14 +8,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fastconv.formats.record import RECORD
-from fastconv.run.to_files.belongings import files_below
-
-# Loaders would take these instead of the written weights, or on top of them.
-_RIVALS = ("*.safetensors", "*.index.json", "*.gguf", "*.pth", "adapter_config.json")
+from fastconv.run.to_files.belongings import files_below, has_rival
 
 
 def seal(folder: Path) -> None:
@@ -32,5 +28,4 @@ def is_untouched(folder: Path, sizes: Mapping[str, int]) -> bool:
         status = (folder / name).stat() if (folder / name).exists() else None
         if status is None or (status.st_size, status.st_mtime_ns) != (size, sealed):
             return False
-    added = [name for name in os.listdir(folder) if name not in sizes and not name.startswith(".")]
-    return not any(fnmatchcase(name, rival) for name in added for rival in _RIVALS)
+    return not has_rival(name for name in os.listdir(folder) if name not in sizes)

@@ -25,8 +25,8 @@ from itertools import count
 from pathlib import Path
 
 from fastconv.errors import FastconvError, SystemFailure
-from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.local import disk, in_place
+from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.journal import Journal
 from fastconv.run.to_files.local.seal import seal
 
@@ -41,14 +41,14 @@ class _Busy(FastconvError):
     """Another process holds the lock."""
 
 
-def staged_folder(destination: Destination, token: str) -> Path:
+def staged_folder(destination: Folder, token: str) -> Path:
     return destination.workspace / f"run-{token}" / "output"
 
 
 class Staging:
     """Holds a destination's lock. Leaving the block removes everything that `--resume` could not use."""
 
-    def __init__(self, destination: Destination, wait: bool = False) -> None:
+    def __init__(self, destination: Folder, wait: bool = False) -> None:
         """With `wait`, a destination that another process is writing is waited for instead of refused."""
         self._wait = wait
         self.token = os.urandom(6).hex()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,39 +12,39 @@ from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.rank_group import RankGroup
-from fastconv.run.to_files.destination import Destination
+from fastconv.run.to_files.destination import Conversion, Progress, Verifier
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.local.disk import free_space
+from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.journal import Journal, fingerprint
-from fastconv.run.to_files.local.lone_file import FileDestination, FileStaging
+from fastconv.run.to_files.local.lone_file import FileStaging, LoneFile
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 from fastconv.units import format_size
 
 
-def lack_of_space(destination: Destination, size: int) -> str | None:
+def lack_of_space(destination: Folder, size: int) -> str | None:
     free = free_space(destination.workspace)
     if free is None or size <= free:
         return None
     return f"{destination.path}: it needs {format_size(size)}, but only {format_size(free)} is free."
 
 
-class Conversion(ExitStack):
+class LocalConversion(Conversion):
     """Every rank makes the same calls: `reserve`, `write`, `commit`. Rank 0 alone manages the folders."""
 
-    def __init__(self, destination: Destination, runner: Runner, group: RankGroup, sync: bool) -> None:
+    def __init__(self, destination: Folder, runner: Runner, group: RankGroup, sync: bool, resume: bool) -> None:
         super().__init__()
-        self.kept: set[str] = set()  # Files that an interrupted run had finished.
+        self._resume = resume
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
     def reserve(self, inputs: Iterable[Path]) -> None:
-        """Locks the destination, or refuses it. `inputs` are the paths that the user named."""
         if self._group.rank == 0:
             self._lock(inputs, wait=False)
             self._destination.check()
 
     def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
-        """As `reserve`, unless the destination holds a conversion that is wanted. It waits for another writer."""
+        """It waits for another writer."""
         return self._group.broadcast(self._find_or_reserve(inputs, is_wanted) if self._group.rank == 0 else None)
 
     def _find_or_reserve(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
@@ -62,11 +61,16 @@ class Conversion(ExitStack):
 
     def _lock(self, inputs: Iterable[Path], wait: bool) -> None:
         self._destination.check_spares(inputs)
-        staging = FileStaging if isinstance(self._destination, FileDestination) else Staging
+        staging = FileStaging if isinstance(self._destination, LoneFile) else Staging
         self._staging = self.enter_context(staging(self._destination, wait))
         self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
 
-    def write(self, plan: Plan, resume: bool, progress: Callable[[int, int], None] | None) -> Path:
+    def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:
+        folder = self._stage(plan, self._resume, progress)
+        if verifier and self._group.rank == 0:
+            verifier(plan, folder)
+
+    def _stage(self, plan: Plan, resume: bool, progress: Progress | None) -> Path:
         """Returns the staged folder, once every rank has written its files."""
         group, size = self._group, plan.size
         identity = fingerprint(plan.files) if self._sync or resume or group.size > 1 else ""
@@ -95,7 +99,6 @@ class Conversion(ExitStack):
         return folder
 
     def commit(self) -> list[str]:
-        """Returns warnings."""
         if self._staging:
             self._group.progress(0)  # The last chance to hear of a rank's failure.
             self._staging.commit(self._sync)
