@@ -9,6 +9,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.formats.gguf.parts import settings_file
+from fastconv.formats.gguf.tokenizer.saved import REBUILT, tokens_by_id, vocabulary_file
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import parse_object, read_json
@@ -23,7 +24,7 @@ _Traits = dict[str, Any]
 
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _SETTINGS = ("bos_token", "eos_token", "unk_token", "add_bos_token", "add_eos_token", "do_lower_case")
-_TEMPLATE = "the chat template"
+_TEMPLATE, _TOKENS = "the chat template", "the tokens"
 # These are read for single traits. Code is no trait.
 _READ_APART = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "generation_config.json",
@@ -35,9 +36,25 @@ def differing_tokenizers(a: Opened, b: Opened) -> list[str] | None:
     """What differs, of all that both state. None if they have nothing to compare."""
     first, second = _traits(a), _traits(b)
     shared = [name for name in first if name in second]
+    if first.get(REBUILT) != second.get(REBUILT):  # Its steps do the same, but are written otherwise.
+        first[_TOKENS], second[_TOKENS] = _common_tokens(a, b)
+        shared = [name for name in shared if name == _TEMPLATE] + [_TOKENS]
     if not shared:
         return None
     return [name for name in shared if first[name] != second[name]]
+
+
+def _common_tokens(a: Opened, b: Opened) -> tuple[list[str], list[str]]:
+    """At the ids that both have. A GGUF file lacks those that its model has no row for."""
+    first, second = _tokens(a), _tokens(b)
+    ids = [id for id in first if id in second]
+    return [first[id] for id in ids], [second[id] for id in ids]
+
+
+def _tokens(opened: Opened) -> dict[int, str]:
+    paths = {file.name: file.content for file in files_to_copy(opened, None) if not isinstance(file.content, bytes)}
+    origin = vocabulary_file(paths)
+    return {} if origin is None else tokens_by_id(paths, origin)
 
 
 def _traits(opened: Opened) -> _Traits:
@@ -55,7 +72,7 @@ def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
     if tokenizer := _json(files, "tokenizer.json"):
         yield from _from_tokenizer_json(tokenizer)
     settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
-    for name in _SETTINGS:
+    for name in (*_SETTINGS, REBUILT):
         if (value := settings.get(name)) is not None:
             yield name, value["content"] if isinstance(value, dict) else value
     if "chat_template.jinja" in files:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import fastconv
+from tests.support.checkpoints import read_json
 from tests.support.command import run
 from tests.support.gguf import CASES, NO_VOCAB, reader, tensor_digests
 from tests.support.gguf_families import write_specimen
@@ -59,6 +60,13 @@ def test_a_tower_goes_beside_the_file(tmp_path):
     assert names_in(file.parent) == report.files == ["Tuned.gguf", "mmproj-Tuned.gguf"]
     assert report.usage == f"llama-server -m {file} --mmproj {file.parent}/mmproj-Tuned.gguf"
     assert fastconv.convert(tmp_path / "hf", file, "gguf", **keywords).skipped
+
+
+def test_a_part_is_read_with_its_models_tower(tmp_path):
+    write_specimen("gemma3", tmp_path / "hf")
+    report = fastconv.convert(tmp_path / "hf", tmp_path / "a.gguf", "gguf", options=NO_VOCAB, max_shard_size=10**5)
+    fastconv.convert(tmp_path / report.files[1], tmp_path / "back", "hf", sync=False)
+    assert len(report.files) > 2 and "vision_config" in read_json(tmp_path / "back/config.json")
 
 
 def test_overwrite_replaces_the_whole_model_and_nothing_else(tmp_path):

@@ -19,7 +19,7 @@ from fastconv.formats.gguf.tokenizer.models import (
     WORD_PIECES,
 )
 from fastconv.formats.gguf.tokenizer.plain_files import Json, merges_of
-from fastconv.formats.gguf.tokenizer.saved import CONFIG, JSON
+from fastconv.formats.gguf.tokenizer.saved import CONFIG, JSON, REBUILT
 from fastconv.formats.gguf.tokenizer.settings import KEEP_SPACES, PREFIX, SPACE_ONLY_FIRST, swallows_spaces
 from fastconv.formats.gguf.tokenizer.special import ROLES, STOP_KEYS, named_stops
 from fastconv.formats.gguf.tokenizer.splitting import pre_tokenizer_of, splitting_named, step_for
@@ -125,7 +125,7 @@ class Embedded:
             config["model_input_names"] = ["input_ids", "attention_mask"]
         if self.model in (PIECES, MERGED_PIECES):  # For the models whose own class transformers insists on.
             config |= {"add_prefix_space": self._adds_space(), "legacy": not self.stored.get(SPACE_ONLY_FIRST)}
-        return json_bytes(config)
+        return json_bytes(config | {REBUILT: True})
 
     def _added_tokens(self) -> list[Json]:
         swallows = swallows_spaces(self.stored)

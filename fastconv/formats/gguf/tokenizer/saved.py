@@ -9,12 +9,13 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.formats.gguf.tokenizer.plain_files import READERS, Json
 from fastconv.formats.gguf.tokenizer.splitting import Step, steps_of
-from fastconv.formats.gguf.tokenizer.vocabulary import Added
+from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, Added
 from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
-from fastconv.io.sentencepiece import is_sentencepiece, read_tokenizer_file
+from fastconv.io.sentencepiece import is_sentencepiece, read_sentencepiece, read_tokenizer_file
 
 JSON, CONFIG = "tokenizer.json", "tokenizer_config.json"
+REBUILT = "rebuilt_from_gguf"  # In the config of a tokenizer that was.
 
 
 def optional_json(files: Mapping[str, Location], name: str) -> Json:
@@ -83,6 +84,21 @@ class SavedTokenizer:
     def text_of(self, role: str) -> Any:
         named = self.config.get(f"{role}_token")
         return named.get("content") if isinstance(named, dict) else named
+
+
+def tokens_by_id(files: Mapping[str, Location], origin: Location) -> dict[int, str]:
+    """With spaces for SentencePiece's marks, since a GGUF file spells some tokens so."""
+    with refusing_malformed(origin):
+        saved = SavedTokenizer(files, origin)
+        if saved.pieces:
+            texts = dict(enumerate(read_sentencepiece(saved.pieces).texts))
+        elif isinstance(vocabulary := saved.whole["model"]["vocab"], list):  # Unigram's has each token with its score.
+            texts = {id: text for id, (text, _) in enumerate(vocabulary)}
+        else:
+            texts = {id: text for text, id in vocabulary.items()}
+        texts |= {id: text for text, id in optional_json(files, "added_tokens.json").items()}
+        texts |= {token.id: token.text for token in saved.added()}
+        return {id: text.replace(SPACE_MARK, " ") for id, text in texts.items()}
 
 
 def _read_whole(path: Location, with_model: bool) -> Json:

@@ -9,13 +9,12 @@ from fastconv.errors import FastconvError
 from fastconv.formats.gguf.labels import GENERATION
 from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.gguf.tokenizer.rebuild import Embedded
-from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer, optional_json, refusing_malformed, vocabulary_file
+from fastconv.formats.gguf.tokenizer.saved import tokens_by_id, vocabulary_file
 from fastconv.formats.gguf.tokenizer.templates import template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, UNUSED
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
 from fastconv.io.location import Location
-from fastconv.io.sentencepiece import read_sentencepiece
 from fastconv.io.view import File
 from fastconv.notes import Notes, Risk
 from fastconv.planning.plan import Document
@@ -66,16 +65,6 @@ def _tokenizer_files(embedded: Embedded, file: Location, notes: Notes) -> list[D
 
 def _is_same(embedded: Embedded, paths: Mapping[str, Location], origin: Location) -> bool:
     """Whether the files have each of its tokens. A folder of downloads may hold another model's."""
-    with refusing_malformed(origin):
-        saved = SavedTokenizer(paths, origin)
-        if saved.pieces:
-            texts = dict(enumerate(read_sentencepiece(saved.pieces).texts))
-        else:
-            vocabulary = saved.whole["model"]["vocab"]
-            if isinstance(vocabulary, list):  # Unigram's has each token with its score.
-                vocabulary = {text: id for id, (text, _) in enumerate(vocabulary)}
-            texts = {id: text for text, id in vocabulary.items()}
-        texts |= {id: text for text, id in optional_json(paths, "added_tokens.json").items()}
-        texts |= {token.id: token.text for token in saved.added()}
+    texts = tokens_by_id(paths, origin)
     used = ((id, text) for id, text in enumerate(embedded.spelled) if embedded.kinds[id] != UNUSED)
-    return all(texts.get(id, "").replace(SPACE_MARK, " ") == text.replace(SPACE_MARK, " ") for id, text in used)
+    return all(texts.get(id) == text.replace(SPACE_MARK, " ") for id, text in used)
