@@ -164,6 +164,7 @@ class Target:
     skip: str | None = None
     moved: bool = False
     name: str = ""  # What people call the model.
+    source_folder: Location | None = None  # Where the source's own side files lie.
 
 
 def check_derived_head_size(model: Model, format_name: str) -> None:

@@ -285,7 +285,7 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
     if request.mix is not None and opened.packing is not None:
         notes.remarks.append(REQUANTIZED)
-    target = replace(target, side_files=copied, name=opened.name, moved=opened.moved)
+    target = replace(target, side_files=copied, name=opened.name, source_folder=opened.folder, moved=opened.moved)
     target = replace(target, mix=request.mix, skip=request.skip)
     files = [*format.files(target), *copied]
     _note_other_files(opened, copied)

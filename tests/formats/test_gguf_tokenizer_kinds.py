@@ -1,12 +1,15 @@
 """Each kind of tokenizer on its way into a GGUF file and back. check_tokenizers.py asks llama.cpp about the same."""
 
+import json
 import shutil
 from itertools import pairwise
 
 import pytest
 import transformers
+from typer.testing import CliRunner
 
 import fastconv
+from fastconv.cli.app import app
 from tests.support.checkpoints import edit_json, read_json
 from tests.support.command import refusal
 from tests.support.gguf import CASES, settings_of, source_of
@@ -54,6 +57,13 @@ def test_a_tuned_tokenizer_json_comes_back_with_its_added_tokens(kind, keywords,
 
     assert settings["tokens"][len(tokenizer) - 1] == "<|done|>"
     assert_alike(rebuilt(file), tokenizer)
+
+
+def test_the_bases_tokenizer_does_not_cost_a_tuned_model_its_added_tokens(tmp_path):
+    tokenizer = tokenizer_of("gemma")
+    tokenizer.save_pretrained(tmp_path / "base")
+    tokenizer.add_tokens(["<tool>"])
+    assert "lacks <tool>" in refusal(write_model(tmp_path / "hf", tokenizer), "gguf", tokenizer=tmp_path / "base")
 
 
 def test_the_order_of_the_merges_gives_the_scores(tmp_path):
@@ -107,8 +117,9 @@ def test_a_vocab_txt_gives_what_its_tokenizer_json_does(tmp_path):
 @pytest.mark.parametrize(("write", "pre", "end"), [(write_kimi, "kimi-k2", "[EOS]"), (write_tekken, "tekken", "</s>")])
 def test_the_makers_own_files_are_read(write, pre, end, tmp_path):
     encode = write(tmp_path / "hf")
-    file, settings, _ = converted(tmp_path / "hf")
+    file, settings, warnings = converted(tmp_path / "hf")
 
+    assert any("no chat template" in text for text in warnings) == (pre == "tekken")
     assert (settings["pre"], settings["tokens"][settings["eos_token_id"]]) == (pre, end)
     assert rebuilt(file).encode(TEXT) == encode(TEXT)
 
@@ -136,6 +147,20 @@ def test_files_beside_a_gguf_file_come_along_only_if_they_are_its_own(tmp_path):
     shutil.copy(tmp_path / "hf/tokenizer.json", file.parent)
     fastconv.convert(file, tmp_path / "own", "hf", sync=False)
     assert (tmp_path / "own/tokenizer.json").read_bytes() == (tmp_path / "hf/tokenizer.json").read_bytes()
+
+
+def test_verify_takes_a_rebuilt_tokenizer_for_the_original_but_not_for_another(tmp_path):
+    def differences():
+        result = CliRunner().invoke(app, ["verify", str(source), str(tmp_path / "back"), "--json"])
+        return json.loads(result.stdout)["differences"]
+
+    source = source_of("llama3", tmp_path)
+    rebuilt(converted(source)[0])
+    assert differences() == []
+
+    for path in source.glob("tokenizer*.json"):
+        path.write_bytes(path.read_bytes().replace(b"<|end_of_text|>", b"<|other|>"))
+    assert "the tokens" in str(differences())
 
 
 def test_a_tokenizer_that_cannot_be_rebuilt_must_be_named(tmp_path):

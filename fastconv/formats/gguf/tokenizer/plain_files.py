@@ -19,7 +19,10 @@ Json = dict[str, Any]
 _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _STAND_INS = {byte: 0x100 + number for number, byte in enumerate(_UNPRINTABLE)}
 
+TEKKEN = "tekken.json"
+
 _KIMI_RESERVED = 256
+_MOST_SPECIALS = 100_000
 # Those of a tekken.json that lists none.
 _TEKKEN_SPECIALS = (
     "<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]",
@@ -48,7 +51,7 @@ def read_tekken(path: Location, config: Json, files: Mapping[str, Location]) -> 
     size, first = tekken["config"]["default_vocab_size"], tekken["config"]["default_num_special_tokens"]
     ids = {_spelled(token["token_bytes"]): first + token["rank"] for token in tekken["vocab"][: size - first]}
     named = {token["rank"]: token["token_str"] for token in tekken.get("special_tokens") or ()}
-    if first > len(tekken["vocab"]) + len(named) + 10_000:
+    if first > _MOST_SPECIALS:
         raise ValueError(f"default_num_special_tokens is {first}")
     specials = {id: f"<SPECIAL_{id}>" for id in range(first)} | (named or dict(enumerate(_TEKKEN_SPECIALS)))
     splitting = {"type": "Sequence", "pretokenizers": [step_for(tekken["config"]["pattern"]), step_for()]}
@@ -73,7 +76,7 @@ def read_word_list(path: Location, config: Json, files: Mapping[str, Location]) 
     return whole, _BERT_ROLES
 
 
-READERS = {"tekken.json": read_tekken, "tiktoken.model": read_tiktoken, "vocab.txt": read_word_list}
+READERS = {TEKKEN: read_tekken, "tiktoken.model": read_tiktoken, "vocab.txt": read_word_list}
 
 
 def merges_of(ranked: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:

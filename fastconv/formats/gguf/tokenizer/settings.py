@@ -5,6 +5,7 @@ from __future__ import annotations
 from fastconv.errors import listed
 from fastconv.formats.gguf.labels import NAME, PHI3_NAME, SWALLOWING_NAME
 from fastconv.formats.gguf.tokenizer.models import BYTE_LEVEL, PIECES, WORD_PIECES, Listing
+from fastconv.formats.gguf.tokenizer.plain_files import TEKKEN
 from fastconv.formats.gguf.tokenizer.special import around_word_pieces, further_stops, special_tokens
 from fastconv.formats.gguf.tokenizer.templates import template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import Settings
@@ -39,7 +40,13 @@ def settings_for(listing: Listing, config: Config, stops: object) -> Settings:
             "llama.cpp puts a space after every special token, and this tokenizer only before a whole text. To "
             "serve chats without it, pass llama.cpp --override-kv tokenizer.ggml.add_space_prefix=bool:false."
         )
-    return settings | _name(listing) | template_settings(saved.files)
+    templates = template_settings(saved.files)
+    if saved.origin.name == TEKKEN and not templates:
+        listing.notes.warnings.append(
+            f"{TEKKEN} has no chat template, so llama.cpp would chat with another model's. To add one, name a folder "
+            "with a chat_template.jinja with --tokenizer."
+        )
+    return settings | _name(listing) | templates
 
 
 def swallows_spaces(settings: Settings) -> bool:

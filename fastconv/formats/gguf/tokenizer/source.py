@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Option, Target, flag
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.labels import GENERATION, NAME, generation_config, label_settings
@@ -18,9 +18,11 @@ from fastconv.formats.gguf.tokenizer.settings import PREFIX, SPACE_ONLY_FIRST, s
 from fastconv.formats.gguf.tokenizer.special import further_stops
 from fastconv.formats.gguf.tokenizer.templates import TEMPLATE, template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import Settings, Vocabulary
+from fastconv.formats.side_files import side_files
 from fastconv.io.gguf import read_gguf
 from fastconv.io.location import Location
 from fastconv.io.view import File
+from fastconv.notes import Risk
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Rank
 from fastconv.planning.model import Config
@@ -65,7 +67,31 @@ def _tokenizer(target: Target, config: Config, architecture: Architecture, store
     with refusing_malformed(origin):
         vocabulary = Vocabulary(config["vocab_size"], origin)
         listing = Listing(SavedTokenizer(files, origin), vocabulary, architecture, pre, target.notes)
-        return settings_for(listing, config, stops)
+        settings = settings_for(listing, config, stops)
+        if vocabulary_file(replaced):
+            _check_keeps_added_tokens(target, vocabulary)
+    return settings
+
+
+def _check_keeps_added_tokens(target: Target, vocabulary: Vocabulary) -> None:
+    """A base's tokenizer lacks those that a fine-tune added, and their rows would become fillers."""
+    if target.source_folder is None:
+        return
+    own = {file.name: target.source_folder / file.name for file in side_files(target.source_folder)}
+    if (origin := vocabulary_file(own)) is None:
+        return
+    try:
+        with refusing_malformed(origin):
+            added = SavedTokenizer(own, origin).added()
+    except FastconvError:  # It may be replaced because it is damaged.
+        return
+    lost = {token.text for token in added if vocabulary.has_id(token.id) and not vocabulary.texts[token.id]}
+    if lost:
+        target.notes.refuse_unless_accepted(
+            Risk.LOST_SETTINGS,
+            f"{vocabulary.origin} lacks {listed(sorted(lost))}, which the model's own tokenizer adds. Leave out "
+            "--tokenizer, or name one that has them.",
+        )
 
 
 def _source_settings(target: Target) -> Settings:
