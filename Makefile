@@ -19,7 +19,7 @@ NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_jo
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-clouds test-lowest lint format bench wheel setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-clouds test-lowest lint format tables bench wheel setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -90,6 +90,10 @@ lint: setup
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The manual's tables of families and formats, from the code.
+tables: setup
+	$(BIN)/python -m tests.doc_tables
 
 # Everything, with every peer, in their own environment.
 bench: $(BENCH_VENV)/.installed

@@ -1,18 +1,13 @@
 """The families, against what vLLM saved and what transformers holds."""
 
 import json
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import fastconv
-from fastconv.families import each_family
-from fastconv.formats import format_named
-from fastconv.pipeline.target import holds
 from tests.support.checkpoints import (
     DATA,
     assert_same_bits,
@@ -253,13 +248,6 @@ def test_llamas_tensors_do_not_make_a_llama(tmp_path):
     edit_json(tmp_path / "hf/config.json", model_type="granite", architectures=["GraniteForCausalLM"])
     for to in ("meta", "torchtune", "nanotron", "rtp-llm", "megatron"):
         assert "granite" in refusal(tmp_path / "hf", to)
-
-
-def test_the_manual_lists_every_family_with_formats_that_hold_it():
-    page = (Path(__file__).resolve().parents[2] / "docs/families.md").read_text()
-    for family in (family for family in each_family() if family.sample):
-        names = re.search(rf"^\| `{family.name}` \|.*\| ([\w, -]+) \|$", page, re.MULTILINE)[1].split(", ")
-        assert all(holds(format_named(name, "--to"), family) for name in names)
 
 
 def test_an_earlier_vllm_is_warned_of_where_only_the_newest_was_checked(tmp_path):
