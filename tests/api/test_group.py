@@ -9,7 +9,7 @@ from fastconv.bench.ranks import Ranks
 from fastconv.errors import FastconvError, SystemFailure
 from tests.support import rank_programs as programs
 from tests.support.checkpoints import DATA, edit_json, load_torch
-from tests.support.models import llama_shapes, save_hf, write_llama
+from tests.support.models import llama_shapes, save_hf, write_adapter, write_llama
 from tests.support.rank_programs import digests, shares_of
 from tests.support.servers import S3
 
@@ -171,9 +171,14 @@ def test_other_layouts_are_fetched_once_too(to, settings, four, dense, s3, tmp_p
 @pytest.mark.parametrize(
     "source",
     [
+        "gguf/llama3/q8_0.gguf",
         "llama-meta1/meta-tp2",
         "llama-tied/nanotron-tp2-pp2",
         "llama-tied/torchtune",
+        "low-bit/awq-llama/gemm",
+        "low-bit/ct-llama/int4-g-idx",
+        "low-bit/gptq-llama/v1-act-order",
+        "low-bit/mxfp4-gpt-oss/mxfp4",
         "megatron-mixtral/dist-tp1pp2ep2",
         "megatron-mixtral/tp2pp1ep2",
         "mistral-native/native",
@@ -182,11 +187,18 @@ def test_other_layouts_are_fetched_once_too(to, settings, four, dense, s3, tmp_p
     ],
 )
 def test_every_format_gives_what_it_gives_alone(source, four):
-    keywords = {"config": (DATA / source).parent / "hf/config.json", "accept": "guesses"}
-    assert (
-        results(four, programs.whole, DATA / source, keywords)
-        == [digests(fastconv.load(DATA / source, **keywords))] * 4
-    )
+    keywords = {"accept": "guesses", "dtype": "bf16"}
+    if not source.startswith(("low-bit", "gguf")):
+        keywords["config"] = (DATA / source).parent / "hf/config.json"
+    want = digests(fastconv.load(DATA / source, **keywords))
+    assert results(four, programs.in_tiny_rounds, DATA / source, keywords) == [(want, 0)] * 4
+
+
+def test_a_first_pass_in_the_middle_of_a_delivery_does_not_wait_for_the_group(four, tmp_path):
+    write_llama(tmp_path / "base")
+    keywords = {"lora": write_adapter(tmp_path / "adapter"), "src_options": {"qlora": "nf4-double"}}
+    want = digests(fastconv.load(tmp_path / "base", **keywords))
+    assert results(four, programs.whole, tmp_path / "base", keywords) == [want] * 4
 
 
 def test_replicas_are_read_once_for_the_group_and_a_difference_is_found(four, s3, tmp_path):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fastconv
 from fastconv.io.remote.path import _Ranges
-from fastconv.run.exchange import member
+from fastconv.run.exchange import member, runner
 
 BY_COLUMNS = ("o_proj.weight", "down_proj.weight")
 
@@ -61,6 +61,12 @@ def by_table(group, src, keywords):
 
 def whole(group, src, keywords):
     return digests(fastconv.load(src, **keywords, group=group))
+
+
+def in_tiny_rounds(group, src, keywords):
+    """Also returns how many reads found their bytes in no delivery."""
+    with patch.object(runner, "_LEAST_ROOM", 4096), patch.object(runner, "read_into", wraps=runner.read_into) as read:
+        return whole(group, src, {"max_memory": 4096, **keywords}), read.call_count
 
 
 def lazily(group, src, keywords, whole_experts=False, flushing=()):

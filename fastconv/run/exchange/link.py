@@ -45,7 +45,9 @@ class Link:
         self._group: Any = group
         _calls[group] = _calls.get(group, -1) + 1
         self._tag = _FIRST_TAG + _calls[group] % _TAGS
-        self._gpu = torch.cuda.current_device() if group.name() == "nccl" else None
+        # A group with both back ends is used through gloo.
+        is_for_gpus = group.name() == "nccl" and torch.device("cpu") not in self._group._device_types
+        self._gpu = torch.cuda.current_device() if is_for_gpus else None
         self._has_met = False
 
     def swap(self, message: object) -> dict[int, Any]:

@@ -100,7 +100,7 @@ class GroupRunner(TensorRunner):
 
     def made_on_host(self, outputs: Sequence[Output]) -> list[bytearray]:
         make = super().made_on_host
-        if self._stored.store is not None or any(output.quantized_from or not output.size for output in outputs):
+        if any(output.quantized_from or not output.size for output in outputs):
             return make(outputs)
 
         def as_tensor(output: Output, data: bytearray) -> torch.Tensor:
@@ -116,7 +116,8 @@ class GroupRunner(TensorRunner):
 
     def _share(self, tasks: Sequence[Task], run: Callable[[Sequence[Task]], None], may_cut: bool = True) -> None:
         """A task that stays too large for a round reads for itself, as all do once the exchange has ended."""
-        if not self._exchange.is_open:
+        is_within_delivery = self._stored.store is not None  # As a first pass of a task may be.
+        if is_within_delivery or not self._exchange.is_open:
             run(tasks)
             return
         for matrix in _normalized((output for task in tasks for output in task.inputs), set()):
