@@ -17,7 +17,6 @@ class Risk(str, Enum):
     LOST_SETTINGS = "lost-settings"  # The target cannot hold a setting that changes what is computed.
     LOST_WEIGHTS = "lost-weights"  # Tensors that take part in the computation are left behind.
     GUESSES = "guesses"  # The files allow two readings, and the likelier one is taken.
-    ROUNDING = "rounding"  # Values are rounded in a way that no flag asked for.
     UNLOADABLE = "unloadable"  # No consumer that fastconv knows can load the result as it is.
 
 

@@ -24,7 +24,7 @@ def doubtful(tmp_path, monkeypatch):
 
     def objecting(weights, widened, source):
         source.notes.refuse_unless_accepted(Risk.GUESSES, "the order is guessed.")
-        source.notes.refuse_unless_accepted(Risk.ROUNDING, "a norm is rounded.")
+        source.notes.refuse_unless_accepted(Risk.LOST_WEIGHTS, "a norm is left out.")
         source.notes.remarks.append("it is small.")
         settle(weights, widened, source)
 
@@ -40,17 +40,17 @@ def command(*args):
 def test_a_refusal_lists_every_open_objection_and_ends_with_the_flags(doubtful):
     assert refusal(doubtful).splitlines() == [
         "the order is guessed.",
-        "  a norm is rounded.",
-        "  To take the result all the same, pass --accept guesses --accept rounding",
+        "  a norm is left out.",
+        "  To take the result all the same, pass --accept guesses --accept lost-weights",
     ]
     assert "guess" not in refusal(doubtful, accept="guesses")
 
 
 def test_accepted_objections_are_warned_of_and_recorded(doubtful, tmp_path):
-    report = fastconv.convert(doubtful, tmp_path / "out", "hf", accept=["rounding", "guesses", "unloadable"])
-    assert report.warnings == ["the order is guessed.", "a norm is rounded."]
+    report = fastconv.convert(doubtful, tmp_path / "out", "hf", accept=["lost-weights", "guesses", "unloadable"])
+    assert report.warnings == ["the order is guessed.", "a norm is left out."]
     assert report.remarks == ["it is small."]
-    assert report.accepted == read_json(tmp_path / "out/fastconv.json")["accepted"] == ["guesses", "rounding"]
+    assert report.accepted == read_json(tmp_path / "out/fastconv.json")["accepted"] == ["guesses", "lost-weights"]
     with pytest.raises(fastconv.FastconvError):
         fastconv.convert(doubtful, tmp_path / "out", "hf", if_needed=True)
 
@@ -71,12 +71,12 @@ def test_every_function_refuses_before_it_fills_anything(doubtful, caplog):
         lazily,
     ]
     for call in [*calls, lambda: fastconv.plan(doubtful, "hf")]:
-        with pytest.raises(fastconv.FastconvError, match="--accept guesses --accept rounding"):
+        with pytest.raises(fastconv.FastconvError, match="--accept guesses --accept lost-weights"):
             call()
     assert not any(tensor.any() for tensor in target.values())
     with caplog.at_level(logging.WARNING):
         for call in calls:
-            call(accept=["guesses", "rounding"])
+            call(accept=["guesses", "lost-weights"])
     assert caplog.messages.count("the order is guessed.") == len(calls)
 
 
@@ -91,16 +91,18 @@ def test_inspect_shows_objections_and_verify_does_not_pass_over_them(doubtful):
     assert first == {"accept": "guesses", "message": "the order is guessed."}
     refused = command("verify", doubtful, doubtful)
     assert "--accept guesses" in str(refused.exception) and not refused.stdout
-    assert command("verify", doubtful, doubtful, "--accept", "guesses", "--accept", "rounding").exit_code == 0
+    assert command("verify", doubtful, doubtful, "--accept", "guesses", "--accept", "lost-weights").exit_code == 0
 
 
 def test_a_refusal_in_json_lists_the_names(doubtful, tmp_path):
     refused = command("convert", doubtful, tmp_path / "out", "--to", "hf", "--json")
-    assert json.loads(refused.stdout)["accept"] == ["guesses", "rounding"]
+    assert json.loads(refused.stdout)["accept"] == ["guesses", "lost-weights"]
 
 
 def test_the_report_shows_remarks(doubtful, tmp_path):
-    done = command("convert", doubtful, tmp_path / "out", "--to", "hf", "--accept", "guesses", "--accept", "rounding")
+    done = command(
+        "convert", doubtful, tmp_path / "out", "--to", "hf", "--accept", "guesses", "--accept", "lost-weights"
+    )
     assert "note: it is small.\n" in done.stdout
 
 
