@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 VLLM_VENV ?= .venv-vllm
+BRIDGE_VENV ?= .venv-bridge
 SGLANG_VENV ?= .venv-sglang
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
@@ -19,7 +20,7 @@ NOT_ON_LOWEST := not (bitsandbytes or hrm_text or imports_no_torch or share_a_jo
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-clouds test-lowest lint format tables bench wheel setup clean
+.PHONY: demo test test-fast test-vllm observe-vllm test-vllm-zoo test-llama test-zoo test-serve test-sglang test-bridge test-clouds test-lowest lint format tables bench wheel setup clean
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py
@@ -38,6 +39,10 @@ test-vllm: $(VLLM_VENV)/.installed
 	for checks in tests/consumers/vllm_oracle/check_*.py; do \
 		$(VLLM_VENV)/bin/pytest -q --import-mode=append $$checks || exit; \
 	done
+
+# The real Megatron-Bridge, in its own environment.
+test-bridge: $(BRIDGE_VENV)/.installed
+	$(BRIDGE_VENV)/bin/python -m pytest -q tests/consumers/bridge/check_bridge.py
 
 # The real SGLang, in its own environment: its loaders, and then a server.
 test-sglang: $(SGLANG_VENV)/.installed setup
@@ -126,6 +131,14 @@ $(VLLM_VENV)/.installed: tests/consumers/vllm_oracle/requirements.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install -q --no-warn-conflicts $(BUILD_TOOLS) -r $<
 	$(VLLM_VENV)/bin/pip install -q --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1
+	touch $@
+
+# It adds to the main environment, and its own megatron-core comes first.
+$(BRIDGE_VENV)/.installed: tests/consumers/bridge/requirements.txt $(VENV)/.installed
+	$(BIN)/python -m venv $(BRIDGE_VENV)
+	$(BRIDGE_VENV)/bin/pip install -q --no-deps --ignore-requires-python -r $<
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(BRIDGE_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	touch $@
 
 $(SGLANG_VENV)/.installed: tests/consumers/sglang_oracle/requirements.txt

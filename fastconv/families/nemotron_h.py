@@ -79,7 +79,6 @@ def _mamba_layer(config: Config) -> list[Block]:
 
 
 def _attention_layer(config: Config) -> list[Block]:
-    config.setdefault("head_dim", config.get("attention_head_dim", 128))
     block = attention(config, rope=False)
     rows = [replace(row, key=row.key.replace(ATTENTION, MIXER)) for row in block.rows]
     return [_norm("attn_norm", "input_layernorm"), replace(block, rows=rows)]
@@ -176,6 +175,7 @@ def _write_pattern(settings: Settings) -> Entries:
 def _blocks(config: Config) -> list[Block]:
     if flag_field(config, "tie_word_embeddings"):
         raise FastconvError("tie_word_embeddings is true, but neither transformers nor vLLM ties this family's head.")
+    config.setdefault("head_dim", config.get("attention_head_dim", 128))
     pattern = _pattern(config)
     blocks = []
     for letter in dict.fromkeys(pattern):
@@ -188,6 +188,7 @@ def _blocks(config: Config) -> list[Block]:
         field("mlp_hidden_act", known.ACTIVATION),
         Field("layers_block_type hybrid_override_pattern num_hidden_layers", write=_write_pattern),
         Field(_IDLE),
+        *named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE),  # Megatron wants them even without attention.
     ]
     prediction = _pattern(config, "mtp_", "*E") if config.get("num_nextn_predict_layers") else None
     settings = {LETTERS: pattern, PREDICTION_LETTERS: prediction, LATENT_WIDTH: config.get("moe_latent_size")}
@@ -219,6 +220,7 @@ NEMOTRON_H = decoder(
     },
     layer_norm_epsilon=1e-5,
     mlp_hidden_act="relu2",
+    num_attention_heads=32,
     num_key_value_heads=8,
     mamba_num_heads=128,
     mamba_head_dim=64,

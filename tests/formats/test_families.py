@@ -58,7 +58,8 @@ def test_the_names_and_stacks_of_a_loaded_model_are_read_and_filled(family, tmp_
 
     assert not report.warnings
     reloaded = type(model).from_pretrained(tmp_path / "out", dtype=torch.float32)
-    assert_same_tensors(reloaded.state_dict(), {key: tensor.float() for key, tensor in held.items()})
+    widened = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in held.items()}
+    assert_same_tensors(reloaded.state_dict(), widened)
     assert_same_tensors(fastconv.convert_state_dict(held, model.config), read_hf(tmp_path / "out"))
     assert_same_tensors(blank, held)
 

@@ -10,6 +10,7 @@ from fastconv.families import describe
 from fastconv.settings.compare import differences
 from tests.support.checkpoints import assert_same_bits, assert_same_tensors, load_torch, read_hf, read_json
 from tests.support.command import refusal
+from tests.support.families import tiny_model
 from tests.support.megatron_models import write_bridge_model
 
 RANK = "release/mp_rank_{}/model_optim_rng.pt"
@@ -147,3 +148,11 @@ def test_what_megatron_cannot_build_is_refused(model):
     assert "Leave out --pp" in refusal(model("gemma4_sharing"), "megatron", pp=2)
     assert "only as hybrid" in refusal(model("nemotron_h"), "megatron", options={"model_class": "gpt"})
     assert "Transformer Engine" in refusal(model("gemma3_text"), "megatron", options={"norm_names": "local"})
+
+
+def test_a_pattern_needs_no_attention(tmp_path):
+    tiny_model("nemotron_h", hybrid_override_pattern="M-M-M").save_pretrained(tmp_path / "hf")
+    run = written(tmp_path / "hf", tmp_path / "run", "megatron", tp=2)
+
+    assert load_torch(run / RANK.format("00"))["args"].hybrid_layer_pattern == "M-M-M"
+    assert_same_tensors(fastconv.load(run), fastconv.load(tmp_path / "hf"))

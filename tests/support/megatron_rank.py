@@ -111,6 +111,10 @@ def load(folder, args, rank):
     for name, chunk in chunks.items():
         # The torch format has no extra state, which Megatron's loader forgives.
         missing, unexpected = chunk.load_state_dict(saved.get(name, {}), strict=False)
+        loaded = {
+            saved[name][key].data_ptr() for key in chunk.state_dict().keys() - missing if "_extra_state" not in key
+        }
+        unexpected = [key for key in unexpected if saved[name][key].data_ptr() not in loaded]  # Not just another name.
         assert not unexpected and all(key.endswith("_extra_state") for key in missing), (folder, missing, unexpected)
     return list(chunks.values())
 

@@ -23,8 +23,9 @@ def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str 
         return "the model is more or less than its checkpoint."
     if checkpoint.patterns:
         return f"the model is read from {', '.join(checkpoint.patterns)}."
-    if not any(families_named_by(config)):
-        return f"fastconv has no table for {config.get('model_type')}."
+    family = next(families_named_by(config), None)
+    if family is None or (family.sample and family.sample_model.asks_transformers):
+        return f"fastconv has no table for {config.get('model_type')} in vLLM."
     if tp.world_size > 1 and config.get("model_type") == "phi3":
         return "vLLM has two ways to split Phi-3's MLP, with the same names and shapes."
     try:
