@@ -34,9 +34,9 @@ class Ranks(ExitStack):
             process = context.Process(target=_serve, args=(theirs, store, rank, size, dict(variables)), daemon=True)
             process.start()
             theirs.close()
+            self._pipes.append(self.enter_context(mine))
             self.callback(process.join)
             self.callback(process.kill)
-            self._pipes.append(self.enter_context(mine))
 
     def run(self, function: Callable[..., Any], *arguments: object, seconds: float = _PATIENCE_SECONDS) -> list[Any]:
         """What `function(group, *arguments)` returns or raises on each rank. A rank that dies gives an EOFError."""

@@ -16,9 +16,9 @@ from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.bench.workload import BenchOptions, Model
 
-_BUCKET = "models"
+BUCKET = "models"
 _NEAR, _FAR = 0.02, 0.1  # Seconds that a relay adds to each request.
-_MISSING = "Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."
+MISSING = "Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."
 
 # It times the load alone. Given a local folder too, it then compares the result with that.
 _SCRIPT = f"""
@@ -32,7 +32,7 @@ else:
     import runai_model_streamer
     load = lambda folder: runai([f"{{folder}}/{{name}}" for name in files], "cpu")
 started = time.perf_counter()
-tensors = load("s3://{_BUCKET}/model")
+tensors = load("s3://{BUCKET}/model")
 print({system.WORK_SECONDS!r}, time.perf_counter() - started)
 sys.exit(bool(local) and not plain.same_tensors(tensors, load(local[0])))
 """
@@ -46,24 +46,24 @@ def transfer(start, items):
     with create_transfer_manager(client, TransferConfig()) as manager:
         for started in [start(manager, item) for item in items]:
             started.result()
-keys = [found["Key"] for found in client.list_objects_v2(Bucket={_BUCKET!r}, Prefix="model/")["Contents"]]
+keys = [found["Key"] for found in client.list_objects_v2(Bucket={BUCKET!r}, Prefix="model/")["Contents"]]
 for key in keys:
     (folder / key).parent.mkdir(parents=True, exist_ok=True)
-transfer(lambda manager, key: manager.download({_BUCKET!r}, key, str(folder / key)), keys)
+transfer(lambda manager, key: manager.download({BUCKET!r}, key, str(folder / key)), keys)
 report = fastconv.convert(folder / "model", folder / "fp8", "hf", quant="fp8", threads=threads, sync=False)
-transfer(lambda manager, name: manager.upload(str(folder / "fp8" / name), {_BUCKET!r}, f"fp8/{{name}}"), report.files)
+transfer(lambda manager, name: manager.upload(str(folder / "fp8" / name), {BUCKET!r}, f"fp8/{{name}}"), report.files)
 shutil.rmtree(folder)
 """
 
 
 def s3_loads(settings: BenchOptions) -> Section:
     title = f"Loading {settings.model} from SeaweedFS on {HOST}; fastconv also converts to vllm"
-    if not _can_run():
-        return Section("s3-load", title, notes=[_MISSING])
+    if not can_run():
+        return Section("s3-load", title, notes=[MISSING])
     model = settings.model
     settings.need_space(model.size)
     with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near, Relay(port, _FAR) as far:
-        _upload(model, port)
+        upload(model, port)
         contenders = [
             _contender(settings, "whole model", "runai-model-streamer", port),
             _contender(settings, "whole model", OURS, port),
@@ -85,24 +85,24 @@ def s3_loads(settings: BenchOptions) -> Section:
 
 def s3_conversions(settings: BenchOptions) -> Section:
     title = f"Quantizing {settings.model} to fp8 from bucket to bucket, in SeaweedFS on {HOST}"
-    if not _can_run():
-        return Section("s3-convert", title, notes=[_MISSING])
+    if not can_run():
+        return Section("s3-convert", title, notes=[MISSING])
     model, expected = settings.model, settings.scratch / "expected"
     settings.need_space(6 * model.size)
     convert(model.path, expected, "hf", quant="fp8", sync=False)
-    command = ("convert", f"s3://{_BUCKET}/model", f"s3://{_BUCKET}/fp8", "--to", "hf", "--quant", "fp8")
+    command = ("convert", f"s3://{BUCKET}/model", f"s3://{BUCKET}/fp8", "--to", "hf", "--quant", "fp8")
     ways = {
         "download, convert and upload": ("-c", _BY_WAY_OF_DISK, settings.scratch / "disk", settings.threads),
         OURS: ("-m", "fastconv", *command, "--threads", settings.threads),
     }
     with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near:
-        _upload(model, port)
+        upload(model, port)
         client = _client(port)
 
         def run(words: tuple[object, ...]) -> Sample:
-            for found in client.list_objects_v2(Bucket=_BUCKET, Prefix="fp8/").get("Contents", []):
-                client.delete_object(Bucket=_BUCKET, Key=found["Key"])
-            return system.run_process("env", *_variables(near.port), sys.executable, *words)
+            for found in client.list_objects_v2(Bucket=BUCKET, Prefix="fp8/").get("Contents", []):
+                client.delete_object(Bucket=BUCKET, Key=found["Key"])
+            return system.run_process("env", *variables(near.port), sys.executable, *words)
 
         def check(words: tuple[object, ...]) -> bool:
             run(words)
@@ -118,12 +118,12 @@ def s3_conversions(settings: BenchOptions) -> Section:
     return section
 
 
-def _can_run() -> bool:
+def can_run() -> bool:
     return bool(shutil.which("weed") and find_spec("obstore") and find_spec("boto3"))
 
 
 def _holds(client: Any, key: str, path: Path) -> bool:
-    chunks = client.get_object(Bucket=_BUCKET, Key=key)["Body"].iter_chunks(1 << 20)
+    chunks = client.get_object(Bucket=BUCKET, Key=key)["Body"].iter_chunks(1 << 20)
     with path.open("rb") as stream:
         return all(chunk == stream.read(len(chunk)) for chunk in chunks) and not stream.read(1)
 
@@ -133,7 +133,7 @@ def _client(port: int) -> Any:
     return import_module("boto3").client("s3", endpoint_url=f"http://{HOST}:{port}", **keys)
 
 
-def _variables(port: int) -> list[str]:
+def variables(port: int) -> list[str]:
     """They leave a client nothing to look for elsewhere."""
     endpoints = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_METADATA_ENDPOINT")
     return [
@@ -143,18 +143,18 @@ def _variables(port: int) -> list[str]:
     ]
 
 
-def _upload(model: Model, port: int) -> None:
+def upload(model: Model, port: int) -> None:
     client = _client(port)
-    client.create_bucket(Bucket=_BUCKET)
+    client.create_bucket(Bucket=BUCKET)
     for path in {*model.files, *model.path.glob("*.json")}:
-        client.upload_file(str(path), _BUCKET, f"model/{path.relative_to(model.path)}")
+        client.upload_file(str(path), BUCKET, f"model/{path.relative_to(model.path)}")
 
 
 def _contender(settings: BenchOptions, work: str, tool: str, port: int, tp: int = 1) -> Contender:
     model = settings.model
     names = " ".join(file.name for file in model.safetensors)
     script = (sys.executable, "-c", _SCRIPT, tool, tp, settings.threads, names)
-    process = partial(system.run_process, "env", *_variables(port), *script)
+    process = partial(system.run_process, "env", *variables(port), *script)
 
     def run() -> Sample:
         system.touch_free_memory(int(1.2 * model.size))

@@ -13,6 +13,7 @@ from fastconv.bench import (
     computed_loads,
     conversions,
     gguf,
+    groups,
     kernels,
     lazy_loads,
     loads,
@@ -52,11 +53,23 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "cold-model": pretrained.cold_models,
     "s3-load": remote.s3_loads,
     "s3-convert": remote.s3_conversions,
+    "s3-group": groups.dense_groups,
+    "s3-group-experts": groups.expert_groups,
     "start": start_up,
     "plan": planning.expert_planning,
 }
 # They wait for a disk or a server, which may take minutes.
-_COLD = ("disk", "cold-load", "gpu-cold-load", "cold-lazy", "cold-model", "s3-load", "s3-convert")
+_COLD = (
+    "disk",
+    "cold-load",
+    "gpu-cold-load",
+    "cold-lazy",
+    "cold-model",
+    "s3-load",
+    "s3-convert",
+    "s3-group",
+    "s3-group-experts",
+)
 
 
 def why_no_gpu() -> str | None:
