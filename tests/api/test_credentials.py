@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import ssl
+import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
 
@@ -11,7 +14,7 @@ from werkzeug import Response
 import fastconv
 from fastconv.io.remote import credentials
 from tests.support.checkpoints import DATA
-from tests.support.servers import KEY, SECRET
+from tests.support.servers import KEY, S3, SECRET
 
 EXPIRED = "<Error><Code>ExpiredToken</Code></Error>"
 
@@ -79,6 +82,26 @@ def test_keys_that_cannot_be_renewed_are_named_as_the_cause(s3, url, profile):
         with pytest.raises(fastconv.FastconvError, match="AWS_PROFILE") as caught:
             fastconv.plan(url, "hf")
         assert caught.value.exit_status == 2
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_profiles_certificate_authority_is_trusted(profile, url, monkeypatch, tmp_path):
+    request = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key -out cert"
+    )
+    names = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(f"{request} {names}".split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    keys = f"aws_access_key_id={KEY}", f"aws_secret_access_key={SECRET}"
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+    with S3().running(tls) as secure:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", secure.url)
+        profile(*keys)
+        with pytest.raises(fastconv.FastconvError, match="unreachable"):
+            fastconv.plan(url, "hf")
+        profile(*keys, f"ca_bundle={tmp_path / 'cert'}")
+        assert fastconv.convert(url, f"{url}-copy", "hf").family == "llama"
 
 
 def test_a_bucket_in_another_region_is_found(s3, url):

@@ -78,18 +78,20 @@ class Server:
         return response, fault == "cut"
 
     @contextmanager
-    def _listening(self):
+    def _listening(self, tls=None):
         with _Listener(("127.0.0.1", 0), _Connection) as server:
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
             server.respond = self._respond
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             try:
-                yield f"http://127.0.0.1:{server.server_port}"
+                yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
             finally:
                 server.shutdown()
 
     @contextmanager
-    def running(self):
-        with self._listening() as self.url:
+    def running(self, tls=None):
+        with self._listening(tls) as self.url:
             yield self
 
 

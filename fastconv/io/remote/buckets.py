@@ -42,13 +42,10 @@ class Bucket(Store):
 
     def _connect(self) -> Any:
         with self.setting_up():
+            settings = self._settings()
             # Plain HTTP is used only if the user names such an endpoint. Retrying is left to `Store`.
-            return import_module("obstore.store").from_url(
-                self.url,
-                client_options={"allow_http": True, "timeout": "300s"},
-                retry_config={"max_retries": 0},
-                **self._settings(),
-            )
+            settings["client_options"] = {"allow_http": True, "timeout": "300s"} | settings.get("client_options", {})
+            return import_module("obstore.store").from_url(self.url, retry_config={"max_retries": 0}, **settings)
 
     def _settings(self) -> credentials.Settings:
         if self.scheme == "s3":

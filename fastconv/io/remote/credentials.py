@@ -17,6 +17,7 @@ from typing import Any
 Settings = dict[str, Any]
 
 _AMAZON = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
+_BOTO_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_CA_BUNDLE")
 _AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 
 _GOOGLE_OVERRIDES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_BEARER_TOKEN", "GOOGLE_SKIP_SIGNATURE")
@@ -40,18 +41,15 @@ def s3_client(region: str | None = None, **config: Any) -> Any:
         config["signature_version"] = import_module("botocore").UNSIGNED
     has_usual_endpoint = "AWS_ENDPOINT_URL" in os.environ or "AWS_ENDPOINT_URL_S3" in os.environ
     endpoint = None if has_usual_endpoint else os.environ.get("AWS_ENDPOINT")  # Only obstore knows this name.
-    return _aws_session(region).client("s3", endpoint_url=endpoint, config=botocore.Config(**config))
-
-
-def _aws_session(region: str | None) -> Any:
-    """Unlike the AWS command, boto3 ignores AWS_REGION."""
-    return import_module("boto3").Session(region_name=region or os.environ.get("AWS_REGION"))
+    region = region or os.environ.get("AWS_REGION")  # Unlike the AWS command, boto3 ignores this one.
+    session = import_module("boto3").Session(region_name=region)
+    return session.client("s3", endpoint_url=endpoint, config=botocore.Config(**config))
 
 
 def amazon(bucket: str, region: str | None) -> Settings:
     """`region` is the bucket's, if the service has named it."""
     files = [Path(os.environ.get(name, usual)).expanduser() for name, usual in _AWS_FILES.items()]
-    if "AWS_PROFILE" not in os.environ and not any(map(os.path.exists, files)):
+    if not any(name in os.environ for name in _BOTO_VARIABLES) and not any(map(os.path.exists, files)):
         return {"region": region} if region else {}  # boto3 is slow to import, and would add nothing.
     client = s3_client(region, signature_version=import_module("botocore").UNSIGNED)
     settings: Settings = {}
@@ -62,8 +60,12 @@ def amazon(bucket: str, region: str | None) -> Settings:
         if (client.meta.config.s3 or {}).get("addressing_style") == "virtual":
             settings["endpoint"] = client.meta.endpoint_url.replace("://", f"://{bucket}.", 1)
             settings["virtual_hosted_style_request"] = True
+    session = import_module("botocore.session").Session()
+    if authorities := session.get_config_variable("ca_bundle"):
+        settings["client_options"] = {"root_certificate": Path(authorities).expanduser().read_bytes()}
     if not _is_true("AWS_SKIP_SIGNATURE"):
-        settings["credential_provider"] = partial(_aws_keys, _aws_session(region).get_credentials())
+        session.set_config_variable("region", settings.get("region"))  # A role is assumed there.
+        settings["credential_provider"] = partial(_aws_keys, session.get_credentials())
     return settings
 
 
