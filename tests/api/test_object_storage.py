@@ -166,18 +166,15 @@ def test_without_etags_an_objects_time_shows_a_change(s3, tmp_path, monkeypatch)
 
 def test_64_requests_are_in_flight_on_connections_that_stay_open(s3, tmp_path):
     tensors = write_llama(tmp_path / "source", hidden_size=256, vocab_size=65536)
-    url, data = s3.upload(tmp_path / "source", tmp_path.name), (tmp_path / "source/model.safetensors").read_bytes()
-    tag = s3.client().head_object(Bucket="models", Key=f"{tmp_path.name}/model.safetensors")["ETag"]
+    url = s3.upload(tmp_path / "source", tmp_path.name)
     ports, all_there = [], threading.Event()
 
     def answer_when_all_wait(request):
-        if is_weights(request):  # moto would copy the whole object for each range.
+        if is_weights(request):
             ports.append(request.environ["REMOTE_PORT"])
             if len(ports) >= 64:
                 all_there.set()
-            start, end = request.range.ranges[0]
-            headers = {"ETag": tag, "Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
-            return Response(data[start:end], 206, headers) if all_there.wait(20) else 400
+            return None if all_there.wait(20) else 400
 
     s3.fault = answer_when_all_wait
     assert_same_tensors(fastconv.load(url, max_memory="128MiB"), tensors)

@@ -91,6 +91,19 @@ def test_three_ranks_start_from_one_fetch_of_a_bucket(tmp_path):
     assert 1 <= s3.bytes_of("") / (model / "model.safetensors").stat().st_size <= 1.1
 
 
+def test_a_bucket_that_a_conversion_wrote_is_served_under_its_url(tmp_path):
+    with S3().running() as s3:
+        s3.client().create_bucket(Bucket="models")
+        variables = ENVIRONMENT | s3.environment() | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+        assert run("convert", MODEL, "s3://models/m", "--to", "hf", env=os.environ | s3.environment()).returncode == 0
+        command = ["vllm", "serve", "s3://models/m", "--load-format", "fastconv", *SMALL.split()]
+        with running(command, variables, tmp_path / "log", "Application startup complete") as address:
+            answer = post(
+                f"{address}/v1/completions", {"model": "s3://models/m", "prompt": PROMPTS[0], "temperature": 0}
+            )
+    assert "Paris" in answer["choices"][0]["text"]
+
+
 def test_int8_rank_files_give_the_log_probabilities_of_the_default_loader(tmp_path):
     printed = subprocess.run(["vllm", "--version"], env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     version = printed.stdout.split()[-1]

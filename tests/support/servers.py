@@ -99,7 +99,26 @@ class S3(Server):
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
 
-        super().__init__(create_backend_app("s3"))
+        super().__init__(self._answer)
+        self._moto, self._last, self._lock = create_backend_app("s3"), None, threading.Lock()
+
+    def _answer(self, environ, start_response):
+        """moto copies a whole object for each range, so the last one that it gave is kept while it is unchanged."""
+        request = Request(environ)
+        if request.method != "GET" or not request.range:
+            return self._moto(environ, start_response)
+        whole = {name: value for name, value in environ.items() if name != "HTTP_RANGE"}
+        head = Response.from_app(self._moto, whole | {"REQUEST_METHOD": "HEAD"}, buffered=True)
+        if head.status_code != 200 or head.content_length < 8 << 20:
+            return self._moto(environ, start_response)
+        with self._lock:
+            if self._last is None or self._last.headers["ETag"] != head.headers["ETag"]:
+                self._last = Response.from_app(self._moto, whole, buffered=True)
+            data, tag = self._last.get_data(), self._last.headers["ETag"]
+        start, end = request.range.range_for_length(len(data))
+        headers = {"ETag": tag, "Last-Modified": head.headers["Last-Modified"]}
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        return Response(data[start:end], 206, headers)(environ, start_response)
 
     def environment(self):
         """With an endpoint and keys, no client looks for a metadata service. Nor is it allowed to."""
