@@ -13,6 +13,7 @@ TYPES = sorted({*TEXT, *IMAGE_TEXT})
 
 VOCAB, LAYERS = 256, 2
 WIDTH = 128  # A multiple of every scheme's block.
+WIDER = {"minimax_m3_vl": 256}  # Experts of a single FP8 block would load by luck.
 PER_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers")
 LAYER_CHOICES = ("fullatt_block_indexes", "deepstack_visual_indexes")
 
@@ -115,7 +116,7 @@ def build(model_type):
     """Raises whatever transformers does, if the type cannot be shrunk like this."""
     auto = transformers.AutoModelForImageTextToText if model_type in IMAGE_TEXT else transformers.AutoModelForCausalLM
     usual = transformers.AutoConfig.for_model(model_type)
-    config = type(usual)(**tiny_settings(usual, sizes(WIDTH)))
+    config = type(usual)(**tiny_settings(usual, sizes(WIDER.get(model_type, WIDTH))))
     check_small(auto, config)
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
