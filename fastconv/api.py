@@ -123,6 +123,7 @@ def _settings(origin: Origin, opened: Opened, request: Request) -> object:
         "quant": request.quant and request.quant.name,
         "accepted": sorted(risk.value for risk in request.accepted),
         "tokenizer": None,
+        "imatrix": request.imatrix and request.imatrix.name,  # The output states it.
     }
     options = dict(sorted((origin.options or {}).items()))
     return target, origin._replace(
@@ -176,6 +177,7 @@ def plan(
     dtype: object = None,
     quant: str | None = None,
     skip: str | None = None,
+    imatrix: StrPath | None = None,
     lora: Loras = None,
     lora_alpha: float | None = None,
     tokenizer: StrPath | None = None,
@@ -186,7 +188,7 @@ def plan(
 ) -> Plan:
     """Works out from headers alone what `convert` would write, or raises what it would refuse."""
     layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-    request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
+    request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept, imatrix)
     origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
     with translated_os_errors():
         origin, request = following_stub(origin, request, download=False)
@@ -210,6 +212,7 @@ def convert(
     dtype: object = None,
     quant: str | None = None,
     skip: str | None = None,
+    imatrix: StrPath | None = None,
     lora: Loras = None,
     lora_alpha: float | None = None,
     tokenizer: StrPath | None = None,
@@ -238,7 +241,7 @@ def convert(
     """
     with translated_os_errors(), _join_group(distributed) as group:
         layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept)
+        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept, imatrix)
         machine = Machine.choose(device, threads, max_memory)
         destination = destination_at(dst, overwrite)
         destination.check_demands(Demands(request.format.name, verify, resume, distributed))
@@ -246,7 +249,7 @@ def convert(
         origin, request = following_stub(origin, request)
         started = time.perf_counter()
         with Runner(machine) as runner, conversion_to(destination, runner, group, sync, resume) as conversion:
-            inputs = named_inputs(origin.src, config, *origin.loras, tokenizer)
+            inputs = named_inputs(origin.src, config, *origin.loras, tokenizer, imatrix)
             verifier = partial(_verify, origin, request, verify_progress) if verify else None
             is_wanted = partial(_is_result_of, origin, request, runner, destination, verifier)
             if not if_needed:

@@ -155,6 +155,7 @@ def make_request(
     max_shard_size: int | str | None = None,
     tokenizer: StrPath | None = None,
     accept: Accept = None,
+    imatrix: StrPath | None = None,
 ) -> Request:
     format = format_named(to, "--to")
     if quant is not None:
@@ -162,6 +163,8 @@ def make_request(
         _check_mix(format, quant)
     if skip is not None and quant is None:
         raise FastconvError("--skip chooses what is not quantized, so it needs --quant.")
+    if imatrix is not None and (quant is None or not format.mixes):
+        raise FastconvError("--imatrix guides llama.cpp's types, so it needs --to gguf and --quant.")
     try:
         re.compile(skip or "")
     except re.error as error:
@@ -174,9 +177,17 @@ def make_request(
         None if quant is None or format.mixes else scheme_named(quant),
         skip,
         mix=quant if format.mixes else None,
+        imatrix=None if imatrix is None else _imatrix_file(imatrix),
         tokenizer=None if tokenizer is None else tokenizer_folder(tokenizer),
         accepted=risks_named(accept),
     )
+
+
+def _imatrix_file(name: StrPath) -> Location:
+    path = locate(name) if is_url(name) else Path(name).expanduser()
+    if not path.is_file():
+        raise FastconvError(f"--imatrix {name}: there is no such file.")
+    return path
 
 
 def _check_mix(format: Format, quant: str) -> None:

@@ -23,6 +23,7 @@ from fastconv.pipeline.target import Plan
 from fastconv.run.cores import own_cores
 
 _PEER, _FILE = "llama-quantize", "model.gguf"
+_FURTHER_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "iq4_nl", "q4_0", "q4_k_s", "q5_k_m", "q6_k")
 
 
 def gguf_conversions(settings: BenchOptions) -> Section:
@@ -37,7 +38,7 @@ def gguf_conversions(settings: BenchOptions) -> Section:
         own = replace(settings, source=str(model.path), threads=settings.asked_threads or own_cores())
         track = Track(own, Path(folder), cold=False)
         contenders = [track.copy()]
-        for mix in ("q8_0", "q4_k_m", *(("q4_0", "q5_k_m", "q6_k") if settings.full else ())):
+        for mix in ("q8_0", "q4_k_m", *(_FURTHER_MIXES if settings.full else ())):
             ours = list(track.entries(Job(f"to gguf, {mix}", target | {"quant": mix}), with_peers=False))
             contenders += ours
             if ours and shutil.which(_PEER) and (settings.full or mix == "q4_k_m"):

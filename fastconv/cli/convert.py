@@ -75,6 +75,7 @@ def convert(
     dtype: Annotated[str | None, Option(metavar="bf16|fp16|fp32", help="Default: each tensor keeps its own.")] = None,
     quant: Annotated[str | None, Option(metavar="SCHEME", help=_SCHEMES)] = None,
     skip: Annotated[list[str] | None, Option(metavar="REGEX", help="Modules that --quant leaves alone.")] = None,
+    imatrix: Annotated[str | None, Option(metavar="FILE", help="For gguf's --quant: an importance matrix.")] = None,
     lora: Annotated[list[str] | None, Option(metavar="PATH", help="An adapter to merge. Repeatable.")] = None,
     lora_alpha: Annotated[float | None, Option(metavar="A", help="Its alpha, instead of the recorded one.")] = None,
     tokenizer: Annotated[str | None, Option(metavar="FOLDER", help="A tokenizer to put in DST instead.")] = None,
@@ -106,6 +107,7 @@ def convert(
         "dtype": dtype,
         "quant": quant,
         "skip": _either(skip),
+        "imatrix": imatrix,
         "lora": lora,
         "lora_alpha": lora_alpha,
         "tokenizer": tokenizer,
@@ -121,7 +123,8 @@ def convert(
 
             machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
             destination.check_demands(Demands(plan.format, verify, resume, rank is not None))
-            destination.check_spares([*api.named_inputs(src, config, *(lora or ()), tokenizer), *plan.inputs()])
+            named = api.named_inputs(src, config, *(lora or ()), tokenizer, imatrix)
+            destination.check_spares([*named, *plan.inputs()])
             if not if_needed:
                 destination.check()
             show_plan(destination.fitted(plan), destination, machine, as_json)

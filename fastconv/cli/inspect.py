@@ -72,7 +72,9 @@ def inspect(
     say_table([["--to", "--tp"], *([name, ", ".join(map(str, sizes))] for name, sizes in facts["tp_sizes"].items())])
     if opened.packing:
         remedy = "--dtype dequantizes it, which the other formats and the larger sizes may need"
-        say(f"\nIt is quantized. {'fastconv can only copy this kind' if opened.packing.unsupported else remedy}.")
+        if opened.packing.unsupported:
+            remedy = f"fastconv can only {'copy' if opened.packing.portable else 'describe'} this kind"
+        say(f"\nIt is quantized. {remedy}.")
     if text := notes_text(opened.notes):
         say(f"\n{text}")
 

@@ -147,7 +147,7 @@ class Target:
     """Everything that goes into a format's files.
 
     side_files: Those that are copied beside them.
-    mix, skip: --quant and --skip, for a format that has `mixes`. It quantizes the outputs itself.
+    mix, skip, imatrix: --quant, --skip and --imatrix, for a format that has `mixes`. It quantizes the outputs itself.
     moved: Whether dequantized weights are to go back into the format's own type for their method.
     """
 
@@ -162,6 +162,7 @@ class Target:
     side_files: Sequence[Document] = ()
     mix: str | None = None
     skip: str | None = None
+    imatrix: Location | None = None
     moved: bool = False
     name: str = ""  # What people call the model.
     source_folder: Location | None = None  # Where the source's own side files lie.

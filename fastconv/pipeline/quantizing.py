@@ -144,7 +144,7 @@ def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) ->
         for shard in opened.shards if dtype or scheme else ():
             check_not_quantized(shard.tensors, opened.notes.remarks)
         return
-    if opened.packing.unsupported and dtype is not None:
+    if opened.packing.unsupported and (dtype is not None or not opened.packing.portable):
         raise FastconvError(
             f"fastconv cannot dequantize {opened.packing.unsupported}. Start from the unquantized model."
         )

@@ -54,6 +54,7 @@ class Request:
     quant: Scheme | None = None
     skip: str | None = None
     mix: str | None = None  # Instead of `quant`, one of the format's own.
+    imatrix: Location | None = None  # For `mix`.
     tokenizer: Location | None = None
     accepted: frozenset[Risk] = frozenset()
 
@@ -286,7 +287,7 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     if request.mix is not None and opened.packing is not None:
         notes.remarks.append(REQUANTIZED)
     target = replace(target, side_files=copied, name=opened.name, source_folder=opened.folder, moved=opened.moved)
-    target = replace(target, mix=request.mix, skip=request.skip)
+    target = replace(target, mix=request.mix, skip=request.skip, imatrix=request.imatrix)
     files = [*format.files(target), *copied]
     _note_other_files(opened, copied)
     notes.check_accepted(request.accepted)

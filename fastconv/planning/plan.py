@@ -77,6 +77,7 @@ class ErrorBound(NamedTuple):
     largest: The magnitude of the largest code.
     share: Under a fitting scale, no error exceeds this share of the largest value among those that share it.
     underflow: A further error, whatever the scale.
+    outliers: The share of the weights that may lie further off, since the quantizer was told that they matter little.
     """
 
     half_step: float = 0.0
@@ -84,6 +85,7 @@ class ErrorBound(NamedTuple):
     largest: float = 0.0
     share: float | None = None
     underflow: float = 0.0
+    outliers: float = 0.0
 
 
 EXACT = ErrorBound()

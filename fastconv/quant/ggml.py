@@ -27,7 +27,7 @@ _ERRORS = {
     gguf.Q4_1: ErrorBound(largest=16, share=0.076),
     gguf.Q5_0: ErrorBound(largest=16, share=0.072),
     gguf.Q5_1: ErrorBound(largest=32, share=0.042),
-    gguf.Q2_K: ErrorBound(largest=15 * 4, share=0.8),
+    gguf.Q2_K: ErrorBound(largest=15 * 4, share=0.65),
     gguf.Q3_K: ErrorBound(largest=32 * 4, share=0.4),
     gguf.Q4_K: ErrorBound(largest=63 * 16, share=0.16),
     gguf.Q5_K: ErrorBound(largest=63 * 32, share=0.09),
@@ -36,6 +36,7 @@ _ERRORS = {
     gguf.IQ4_XS: ErrorBound(largest=32 * 127, share=0.25),
     gguf.MXFP4: ErrorBound(share=0.35),
 }
+_OUTLIERS = 0.1  # Under an importance matrix, nothing bounds the error of a single weight.
 READABLE = tuple(_ERRORS)
 _UNWEIGHTED = (gguf.Q8_0, gguf.MXFP4)
 _WEIGHTED = "-weighted"
@@ -63,12 +64,16 @@ def quantized(weights: Output, kind: TensorType, importance: Sums | None = None)
     return product(quantization, 0, "", UINT8, *kind.stored_shape(weights.shape))
 
 
-def packing_of(entries: Iterable[Entry], config: Config, dtype: DType | None) -> Packing | None:
-    """None unless some tensor is quantized. The weights of a type that is not readable can only be described."""
+def packing_of(entries: Iterable[Entry], config: Config, dtype: DType | None, weighted: bool) -> Packing | None:
+    """None unless some tensor is quantized. The weights of a type that is not readable can only be described.
+
+    weighted: Whether the file was made with an importance matrix.
+    """
     counts = Counter(entry.type for entry in entries if entry.type.dtype is None)
     if not counts:
         return None
-    found = Found({"quant_method": "gguf", "types": {kind.name: count for kind, count in counts.most_common()}}, {}, [])
+    types = {kind.name: count for kind, count in counts.most_common()}
+    found = Found({"quant_method": "gguf", "types": types} | ({"imatrix": True} if weighted else {}), {}, [])
     unreadable = [kind.name for kind in counts if kind not in READABLE]
     unsupported = f"ggml's {listed(unreadable)}" if unreadable else None
     return Packing(found, dtype or declared_dtype(config), unsupported=unsupported, portable=False)
@@ -81,9 +86,10 @@ def dequantized(entry: Entry, stored: View, packing: Packing | None) -> View:
         return stored
     *stack, columns = entry.shape
     blocks = dense_view(stored.storage, stored.offset, UINT8, (prod(stack), stored.shape[-1]))
-    decoding = Decoding(
-        kernel_of(kind), Output.of(entry.name, blocks), _ERRORS.get(kind, EXACT), block=(1, kind.weights)
-    )
+    error = _ERRORS.get(kind, EXACT)
+    if packing.config.get("imatrix") and kind not in _UNWEIGHTED:
+        error = error._replace(outliers=_OUTLIERS)
+    decoding = Decoding(kernel_of(kind), Output.of(entry.name, blocks), error, block=(1, kind.weights))
     matrix = Dequantized(packing.dtype, (prod(stack), columns), kind.name, decoding)
     strides = (*dense_strides(stack, Computed.PITCH), packing.dtype.size)
     return View(matrix, 0, packing.dtype, entry.shape, strides)

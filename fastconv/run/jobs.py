@@ -185,7 +185,9 @@ class Job:
 
     def add_tensor(self, output: Output, quantization: Quantization | None, places: Sequence[Place]) -> None:
         row = max(output.shape[-1], 1) if output.shape else 1
-        scheme = native_quantization(quantization) if quantization else None
+        scheme = None
+        if quantization is not None:
+            scheme = native_quantization(quantization, self._matrix(quantization.sums) if quantization.sums else None)
         self.native.add_tensor(element(output.dtype), prod(output.shape), row, self._reads(output), scheme, places)
         self._tensors.append(output)
 

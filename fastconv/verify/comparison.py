@@ -223,6 +223,10 @@ class _Side(NamedTuple):
             return f"{self.computed.transform.name} in {self.computed.source.dtype}"
         return "merged" if self.computed else self.dtype.name
 
+    @property
+    def outliers(self) -> float:
+        return self.computed.decoding.error.outliers if isinstance(self.computed, Dequantized) else 0.0
+
     def is_stored_like(self, other: _Side) -> bool:
         """Codes of one kind round differently if other weights share their scales."""
         a, b = self.computed, other.computed
@@ -279,7 +283,10 @@ class _Tally:
                     bound = bound + _half_spacing(values)
             distance = (x.float() - y.float()).abs()
             within = (distance <= bound) & distance.isfinite()  # An infinite scale makes the bound infinite too.
-            return ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
+            beyond = ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
+            outliers = sum(side.outliers for side in inexact)
+            are_excused = outliers and beyond.sum() <= outliers * beyond.numel()
+            return beyond & ~distance.isfinite() if are_excused else beyond
         if x.dtype == y.dtype:
             return bits(x) != bits(y)
         if a.dtype in INDICES and b.dtype in INDICES:

@@ -16,6 +16,7 @@ from tests.support.gguf import (
     tensor_digests_by_own_reader,
     values_of,
     write_awkward_llama,
+    write_imatrix,
 )
 from tests.support.models import save_hf
 
@@ -47,14 +48,28 @@ def test_blocks_have_llama_cpps_bytes_and_values(mix, backend, tmp_path):
         assert_same_bits(got[f"{key}.weight"], want[f"{name}.weight"].to(getattr(torch, dtype)), name)
 
 
+@pytest.mark.parametrize("mix", ["q2_k", "q3_k_m", "iq4_xs", "q5_k_m"])
+def test_blocks_with_an_importance_matrix_have_llama_cpps_bytes(mix, backend, tmp_path):
+    write_awkward_llama(tmp_path / "hf")
+    keywords = {"imatrix": write_imatrix(tmp_path / "imatrix.dat", tmp_path / "hf"), "device": backend.device}
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "gguf", "gguf", quant=mix, options=NO_VOCAB, sync=False, **keywords)
+
+    assert summary_of(tensor_digests_by_own_reader(tmp_path / "gguf")) == EXPECTED[f"fp32 {mix} imatrix"]
+
+
 @pytest.mark.parametrize("case", RULE_CASES)
 def test_every_mix_follows_llama_cpps_rules(case, tmp_path):
     write_awkward_llama(tmp_path / "hf", **RULE_CASES[case])
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "hf")
+    # The small tiles end inside experts, and the large ones span several.
+    keywords = {"options": NO_VOCAB, "sync": False, "max_memory": "200K" if case == "3-experts" else None}
 
     for mix in ALL_MIXES:
-        fastconv.convert(tmp_path / "hf", tmp_path / mix, "gguf", quant=mix, options=NO_VOCAB, sync=False)
+        for name, given in ((f"{case} {mix}", None), (f"{case} {mix} imatrix", imatrix)):
+            fastconv.convert(tmp_path / "hf", tmp_path / name, "gguf", quant=mix, imatrix=given, **keywords)
 
-        assert summary_of(tensor_digests_by_own_reader(tmp_path / mix)) == EXPECTED[f"{case} {mix}"], mix
+            assert summary_of(tensor_digests_by_own_reader(tmp_path / name)) == EXPECTED[name], name
 
 
 def test_a_fallback_to_another_type_is_reported(tmp_path):

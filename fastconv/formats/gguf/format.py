@@ -31,6 +31,7 @@ from fastconv.formats.gguf.config import (
     stored_values,
 )
 from fastconv.formats.gguf.files import SUFFIX, gguf_files
+from fastconv.formats.gguf.importance import IMATRIX_FILE
 from fastconv.formats.gguf.inner_files import with_inner_files
 from fastconv.formats.gguf.mixes import MIXES
 from fastconv.formats.gguf.parts import model_parts, served_files
@@ -141,6 +142,7 @@ class Gguf(Format):
             "general.type": "model",
             "general.file_type": file_type(target),
             "general.quantization_version": _QUANTIZATION_VERSION,
+            **({IMATRIX_FILE: target.imatrix.name} if target.imatrix else {}),
             **stored_values(architecture.name, own),
             **tokenizer_settings(target, config, architecture),
         }

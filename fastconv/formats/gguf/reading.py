@@ -21,6 +21,7 @@ from fastconv.formats.gguf.config import (
     wrapper_for,
 )
 from fastconv.formats.gguf.files import gguf_files, is_projector, model_files, read_model, read_vector, whole_name
+from fastconv.formats.gguf.importance import IMATRIX_FILE
 from fastconv.formats.gguf.pooling import POOLING
 from fastconv.io.gguf import Entry, GgufFile, Value
 from fastconv.planning.binding import Shard, Stored
@@ -53,7 +54,7 @@ def open_gguf(source: Source) -> Checkpoint:
         views |= tower.tensors
     elif tower:
         source.notes.warnings.append(f"{origin}: fastconv does not read the tower in the mmproj file beside it.")
-    packing = packing_of(views, config, source.dtype)
+    packing = packing_of(views, config, source.dtype, weighted=IMATRIX_FILE in metadata)
     tensors = {entry.name: Stored.whole(origin, dequantized(entry, view, packing)) for entry, view in views.items()}
     shards = [Shard(Rank(), origin, tensors)]
     return Checkpoint(Layout(), shards, config, origin, settings=stored, rebuilt_from=stated, packing=packing)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Target
 from fastconv.formats.gguf.config import gguf_fields
+from fastconv.formats.gguf.importance import importance_of
 from fastconv.formats.gguf.mixes import MIXES, Mix, Traits, fitting, is_quantized
 from fastconv.formats.gguf.rope import Vectors
 from fastconv.io.dtypes import BF16, FP16, FP32
@@ -39,11 +40,16 @@ def stored_tensors(target: Target, table: Table, vectors: Vectors, is_70b: bool)
         if output.dtype not in BY_DTYPE:
             raise FastconvError(f"{output.key} is {output.dtype}, but GGUF needs weights in bf16, fp16 or fp32.")
     mixed = _mixed_types(target, table, MIXES[target.mix], is_70b) if target.mix else {}
+    importance = {}
+    if target.imatrix is not None:
+        matrices = [output for output in outputs if output.key in mixed]
+        importance = importance_of(matrices, target.imatrix, target.notes)
     derived = [constant(name, FP32, struct.pack(f"<{len(values)}f", *values)) for name, values in vectors.items()]
     tensors = {}
     for output in (*derived, *outputs):
         kind = mixed.get(output.key, BY_DTYPE[output.dtype])
-        stored = output._replace(dtype=kind.dtype) if kind.dtype else quantized(output, kind)
+        sums = importance.get(output.key)
+        stored = output._replace(dtype=kind.dtype) if kind.dtype else quantized(output, kind, sums)
         tensors[Entry(output.key, kind, output.shape)] = stored
     return tensors
 
@@ -87,7 +93,7 @@ def _traits(target: Target, is_70b: bool) -> Traits:
     shared = in_first_layer("attention.head_count_kv") if "attention.head_count_kv" in stated else heads
     group = heads // shared if shared else 0
     layers, experts = in_first_layer("block_count"), in_first_layer("expert_count")
-    return Traits(layers, experts, group, is_70b, weighted=False)
+    return Traits(layers, experts, group, is_70b, weighted=target.imatrix is not None)
 
 
 def _names(target: Target, slot: Slot) -> list[str]:
