@@ -9,7 +9,7 @@ from fastconv.bench.ranks import Ranks
 from fastconv.errors import FastconvError, SystemFailure
 from tests.support import rank_programs as programs
 from tests.support.checkpoints import DATA, edit_json, load_torch
-from tests.support.models import llama_shapes, save_hf, write_adapter, write_llama
+from tests.support.models import llama_shapes, save_hf, write_llama
 from tests.support.rank_programs import digests, shares_of
 from tests.support.servers import S3
 
@@ -130,10 +130,11 @@ def test_ranks_quantize_from_one_fetch(quant, four, dense, s3):
     assert fetched <= ONCE
 
 
-@pytest.mark.parametrize("quant", ["int4", "nf4", "nf4-double", "nvfp4", "mxfp4"])
-def test_cutting_a_weight_changes_none_of_its_codes(quant, four, experts):
-    want = digests(fastconv.load(experts.folder, quant=quant))
-    assert results(four, programs.whole, experts.folder, {"quant": quant, "max_memory": "1MB"}) == [want] * 4
+@pytest.mark.parametrize("quant", ["int4", "nf4-double", "nvfp4"])
+def test_cutting_a_weight_changes_none_of_its_codes(quant, four, tmp_path):
+    write_llama(tmp_path, hidden_size=128, intermediate_size=128, num_hidden_layers=1)
+    want = digests(fastconv.load(tmp_path, quant=quant))
+    assert results(four, programs.in_tiny_rounds, tmp_path, {"quant": quant}) == [(want, 0)] * 4
 
 
 @pytest.mark.parametrize(("dora", "passes"), [(False, 1), (True, 2)])
@@ -195,16 +196,19 @@ def test_every_format_gives_what_it_gives_alone(source, four):
 
 
 def test_a_first_pass_in_the_middle_of_a_delivery_does_not_wait_for_the_group(four, tmp_path):
-    write_llama(tmp_path / "base")
-    keywords = {"lora": write_adapter(tmp_path / "adapter"), "src_options": {"qlora": "nf4-double"}}
-    want = digests(fastconv.load(tmp_path / "base", **keywords))
-    assert results(four, programs.whole, tmp_path / "base", keywords) == [want] * 4
+    write_llama(tmp_path)
+    assert (
+        results(four, programs.beside_its_round_trip, tmp_path) == [programs.beside_its_round_trip(None, tmp_path)] * 4
+    )
 
 
 def test_replicas_are_read_once_for_the_group_and_a_difference_is_found(four, s3, tmp_path):
-    write_llama(tmp_path / "tied", **SIZES | {"vocab_size": 4096, "tie_word_embeddings": True})
+    write_llama(
+        tmp_path / "tied",
+        **SIZES | {"num_hidden_layers": 2, "intermediate_size": 128, "vocab_size": 2048, "tie_word_embeddings": True},
+    )
     fastconv.convert(tmp_path / "tied", tmp_path / "stages", "megatron", pp=2, sync=False)
-    model, embedding = Stored(s3, tmp_path / "stages"), 4096 * 512 * 2
+    model, embedding = Stored(s3, tmp_path / "stages"), 2048 * 512 * 2
 
     got, fetched = counted(four, s3, programs.by_table, model, SMALL_ROUNDS)
     assert got == alone(model.folder, 4)

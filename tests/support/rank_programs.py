@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 import fastconv
 from fastconv.io.remote.path import _Ranges
+from fastconv.loading import Call, together
+from fastconv.planning.plan import Output, computed_view
+from fastconv.quant.round_trip import round_trip
 from fastconv.run.exchange import member, runner
 
 BY_COLUMNS = ("o_proj.weight", "down_proj.weight")
@@ -67,6 +70,17 @@ def in_tiny_rounds(group, src, keywords):
     """Also returns how many reads found their bytes in no delivery."""
     with patch.object(runner, "_LEAST_ROOM", 4096), patch.object(runner, "read_into", wraps=runner.read_into) as read:
         return whole(group, src, {"max_memory": 4096, **keywords}), read.call_count
+
+
+def beside_its_round_trip(group, src):
+    """A weight and then QLoRA's version of it, as one output. Building its job takes a first pass."""
+    with together({"group": group}) as keywords:
+        call = Call.of(src, "hf", None, None, keywords)
+        with call.runner() as own:
+            weight = call.outputs(call.origin.open(None, own.same), own)[0]
+            [copy] = Output.of(weight.key, computed_view(round_trip(weight, "nf4-double"))).copies
+            copies = (*weight.copies, copy._replace(target=weight.shape[0] * weight.shape[1]))
+            return digests({"both": own.make([weight._replace(shape=(2, *weight.shape), copies=copies)])[0]})
 
 
 def lazily(group, src, keywords, whole_experts=False, flushing=()):
