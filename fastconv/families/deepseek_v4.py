@@ -19,6 +19,7 @@ from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
+from fastconv.settings.values import Values
 
 _INNER = f"{megatron.LAYER}.inner_layer"
 _SA, _CORE = "self_attention", "self_attention.core_attention"
@@ -189,7 +190,7 @@ def _blocks(config: Config) -> list[Block]:
         blocks.append(_prediction([*layer, router], size_field(config, "hidden_size")))
     parts = [part for block in blocks for row in block.rows for part in row.parts]
     in_fp32 = [part for part in parts if "hc_" in part or part.endswith((".ape", ".attn_sink"))]
-    settings = {known.KV_HEADS: 1, known.LATENT: True}
+    settings: Values = {known.KV_HEADS: 1, known.LATENT: True}
     return [*blocks, Block(sizes=_sizes(config), full_precision=in_fp32, fields=own.CONFIG_FIELDS, settings=settings)]
 
 
