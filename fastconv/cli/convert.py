@@ -26,7 +26,9 @@ Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or c
 From = Annotated[str | None, Option("--from", metavar="FORMAT", help="The source's format. Default: detected.")]
 ConfigFile = Annotated[str | None, Option(metavar="FILE", help="A Hugging Face config.json for the source.")]
 SrcOpt = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the source format.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, at most 8.")]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="Default: one per core, at most 8 for a plain copy on the CPU.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _RISKS = f"Take a result that is refused as another model: {', '.join(risk.value for risk in Risk)}."
 Accept = Annotated[list[str] | None, Option(metavar="NAME", help=_RISKS)]
