@@ -35,6 +35,10 @@ class Sources(ExitStack):
         self._inflated: dict[Deflated, tuple[File, int]] = {}
         self._scratch: BinaryIO | None = None
 
+    def keep_within(self, memory: int) -> None:
+        """From now on, the answers of a remote source count towards the engine's memory."""
+        self._request_bytes = _request_bytes(memory)
+
     def add_to(self, job: _native.Job, storage: File | Deflated, when_cold: _native.WhenCold) -> int:
         """Returns the job's new buffer."""
         file, _ = self.file_of(storage)
