@@ -180,6 +180,38 @@ def test_a_file_with_a_prediction_layer_and_flattened_vectors_is_read(specimen, 
     assert "blk.2.nextn.enorm.weight" in report.dropped
 
 
+@pytest.mark.parametrize("quant", [None, "q8_0"])
+def test_gpt_osss_mxfp4_moves_over_with_every_code_and_scale(quant, tmp_path):
+    source = DATA / "low-bit/mxfp4-gpt-oss/mxfp4"
+    to_gguf(source, tmp_path / "out", quant=quant, verify=True)
+
+    released, stored = read_hf(source), {tensor.name: tensor for tensor in reader(tmp_path / "out").tensors}
+    for name, key, rows in (
+        ("gate", "gate_up", slice(0, None, 2)),
+        ("up", "gate_up", slice(1, None, 2)),
+        ("down", "down", slice(None)),
+    ):
+        pairs, scales = (
+            released[f"model.layers.0.mlp.experts.{key}_proj_{kind}"][:, rows] for kind in ("blocks", "scales")
+        )
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+        blocks = torch.cat([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
+        tensor = stored[f"blk.0.ffn_{name}_exps.weight"]
+        assert tensor.tensor_type == gguf.GGMLQuantizationType.MXFP4
+        assert (
+            gguf.dequantize(tensor.data, tensor.tensor_type)
+            == gguf.dequantize(blocks.flatten(-2).numpy(), tensor.tensor_type)
+        ).all()
+        # A block whose largest code is below 4 gets a smaller scale, for the same values.
+        is_full = (codes & 7).amax(-1) >= 6
+        assert is_full.any() and torch.equal(torch.tensor(tensor.data).view(blocks.shape)[is_full], blocks[is_full])
+
+
+def test_a_dtype_dequantizes_gpt_oss(tmp_path):
+    to_gguf(DATA / "low-bit/mxfp4-gpt-oss/mxfp4", tmp_path / "out", dtype="bf16")
+    assert {tensor.tensor_type.name for tensor in reader(tmp_path / "out").tensors} == {"BF16", "F32"}
+
+
 def write_modules(folder, pooling, *more):
     kinds = {"": "Transformer", "1_Pooling": "Pooling"} | {f"2_{kind}": kind for kind in more}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]

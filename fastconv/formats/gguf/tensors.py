@@ -14,21 +14,24 @@ from fastconv.formats.gguf.importance import importance_of
 from fastconv.formats.gguf.mixes import MIXES, Mix, Traits, fitting, is_quantized
 from fastconv.formats.gguf.rope import Vectors
 from fastconv.io.dtypes import BF16, FP16, FP32
-from fastconv.io.gguf import BY_DTYPE, F16, Entry, TensorType
+from fastconv.io.gguf import BY_DTYPE, F16, MXFP4, Entry, TensorType
 from fastconv.planning.layout import Rank
 from fastconv.planning.placement import RankMap, Slot
-from fastconv.planning.plan import Output
+from fastconv.planning.plan import Dequantized, Output
 from fastconv.planning.table import Table
 from fastconv.quant.ggml import quantized
 from fastconv.quant.scheme import constant
 from fastconv.settings.fields import written
 
 _PLAIN_FILE_TYPES = {FP32: 0, FP16: 1, BF16: 32}
+_MXFP4_EXPERTS = 38
 
 
 def file_type(target: Target) -> int:
     if target.mix is not None:
         return MIXES[target.mix].file_type
+    if any(_is_moved(target, output) for output in target.outputs[Rank()]):
+        return _MXFP4_EXPERTS
     matrices = [output for output in target.outputs[Rank()] if len(output.shape) > 1]
     return _PLAIN_FILE_TYPES[max(matrices, key=lambda output: output.size).dtype]
 
@@ -47,11 +50,17 @@ def stored_tensors(target: Target, table: Table, vectors: Vectors, is_70b: bool)
     derived = [constant(name, FP32, struct.pack(f"<{len(values)}f", *values)) for name, values in vectors.items()]
     tensors = {}
     for output in (*derived, *outputs):
-        kind = mixed.get(output.key, BY_DTYPE[output.dtype])
+        kind = MXFP4 if _is_moved(target, output) else mixed.get(output.key, BY_DTYPE[output.dtype])
         sums = importance.get(output.key)
         stored = output._replace(dtype=kind.dtype) if kind.dtype else quantized(output, kind, sums)
         tensors[Entry(output.key, kind, output.shape)] = stored
     return tensors
+
+
+def _is_moved(target: Target, output: Output) -> bool:
+    """Whether its weights are stored in MXFP4, and stay so. An adapter that changes them ends that."""
+    storages = (copy.storage for copy in output.copies)
+    return target.moved and all(isinstance(one, Dequantized) and one.scheme == MXFP4.name for one in storages)
 
 
 def _mixed_types(target: Target, table: Table, mix: Mix, is_70b: bool) -> dict[str, TensorType]:
@@ -63,7 +72,9 @@ def _mixed_types(target: Target, table: Table, mix: Mix, is_70b: bool) -> dict[s
     fallbacks = defaultdict(list)
     for output in outputs:
         key = output.key
-        if slots[key].row.dtype is not None or key not in wanted:
+        if _is_moved(target, output):
+            left_alone[key] = "it stays in the source's MXFP4"
+        elif slots[key].row.dtype is not None or key not in wanted:
             left_alone[key] = "llama.cpp does not quantize vectors, routers and the like"
         elif target.skip is not None and any(re.search(target.skip, name) for name in _names(target, slots[key])):
             left_alone[key] = "matched by --skip"
