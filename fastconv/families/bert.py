@@ -87,7 +87,8 @@ _SIZES = {
 
 def _describe(config: Config, origin: object, headers: Headers) -> Model:
     if headers.table == HF and (config.get("architectures") != [_CLASS] or _WORDS not in headers.chunks[0]):
-        return untabled.describe(config, headers, f"other than a {_CLASS}")
+        # A class from the model's own code is simply unknown.
+        return untabled.describe(config, headers, "" if "auto_map" in config else f"other than a {_CLASS}")
     config = with_defaults(config, _DEFAULTS)
     try:
         width = size_field(config, "hidden_size", MAX_HIDDEN_SIZE)

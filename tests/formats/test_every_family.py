@@ -82,7 +82,7 @@ def test_a_family_comes_back_from_every_format_that_holds_it(name, registered, t
     formats = [format for format in all_formats() if format.writable and holds(format, family)]
     wanted, layers = read_hf(source), Origin(source).open(None, None).weights.model.counts.get("layer", 1)
 
-    assert len(formats) > 1 or family.sample_model.asks_transformers
+    assert len(formats) > 1
     for format in formats:
         layout = {"pp": layers} if "pp" in format.axes and name != "gemma4" else {}  # Megatron cannot stage it.
         folder = tmp_path / format.name

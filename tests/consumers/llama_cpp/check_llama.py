@@ -205,8 +205,7 @@ def test_each_specimen_predicts_as_in_transformers_and_so_does_what_is_read_back
     with serving(tmp_path / "out", *flags, *EXACTLY) as server:
         errors = [relative_error(server, ids[0, :end].tolist(), logits[end - 1]) for end in (9, 30, 45)]
 
-    # llama.cpp's GELU is a table in fp16, and its Qwen2.5-VL has no epsilon.
-    assert max(errors) < (0.005 if name.startswith(("gemma", "qwen2.5")) else 0.001)
+    assert max(errors) < (0.005 if "gemma" in name else 0.001)  # llama.cpp's GELU is a table in fp16.
     assert confirmed(name, tmp_path / "out")
     (tmp_path / "out/fastconv.json").unlink()
     fastconv.convert(tmp_path / "out", tmp_path / "back", "hf")
