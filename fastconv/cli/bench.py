@@ -15,8 +15,8 @@ from fastconv.errors import FastconvError, SystemFailure, listed
 from fastconv.run.machine import thread_count
 
 _SECTIONS = (
-    "kernels, convert, experts, gguf, training, load, lazy, model, disk, cold-load, cold-lazy, cold-model, s3-load, "
-    "s3-convert, start, plan, gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
+    "kernels, convert, experts, hybrid, gguf, training, load, lazy, model, disk, cold-load, cold-lazy, cold-model, "
+    "s3-load, s3-convert, start, plan, gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
 )
 
 
