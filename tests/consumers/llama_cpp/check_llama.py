@@ -16,7 +16,7 @@ import fastconv
 from tests.consumers.llama_cpp import record_blocks
 from tests.consumers.llama_cpp.server import IMAGE, serving
 from tests.support.checkpoints import downloaded, read_json
-from tests.support.gguf import CASES, NO_VOCAB, settings_of, tensor_digests
+from tests.support.gguf import CASES, NO_VOCAB, settings_of, tensor_digests, write_imatrix
 from tests.support.gguf_families import (
     IMAGE_TOKEN,
     PIXELS,
@@ -281,3 +281,18 @@ def test_a_70b_model_gets_llama_quantizes_types(tmp_path):
 def test_eight_experts_get_llama_quantizes_types(mix, tmp_path):
     write_with_transformers(tmp_path / "hf", "mixtral", hidden_size=256, intermediate_size=32, num_hidden_layers=3)
     assert_quantizes_alike(tmp_path / "hf", mix, tmp_path)
+
+
+# llama-quantize refuses the small Gemma 4, whose embeddings for each layer have rows of 48.
+@pytest.mark.parametrize("name", [name for name in SPECIMENS if name != "gemma4-small"])
+def test_each_family_gets_llama_quantizes_types(name, tmp_path):
+    write_specimen(name, tmp_path / "hf")
+    fastconv.convert(tmp_path / "hf", tmp_path / "plain", "gguf", options=NO_VOCAB, sync=False)
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "hf")
+
+    for mix, given in (("q4_k_m", None), ("q3_k_m", imatrix)):
+        fastconv.convert(tmp_path / "hf", tmp_path / mix, "gguf", options=NO_VOCAB, quant=mix, imatrix=given)
+
+        theirs = record_blocks.llama_quantize(tmp_path / "plain", tmp_path / "theirs", mix, given)
+        # It writes a matrix of one row as a vector.
+        assert {key: digest.replace(", 1]", "]") for key, digest in tensor_digests(tmp_path / mix).items()} == theirs
