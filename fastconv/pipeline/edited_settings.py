@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
@@ -14,11 +13,6 @@ from fastconv.planning.model import Model
 from fastconv.settings.compare import Difference, differences
 from fastconv.settings.fields import edited
 from fastconv.settings.values import Role, Settings, Values
-
-
-class Edit(NamedTuple):
-    own: Any  # What the format's consumer will read.
-    recorded: Any
 
 
 def with_own_settings(format: Format, checkpoint: Checkpoint, notes: Notes) -> Checkpoint:
@@ -45,20 +39,17 @@ def with_unsaid_settings(model: Model, rebuilt_from: Settings) -> Model:
     return replace(model, beyond_config=_values(rebuilt_from, differences(rebuilt_from, model.settings)))
 
 
-def overruled_settings(
-    format: Format, checkpoint: Checkpoint, model: Model, given: str, notes: Notes
-) -> dict[str, Edit]:
-    """Also objects to them. `model` is that of a config which the user gave, from `given`."""
+def check_given_config(format: Format, checkpoint: Checkpoint, model: Model, given: str, notes: Notes) -> None:
+    """Objects if it overrules the format's own settings. `model` is that of the config, and `given` its origin."""
     if not checkpoint.settings:
-        return {}
+        return
     try:
         _, changes = _changes(format, checkpoint, model, Role.COMPUTED)
     except FastconvError as error:
         _object(checkpoint, given, str(error), notes)
-        return {}
+        return
     if changes:
         _object(checkpoint, given, f"it has {', '.join(map(str, changes))}.", notes)
-    return {change.setting.name: Edit(change.first, change.second) for change in changes}
 
 
 def _changes(format: Format, checkpoint: Checkpoint, model: Model, *roles: Role) -> tuple[Settings, list[Difference]]:

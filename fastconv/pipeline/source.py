@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.notes import Notes
-from fastconv.pipeline.edited_settings import Edit, overruled_settings, with_own_settings, with_unsaid_settings
+from fastconv.pipeline.edited_settings import check_given_config, with_own_settings, with_unsaid_settings
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
 from fastconv.planning.infer_sizes import Headers, layer_counts
@@ -38,7 +38,6 @@ class Opened:
 
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     shards: The tensors as they are stored.
-    edits: Settings in the format's own files that a given config overrules.
     adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
     unmerged: An adapter that lay among the stored tensors, until it is merged.
     moved: Whether its weights were dequantized only to be moved into a type of the target's that holds them exactly.
@@ -51,7 +50,6 @@ class Opened:
     notes: Notes
     packing: Packing | None
     root: Location | None = None
-    edits: Mapping[str, Edit] = field(default_factory=dict)
     adapters: Sequence[Location] = ()
     adapter_files: Sequence[Location] = ()
     shards: Sequence[Shard] = ()
@@ -128,7 +126,7 @@ def open_checkpoint(
     if found.rebuilt_from is not None:
         opened = opened.with_model(with_unsaid_settings(model, found.rebuilt_from))
     elif origin is not None and not recalled:
-        opened = replace(opened, edits=overruled_settings(format, found, model, origin, source.notes))
+        check_given_config(format, found, model, origin, source.notes)
     opened = replace(opened, tokenizer_folder=found.tokenizer_folder)
     return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards, compare=compare)
 

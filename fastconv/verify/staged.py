@@ -38,7 +38,6 @@ def _check_model(
 ) -> None:
     with PlainRunner(Machine.choose()) as runner:
         source = origin.open_for(format_named(plan.format, "--to"), dtype, runner.same)
-        source = replace(source, edits={})  # The conversion followed the record, and said so.
         still_packed = source.packing is not None and dtype is None
         written = Origin(folder, plan.format).open(None if still_packed else FP32, runner.same)
         result = compare(source, written, runner, a_is_truth=not still_packed, boxes=boxes, progress=progress)
