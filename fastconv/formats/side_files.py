@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from fnmatch import fnmatchcase
 
 from fastconv.io.json_files import read_json
-from fastconv.io.location import Location, name_within
+from fastconv.io.location import Location, matches, name_within
 from fastconv.limits import MAX_CODE_BYTES, MAX_JSON_BYTES
 from fastconv.planning.plan import Document
 
@@ -33,15 +32,11 @@ def side_files(folder: Location) -> list[Document]:
     """Copied as they are, by content, so links into a hub cache do not come along."""
     paths = [*folder.iterdir(), *(folder / "additional_chat_templates").glob("*")]
     named = {name_within(path, folder): path for path in paths if not path.name.startswith(".")}
-    found = {name for name in named if _matches(name, SIDE_FILES)}
-    modules = [module for name in named if _matches(name, _NAMING_CODE) for module in _auto_modules(named[name])]
+    found = {name for name in named if matches(name, SIDE_FILES)}
+    modules = [module for name in named if matches(name, _NAMING_CODE) for module in _auto_modules(named[name])]
     found |= _with_imports(folder, [*modules, *(name.removesuffix(".py") for name in found if name.endswith(".py"))])
     found |= _sentence_transformers_modules(folder)
     return [Document(name, folder / name) for name in sorted(found) if (folder / name).is_file()]
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _auto_modules(config: Location) -> list[str]:
@@ -102,7 +97,7 @@ def other_files(root: Location, used: Collection[Location], own: Sequence[str]) 
         for path in sorted(folder.iterdir()):
             if path in folders:
                 yield from below(path)
-            elif path not in used and not path.name.startswith(".") and not _matches(path.name, own):
+            elif path not in used and not path.name.startswith(".") and not matches(path.name, own):
                 yield path
 
     return [name_within(path, root) for path in below(root)]

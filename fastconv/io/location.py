@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, Protocol, TypeVar
 
@@ -48,6 +49,10 @@ class Location(Protocol):
 
 def name_within(path: Location, folder: Location) -> str:
     return PurePosixPath(*path.parts[len(folder.parts) :]).as_posix()
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
 
 
 def is_listed(path: Location) -> bool:

@@ -141,8 +141,12 @@ class View(NamedTuple):
     strides: Shape
 
     def narrow(self, axis: int, start: int, count: int) -> View:
-        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
+        shape = with_axis(self.shape, axis, count)
         return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
+
+
+def with_axis(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
 
 
 def dense_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:

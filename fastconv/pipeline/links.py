@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.formats.side_files import PAPERS
-from fastconv.io.location import Location
+from fastconv.io.location import Location, matches
 from fastconv.pipeline.source import Opened
 from fastconv.planning.plan import Document
 
@@ -21,7 +20,7 @@ def without_outside_links(files: Iterable[Document], opened: Opened, named: Sequ
     for file in files:
         if not isinstance(file.content, Path) or _stays_inside(file, file.content.resolve(), homes, opened):
             kept.append(file)
-        elif any(fnmatchcase(file.name, paper) for paper in PAPERS):
+        elif matches(file.name, PAPERS):
             opened.notes.dropped[file.name] = "a link to a file outside the source"
         else:
             raise FastconvError(

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
 from fastconv.io.json_files import json_bytes, parse_object, read_json
-from fastconv.io.location import Location
+from fastconv.io.location import Location, matches
 from fastconv.pipeline.links import without_outside_links
 from fastconv.pipeline.locate import SourceName, locate
 from fastconv.pipeline.source import Opened
@@ -23,7 +22,7 @@ _REPLACEABLE = (*TOKENIZER_FILES, _GENERATION, "*processor_config.json")
 
 
 def _matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
-    return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
+    return {name for name in names if matches(name, patterns)}
 
 
 def _has_vocabulary(names: Collection[str]) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from fastconv.io.dtypes import FP8, INT8, INT32, INT64
 from fastconv.io.view import Shape
-from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization, filled
+from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization, filled, transposed
 from fastconv.quant.compressed_tensors import CompressedTensors, declared_block, declared_weights
-from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded, transposed
+from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded
 from fastconv.quant.scheme import Scheme, constant, product
 
 INT8_ERROR = ErrorBound(half_step=0.5, largest=128, share=0.02)

@@ -70,10 +70,6 @@ def blocks_in(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def transposed(view: View) -> View:
-    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
-
-
 def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
     if isinstance(storage, Deflated):
         return read_record(Record(storage, 0, storage.size))[offset : offset + size]

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastconv.io.view import Shape
+from fastconv.io.view import Shape, with_axis
 from fastconv.structure.routes import Route
 from fastconv.structure.structure import Region
 
@@ -63,12 +63,6 @@ def _replayed(operations: Sequence[Any], groups: list[list[_Tensor]], wanted: Se
     return [tensor for group in groups for tensor in group]
 
 
-def _with(values: Shape, axis: int, value: int) -> Shape:
-    changed = list(values)
-    changed[axis] = value
-    return tuple(changed)
-
-
 def _with_leading_axis(tensor: _Tensor) -> _Tensor:
     regions = [
         region._replace(start=(0, *region.start), shape=(1, *region.shape), axes=tuple(a + 1 for a in region.axes))
@@ -80,9 +74,9 @@ def _with_leading_axis(tensor: _Tensor) -> _Tensor:
 def _joined(tensors: Sequence[_Tensor], axis: int) -> _Tensor:
     regions, length = [], 0
     for tensor in tensors:
-        regions += [r._replace(start=_with(r.start, axis, r.start[axis] + length)) for r in tensor.regions]
+        regions += [r._replace(start=with_axis(r.start, axis, r.start[axis] + length)) for r in tensor.regions]
         length += tensor.shape[axis]
-    return _Tensor(_with(tensors[0].shape, axis, length), regions)
+    return _Tensor(with_axis(tensors[0].shape, axis, length), regions)
 
 
 def _split(tensor: _Tensor, axis: int, wanted: Sequence[Shape]) -> list[_Tensor]:
@@ -90,8 +84,9 @@ def _split(tensor: _Tensor, axis: int, wanted: Sequence[Shape]) -> list[_Tensor]
     stored_axis = region.axes.index(axis % len(tensor.shape))
     pieces, start = [], 0
     for whole in wanted:
-        shape = _with(tensor.shape, axis, whole[axis])
-        pieces.append(_Tensor(shape, [region._replace(shape=shape, offset=_with(region.offset, stored_axis, start))]))
+        shape = with_axis(tensor.shape, axis, whole[axis])
+        offset = with_axis(region.offset, stored_axis, start)
+        pieces.append(_Tensor(shape, [region._replace(shape=shape, offset=offset)]))
         start += whole[axis]
     return pieces if start == tensor.shape[axis] else []
 

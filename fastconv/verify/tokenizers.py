@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from hashlib import sha256
 from typing import Any
 
@@ -13,7 +12,7 @@ from fastconv.formats.gguf.tokenizer.saved import REBUILT, tokens_by_id, vocabul
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import parse_object, read_json
-from fastconv.io.location import Location
+from fastconv.io.location import Location, matches
 from fastconv.io.view import File
 from fastconv.limits import MAX_TOKENIZER_BYTES
 from fastconv.pipeline.source import Opened
@@ -67,7 +66,7 @@ def _traits(opened: Opened) -> _Traits:
 
 def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
     for name, content in files.items():
-        if _matches(name, TOKENIZER_FILES) and not _matches(name, _READ_APART):
+        if matches(name, TOKENIZER_FILES) and not matches(name, _READ_APART):
             yield name, _json(files, name) if name.endswith(".json") else sha256(_bytes(content)).digest()
     if tokenizer := _json(files, "tokenizer.json"):
         yield from _from_tokenizer_json(tokenizer)
@@ -121,10 +120,6 @@ def _from_gguf(opened: Opened) -> _Traits:
         return {}
     own = {name: value for name, value in settings.items() if name.startswith("tokenizer.ggml.")}
     return own | {_TEMPLATE: settings.get("tokenizer.chat_template")}
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _json(files: _Files, name: str) -> _Traits:

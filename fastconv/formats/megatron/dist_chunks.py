@@ -14,7 +14,7 @@ from fastconv.formats.megatron.attention_kinds import Place, Places
 from fastconv.formats.megatron.rows import HYBRID_NORM, WRAPPED, has_tower
 from fastconv.io.distcp import Chunk, Chunked, frame_items
 from fastconv.io.dtypes import CASTABLE, FP32, DType
-from fastconv.io.view import Shape
+from fastconv.io.view import Shape, with_axis
 from fastconv.planning.placement import RankMap
 from fastconv.planning.plan import Copy, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row
@@ -112,7 +112,7 @@ def _chunks(rank_map: RankMap, row: Row, output: Output) -> Iterator[tuple[Shape
     parts = [((0,) * len(shape), shape)]
     if blocks := rank_map.blocks(row):
         axis = blocks[0].axis - len(spans)
-        parts = [(_with(parts[0][0], axis, block.start), _with(shape, axis, block.size)) for block in blocks]
+        parts = [(with_axis(parts[0][0], axis, block.start), with_axis(shape, axis, block.size)) for block in blocks]
     boxes = [((*at, *start), (1,) * len(at) + size) for at in product(*spans) for start, size in parts]
     offsets = list(accumulate((prod(size) for _, size in boxes), initial=0))
     copies: list[list[Copy]] = [[] for _ in boxes]
@@ -121,7 +121,3 @@ def _chunks(rank_map: RankMap, row: Row, output: Output) -> Iterator[tuple[Shape
         copies[number].append(copy._replace(target=copy.target - offsets[number]))
     for (start, size), own in zip(boxes, copies, strict=True):
         yield start, output._replace(shape=size, copies=tuple(own))
-
-
-def _with(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 from typing import cast
 
 from fastconv.errors import FastconvError, listed
@@ -13,7 +12,7 @@ from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import POINTER, RECORD
 from fastconv.formats.side_files import side_files
-from fastconv.io.location import L, Location, name_within
+from fastconv.io.location import L, Location, matches, name_within
 from fastconv.io.watch import watching
 from fastconv.notes import Notes
 from fastconv.pipeline.pointer import Pointer, read_pointer
@@ -44,7 +43,7 @@ def check_only_checkpoint(folder: Location, contents: Iterable[Location]) -> Non
             "Remove it yourself, or choose another destination."
         )
     names = (name_within(path, folder) for path in files_below(contents))
-    if others := sorted(name for name in names if name not in own and not _matches(name, _LITTER)):
+    if others := sorted(name for name in names if name not in own and not matches(name, _LITTER)):
         raise FastconvError(
             f"{folder}: it holds more than a checkpoint, so --overwrite will not replace it: {listed(others)}.\n"
             "  Move that away, or choose another destination."
@@ -53,11 +52,7 @@ def check_only_checkpoint(folder: Location, contents: Iterable[Location]) -> Non
 
 def has_rival(added: Iterable[str]) -> bool:
     """Whether files that were put beside a conversion's change what is loaded."""
-    return any(_matches(name, _RIVALS) for name in added if not name.startswith("."))
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(matches(name, _RIVALS) for name in added if not name.startswith("."))
 
 
 def _stubs_files(folder: Location) -> set[str] | None:
@@ -90,5 +85,5 @@ def _read_files(folder: Location) -> set[str] | None:
         return None
     paths = set(opened)
     for place in {folder, *(path.parent for path in paths)}:
-        paths |= {path for path in place.iterdir() if _matches(path.name, format.own_files)}
+        paths |= {path for path in place.iterdir() if matches(path.name, format.own_files)}
     return {CONFIG, RECORD, *beside, *(posixpath.relpath(str(path), str(folder)) for path in paths)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
 
 from fastconv.errors import FastconvError
 from fastconv.formats.gguf.labels import GENERATION
@@ -14,7 +13,7 @@ from fastconv.formats.gguf.tokenizer.templates import template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, UNUSED
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
-from fastconv.io.location import Location
+from fastconv.io.location import Location, matches
 from fastconv.io.view import File
 from fastconv.notes import Notes, Risk
 from fastconv.planning.plan import Document
@@ -43,7 +42,7 @@ def with_embedded(
         raise FastconvError(f"{first}: its tokenizer is damaged ({error!r}). Copy or download it again.") from None
     kept = dict(beside)
     if origin is not None:
-        foreign = [name for name in beside if any(fnmatchcase(name, kind) for kind in (*TOKENIZER_FILES, GENERATION))]
+        foreign = [name for name in beside if matches(name, (*TOKENIZER_FILES, GENERATION))]
         kept = {name: own for name, own in beside.items() if name not in foreign}
         notes.dropped |= dict.fromkeys(foreign, f"it belongs to another tokenizer than the one in {first.name}")
     if GENERATION in kept:
