@@ -178,6 +178,9 @@ def _siglip(config: Config, vision: Config) -> list[Block]:
         *towers.module(f"{_LAYER}.self_attn.out_proj", "vision_dim", f"({towers.HEADS})"),
     ]
     qkv = towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)
+    # SigLIP's initializer touches the weight of every linear layer.
+    rows = [replace(row, needed_to_load=True) for row in rows]
+    qkv = replace(qkv, rows=[replace(row, needed_to_load=True) for row in qkv.rows])
     every_row = [*rows, *qkv.rows]
     in_gguf = siglip_in_gguf(config, vision, every_row, sizes)
     return [towers.alike_in_vllm(rows, sizes), qkv, _siglip_in_megatron(every_row), in_gguf]

@@ -44,6 +44,7 @@ class Row:
     layers: The only layers that have it. By default, those that have its parts.
     kind: Its parts' role, on their `hf` row. Unless stated, a `.weight` with two axes is that of a linear layer.
     read_directly: transformers uses this linear layer's weight without calling the layer.
+    needed_to_load: transformers fails to load the model unless this linear layer has a tensor called `weight`.
     transform: What the format stores instead of each value. Only for small tensors.
     shift: Short for a transform that adds this.
     numbering: A step and an offset, by which a format that counts half layers arrives at the layer in the key.
@@ -62,6 +63,7 @@ class Row:
     kind: Kind | None = None
     read_directly: bool = False
     numbering: tuple[int, int] | None = None
+    needed_to_load: bool = False
 
     def __post_init__(self, shift: float) -> None:
         if shift:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import EMBED, Model, TensorId
 from fastconv.planning.placement import Slot
 from fastconv.planning.table import Row
 from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
-
-_NEEDED_TO_LOAD: dict[str, tuple[str, ...]] = {"gemma3": ("model.vision_tower.",)}  # See `Structure`.
 
 
 def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
@@ -31,9 +29,11 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
             renamed[slot.key] = names
         if any(row.pattern != slot.row.pattern for row in rows):
             rearranged.add(slot.key)
-    linear_keys = [key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)]
-    linears = {module_of(name) for key in linear_keys for name in renamed.get(key, (key,))}
-    direct = [slot.key for slot in slots if slot.row.read_directly]
+
+    def loaded_modules(keys: Iterable[str]) -> set[str]:
+        return {module_of(name) for key in keys for name in renamed.get(key, (key,))}
+
+    linears = loaded_modules(key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD))
     return Structure(
         "table",
         kinds,
@@ -43,9 +43,9 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
         rearranged,
         fp32={slot.key for slot in slots if slot.row.part in model.full_precision},
         linears=linears,
-        read_directly={module_of(name) for key in direct for name in renamed.get(key, (key,))},
+        read_directly=loaded_modules(slot.key for slot in slots if slot.row.read_directly),
         prefix=model.prefix and loaded_rows[EMBED][0].key.partition(".")[0] + ".",
-        needed_to_load={name for name in linears if name.startswith(_NEEDED_TO_LOAD.get(model.family, ()))},
+        needed_to_load=linears & loaded_modules(slot.key for slot in slots if slot.row.needed_to_load),
     )
 
 
