@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
-from fastconv.descriptors import Lender, MemoryCopy, Place, Read, Region
+from fastconv.descriptors import AddressRange, Lender, MemoryCopy, Place, Read
 
 _Progress = Callable[[int], None] | None
 _Any = TypeVar("_Any")
@@ -43,13 +43,13 @@ class QuantizeSteps:
         *,
         element: int,
         row: int,
-        weights: Region,
-        results: Sequence[Region],
-        between: Region,
+        weights: AddressRange,
+        results: Sequence[AddressRange],
+        between: AddressRange,
     ) -> None: ...
 
 class ScaleSummary:
-    def __init__(self, numbers: Region, /) -> None: ...
+    def __init__(self, numbers: AddressRange, /) -> None: ...
     @property
     def mean(self) -> float: ...
     @property
@@ -79,7 +79,7 @@ def copy_cpu(copies: Sequence[MemoryCopy], level: str, threads: int, /) -> bool:
 def copy_cuda(copies: Sequence[MemoryCopy], device: int, stream: int, faults: int, /) -> None: ...
 def quantize_cpu(steps: QuantizeSteps, level: str, threads: int, /) -> int: ...
 def quantize_cuda(steps: QuantizeSteps, device: int, stream: int, faults: int, /) -> None: ...
-def prefer_huge_pages(memory: Region, /) -> None: ...
+def prefer_huge_pages(memory: AddressRange, /) -> None: ...
 
 class MergeOperation:
     add: MergeOperation

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 Axis = tuple[int, int, int]  # Count, source stride, target stride. There are too many of these to name their fields.
 
 
-class Region(NamedTuple):
+class AddressRange(NamedTuple):
     address: int
     size: int
 
@@ -16,7 +16,7 @@ class Region(NamedTuple):
 class Side(NamedTuple):
     """The source or the target of a copy in memory. No access may leave the region."""
 
-    region: Region
+    region: AddressRange
     offset: int
     element: int
 

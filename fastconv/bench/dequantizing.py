@@ -35,7 +35,7 @@ class Dequantizer(NamedTuple):
     bytes_read: int
 
 
-class Job(NamedTuple):
+class KernelJob(NamedTuple):
     name: str
     ours: Callable[..., Tensor]
     bytes_read: int
@@ -47,24 +47,26 @@ def dequantizers(x: Tensor, runner: TensorRunner) -> Iterator[Dequantizer]:
     yield _of_gptq(x, runner)
 
 
-def computing_jobs(x: Tensor, runner: TensorRunner) -> Iterator[Job]:
+def computing_jobs(x: Tensor, runner: TensorRunner) -> Iterator[KernelJob]:
     """Every kernel that only a job launches."""
     for name, ours, _, read in dequantizers(x, runner):
-        yield Job(name, ours, read)
+        yield KernelJob(name, ours, read)
     weights, (rows, columns) = _held(x, runner), x.shape
     for rank in (16, 64):
         b, a = (random_weights(rank * size).float().to(x.device) for size in (rows, columns))
         merged = Merged(
             BF16, weights.shape, weights, _held(b.view(-1, rank), runner), _held(a.view(rank, -1), runner), 2
         )
-        yield Job(f"merge rank {rank}", _filling(Output.of("weight", computed_view(merged)), runner), x.nbytes)
+        yield KernelJob(f"merge rank {rank}", _filling(Output.of("weight", computed_view(merged)), runner), x.nbytes)
     for kind in (Q8_0, Q4_0, Q4_K, Q6_K):
         quantize = _filling(ggml.quantized(weights, kind), runner)
-        yield Job(f"to {kind.name}", quantize, x.nbytes)
+        yield KernelJob(f"to {kind.name}", quantize, x.nbytes)
         blocks = quantize()
         decoding = Decoding(kind.name, _held(blocks, runner), EXACT, block=(1, kind.weights))
         matrix = Dequantized(BF16, weights.shape, kind.name, decoding)
-        yield Job(f"from {kind.name}", _filling(Output.of("weight", computed_view(matrix)), runner), blocks.nbytes)
+        yield KernelJob(
+            f"from {kind.name}", _filling(Output.of("weight", computed_view(matrix)), runner), blocks.nbytes
+        )
 
 
 def _size(stored: plain.Tensors) -> int:

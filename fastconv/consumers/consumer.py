@@ -14,7 +14,7 @@ from fastconv.quant.module import Settings
 from fastconv.structure import Structure
 
 
-class Mismatch(NamedTuple):
+class Misread(NamedTuple):
     """A module that a consumer would take for the opposite of what it is."""
 
     consumer: str
@@ -55,7 +55,7 @@ class Consumer:
         """The config, with whatever else it needs to be told. `source` is the folder of the side files."""
         return config
 
-    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
+    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Misread]:
         """Where it would misread this list, given the keys that are quantized."""
         raise NotImplementedError
 

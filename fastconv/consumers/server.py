@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from fastconv.consumers.consumer import Consumer, Mismatch
+from fastconv.consumers.consumer import Consumer, Misread
 from fastconv.consumers.ignore_list import BLOCK_FP8, COMPRESSED_TENSORS, IgnoreList
 from fastconv.io.view import Shape
 from fastconv.structure import Kind, module_of
@@ -52,19 +52,19 @@ class Server(Consumer):
     def row_parts(self, key: str, shape: Shape) -> list[int]:
         return [shape[0]] if self.structure.kinds[key] is Kind.EXPERT or self.fused_layer(key) else []
 
-    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
+    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Misread]:
         """Which other layers it quantizes depends on its code for the model, so they are left to transformers' rule."""
         stacks: dict[str, list[str]] = defaultdict(list)
         for key, kind in self.structure.kinds.items():
             if kind in (Kind.EXPERT, Kind.STACKED_EXPERTS) and (experts := experts_of(key)):
                 stacks[experts].append(key)
             elif key in quantized and not self.selects(module_of(key), ignored):
-                yield Mismatch(self.name, module_of(key), [key], True)
+                yield Misread(self.name, module_of(key), [key], True)
         for experts, keys in stacks.items():
             is_apart, is_quantized = self.structure.kinds[keys[0]] is Kind.EXPERT, keys[0] in quantized
             first = module_of(keys[0]) if is_apart else f"{experts}.0.gate_proj"
             if self.selects(first, ignored) != is_quantized:
-                yield Mismatch(self.name, experts, keys, is_quantized)
+                yield Misread(self.name, experts, keys, is_quantized)
 
     def selects(self, module: str, ignored: IgnoreList) -> bool:
         """Whether it takes the module's weight for codes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
-from fastconv.consumers.consumer import Consumer, Mismatch
+from fastconv.consumers.consumer import Consumer, Misread
 from fastconv.consumers.ignore_list import BITSANDBYTES, BLOCK_FP8, COMPRESSED_TENSORS, IgnoreList
 from fastconv.consumers.vllm_models import observed
 from fastconv.errors import listed
@@ -61,7 +61,7 @@ class Transformers(Consumer):
         regions = [self.structure.regions.get(name) for name in self.structure.names_of(key)]
         return all(boxes and all(map(_keeps_rows, boxes)) for boxes in regions)
 
-    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
+    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Misread]:
         structure, keys_by_name, endings = self.structure, self.structure.keys_by_name(), tuple(ignored.names)
         for name in sorted(structure.linears):
             keys = keys_by_name.get(f"{name}.weight", [])
@@ -75,7 +75,7 @@ class Transformers(Consumer):
                 names = [name, *map(module_of, keys)] if self.method == BLOCK_FP8 else [name]
                 is_selected = not any(name.endswith(endings) or _is_within(name, ignored) for name in names)
             if is_selected != is_quantized:
-                yield Mismatch(self.name, name, keys, is_quantized)
+                yield Misread(self.name, name, keys, is_quantized)
 
     def _skips_anyway(self, name: str, keys: list[str], ignored: IgnoreList) -> bool:
         if name in self.structure.subclassed or any(key in self.structure.fp32 for key in keys):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
-from fastconv.consumers.consumer import Mismatch
+from fastconv.consumers.consumer import Misread
 from fastconv.consumers.ignore_list import BLOCK_FP8, IgnoreList
 from fastconv.consumers.server import RankFiles, Server
 from fastconv.consumers.vllm_models import Observed, numbers_in, observed, outline, pattern_for, unwrapped
@@ -127,7 +127,7 @@ class Vllm(Server):
         prefix = self._prefix(key)
         return prefix if prefix is None or self.method == BLOCK_FP8 else pattern_for(prefix)
 
-    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Mismatch]:
+    def mismatches(self, quantized: Collection[str], ignored: IgnoreList) -> Iterator[Misread]:
         yield from super().mismatches(quantized, ignored)
         listed = set(map(unwrapped, ignored.for_servers))
         for key in sorted(self.structure.matrices) if self._prefixes else ():
@@ -136,7 +136,7 @@ class Vllm(Server):
                 continue
             # It renames what it finds in a pattern, so one that matches the module may do as well.
             if not any(pattern.match(name) for pattern in ignored.patterns for name in (prefix, module)):
-                yield Mismatch(self.name, module, [key], False)
+                yield Misread(self.name, module, [key], False)
 
     def amended(self, config: Config, quantized: Collection[str], source: Location | None) -> Config:
         return config | _FP8_SETTINGS.get(self._model_type, {}) if self.method == BLOCK_FP8 else config

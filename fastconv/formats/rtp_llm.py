@@ -58,7 +58,7 @@ _ROWS = (
 )  # fmt: skip
 
 
-class Server(NamedTuple):
+class Serving(NamedTuple):
     """What the server does for a family."""
 
     alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
@@ -73,7 +73,7 @@ class RtpLlm(Format):
     shards_by_size = True
     own_files = (_INDEX, "done")
     fields = named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING)  # What the server reads of the config.
-    traits = Server
+    traits = Serving
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and file.name != _INDEX:
@@ -106,14 +106,14 @@ class RtpLlm(Format):
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
 
     def fields_for(self, model: Model) -> Fields:
-        scales_rope = self.dialect(model).traits(Server).scales_rope
+        scales_rope = self.dialect(model).traits(Serving).scales_rope
         return (
             *super().fields_for(model),
             write_only("rope_scaling", _applied_scaling if scales_rope else lambda _: None),
         )
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        sharded, alibi = layout.tp > 1, self.dialect(model).traits(Server).alibi
+        sharded, alibi = layout.tp > 1, self.dialect(model).traits(Serving).alibi
         rows = [
             *_ROWS,
             Row(f"{_A}query_weight.bias", "*.bias", f"1 {_QKV}" if sharded else _QKV),
@@ -131,7 +131,7 @@ class RtpLlm(Format):
         return self.dialect(model).applied(Table(rows, sizes=sizes))
 
     def files(self, target: Target) -> list[OutputFile]:
-        _warn(target, self.dialect(target.model).traits(Server))
+        _warn(target, self.dialect(target.model).traits(Serving))
         files: list[TensorFile] = []
         for rank, outputs in target.outputs.items():
             # The server's expert rank equals its tensor rank by default, even for a dense model.
@@ -175,7 +175,7 @@ def _alibi(heads: int) -> list[float]:
     return [2 ** (-8 * (h + 1) / power if h < power else -4 * (2 * (h - power) + 1) / power) for h in range(heads)]
 
 
-def _warn(target: Target, server: Server) -> None:
+def _warn(target: Target, server: Serving) -> None:
     warnings = target.notes.warnings
     if server.warning:
         warnings.append(server.warning)

@@ -21,7 +21,7 @@ MACHINE_SETTINGS = ("threads", "max_memory")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ServedCheckpoint:
     """keywords: For `load`.
 
     is_plain: Whether nothing asks for a conversion, so that the files may be handed over as they are.
@@ -45,7 +45,7 @@ class Checkpoint:
         return str(self.path) if self.weights is self.path else f"{self.weights} through {self.path}"
 
     @contextmanager
-    def read_together(self, tensor_parallel: Callable[[], Any]) -> Iterator[Checkpoint]:
+    def read_together(self, tensor_parallel: Callable[[], Any]) -> Iterator[ServedCheckpoint]:
         """Every rank of the server's group enters, whichever way it then loads. That group has one over gloo."""
         if not self.shares_reads or tensor_parallel().world_size == 1:
             yield self

@@ -20,7 +20,7 @@ _HAS_DEFAULT = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 _SHARED_BY_DRAFTS = re.compile(r"embed_tokens|lm_head|shared_head")
 
 
-class Role(NamedTuple):
+class RankRole(NamedTuple):
     """What a server does with a model on this rank."""
 
     is_quantized: bool
@@ -49,7 +49,7 @@ class Coverage:
             regions.add(ViewPlace.of(tensor))
 
     @unwatched
-    def unfilled(self, loaded: Collection[str] | None, role: Role) -> list[str]:
+    def unfilled(self, loaded: Collection[str] | None, role: RankRole) -> list[str]:
         """`loaded` is what `load_weights` returned."""
         found = []
         for name, parameter in self._model.named_parameters():
@@ -66,7 +66,7 @@ class Coverage:
                 found.append(name)
         return found
 
-    def _is_needed(self, name: str, is_tracked: bool, role: Role) -> bool:
+    def _is_needed(self, name: str, is_tracked: bool, role: RankRole) -> bool:
         """`is_tracked`: The model reports what it has loaded, and counts in whatever it works out by itself."""
         method = getattr(self._model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
         if getattr(method, "uses_meta_device", False):  # The server quantizes this layer, and makes its scales.

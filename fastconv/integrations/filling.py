@@ -10,7 +10,7 @@ import torch
 from fastconv.api import log
 from fastconv.errors import FastconvError, listed
 from fastconv.integrations import heads
-from fastconv.integrations.coverage import Coverage, Role
+from fastconv.integrations.coverage import Coverage, RankRole
 from fastconv.integrations.served import ALLOW_UNFILLED, FLAG
 from fastconv.lazy_tensors.guard import guarded
 from fastconv.lazy_tensors.reader import Reader
@@ -24,7 +24,7 @@ def tensors_of(reader: Reader) -> Pairs:
     return ((key, lazy_tensor(reader, reader.outputs[key])) for key in sorted(reader.outputs))
 
 
-def fill(model: Any, reader: Reader, load: Callable[[], Collection[str] | None], role: Role) -> list[str]:
+def fill(model: Any, reader: Reader, load: Callable[[], Collection[str] | None], role: RankRole) -> list[str]:
     """`load` gives the reader's tensors to the model, and may return the names that it filled. Returns the others."""
     coverage = Coverage(model)
     reader.batches = True  # A server has other threads, but they do not touch a model that is being loaded.

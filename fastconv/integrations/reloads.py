@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.integrations import heads
-from fastconv.integrations.checkpoint import Checkpoint
+from fastconv.integrations.checkpoint import ServedCheckpoint
 from fastconv.integrations.filling import check_filled
 from fastconv.integrations.heads import Head
 from fastconv.io.dtypes import CASTABLE
@@ -18,14 +18,14 @@ _DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids|masked_bi
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
-class Headers(NamedTuple):
+class LoadedTensors(NamedTuple):
     """The tensors that a model was filled from. Others of the same names, shapes and kinds fill it just as well."""
 
     kinds: dict[str, str]
     needed: set[str]
 
     @classmethod
-    def of(cls, reader: Reader, has_all_layers: bool) -> Headers:
+    def of(cls, reader: Reader, has_all_layers: bool) -> LoadedTensors:
         """Every rank must come to the same verdict. So a tensor counts if another stage or rank may have used it."""
         used = {_EXPERT.sub("", key) for key in reader.used}
         needed = {key for key in reader.outputs if not has_all_layers or _EXPERT.sub("", key) in used}
@@ -51,7 +51,9 @@ def _kind(output: Output) -> str:
     return f"{'floats' if output.dtype in CASTABLE else output.dtype} {list(output.shape)}"
 
 
-def checked_reader(checkpoint: Checkpoint, started: Headers | None, head: Head, allows_unfilled: bool) -> Reader:
+def checked_reader(
+    checkpoint: ServedCheckpoint, started: LoadedTensors | None, head: Head, allows_unfilled: bool
+) -> Reader:
     """Opens a checkpoint that is to replace a model's weights, or raises.
 
     started: None if the model was filled in another way.
@@ -71,11 +73,11 @@ def checked_reader(checkpoint: Checkpoint, started: Headers | None, head: Head, 
     return reader
 
 
-def _fits(reader: Reader, started: Headers, is_tied: bool) -> bool:
+def _fits(reader: Reader, started: LoadedTensors, is_tied: bool) -> bool:
     return not started.missing_from(reader, is_tied) and not started.misfits_in(reader, is_tied)
 
 
-def _by_its_family(checkpoint: Checkpoint, stored: Reader | None, allows_unfilled: bool) -> Reader:
+def _by_its_family(checkpoint: ServedCheckpoint, stored: Reader | None, allows_unfilled: bool) -> Reader:
     """A family's table checks every name and shape against the config, however the tensors are spelled."""
     try:
         converted = checkpoint.converted()

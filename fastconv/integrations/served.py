@@ -13,7 +13,7 @@ from fastconv.errors import FastconvError, NotAccepted, translated_os_errors
 from fastconv.families import families_named_by
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.meta.params import PARAMS
-from fastconv.integrations.checkpoint import MACHINE_SETTINGS, Checkpoint
+from fastconv.integrations.checkpoint import MACHINE_SETTINGS, ServedCheckpoint
 from fastconv.integrations.stored import MISTRAL_FILES
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
@@ -85,10 +85,10 @@ class Served:
             error.args = (f"{error}\n  For a server, that is {FLAG} '{setting}'.",)
             raise
 
-    def at_start(self) -> Checkpoint:
+    def at_start(self) -> ServedCheckpoint:
         return self._starting_checkpoint(self._folder)
 
-    def for_reload(self, name: str | None) -> Checkpoint:
+    def for_reload(self, name: str | None) -> ServedCheckpoint:
         """A path that the server started from is a roll-back, and keeps its adapter. So is none."""
         started_from = self._starting.get("src") or (self._stub.src if self._stub else self.name)
         if name is None or _is_same(name, started_from) or (_is_same(name, self.name) and self._has_no_other_use()):
@@ -108,7 +108,7 @@ class Served:
             )
         return False
 
-    def _starting_checkpoint(self, folder: Location) -> Checkpoint:
+    def _starting_checkpoint(self, folder: Location) -> ServedCheckpoint:
         keywords = dict(self._starting)
         if "src" not in keywords:
             return self._checkpoint(folder, keywords, is_converted_alike=False)
@@ -116,7 +116,7 @@ class Served:
 
     def _checkpoint(
         self, path: Location, keywords: dict[str, Any], is_converted_alike: bool, may_be_plain: bool = True
-    ) -> Checkpoint:
+    ) -> ServedCheckpoint:
         """`is_converted_alike`: It takes the place of the source of the server's stub, if that has one."""
         own, stub = _config_in(path), read_pointer(path)
         packed, wanted = _quantization(own or {}), _quantization(self._stated)
@@ -138,7 +138,7 @@ class Served:
         if stub is None:
             keywords["config"] = own if own and (path / CONFIG).exists() else self._for_one_without_config()
         weights = stub.src if stub else path
-        return Checkpoint(
+        return ServedCheckpoint(
             path,
             keywords,
             is_plain,

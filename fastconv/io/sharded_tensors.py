@@ -12,7 +12,7 @@ from fastconv.io.allowance import INFLATED_BYTES, STEPS
 from fastconv.io.pickle_reader import Instance, fields_of, kind_of
 from fastconv.io.torch_files import TorchFile, is_tensor, shape_of
 from fastconv.io.view import Deflated, File, Shape, View
-from fastconv.io.zips import Record, read_record
+from fastconv.io.zips import ZipRecord, read_record
 from fastconv.limits import MAX_RANKS
 
 _SUBCLASS = "torch._tensor._rebuild_from_type_v2"
@@ -141,7 +141,7 @@ def _place_among(ranks: View, rank: int) -> Shape | None:
         raise ValueError
     if isinstance(storage, Deflated):
         storage.file.allowance.spend(INFLATED_BYTES, storage.size)
-    data = read_record(Record(storage, ranks.offset, reach))
+    data = read_record(ZipRecord(storage, ranks.offset, reach))
     start = ranks.offset if isinstance(storage, Deflated) else 0  # Such a record is inflated whole.
     for place in product(*map(range, ranks.shape)):
         at = start + sum(index * stride for index, stride in zip(place, ranks.strides, strict=True))

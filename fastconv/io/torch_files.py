@@ -24,7 +24,7 @@ from fastconv.io.pickle_reader import (
 )
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
-from fastconv.io.zips import Record, frame_zip, read_directory, read_record
+from fastconv.io.zips import ZipRecord, frame_zip, read_directory, read_record
 from fastconv.limits import MAX_PICKLE_BYTES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -45,7 +45,7 @@ class TorchFile:
 
     file: File
     root: Any
-    storages: dict[str, Record]
+    storages: dict[str, ZipRecord]
 
     def views(self, weights: object) -> dict[str, View]:
         """The tensors of a flat state dict."""
@@ -131,7 +131,7 @@ def read_torch_zip(file: File, start: int = 0, size: int | None = None) -> Torch
     return TorchFile(file, parsed.value, storages)
 
 
-def open_torch_zip(file: File, start: int = 0, size: int | None = None) -> tuple[bytes, dict[str, Record]]:
+def open_torch_zip(file: File, start: int = 0, size: int | None = None) -> tuple[bytes, dict[str, ZipRecord]]:
     """The pickle's bytes, and the storages."""
     records = read_directory(file, start, file.size if size is None else size)
     pickles = [name for name in records if name.count("/") == 1 and name.endswith("/data.pkl")]
@@ -163,7 +163,7 @@ def read_torch_legacy(file: File) -> TorchFile:
             dtype, count = declared.pop(name, (None, 0)) if isinstance(name, str) else (None, 0)
             if dtype is None or int.from_bytes(stream.read(8), "little") != count:
                 raise damaged
-            storages[name] = Record(file, stream.tell(), count * dtype.size)
+            storages[name] = ZipRecord(file, stream.tell(), count * dtype.size)
             if stream.tell() + count * dtype.size > file.size:
                 raise damaged
             stream.seek(count * dtype.size, io.SEEK_CUR)

@@ -34,7 +34,7 @@ _USUAL_EXTRA = 128
 _CHUNK = 1 << 20
 
 
-class Record(NamedTuple):
+class ZipRecord(NamedTuple):
     storage: File | Deflated
     offset: int
     size: int
@@ -78,7 +78,7 @@ class _Archive(io.RawIOBase):
         raise FastconvError(f"{self._file.path}: its directory lists more than the limit of {MAX_TENSORS:,} records.")
 
 
-def read_directory(file: File, start: int, size: int) -> dict[str, Record]:
+def read_directory(file: File, start: int, size: int) -> dict[str, ZipRecord]:
     """The records of the archive that lies in [start, start + size) of the file."""
     import zipfile  # Slow to import, and safetensors need none of it.
 
@@ -96,7 +96,7 @@ def read_directory(file: File, start: int, size: int) -> dict[str, Record]:
     return records
 
 
-def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], end: int) -> dict[str, Record]:
+def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], end: int) -> dict[str, ZipRecord]:
     """Not every CRC is checked, so nothing else would notice a record that points at another's bytes."""
     records = {}
     for entry in sorted(entries, key=lambda entry: entry.header_offset, reverse=True):
@@ -108,9 +108,9 @@ def _records(file: File, start: int, archive: _Archive, entries: list[ZipInfo], 
             raise FastconvError(f"{file.path}: {name} is encrypted, or compressed in a way that torch cannot read.")
         if entry.compress_type == _DEFLATED:
             deflated = Deflated(file, name, start + offset, entry.compress_size, entry.file_size, entry.CRC)
-            records[name] = Record(deflated, 0, entry.file_size)
+            records[name] = ZipRecord(deflated, 0, entry.file_size)
         elif entry.file_size == entry.compress_size:
-            records[name] = Record(file, start + offset, entry.file_size, name, entry.CRC)
+            records[name] = ZipRecord(file, start + offset, entry.file_size, name, entry.CRC)
             if entry.CRC:
                 file.checksums[start + offset] = Checksum(name, entry.file_size, entry.CRC)
         else:
@@ -162,7 +162,7 @@ def inflate(record: Deflated, output: BinaryIO) -> None:
         raise damaged(record.file, record.name)
 
 
-def read_record(record: Record) -> bytes:
+def read_record(record: ZipRecord) -> bytes:
     """The record's bytes, checked against its CRC32 if one is recorded."""
     if isinstance(record.storage, Deflated):
         buffer = io.BytesIO()

@@ -10,7 +10,7 @@ import torch
 
 from fastconv import _native
 from fastconv.api import log
-from fastconv.descriptors import Region
+from fastconv.descriptors import AddressRange
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
 from fastconv.lazy_tensors.products import Products
 from fastconv.lazy_tensors.recipe import CASTABLE_BY_TORCH, Pair, Recipe
@@ -123,4 +123,4 @@ class Reader:
 def _prefer_huge_pages(target: torch.Tensor) -> None:
     """A new parameter has no pages yet, and getting them one at a time takes as long as the copy itself."""
     if target.nbytes >= _HUGE_PAGE and target.is_cpu and target.is_contiguous():
-        _native.prefer_huge_pages(Region(target.data_ptr(), target.nbytes))
+        _native.prefer_huge_pages(AddressRange(target.data_ptr(), target.nbytes))

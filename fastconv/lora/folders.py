@@ -31,20 +31,20 @@ _OTHER_TOOLS = {
 }
 
 
-class Found(NamedTuple):
+class FoundSource(NamedTuple):
     """What a source stands for: whole weights, and the adapter that named them as its base, if one did."""
 
     weights: Location
     adapter: Location | None
 
 
-def find_source(path: Location, notes: Notes, download: bool = True) -> Found:
+def find_source(path: Location, notes: Notes, download: bool = True) -> FoundSource:
     path = last_step(path, notes)
     if is_adapter(path):
-        return Found(base_of(path, download), path)
+        return FoundSource(base_of(path, download), path)
     if not (folder_of(path) / CONFIG).exists() and not _has_whole_weights(folder_of(path)):
         refuse_other_tools(path)
-    return Found(path, None)
+    return FoundSource(path, None)
 
 
 def last_step(path: Location, notes: Notes) -> Location:

@@ -27,7 +27,7 @@ from fastconv.planning.placement import RankMap, Slot
 from fastconv.planning.plan import Output, computed_view
 
 
-class Share(NamedTuple):
+class RankUpdate(NamedTuple):
     """One rank's share of a module's update: `b @ a` has the shape of that rank's `slot`, and is added to it."""
 
     rank: Rank
@@ -41,7 +41,7 @@ class ShardedAdapter(NamedTuple):
     """`modules` are named as in an unsplit checkpoint. A factor that its layer does not split is on every rank."""
 
     layout: Layout
-    modules: dict[str, list[Share]]
+    modules: dict[str, list[RankUpdate]]
     alpha: float | None  # From the training arguments, if they were saved.
 
 
@@ -79,7 +79,7 @@ def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | No
     ranks = read_ranks(iteration_folder(folder), notes)
     layout = format.arrange(model, _with_layers(folder, ranks, model, base))
     table = format.table(model, layout, {})
-    modules: dict[str, list[Share]] = defaultdict(list)
+    modules: dict[str, list[RankUpdate]] = defaultdict(list)
     for shard in ranks.shards:
         rank_map = RankMap(model, table, layout, shard.rank)
         slots = {slot.key: slot for slot in rank_map.slots()}
@@ -89,7 +89,7 @@ def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | No
                     f"{shard.origin}: it adapts {key}, which this {model.family} model does not have there. "
                     "Check that the adapter belongs to this model."
                 )
-            factors = Share(shard.rank, slots[key], *pair, shard.origin)
+            factors = RankUpdate(shard.rank, slots[key], *pair, shard.origin)
             _check_shapes(rank_map, factors)
             name = factors.slot.row.global_key.format(**factors.slot.position)
             modules[name.removesuffix(".weight")].append(factors)
@@ -135,7 +135,7 @@ def _with_layers(folder: Location, ranks: Ranks, model: Model, base: Layout | No
     )
 
 
-def _check_shapes(rank_map: RankMap, factors: Share) -> None:
+def _check_shapes(rank_map: RankMap, factors: RankUpdate) -> None:
     key, a, b = factors.slot.key, factors.a.shape, factors.b.shape
     try:
         weight = rank_map.shape(factors.slot.row)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from fastconv.consumers.consumer import Consumer, Mismatch
+from fastconv.consumers.consumer import Consumer, Misread
 from fastconv.consumers.ignore_list import COMPRESSED_TENSORS, IgnoreList
 from fastconv.errors import listed
 from fastconv.quant.module import Settings
@@ -59,13 +59,13 @@ def _as_pattern(expression: str, method: str) -> str:
     return f"re:{expression}" if method == COMPRESSED_TENSORS else expression
 
 
-def compare(consumers: Iterable[Consumer], quantized: Collection[str], settings: Settings) -> list[Mismatch]:
+def compare(consumers: Iterable[Consumer], quantized: Collection[str], settings: Settings) -> list[Misread]:
     """The modules that a consumer would take for other than they are."""
     ignored = IgnoreList(settings)
     return [mismatch for consumer in consumers for mismatch in consumer.mismatches(quantized, ignored)]
 
 
-def sentences(found: Iterable[Mismatch]) -> list[str]:
+def sentences(found: Iterable[Misread]) -> list[str]:
     modules: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for mismatch in found:
         modules[mismatch.consumer, mismatch.quantized].append(mismatch.module)

@@ -48,7 +48,7 @@ class _Grid(NamedTuple):
     block: tuple[int, int]
 
 
-class Part(NamedTuple):
+class QuantizedSlice(NamedTuple):
     """The results of quantizing some blocks, and where each lies in the result for the whole weight."""
 
     outputs: list[Output]
@@ -90,9 +90,9 @@ class Quantized:
             is_scale_of_row = index > 0 and not self.block[1] and self.quantization.second is None
             yield piece, Area(blocks.rows, range(0)) if is_scale_of_row else blocks
 
-    def part(self, blocks: Area) -> Part:
+    def part(self, blocks: Area) -> QuantizedSlice:
         """Where a scale serves a whole row, each column of codes counts as a block, and there need be none."""
-        whole = Part(list(self.results), [grid.whole for grid in self._grids])
+        whole = QuantizedSlice(list(self.results), [grid.whole for grid in self._grids])
         if self.quantization.second is not None:
             return whole
         down, across = self.block
@@ -111,7 +111,7 @@ class Quantized:
         for index, (result, area) in enumerate(zip(self.results, areas, strict=True)):
             shape = len(area.rows), len(area.columns) // result.dtype.size
             outputs.append(Output(result.key, result.dtype, shape, (), (quantization, index)))
-        return Part(outputs, areas)
+        return QuantizedSlice(outputs, areas)
 
     def moved(self, index: int, copy: Copy, area: Area) -> Copy:
         """The same copy, out of a dense matrix that holds only this area of the result."""

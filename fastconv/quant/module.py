@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, E8M0, FP32, INT32, UINT8, DType
 from fastconv.io.view import Constant, Deflated, File, Memory, Shape, Storage, View, dense_strides, dense_view
-from fastconv.io.zips import Record, read_record
+from fastconv.io.zips import ZipRecord, read_record
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, computed_view
 
 Settings = Mapping[str, Any]  # A quantization_config.
@@ -72,9 +72,9 @@ def blocks_in(count: int, size: int) -> int:
 
 def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
     if isinstance(storage, Deflated):
-        return read_record(Record(storage, 0, storage.size))[offset : offset + size]
+        return read_record(ZipRecord(storage, 0, storage.size))[offset : offset + size]
     if isinstance(storage, File):
-        return read_record(Record(storage, offset, size))
+        return read_record(ZipRecord(storage, offset, size))
     if isinstance(storage, Memory) and storage.gpu is None and offset + size <= storage.size:
         import ctypes  # Slow to import, and rarely needed.
 

@@ -21,7 +21,7 @@ _KEY = re.compile(
 )
 
 
-class Place(NamedTuple):
+class LayerPlace(NamedTuple):
     """Where one layer's tensor is stored. `start` and `length` are along the axis that stacks, if there is one."""
 
     key: str
@@ -33,17 +33,17 @@ class Places:
     def __init__(self, model: Model) -> None:
         self.traits, self.layers = dist_traits(model), range(model.size("layer"))
 
-    def __call__(self, key: str) -> Place:
+    def __call__(self, key: str) -> LayerPlace:
         match = _KEY.fullmatch(key) if self.traits.attention_names else None
         if match is None:
-            return Place(key)
+            return LayerPlace(key)
         layer, module = int(match["layer"]), match["module"]
         peers: Sequence[int] = self.layers
         if module == _ATTENTION:
             module, peers = next(kind for kind in self.traits.attention_names.items() if layer in kind[1])
         if self.traits.numbers_layers:
-            return Place(f"{match['start']}{layer}.{module}{match['end']}")
-        return Place(f"{match['start']}{module}{match['end']}", (peers.index(layer),), (len(peers),))
+            return LayerPlace(f"{match['start']}{layer}.{module}{match['end']}")
+        return LayerPlace(f"{match['start']}{module}{match['end']}", (peers.index(layer),), (len(peers),))
 
 
 def names_kinds(tensors: Mapping[str, Stored]) -> bool:

@@ -50,7 +50,7 @@ _VOCAB_ADVICE = "State the true size with --config or --src-opt vocab_size=N."
 _COMMON_TP_SIZES = (1, 2, 4, 8, 16)
 
 
-class Saved(NamedTuple):
+class SavedArgs(NamedTuple):
     """A checkpoint's arguments, which may be few or none."""
 
     args: Entries
@@ -66,13 +66,13 @@ class Saved(NamedTuple):
         return FastconvError(f"{self.file}: in {self.section}, {message}")
 
 
-def read_saved(folder: Location, args: Mapping[Any, Any] | None, file: Location) -> Saved:
+def read_saved(folder: Location, args: Mapping[Any, Any] | None, file: Location) -> SavedArgs:
     """`args` are those in `file`. Megatron-Bridge's own file, if `folder` has it, comes first, as it does there."""
     path = folder / RUN_CONFIG
     if is_listed(path):
         run = read_run_config(path, args or {})
-        return Saved(plain_args(run.args), path, "model", run)
-    return Saved(plain_args(args or {}), file)
+        return SavedArgs(plain_args(run.args), path, "model", run)
+    return SavedArgs(plain_args(args or {}), file)
 
 
 def text_config(config: Config) -> Config:
@@ -94,7 +94,7 @@ def family_traits(config: Config) -> Traits:
     return traits_of(model) if model else Traits()
 
 
-def source_config(source: Source, saved: Saved, wrapped: bool) -> tuple[Config, Settings | None]:
+def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Config, Settings | None]:
     """The given config; or else the one that the arguments describe, and the settings that it was made from.
 
     wrapped: Whether the tensors are those of a language model and a tower.
@@ -123,14 +123,14 @@ def _has_spec(traits: Traits, args: Entries) -> bool:
     return bool((args.get(SPEC) or "") == traits.bridge.spec.rpartition(".")[2])
 
 
-def _wrapper(saved: Saved) -> Family | None:
+def _wrapper(saved: SavedArgs) -> Family | None:
     """transformers keeps the class of a tower's config in a module that is named for the whole model."""
     modules = saved.run.vision_class.split(".") if saved.run else []
     family = family_named(modules[2]) if len(modules) > 2 else None
     return family if family and family.sample and traits_of(family.sample_model).rebuilt else None
 
 
-def _config_for(family: Family, settings: Settings, saved: Saved) -> Config:
+def _config_for(family: Family, settings: Settings, saved: SavedArgs) -> Config:
     model, idle = family.sample_model, {}
     if not settings[known.EXPERTS]:
         idle = {name: value for name, value in saved.args.items() if name.startswith(("moe_", "num_experts"))}
@@ -144,7 +144,7 @@ def _config_for(family: Family, settings: Settings, saved: Saved) -> Config:
     return outer | {"text_config": config | text_ids, "vision_config": saved.run.vision}
 
 
-def _rebuilt_config(source: Source, saved: Saved, wrapper: Family | None) -> tuple[Config, Settings]:
+def _rebuilt_config(source: Source, saved: SavedArgs, wrapper: Family | None) -> tuple[Config, Settings]:
     args = stated(saved.args)
     for name in _REQUIRED_SIZES:
         size_field(args, name)
@@ -168,7 +168,7 @@ def _rebuilt_config(source: Source, saved: Saved, wrapper: Family | None) -> tup
     return found
 
 
-def _first_family(families: Iterable[Family], args: Entries, saved: Saved) -> tuple[Config, Settings]:
+def _first_family(families: Iterable[Family], args: Entries, saved: SavedArgs) -> tuple[Config, Settings]:
     """Arguments name no model type. The family is one whose config, written out again, gives them all back.
 
     Among several, it is the first that has the same layer spec, loses no setting, and is built as the same class.

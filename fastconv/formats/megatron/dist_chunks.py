@@ -10,7 +10,7 @@ from math import prod
 
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Target
-from fastconv.formats.megatron.attention_kinds import Place, Places
+from fastconv.formats.megatron.attention_kinds import LayerPlace, Places
 from fastconv.formats.megatron.rows import HYBRID_NORM, WRAPPED, has_tower
 from fastconv.io.distcp import Chunk, Chunked, frame_items
 from fastconv.io.dtypes import CASTABLE, FP32, DType
@@ -87,7 +87,7 @@ def chunk_files(
     return files, tensors
 
 
-def _global_dtypes(target: Target, places: Mapping[str, Place]) -> dict[str, DType]:
+def _global_dtypes(target: Target, places: Mapping[str, LayerPlace]) -> dict[str, DType]:
     """A stacked tensor has one dtype, even if its layers on different stages do not."""
     found: dict[str, set[DType]] = {}
     for outputs in target.outputs.values():

@@ -27,7 +27,7 @@ _NAME = re.compile(
 )
 
 
-class Place(NamedTuple):
+class ShardName(NamedTuple):
     """What a sharded file's name says."""
 
     stage: int
@@ -38,12 +38,12 @@ class Place(NamedTuple):
 
 class ParameterFile(NamedTuple):
     path: Location
-    place: Place | None  # None if every rank shares the file.
+    place: ShardName | None  # None if every rank shares the file.
     view: View
     metadata: Mapping[str, str]
 
 
-def file_name(key: str, place: Place | None) -> str:
+def file_name(key: str, place: ShardName | None) -> str:
     *modules, leaf = key.split(".")
     suffix = f"_pp-rank-{place.stage}-of-{place.pp}_tp-rank-{place.rank}-of-{place.tp}" if place else ""
     return "/".join(["model", *modules, f"model_{leaf}{suffix}.safetensors"])
@@ -93,7 +93,7 @@ def read_parameters(folder: Location) -> tuple[Layout, dict[str, list[ParameterF
 
 def _read_parameter(path: Location) -> tuple[str, ParameterFile]:
     name = _NAME.fullmatch(path.name)
-    place = Place(*map(int, name.group("p", "pp", "t", "tp"))) if name and name["p"] else None
+    place = ShardName(*map(int, name.group("p", "pp", "t", "tp"))) if name and name["p"] else None
     if name is None or (place and not (place.stage < place.pp and place.rank < place.tp)):
         fault = "is an expert-parallel shard, which is not supported" if "_exp-rank" in path.name else "is left over"
         raise FastconvError(f"{path}: no rank of a dense model saves this name, so the file {fault}.")
@@ -116,7 +116,7 @@ def _in_rank_order(folder: Location, key: str, files: list[ParameterFile], layou
         stage = file.place.stage
 
     def path_of(rank: int) -> Location:
-        return folder / file_name(key, Place(stage, layout.pp, rank, layout.tp))
+        return folder / file_name(key, ShardName(stage, layout.pp, rank, layout.tp))
 
     check_ranks(range(layout.tp), by_rank, path_of, f"the checkpoint is {layout}")
     return [by_rank[rank] for rank in range(layout.tp)]

@@ -22,7 +22,7 @@ from fastconv.formats.nanotron.config import (
 from fastconv.formats.nanotron.files import (
     TENSOR,
     ParameterFile,
-    Place,
+    ShardName,
     check_metadata,
     file_name,
     read_parameters,
@@ -130,7 +130,7 @@ class Nanotron(Format):
                 row, data = rows[output.key], [output._replace(key=TENSOR)]
                 if blocks := rank_map.blocks(row):
                     stage = head_stage if row.part == HEAD and layout.layers == layers else rank.pp
-                    name = file_name(output.key, Place(stage, layout.pp, rank.tp, layout.tp))
+                    name = file_name(output.key, ShardName(stage, layout.pp, rank.tp, layout.tp))
                     files.append(safetensors_file(name, data, shard_metadata(output.shape, blocks, layout.tp)))
                 elif rank.tp == 0:
                     files.append(safetensors_file(file_name(output.key, None), data, {}))

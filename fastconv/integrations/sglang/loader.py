@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fastconv.api import log
-from fastconv.integrations.checkpoint import Checkpoint
-from fastconv.integrations.coverage import Role
+from fastconv.integrations.checkpoint import ServedCheckpoint
+from fastconv.integrations.coverage import RankRole
 from fastconv.integrations.filling import Pairs, check_filled, fill, tensors_of
 from fastconv.integrations.heads import Head, head_of
-from fastconv.integrations.reloads import Headers, checked_reader
+from fastconv.integrations.reloads import LoadedTensors, checked_reader
 from fastconv.integrations.served import Served
 from fastconv.lazy_tensors.reader import Reader
 
@@ -35,7 +35,7 @@ class _Running:
     head: Head
     model_path: str
     path: str | None = None
-    headers: Headers | None = None
+    headers: LoadedTensors | None = None
     has_failed: bool = False
 
 
@@ -43,7 +43,7 @@ class _Load(NamedTuple):
     """One that has been opened and checked. `sharing` ends the ranks' exchange, if they have one."""
 
     config: Any
-    checkpoint: Checkpoint
+    checkpoint: ServedCheckpoint
     reader: Reader
     sharing: ExitStack
     started: float
@@ -119,7 +119,7 @@ class Loader:
             seconds = time.perf_counter() - load.started
             if not load.is_update:  # The caller of an update may have chosen only some of its tensors.
                 check_filled(load.checkpoint.source, unfilled, running.served.allows_unfilled)
-                running.headers = Headers.of(load.reader, has_all_layers=_stages(model)[1] == 1)
+                running.headers = LoadedTensors.of(load.reader, has_all_layers=_stages(model)[1] == 1)
             default.postprocess_weights(model, target_device)
         except Exception:
             running.has_failed, load.config.model_path = True, running.model_path
@@ -176,10 +176,10 @@ def _stages(model: Any) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank_in_group, group.world_size)
 
 
-def _role(model: Any, load: _Load) -> Role:
+def _role(model: Any, load: _Load) -> RankRole:
     stage, stages = _stages(model)
     has_logits = _running[load.config].head is not Head.NONE and stage == stages - 1
-    return Role(
+    return RankRole(
         is_quantized=bool(load.config.quantization),
         is_draft=load.config.is_draft_model,
         computes_logits=has_logits and not load.is_update,  # An update's head was checked beforehand.

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fastconv.integrations.checkpoint import Checkpoint
-from fastconv.integrations.coverage import Role
+from fastconv.integrations.checkpoint import ServedCheckpoint
+from fastconv.integrations.coverage import RankRole
 from fastconv.integrations.filling import Pairs, check_casts, check_filled, fill, tensors_of
 from fastconv.integrations.heads import head_of
-from fastconv.integrations.reloads import Headers, checked_reader
+from fastconv.integrations.reloads import LoadedTensors, checked_reader
 from fastconv.integrations.served import Served
 from fastconv.integrations.vllm.table import load_by_table
 
@@ -33,7 +33,7 @@ class _Running:
     served: Served
     named: dict[str, Any]
     path: str | None = None
-    headers: Headers | None = None
+    headers: LoadedTensors | None = None
 
 
 _running: WeakKeyDictionary[Any, _Running] = WeakKeyDictionary()
@@ -58,7 +58,7 @@ def load(model: Any, model_config: Any, load_config: Any) -> str | None:
             pairs = chain(tensors_of(reader), _secondary_weights(model, model_config, load_config, checkpoint))
             unfilled = fill(model, reader, lambda: model.load_weights(pairs), _role(model_config))
             check_filled(checkpoint.source, unfilled, running.served.allows_unfilled)
-            running.headers = Headers.of(reader, has_all_layers=_stages().world_size == 1)
+            running.headers = LoadedTensors.of(reader, has_all_layers=_stages().world_size == 1)
             size = reader.bytes_made
         else:
             size = sum(parameter.nbytes for parameter in model.parameters())
@@ -122,7 +122,7 @@ def _path(running: _Running, model_config: Any) -> str | None:
     return running.path if _named(model_config) == running.named else str(model_config.model)
 
 
-def _secondary_weights(model: Any, model_config: Any, load_config: Any, checkpoint: Checkpoint) -> Pairs:
+def _secondary_weights(model: Any, model_config: Any, load_config: Any, checkpoint: ServedCheckpoint) -> Pairs:
     """Towers and heads in other files or repositories. The server's default loader knows how to find them."""
     for source in getattr(model, "secondary_weights", ()):
         default = import_module("vllm.config").LoadConfig(download_dir=load_config.download_dir)
@@ -154,9 +154,9 @@ def _has_logits(model_config: Any) -> bool:
     return model_config.runner_type == "generate" and not is_encoder
 
 
-def _role(model_config: Any) -> Role:
+def _role(model_config: Any) -> RankRole:
     is_last = _stages().rank_in_group == _stages().world_size - 1
-    return Role(
+    return RankRole(
         is_quantized=bool(model_config.quantization),
         is_draft=model_config.runner_type == "draft",
         computes_logits=is_last and _has_logits(model_config),

@@ -9,11 +9,11 @@ from typing import Any
 from fastconv.arguments import Origin
 from fastconv.errors import FastconvError, NotAccepted, TargetMismatch
 from fastconv.families import families_named_by
-from fastconv.integrations.checkpoint import Checkpoint
+from fastconv.integrations.checkpoint import ServedCheckpoint
 from fastconv.loading import load_into
 
 
-def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str | None:
+def load_by_table(model: Any, model_config: Any, checkpoint: ServedCheckpoint) -> str | None:
     """Returns why the table does not apply, and has then written nothing."""
     config, distributed = model_config.hf_config.to_dict(), import_module("vllm.distributed")
     tp, pp = distributed.get_tp_group(), distributed.get_pp_group()
@@ -50,7 +50,7 @@ def load_by_table(model: Any, model_config: Any, checkpoint: Checkpoint) -> str 
     return None
 
 
-def _only_the_server_reads(checkpoint: Checkpoint, error: FastconvError) -> bool:
+def _only_the_server_reads(checkpoint: ServedCheckpoint, error: FastconvError) -> bool:
     """Such as a folder whose files have unusual names, or that holds tensors which the model skips."""
     if not checkpoint.is_plain:
         return False

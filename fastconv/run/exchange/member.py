@@ -19,7 +19,7 @@ from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
 from fastconv.run.exchange.link import Link
 from fastconv.run.exchange.needs import Catalog, Need
 from fastconv.run.exchange.schedule import Schedule
-from fastconv.run.exchange.transit import Store, Transit
+from fastconv.run.exchange.transit import Transit, TransitBuffer
 from fastconv.run.rank_group import EXCHANGE_THREAD, LostContact
 
 # How long the others wait for a rank that asks for nothing. It may be waiting for them, in the caller's own code.
@@ -33,7 +33,7 @@ _IN_FLIGHT = 64
 
 class Delivery(NamedTuple):
     tasks: Sequence[int]
-    store: Store
+    store: TransitBuffer
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from fastconv.run.exchange.member import Exchange, Order
 from fastconv.run.exchange.needs import GAP_BYTES, Catalog
 from fastconv.run.exchange.schedule import anchor
 from fastconv.run.exchange.tasks import Sized, Task, beginnings, cut, written
-from fastconv.run.exchange.transit import Store, read_into
+from fastconv.run.exchange.transit import TransitBuffer, read_into
 from fastconv.run.jobs import Progress
 from fastconv.run.machine import Machine
 from fastconv.run.sources import Sources
@@ -35,7 +35,7 @@ class _StoredSources(Sources):
 
     def __init__(self, machine: Machine, catalog: Catalog) -> None:
         super().__init__(machine.level, machine.memory_limit)
-        self.store: Store | None = None
+        self.store: TransitBuffer | None = None
         self._catalog = catalog
 
     def add_to(self, job: _native.Job, storage: File | Deflated, when_cold: _native.WhenCold) -> int:
@@ -46,7 +46,7 @@ class _StoredSources(Sources):
         return job.add_remote(read, storage.size, gap=GAP_BYTES, checksums=self._checksums_of(storage))
 
 
-def _read(store: Store, file: File, number: int, ranges: Sequence[tuple[int, memoryview]]) -> None:
+def _read(store: TransitBuffer, file: File, number: int, ranges: Sequence[tuple[int, memoryview]]) -> None:
     for offset, target in ranges:
         found = store.find(number, offset, len(target))
         if found is None:
@@ -141,7 +141,7 @@ class GroupRunner(TensorRunner):
                     self._stored.store = None
                 del store  # Before the next arrives.
 
-    def _redirected(self, task: Task, store: Store) -> Task:
+    def _redirected(self, task: Task, store: TransitBuffer) -> Task:
         """The same task, with its packed copies pointed at the store."""
 
         def moved(copy: Copy) -> Copy:

@@ -39,7 +39,7 @@ def _starts(needs: Sequence[Need]) -> list[int]:
     return [0, *accumulate(-(-need.size // _ALIGNMENT) * _ALIGNMENT for need in needs)]
 
 
-class Store:
+class TransitBuffer:
     """Some needs side by side in one buffer, without the gaps between their rows."""
 
     def __init__(self, needs: Sequence[Need]) -> None:
@@ -74,7 +74,7 @@ class Transit:
         self._incoming = parcels[link.rank]
         self._outgoing = [theirs.get(link.rank, []) for theirs in parcels]
         spans = joined((need for needs in self._outgoing for need in needs), SMALL_GAP)
-        self._fetched = Store(spans)
+        self._fetched = TransitBuffer(spans)
         self._requests: list[Future[None]] = []
         for span in spans:
             for start in range(span.offset, span.end, REQUEST_BYTES):
@@ -93,11 +93,11 @@ class Transit:
 
     def allocate(self) -> None:
         """Beforehand, since a failure among the transfers would leave other ranks waiting."""
-        self._received = Store([need for needs in self._incoming.values() for need in needs])
+        self._received = TransitBuffer([need for needs in self._incoming.values() for need in needs])
         sent = [needs for rank, needs in enumerate(self._outgoing) if rank != self._link.rank]
         self._parcel = np.empty(max(_starts(needs)[-1] for needs in sent), np.uint8)
 
-    def pass_on(self, partners: Sequence[bool]) -> Store:
+    def pass_on(self, partners: Sequence[bool]) -> TransitBuffer:
         """Each step sends to one rank and receives from another, so one buffer serves for every parcel."""
         rank, size = self._link.rank, self._link.size
         self._pack(self._outgoing[rank], self._room_for(rank))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fastconv import _native
-from fastconv.descriptors import MemoryCopy, Region, Side
+from fastconv.descriptors import AddressRange, MemoryCopy, Side
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP16, FP32
 from fastconv.planning.plan import Quantization
@@ -17,7 +17,7 @@ from fastconv.run.to_tensors import tensors
 from fastconv.run.to_tensors.tensors import Elements, reach, region
 
 
-def _overlap(a: Region, b: Region) -> bool:
+def _overlap(a: AddressRange, b: AddressRange) -> bool:
     return a.address < b.address + b.size and b.address < a.address + a.size
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastconv.descriptors import Region
+from fastconv.descriptors import AddressRange
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_TORCH, DType
 
@@ -41,17 +41,17 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def region(tensor: torch.Tensor) -> Region:
+def region(tensor: torch.Tensor) -> AddressRange:
     """The whole storage behind a tensor."""
     storage = tensor.untyped_storage()
-    return Region(storage.data_ptr(), storage.nbytes())
+    return AddressRange(storage.data_ptr(), storage.nbytes())
 
 
-def reach(tensor: torch.Tensor, name: str) -> Region:
+def reach(tensor: torch.Tensor, name: str) -> AddressRange:
     """From a tensor's first element to its last. Raises unless all of that is really there."""
     width, size = tensor.element_size(), tensor.numel()
     if size == 0:
-        return Region(0, 0)
+        return AddressRange(0, 0)
     if not tensor.is_contiguous():
         size = 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
     try:
@@ -69,7 +69,7 @@ def reach(tensor: torch.Tensor, name: str) -> Region:
             f"{name}: this tensor of {tensor.numel() * width:,} bytes has no memory behind all of it. "
             "If it was freed or offloaded, give it its storage back first."
         )
-    return Region(address + offset, size * width)
+    return AddressRange(address + offset, size * width)
 
 
 def check_fillable(tensor: torch.Tensor, name: str) -> None:
@@ -94,7 +94,7 @@ class Elements(NamedTuple):
     """Some elements of a tensor. The offset, from the start of `region`, and the strides are in bytes."""
 
     device: torch.device
-    region: Region
+    region: AddressRange
     dtype: DType
     offset: int
     shape: tuple[int, ...]
