@@ -19,7 +19,7 @@ from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import Document, Output, OutputFile
 from fastconv.planning.table import Table
-from fastconv.quant.stored import Packing
+from fastconv.quant.stored import StoredQuantization
 from fastconv.settings.compare import Difference, differences
 from fastconv.settings.fields import Fields, read, written
 from fastconv.settings.unknown import AMBIGUOUS, switched_on, unknown_entries
@@ -135,7 +135,7 @@ class Checkpoint:
     settings: Options | None = None
     settings_origin: str = ""
     rebuilt_from: Settings | None = None
-    packing: Packing | None = None
+    packing: StoredQuantization | None = None
     side_folder: Location | None = None
     tokenizer_folder: Location | None = None
     adapter: InnerAdapter | None = None

@@ -28,7 +28,7 @@ from fastconv.planning.plan import Output, Statistic
 from fastconv.quant.module import Unsplittable
 from fastconv.quant.reshard import is_packed, repacked
 from fastconv.quant.scheme import Scheme
-from fastconv.quant.stored import Packing, check_not_quantized
+from fastconv.quant.stored import StoredQuantization, check_not_quantized
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.
 
@@ -113,7 +113,7 @@ class Quantizer:
         return [self._largest[group] for group in groups]
 
 
-def _respelled(opened: Opened, kept: Packing | None) -> Weights:
+def _respelled(opened: Opened, kept: StoredQuantization | None) -> Weights:
     """Experts that are released stacked lie apart while they are quantized, and are stacked when they no longer are."""
     weights = opened.weights
     record = observed(weights.model.config) if opened.packing else None

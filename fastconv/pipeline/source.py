@@ -29,7 +29,7 @@ from fastconv.planning.model import HEAD, HF, Config, Model, TensorId
 from fastconv.planning.table import Table
 from fastconv.quant.packed import idle_biases
 from fastconv.quant.quantization_config import find_settings
-from fastconv.quant.stored import Packing, unpacked
+from fastconv.quant.stored import StoredQuantization, unpacked
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Opened:
     layout: Layout
     weights: Weights
     notes: Notes
-    packing: Packing | None
+    packing: StoredQuantization | None
     root: Location | None = None
     adapters: Sequence[Location] = ()
     adapter_files: Sequence[Location] = ()
@@ -163,7 +163,12 @@ def open_stored(
 
 
 def _bound(
-    format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source, packing: Packing | None
+    format: Format,
+    model: Model,
+    checkpoint: Checkpoint,
+    headers: Headers,
+    source: Source,
+    packing: StoredQuantization | None,
 ) -> tuple[Layout, Table, Weights]:
     format.check(model)
     if model.untabled and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
@@ -189,7 +194,7 @@ def _without_idle_biases(shard: Shard, table: Table, notes: Notes) -> Shard:
 
 def _unpacked(
     checkpoint: Checkpoint, folder: Location | None, dtype: DType | None, notes: Notes
-) -> tuple[Checkpoint, Packing | None]:
+) -> tuple[Checkpoint, StoredQuantization | None]:
     if checkpoint.packing is not None:
         return checkpoint, checkpoint.packing
     stored = [shard.tensors for shard in checkpoint.shards]

@@ -17,7 +17,7 @@ from fastconv.planning.model import Config
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, Quantization
 from fastconv.quant.quantization_config import Found
 from fastconv.quant.scheme import product
-from fastconv.quant.stored import Packing, declared_dtype
+from fastconv.quant.stored import StoredQuantization, declared_dtype
 
 # The largest multiple of the fp16 scale, and the worst error as a share of a block's largest weight. Each share allows
 # for roundings to bf16. Those of the types whose search may clip a weight also have a wide margin.
@@ -64,7 +64,9 @@ def quantized(weights: Output, kind: TensorType, importance: Sums | None = None)
     return product(quantization, 0, "", UINT8, *kind.stored_shape(weights.shape))
 
 
-def packing_of(entries: Iterable[Entry], config: Config, dtype: DType | None, weighted: bool) -> Packing | None:
+def packing_of(
+    entries: Iterable[Entry], config: Config, dtype: DType | None, weighted: bool
+) -> StoredQuantization | None:
     """None unless some tensor is quantized. The weights of a type that is not readable can only be described.
 
     weighted: Whether the file was made with an importance matrix.
@@ -76,10 +78,10 @@ def packing_of(entries: Iterable[Entry], config: Config, dtype: DType | None, we
     found = Found({"quant_method": "gguf", "types": types} | ({"imatrix": True} if weighted else {}), {}, [])
     unreadable = [kind.name for kind in counts if kind not in READABLE]
     unsupported = f"ggml's {listed(unreadable)}" if unreadable else None
-    return Packing(found, dtype or declared_dtype(config), unsupported=unsupported, portable=False)
+    return StoredQuantization(found, dtype or declared_dtype(config), unsupported=unsupported, portable=False)
 
 
-def dequantized(entry: Entry, stored: View, packing: Packing | None) -> View:
+def dequantized(entry: Entry, stored: View, packing: StoredQuantization | None) -> View:
     """A tensor's weights, given its bytes. Stacked matrices lie one below the other in one that is computed."""
     kind = entry.type
     if packing is None or kind.dtype is not None:

@@ -33,7 +33,7 @@ _OF_A_QUANTIZER = re.compile(
 )
 
 
-class Packing(NamedTuple):
+class StoredQuantization(NamedTuple):
     """How a checkpoint is quantized.
 
     dtype: What its weights are rounded to if they are dequantized.
@@ -61,7 +61,7 @@ class Packing(NamedTuple):
 
 class Unpacked(NamedTuple):
     shards: Sequence[Tensors]
-    packing: Packing
+    packing: StoredQuantization
 
 
 def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DType | None) -> Unpacked:
@@ -69,7 +69,7 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
 
     Without `dtype` the weights are to stay quantized. If that can only be done by copying, they are left as they are.
     """
-    packing = Packing(found, dtype or declared_dtype(config))
+    packing = StoredQuantization(found, dtype or declared_dtype(config))
     method = _method_name(found.settings)
     schemes = [scheme for scheme in READABLE if scheme.is_announced(found.settings)]
 

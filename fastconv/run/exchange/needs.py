@@ -58,7 +58,7 @@ def joined(needs: Iterable[Need], gap: int = 0, longest: float = float("inf")) -
     return spans
 
 
-class Packing(NamedTuple):
+class PackedRows(NamedTuple):
     """A copy's source as rows, and the axes that read them once they lie side by side."""
 
     length: int
@@ -68,7 +68,7 @@ class Packing(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _packing(axes: Axes, width: int) -> Packing:
+def _packing(axes: Axes, width: int) -> PackedRows:
     moving = [at for at, (count, step, _) in enumerate(axes) if count > 1 and step > 0]
     inner = sorted(moving, key=lambda at: axes[at][1], reverse=True)
     outer: list[int] = []  # Together, these step evenly from row to row.
@@ -79,12 +79,12 @@ def _packing(axes: Axes, width: int) -> Packing:
     rows = prod(axes[at][0] for at in outer)
     length = width + sum((axes[at][0] - 1) * axes[at][1] for at in inner)
     if length >= pitch:
-        return Packing((rows - 1) * pitch + length, 1, 0, axes)
+        return PackedRows((rows - 1) * pitch + length, 1, 0, axes)
     packed = list(axes)
     for at in outer:
         count, step, target = axes[at]
         packed[at] = count, step // pitch * length, target
-    return Packing(length, rows, pitch, tuple(packed))
+    return PackedRows(length, rows, pitch, tuple(packed))
 
 
 class Catalog:
