@@ -110,8 +110,8 @@ def _open_and_plan(
         planned = plan_conversion(opened, request, measure)
         planned = destination.fitted(planned) if destination else planned
         for copied in planned.files:
-            if isinstance(copied, Document) and not isinstance(copied.content, bytes):
-                File.at(copied.content)  # They are read only later, but count as inputs too.
+            if isinstance(copied, Document) and copied.source:
+                File.at(copied.source)  # They are read only later, but count as inputs too.
     provenance = provenance_of(planned, digest_of(opened, _settings(origin, opened, request), inputs))
     return opened, stamped(planned, provenance), provenance
 

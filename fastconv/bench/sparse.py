@@ -51,7 +51,7 @@ def _write_frames(folder: Path, files: Iterable[OutputFile]) -> None:
         path = folder / file.name
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(file, Document):
-            path.write_bytes(file.content if isinstance(file.content, bytes) else file.content.read_bytes())
+            path.write_bytes(file.read_bytes())
             continue
         with path.open("wb") as stream:
             stream.truncate(file.size)

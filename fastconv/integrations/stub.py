@@ -74,7 +74,7 @@ def _plan(origin: Origin, request: Request, runner: Runner) -> tuple[list[Docume
     if not any(name.startswith(_TOKENIZERS) for name in files):
         plan.notes.warnings.append(f"{origin.src} has no tokenizer. Pass --tokenizer, here or to the server.")
     opened.download()  # A model id stands for its download.
-    served, earlier = parse_object(_content(files[CONFIG]), CONFIG), _config_before_conversion(origin, opened)
+    served, earlier = parse_object(files[CONFIG].read_bytes(), CONFIG), _config_before_conversion(origin, opened)
     own = own_config(opened.folder)
     pointer = Pointer(
         src=lasting_name(locate(origin.src)),
@@ -102,12 +102,8 @@ def _config_before_conversion(origin: Origin, opened: Opened) -> Config:
     return opened.packing.config_for_copy(model.config, config) if opened.packing else config
 
 
-def _content(file: Document) -> bytes:
-    return file.content if isinstance(file.content, bytes) else file.content.read_bytes()
-
-
 def _holds(folder: Path, files: Sequence[Document]) -> bool:
     """The pointer lists the other files, so one that should no longer be there shows too."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        return all((folder / file.name).read_bytes() == _content(file) for file in files)
+        return all((folder / file.name).read_bytes() == file.read_bytes() for file in files)
     return False

@@ -11,7 +11,7 @@ from fastconv.formats.folders import CONFIG, with_variant
 from fastconv.formats.hf import PIPELINE_INDEX, VARIANTS, WEIGHT_FILES, only_variant
 from fastconv.formats.record import RECORD
 from fastconv.formats.side_files import other_files, side_files
-from fastconv.io.json_files import json_bytes, parse_object, read_json
+from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, name_within
 from fastconv.notes import Notes, Risk
 from fastconv.pipeline.links import without_outside_links
@@ -104,9 +104,8 @@ def _outer_files(root: Location) -> list[Document]:
 
 def _record(main: Plan, notes: Notes) -> Document:
     """The main component's, with what was accepted for any."""
-    (content,) = [file.content for file in main.files if isinstance(file, Document) and file.name == RECORD]
-    assert isinstance(content, bytes)
-    return Document(RECORD, json_bytes(parse_object(content, RECORD) | {"accepted": notes.accepted}))
+    (record,) = [file for file in main.files if isinstance(file, Document) and file.name == RECORD]
+    return Document(RECORD, json_bytes(record.read_json() | {"accepted": notes.accepted}))
 
 
 def _plan_model(opened: Opened, request: Request, measure: Measure | None) -> Plan:

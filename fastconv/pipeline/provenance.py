@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.record import RECORD
-from fastconv.io.json_files import json_bytes, parse_object, read_json
+from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, name_within
 from fastconv.io.watch import OpenedFiles
 from fastconv.pipeline.source import Opened
@@ -70,8 +70,8 @@ def provenance_of(plan: Plan, digest: str) -> Provenance:
 def stamped(plan: Plan, provenance: Provenance) -> Plan:
     """The same plan, with its provenance in the record."""
     *files, record = plan.files
-    assert isinstance(record, Document) and isinstance(record.content, bytes)
-    content = parse_object(record.content, RECORD) | {_FIELD: provenance._asdict()}
+    assert isinstance(record, Document)
+    content = record.read_json() | {_FIELD: provenance._asdict()}
     return replace(plan, files=[*files, Document(RECORD, json_bytes(content))])
 
 

@@ -24,7 +24,7 @@ _MOST_ASSUMPTIONS = 5
 def _sources(file: OutputFile) -> list[str]:
     if isinstance(file, TensorFile):
         return sorted(map(str, input_files(file.outputs)))
-    return [] if isinstance(file.content, bytes) else [str(file.content)]
+    return [str(file.source)] if file.source else []
 
 
 def _described(output: Output) -> tuple[str, Shape]:

@@ -106,9 +106,7 @@ class Plan:
     def inputs(self) -> list[Location]:
         """The files whose contents it reads."""
         outputs = [output for file in self.tensor_files for output in file.outputs]
-        copied = [
-            file.content for file in self.files if isinstance(file, Document) and not isinstance(file.content, bytes)
-        ]
+        copied = [file.source for file in self.files if isinstance(file, Document) and file.source]
         return [*input_files([*outputs, *(equality.second for equality in self.equalities)]), *copied]
 
 
@@ -270,7 +268,7 @@ def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: La
 
 def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
     if opened.root is not None:
-        used = {*opened.files, *(file.content for file in copied if not isinstance(file.content, bytes))}
+        used = {*opened.files, *(file.source for file in copied if file.source)}
         for name in other_files(opened.root, used, (CONFIG, RECORD, *opened.format.own_files, *opened.notes.replaced)):
             opened.notes.dropped.setdefault(name, "neither the weights that were read nor a known side file")
 

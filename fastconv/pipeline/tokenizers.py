@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from fastconv.errors import FastconvError
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
-from fastconv.io.json_files import json_bytes, parse_object, read_json
+from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, matches
 from fastconv.pipeline.links import without_outside_links
 from fastconv.pipeline.locate import SourceName, locate
@@ -73,7 +73,7 @@ def files_to_copy(opened: Opened, tokenizer: Location | None, unpack: bool = Fal
 def generation_settings(opened: Opened) -> Config:
     """The contents of the generation config that a conversion would write, if any."""
     files = {file.name: file for file in files_to_copy(opened, None)}
-    return _json_in(files, _GENERATION)
+    return json_in(files, _GENERATION)
 
 
 def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
@@ -88,7 +88,7 @@ def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
             f"there only if {_GENERATION} has that id."
         )
         return
-    generation = _json_in(files, _GENERATION) or _token_ids(opened.weights.model)
+    generation = json_in(files, _GENERATION) or _token_ids(opened.weights.model)
     stops = generation.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [stops]
     if token_id in stops:
@@ -99,9 +99,8 @@ def _add_stop_token(files: dict[str, Document], opened: Opened) -> None:
     opened.notes.replaced[_GENERATION] = f"it now also stops at {token}, as the new tokenizer does"
 
 
-def _json_in(files: Mapping[str, Document], name: str) -> Config:
-    content = files[name].content if name in files else b"{}"
-    return parse_object(content, name) if isinstance(content, bytes) else read_json(content)
+def json_in(files: Mapping[str, Document], name: str) -> Config:
+    return files[name].read_json() if name in files else {}
 
 
 def _token_ids(model: Model) -> Config:
@@ -111,7 +110,7 @@ def _token_ids(model: Model) -> Config:
 
 
 def _end_token(files: Mapping[str, Document]) -> str | None:
-    token = _json_in(files, _SETTINGS).get("eos_token") or _json_in(files, "special_tokens_map.json").get("eos_token")
+    token = json_in(files, _SETTINGS).get("eos_token") or json_in(files, "special_tokens_map.json").get("eos_token")
     if isinstance(token, dict):
         token = token.get("content")
     return token if isinstance(token, str) else None
@@ -120,17 +119,17 @@ def _end_token(files: Mapping[str, Document]) -> str | None:
 def _id_of(token: str, files: Mapping[str, Document]) -> int | None:
     """The small files are asked first."""
     try:
-        for number, added in _json_in(files, _SETTINGS).get("added_tokens_decoder", {}).items():
+        for number, added in json_in(files, _SETTINGS).get("added_tokens_decoder", {}).items():
             if added["content"] == token:
                 return int(number)
-        tokenizer = _json_in(files, "tokenizer.json")
+        tokenizer = json_in(files, "tokenizer.json")
         for added in tokenizer.get("added_tokens", ()):
             if added["content"] == token:
                 return int(added["id"])
-        vocabulary = tokenizer.get("model", {}).get("vocab") or _json_in(files, "vocab.json")
+        vocabulary = tokenizer.get("model", {}).get("vocab") or json_in(files, "vocab.json")
         if isinstance(vocabulary, list):  # Unigram's has each token with its score.
             vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
-        found = (vocabulary | _json_in(files, "added_tokens.json")).get(token)
+        found = (vocabulary | json_in(files, "added_tokens.json")).get(token)
         return None if found is None else int(found)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise FastconvError(

@@ -9,9 +9,10 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from fastconv.io.dtypes import FP32, DType
+from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.io.view import Computed, Constant, Frame, Shape, Storage, View, dense_strides, dense_view
-from fastconv.planning.model import TensorId
+from fastconv.planning.model import Config, TensorId
 from fastconv.planning.placement import Box
 
 Axes = tuple[tuple[int, int, int], ...]  # Count, source stride in bytes, target stride in elements.
@@ -243,6 +244,17 @@ class Document(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
+
+    @property
+    def source(self) -> Location | None:
+        """The file that it is a copy of."""
+        return None if isinstance(self.content, bytes) else self.content
+
+    def read_bytes(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+
+    def read_json(self) -> Config:
+        return parse_object(self.content, self.name) if isinstance(self.content, bytes) else read_json(self.content)
 
 
 OutputFile = TensorFile | Document

@@ -58,6 +58,6 @@ def _check_model(
 
 
 def _is_miscopied(file: OutputFile, folder: Path) -> bool:
-    if not isinstance(file, Document) or isinstance(file.content, bytes):
+    if not isinstance(file, Document) or file.source is None:
         return False
-    return not same_bytes(file.content, folder / file.name)
+    return not same_bytes(file.source, folder / file.name)

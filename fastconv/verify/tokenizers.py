@@ -11,14 +11,14 @@ from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.gguf.tokenizer.saved import REBUILT, tokens_by_id, vocabulary_file
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
-from fastconv.io.json_files import parse_object, read_json
-from fastconv.io.location import Location, matches
+from fastconv.io.location import matches
 from fastconv.io.view import File
 from fastconv.limits import MAX_TOKENIZER_BYTES
 from fastconv.pipeline.source import Opened
-from fastconv.pipeline.tokenizers import files_to_copy
+from fastconv.pipeline.tokenizers import files_to_copy, json_in
+from fastconv.planning.plan import Document
 
-_Files = Mapping[str, bytes | Location]
+_Files = Mapping[str, Document]
 _Traits = dict[str, Any]
 
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -51,13 +51,13 @@ def _common_tokens(a: Opened, b: Opened) -> tuple[list[str], list[str]]:
 
 
 def _tokens(opened: Opened) -> dict[int, str]:
-    paths = {file.name: file.content for file in files_to_copy(opened, None) if not isinstance(file.content, bytes)}
+    paths = {file.name: file.source for file in files_to_copy(opened, None) if file.source}
     origin = vocabulary_file(paths)
     return {} if origin is None else tokens_by_id(paths, origin)
 
 
 def _traits(opened: Opened) -> _Traits:
-    files = {file.name: file.content for file in files_to_copy(opened, None)}
+    files = {file.name: file for file in files_to_copy(opened, None)}
     try:
         return dict(_from_files(files)) | _from_gguf(opened)
     except (AttributeError, KeyError, TypeError):
@@ -65,12 +65,12 @@ def _traits(opened: Opened) -> _Traits:
 
 
 def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
-    for name, content in files.items():
+    for name, file in files.items():
         if matches(name, TOKENIZER_FILES) and not matches(name, _READ_APART):
-            yield name, _json(files, name) if name.endswith(".json") else sha256(_bytes(content)).digest()
-    if tokenizer := _json(files, "tokenizer.json"):
+            yield name, json_in(files, name) if name.endswith(".json") else sha256(_bytes(file)).digest()
+    if tokenizer := json_in(files, "tokenizer.json"):
         yield from _from_tokenizer_json(tokenizer)
-    settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+    settings = json_in(files, "special_tokens_map.json") | json_in(files, "tokenizer_config.json")
     for name in (*_SETTINGS, REBUILT):
         if (value := settings.get(name)) is not None:
             yield name, value["content"] if isinstance(value, dict) else value
@@ -79,9 +79,11 @@ def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
     elif settings:
         yield (
             _TEMPLATE,
-            _default_template(settings.get("chat_template") or _json(files, "chat_template.json").get("chat_template")),
+            _default_template(
+                settings.get("chat_template") or json_in(files, "chat_template.json").get("chat_template")
+            ),
         )
-    if (stops := _json(files, "generation_config.json").get("eos_token_id")) is not None:
+    if (stops := json_in(files, "generation_config.json").get("eos_token_id")) is not None:
         yield "the stop tokens", set(stops) if isinstance(stops, list) else {stops}
 
 
@@ -122,14 +124,7 @@ def _from_gguf(opened: Opened) -> _Traits:
     return own | {_TEMPLATE: settings.get("tokenizer.chat_template")}
 
 
-def _json(files: _Files, name: str) -> _Traits:
-    content = files.get(name, b"{}")
-    return parse_object(content, name) if isinstance(content, bytes) else read_json(content)
-
-
-def _bytes(content: bytes | Location) -> bytes:
-    if isinstance(content, bytes):
-        return content
-    if File.at(content).size > MAX_TOKENIZER_BYTES:
-        raise FastconvError(f"{content}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
-    return content.read_bytes()
+def _bytes(file: Document) -> bytes:
+    if file.source and File.at(file.source).size > MAX_TOKENIZER_BYTES:
+        raise FastconvError(f"{file.source}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
+    return file.read_bytes()

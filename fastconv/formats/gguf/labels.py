@@ -9,7 +9,6 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Target
 from fastconv.io.gguf import Int32, Value
-from fastconv.io.json_files import parse_object, read_json
 from fastconv.limits import MAX_YAML_BYTES
 from fastconv.planning.model import Config
 
@@ -45,8 +44,7 @@ def label_settings(target: Target, stored: dict[str, Value], swallows_spaces: bo
 
 
 def generation_config(target: Target) -> Config:
-    content = next((file.content for file in target.side_files if file.name == GENERATION), b"{}")
-    return parse_object(content, GENERATION) if isinstance(content, bytes) else read_json(content)
+    return next((file.read_json() for file in target.side_files if file.name == GENERATION), {})
 
 
 def sampling_in(settings: dict[str, Value]) -> Config:

@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping
 
 from fastconv.errors import FastconvError, listed
-from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.limits import MAX_JSON_BYTES
 from fastconv.notes import Notes, Risk
@@ -37,12 +36,7 @@ def pooling_entries(files: Mapping[str, Document], notes: Notes) -> Config:
     name = f"{modules['Pooling']}/config.json"
     if name not in files:
         raise FastconvError(f"{MODULES} lists a pooling, but {name} is missing. Check that the folder is complete.")
-    return _pooling_type(read_document(files[name]), name, notes)
-
-
-def read_document(file: Document) -> Config:
-    content = file.content
-    return parse_object(content, file.name) if isinstance(content, bytes) else read_json(content)
+    return _pooling_type(files[name].read_json(), name, notes)
 
 
 def _modules(content: Location | bytes) -> dict[str, str]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from fastconv.errors import FastconvError
 from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.config import ARCHITECTURE, stored_values
-from fastconv.formats.gguf.pooling import read_document
 from fastconv.io.gguf import BY_DTYPE, Entry, frame_gguf
 from fastconv.io.json_files import json_bytes
 from fastconv.notes import Notes
@@ -42,7 +41,7 @@ def processor_file(architecture: Architecture, clip: Entries) -> Document:
 
 def _image_processor(files: Mapping[str, Document], notes: Notes) -> Config:
     for name in filter(files.__contains__, PROCESSORS):
-        found = read_document(files[name])
+        found = files[name].read_json()
         if name == PROCESSORS[0]:
             found = found.get("image_processor") or {}
         if isinstance(found, dict) and all(found.get(statistic) for statistic in _STATISTICS):

@@ -51,7 +51,7 @@ def tokenizer_settings(target: Target, config: Config, architecture: Architectur
 def _tokenizer(target: Target, config: Config, architecture: Architecture, stored: Settings) -> Settings:
     if target.options["no_vocab"]:
         return {f"{PREFIX}model": "no_vocab"}
-    files = {file.name: file.content for file in target.side_files if not isinstance(file.content, bytes)}
+    files = {file.name: file.source for file in target.side_files if file.source}
     replaced = {name: path for name, path in files.items() if name in target.notes.replaced}
     pre = target.options["pre"]
     origin = vocabulary_file(files)

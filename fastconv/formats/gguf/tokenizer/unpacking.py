@@ -29,7 +29,7 @@ def with_embedded(
     embedded = Embedded(read_gguf(File.at(first)).settings)
     if "tokens" not in embedded.own:
         return dict(beside)
-    paths = {name: own.content for name, own in beside.items() if not isinstance(own.content, bytes)}
+    paths = {name: own.source for name, own in beside.items() if own.source}
     origin = vocabulary_file(paths)
     try:
         if origin is not None and _is_same(embedded, paths, origin):

@@ -66,9 +66,9 @@ class LoneFile(Folder):
     @contextmanager
     def as_folder(self, plan: Plan) -> Iterator[Path]:
         record = plan.files[-1]
-        assert isinstance(record, Document) and isinstance(record.content, bytes)
+        assert isinstance(record, Document)
         with TemporaryDirectory() as name:
-            Path(name, RECORD).write_bytes(record.content)
+            Path(name, RECORD).write_bytes(record.read_bytes())
             for path in self.contents():
                 Path(name, path.name).symlink_to(path)
             yield Path(name)
