@@ -16,6 +16,7 @@ from fastconv.io.json_files import refuse_lfs_pointer
 from fastconv.io.view import File, Frame, Shape, View, dense_view
 from fastconv.limits import MAX_GGUF_HEADER_BYTES, MAX_GGUF_KEYS, MAX_GGUF_TEXTS, MAX_SIZE, MAX_TENSORS
 
+SUFFIX = ".gguf"
 MAGIC = b"GGUF"
 _VERSION, _ALIGNMENT, _MAX_AXES = 3, 32, 4
 _READ_BYTES = 1 << 16

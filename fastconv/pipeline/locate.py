@@ -12,7 +12,6 @@ from pathlib import Path
 
 from fastconv.errors import FastconvError
 from fastconv.io.location import Location
-from fastconv.io.remote.buckets import SERVICES, Bucket
 from fastconv.io.remote.path import RemotePath
 from fastconv.io.remote.store import RequestFailed
 
@@ -84,6 +83,8 @@ def lasting_name(source: Location) -> str:
 def _at_url(scheme: str, rest: str, revision: str | None) -> RemotePath:
     if scheme == "hf":
         return _hub_place(rest, revision)
+    from fastconv.io.remote.buckets import SERVICES
+
     if scheme not in SERVICES:
         raise FastconvError(f"{scheme}:// is not a kind of URL that fastconv reads: {', '.join(SERVICES)} or hf.")
     return place_in_bucket(scheme, rest)
@@ -95,6 +96,8 @@ def place_in_bucket(scheme: str, rest: str) -> RemotePath:
     # A URL is printed and stored, so it must hold no secret. Nor is it repeated here.
     if "?" in rest or not re.fullmatch(r"[\w.-]+", bucket):
         raise FastconvError(f"expected {scheme}://bucket/folder. Credentials go into the service's usual variables.")
+    from fastconv.io.remote.buckets import Bucket
+
     return RemotePath(Bucket(scheme, bucket)) / key.strip("/")
 
 

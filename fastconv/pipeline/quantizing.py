@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fastconv.consumers.ignore_list import BITSANDBYTES
 from fastconv.consumers.transformers import GUARD, needs_experts_apart
@@ -15,7 +15,6 @@ from fastconv.formats.base import Format
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.notes import Risk
-from fastconv.pipeline.quant_selection import Choice, choose, with_experts_apart
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.stacked_experts import stacked
 from fastconv.planning.binding import Weights, is_computed
@@ -29,6 +28,9 @@ from fastconv.quant.module import Unsplittable
 from fastconv.quant.reshard import is_packed, repacked
 from fastconv.quant.scheme import Scheme
 from fastconv.quant.stored import StoredQuantization, check_not_quantized
+
+if TYPE_CHECKING:  # It brings every consumer along, which only quantizing needs.
+    from fastconv.pipeline.quant_selection import Choice
 
 Measure = Callable[[Statistic, Sequence[Output]], list[float]]  # Reads weights, for a scheme's first pass.
 
@@ -49,7 +51,11 @@ class Quantizer:
         self.kept = opened.packing if dtype is None else None
         _check_source(opened, scheme, dtype)
         weights = _respelled(opened, self.kept)
-        self.choice = choose(weights, scheme, skip, opened.notes) if scheme else None
+        self.choice: Choice | None = None
+        if scheme:
+            from fastconv.pipeline.quant_selection import choose
+
+            self.choice = choose(weights, scheme, skip, opened.notes)
         self.opened = replace(opened, weights=self.choice.weights if self.choice else weights)
         self._largest: dict[str, float] = {}  # By fused group.
 
@@ -125,6 +131,8 @@ def _respelled(opened: Opened, kept: StoredQuantization | None) -> Weights:
         return weights
     experts = (weights.tensors[id] for id in weights.tensors if id.part.startswith("expert_down."))
     is_apart = needs_experts_apart(weights.model, kept.config.get("quant_method")) or any(map(is_computed, experts))
+    from fastconv.pipeline.quant_selection import with_experts_apart
+
     return with_experts_apart(weights) if is_apart else weights
 
 

@@ -14,7 +14,6 @@ from fastconv.io.view import Shape
 from fastconv.notes import Notes, Objection
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Output, OutputFile, TensorFile
-from fastconv.quant.ggml import type_made_by
 from fastconv.text import one_line, table
 from fastconv.units import format_size
 
@@ -30,6 +29,8 @@ def _sources(file: OutputFile) -> list[str]:
 def _described(output: Output) -> tuple[str, Shape]:
     """GGUF's blocks are planned as bytes, but known by their type and the shape of their weights."""
     if output.quantized_from is not None:
+        from fastconv.quant.ggml import type_made_by
+
         quantization, _ = output.quantized_from
         if kind := type_made_by(quantization):
             return kind.name, quantization.weights.shape

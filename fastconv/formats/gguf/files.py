@@ -6,12 +6,11 @@ import re
 import struct
 
 from fastconv.errors import FastconvError, listed
-from fastconv.io.gguf import F32, Entry, GgufFile, read_gguf
+from fastconv.io.gguf import F32, SUFFIX, Entry, GgufFile, read_gguf
 from fastconv.io.location import Location
 from fastconv.io.view import File, View
 from fastconv.limits import MAX_HIDDEN_SIZE
 
-SUFFIX = ".gguf"
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
 
 

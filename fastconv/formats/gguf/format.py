@@ -30,7 +30,7 @@ from fastconv.formats.gguf.config import (
     language_config,
     stored_values,
 )
-from fastconv.formats.gguf.files import SUFFIX, gguf_files
+from fastconv.formats.gguf.files import gguf_files
 from fastconv.formats.gguf.importance import IMATRIX_FILE
 from fastconv.formats.gguf.inner_files import with_inner_files
 from fastconv.formats.gguf.mixes import MIXES
@@ -42,7 +42,7 @@ from fastconv.formats.gguf.tensors import file_type, stored_tensors
 from fastconv.formats.gguf.tokenizer.source import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.gguf.tokenizer.unpacking import with_embedded
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.io.gguf import Value
+from fastconv.io.gguf import SUFFIX, Value
 from fastconv.io.location import Location
 from fastconv.notes import Notes
 from fastconv.planning.inputs import input_files

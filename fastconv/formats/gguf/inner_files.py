@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 
 from fastconv.formats.gguf.architecture import architecture_of
 from fastconv.formats.gguf.config import own_entries, wrapper_for
-from fastconv.formats.gguf.files import SUFFIX, is_projector
+from fastconv.formats.gguf.files import is_projector
 from fastconv.formats.gguf.parts import settings_file
 from fastconv.formats.gguf.pooling import MODULES, POOLING, pooling_files
 from fastconv.formats.gguf.projector import PROCESSORS, processor_file
-from fastconv.io.gguf import read_gguf
+from fastconv.io.gguf import SUFFIX, read_gguf
 from fastconv.io.location import Location
 from fastconv.io.view import File
 from fastconv.planning.plan import Document

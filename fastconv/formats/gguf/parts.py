@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import cast
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import SUFFIX, model_files
-from fastconv.io.gguf import Entry, Int32, Uint16, Value, frame_gguf
+from fastconv.formats.gguf.files import model_files
+from fastconv.io.gguf import SUFFIX, Entry, Int32, Uint16, Value, frame_gguf
 from fastconv.io.location import L, Location
 from fastconv.planning.plan import Output, TensorFile
 

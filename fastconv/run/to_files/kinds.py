@@ -1,24 +1,25 @@
-"""Chooses the kind of destination by its name. Those in buckets are imported only when one is named."""
+"""Chooses the kind of destination by its name. All but a folder are imported only when one is named."""
 
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import SUFFIX
-from fastconv.formats.gguf.parts import check_file_name
+from fastconv.io.gguf import SUFFIX
 from fastconv.pipeline.locate import is_url, place_in_bucket
 from fastconv.run.jobs import Runner
 from fastconv.run.rank_group import RankGroup
 from fastconv.run.to_files.destination import Conversion, Destination
 from fastconv.run.to_files.local.conversion import LocalConversion
 from fastconv.run.to_files.local.folder import Folder
-from fastconv.run.to_files.local.lone_file import file_or_folder
+from fastconv.run.to_files.local.staging import Staging
 
 
 def destination_at(name: str | os.PathLike[str], overwrite: bool) -> Destination:
     if not is_url(name):
-        return file_or_folder(name, overwrite)
+        return _file_or_folder(name, overwrite)
+    from fastconv.formats.gguf.parts import check_file_name
     from fastconv.run.to_files.bucket.prefix import LoneObject, Prefix
 
     scheme, _, rest = os.fspath(name).partition(":")
@@ -31,9 +32,29 @@ def destination_at(name: str | os.PathLike[str], overwrite: bool) -> Destination
     return LoneObject(path, overwrite)
 
 
+def _file_or_folder(path: str | os.PathLike[str], overwrite: bool) -> Folder:
+    """A folder that has such a name stays a folder. A link in the file's place is replaced, not what it points to."""
+    file = Path(os.path.expanduser(path))
+    if file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
+        return Folder.at(path, overwrite)
+    from fastconv.formats.gguf.parts import check_file_name
+    from fastconv.run.to_files.local.lone_file import LoneFile
+
+    check_file_name(file)
+    return LoneFile(Path(os.path.realpath(file.parent), file.name), overwrite)
+
+
+def _staging_for(destination: Folder) -> type[Staging]:
+    if type(destination) is Folder:
+        return Staging
+    from fastconv.run.to_files.local.lone_file import FileStaging
+
+    return FileStaging
+
+
 def conversion_to(destination: Destination, runner: Runner, group: RankGroup, sync: bool, resume: bool) -> Conversion:
     if isinstance(destination, Folder):
-        return LocalConversion(destination, runner, group, sync, resume)
+        return LocalConversion(destination, _staging_for(destination), runner, group, sync, resume)
     from fastconv.run.to_files.bucket.conversion import Uploading
     from fastconv.run.to_files.bucket.prefix import Prefix
 

@@ -17,7 +17,6 @@ from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.local.disk import free_space
 from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.journal import Journal, fingerprint
-from fastconv.run.to_files.local.lone_file import FileStaging, LoneFile
 from fastconv.run.to_files.local.staging import Staging, staged_folder
 from fastconv.units import format_size
 
@@ -32,9 +31,11 @@ def lack_of_space(destination: Folder, size: int) -> str | None:
 class LocalConversion(Conversion):
     """Every rank makes the same calls: `reserve`, `write`, `commit`. Rank 0 alone manages the folders."""
 
-    def __init__(self, destination: Folder, runner: Runner, group: RankGroup, sync: bool, resume: bool) -> None:
+    def __init__(
+        self, destination: Folder, staging: type[Staging], runner: Runner, group: RankGroup, sync: bool, resume: bool
+    ) -> None:
         super().__init__()
-        self._resume = resume
+        self._resume, self._kind_of_staging = resume, staging
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
@@ -61,8 +62,7 @@ class LocalConversion(Conversion):
 
     def _lock(self, inputs: Iterable[Path], wait: bool) -> None:
         self._destination.check_spares(inputs)
-        staging = FileStaging if isinstance(self._destination, LoneFile) else Staging
-        self._staging = self.enter_context(staging(self._destination, wait))
+        self._staging = self.enter_context(self._kind_of_staging(self._destination, wait))
         self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
 
     def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:

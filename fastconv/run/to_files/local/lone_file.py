@@ -14,8 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.files import SUFFIX
-from fastconv.formats.gguf.parts import check_file_name, files_of
+from fastconv.formats.gguf.parts import files_of
 from fastconv.formats.record import RECORD
 from fastconv.pipeline.provenance import Provenance, recorded_provenance
 from fastconv.pipeline.target import Plan
@@ -27,15 +26,6 @@ from fastconv.run.to_files.local.seal import seal
 from fastconv.run.to_files.local.staging import Staging
 
 _ATTRIBUTE = "user.fastconv"
-
-
-def file_or_folder(path: str | os.PathLike[str], overwrite: bool) -> Folder:
-    """A folder that has such a name stays a folder. A link in the file's place is replaced, not what it points to."""
-    file = Path(os.path.expanduser(path))
-    if file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
-        return Folder.at(path, overwrite)
-    check_file_name(file)
-    return LoneFile(Path(os.path.realpath(file.parent), file.name), overwrite)
 
 
 @dataclass(frozen=True)
