@@ -204,6 +204,19 @@ def test_of_two_runs_one_wins(s3, place, source, moment):
     assert fastconv.convert(source, place.url, "hf", dtype="fp16", if_needed=True).skipped and not place.unfinished()
 
 
+@pytest.mark.parametrize("moment", ["model.safetensors", "config.json"])
+def test_a_commit_that_another_run_cuts_into_leaves_nothing_loadable(s3, place, source, moment):
+    def rival(request):
+        if changes(request) and request.path.endswith(moment):
+            s3.reset()
+            place.put("tokenizer.json", b"another model's")
+
+    s3.fault = rival
+    with pytest.raises(fastconv.FastconvError, match="something else wrote there"):
+        fastconv.convert(source, place.url, "hf")
+    assert "config.json" not in place.files()
+
+
 def test_with_if_needed_a_rival_that_wrote_the_same_is_as_good(place, source):
     def rival(*_):
         fastconv.convert(source, place.url, "hf", if_needed=True)

@@ -123,9 +123,21 @@ class Uploading(Conversion):
         (first,), *rest = steps
         self._publish(first, only_if_new=True)
         self._withdrawn = steps
-        for step in rest:
+        for step in rest[:-1]:
             self._side_by_side(partial(self._publish, only_if_new=False), step)
+        if rest:
+            self._finish([name for step in steps[:-1] for name in step], steps[-1])
         self._withdrawn = []
+
+    def _finish(self, published: list[str], last: list[str]) -> None:
+        """A run that replaces the same checkpoint may have deleted the first object, and then gone on beside this."""
+        if not self._destination.all_belong_to(self._made, published):
+            self._withdrawn = []  # They may be the other run's by now.
+            raise Taken
+        self._side_by_side(partial(self._publish, only_if_new=False), last)
+        if not self._destination.all_belong_to(self._made, published):
+            self._withdrawn = [last]  # So that no loader takes a mixture.
+            raise Taken
 
     def _side_by_side(self, request: Callable[[str], None], names: Iterable[str]) -> None:
         for name in names:

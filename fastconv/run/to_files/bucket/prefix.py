@@ -103,8 +103,10 @@ class Prefix(Destination):
         made = self._claimed() if found else None
         if made is None or not made.sizes.items() <= found.items() or self._has_rival(found.keys() - made.sizes.keys()):
             return None
-        digests = for_each(self._digest, [self.folder / name for name in made.sizes])
-        return made if set(digests) == {made.digest} else None
+        return made if self.all_belong_to(made, made.sizes) else None
+
+    def all_belong_to(self, made: Provenance, names: Iterable[str]) -> bool:
+        return set(for_each(self._digest, [self.folder / name for name in names])) == {made.digest}
 
     def _claimed(self) -> Provenance | None:
         return recorded_provenance(self.path)
