@@ -78,7 +78,8 @@ def test_an_edit_reaches_the_output(to, name, changes, wanted, tmp_path):
     assert not fastconv.convert(folder, tmp_path / "out", "hf", sync=False).warnings
     assert wanted.items() <= read_json(tmp_path / "out/config.json").items()
     if name != "config.json":
-        assert name in refusal(folder, config=tmp_path / "hf/config.json")
+        named = "run_config.yaml" if to == "megatron-dist" else name  # It stands for both files.
+        assert named in refusal(folder, config=tmp_path / "hf/config.json")
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ _STOCK_SPECS = Names("""
     default_layer_spec local_layer_spec transformer_engine_*_spec get_gpt_decoder_block_spec get_gpt_layer_*
     get_transformer_block_with_experimental_attention_variant_spec get_default_*_stack_spec
 """)
+# Megatron-LM copies these from its arguments as they are, so only an edit makes the two differ.
+_COPIED = ("swiglu", "rotary_base", "rotary_percent", "layernorm_epsilon", "moe_router_topk")
 _OF_EVERY_CONFIG = Names("_* id2label label2id *dtype")  # What transformers adds to any config.
 
 
@@ -38,11 +40,13 @@ class RunConfig(NamedTuple):
     """args: The model's settings, as Megatron-LM's arguments.
 
     vision: The tower's config, and `vision_class` the path of its class in transformers.
+    disputed: The saved arguments that it contradicts.
     """
 
     args: dict[Any, Any]
     vision: Config
     vision_class: str
+    disputed: list[str]
 
 
 def read_run_config(path: Location, saved: Entries) -> RunConfig:
@@ -70,7 +74,13 @@ def read_run_config(path: Location, saved: Entries) -> RunConfig:
     if "vocab_size" in args:
         args["vocab_size"] = _unpadded(args["vocab_size"], [saved, _section(sections, "tokenizer")])
     vision = _section(model, "vision_config")
-    return RunConfig({**saved, **args}, _tower_config(vision), str(vision.get("_target_", ""))[:200])
+    vision_class = str(vision.get("_target_", ""))[:200]
+    return RunConfig({**saved, **args}, _tower_config(vision), vision_class, _disputed(saved, args))
+
+
+def _disputed(saved: Entries, own: Entries) -> list[str]:
+    in_both = [name for name in _COPIED if all(isinstance(side.get(name), int | float) for side in (saved, own))]
+    return [f"{name}={saved[name]}" for name in in_both if saved[name] != own[name]]
 
 
 def _section(sections: Entries, name: str) -> Entries:

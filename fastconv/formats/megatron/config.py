@@ -99,6 +99,12 @@ def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Conf
 
     wrapped: Whether the tensors are those of a language model and a tower.
     """
+    if saved.run and saved.run.disputed:
+        source.notes.refuse_unless_accepted(
+            Risk.GUESSES,
+            f"{saved.file} disagrees with the saved args, which have {', '.join(saved.run.disputed)}. "
+            f"Correct one of them; otherwise {RUN_CONFIG} wins.",
+        )
     settings = None
     wrapper = _wrapper(saved) if wrapped else None
     if source.config is None and "hidden_size" in saved.args and (wrapper or not wrapped):
