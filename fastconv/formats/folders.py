@@ -55,8 +55,11 @@ def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str
     found: dict[str, Stored] = {}
     for key, stored in tensors.items():
         name = names.get(key, key)
-        if found.setdefault(name, stored) != stored:  # A file may hold one tensor under two names.
+        twin = found.setdefault(name, stored)  # A file may hold one tensor under two names.
+        if twin.shape != stored.shape:
             raise FastconvError(f"{stored.origin}: {key} and another key both stand for {name}. Keep one.")
+        if twin != stored:  # Saving it again has made two copies, which binding then compares.
+            found[name] = twin._replace(content=[*twin.chunks, *stored.chunks])
     return found
 
 

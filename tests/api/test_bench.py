@@ -110,7 +110,10 @@ def stand_in_gpu(settings, monkeypatch):
     return replace(settings, gpu="cpu")
 
 
-def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu):
+def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu, tmp_path):
+    whole_blocks = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8}
+    models.write_model(tmp_path / "wide", models.TINY | whole_blocks)  # For fp8-block.
+    stand_in_gpu = replace(stand_in_gpu, source=str(tmp_path / "wide"))
     loading = (loads.gpu_loads, computed_loads.gpu_computed_loads, lazy_loads.gpu_lazy_loads)
     sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, *loading)]
     assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [36, 13, 5, 5, 1]

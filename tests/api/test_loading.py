@@ -31,9 +31,10 @@ def test_load_gives_every_pipeline_rank_what_convert_writes(tmp_path):
     fastconv.convert(tmp_path / "hf", tmp_path / "out", "megatron", tp=2, pp=2, dtype="fp32")
     for tp, pp in ((0, 0), (0, 1), (1, 0), (1, 1)):
         got = fastconv.load(tmp_path / "hf", "megatron", tp=2, tp_rank=tp, pp=2, pp_rank=pp, dtype=torch.float32)
-        assert_same_tensors(
-            got, load_torch(tmp_path / f"out/release/mp_rank_{tp:02d}_{pp:03d}/model_optim_rng.pt")["model"]
-        )
+        written = load_torch(tmp_path / f"out/release/mp_rank_{tp:02d}_{pp:03d}/model_optim_rng.pt")["model"]
+        assert_same_tensors(got, {key: written[key] for key in got})
+        # The file's further keys are only other names for these.
+        assert {written[key].data_ptr() for key in got} == {tensor.data_ptr() for tensor in written.values()}
 
 
 def bytes_read():

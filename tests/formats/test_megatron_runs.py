@@ -8,7 +8,6 @@ import yaml
 
 import fastconv
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, load_torch, read_hf, read_json
-from tests.support.command import refusal
 from tests.support.families import tiny_model
 from tests.support.models import write_llama
 from tests.support.training import save_dcp
@@ -63,7 +62,8 @@ def test_two_names_for_one_tensor_must_not_differ(llama, tmp_path):
     saved["model"]["decoder.layers.0.input_layernorm.weight"] = torch.zeros(48, dtype=torch.bfloat16)
     torch.save(saved, file)
 
-    assert "both stand for decoder.layers.0.input_layernorm.weight" in refusal(tmp_path / "run")
+    with pytest.raises(fastconv.FastconvError, match=r"layers\.0\.input_layernorm\.weight.* differ"):
+        fastconv.load(tmp_path / "run")
 
 
 def test_torch_dist_names_the_norm_before_experts_for_both_specs(experts, tmp_path):

@@ -40,6 +40,11 @@ def saved(format):
     return lambda folder: write_source(format, folder)
 
 
+def dist_with_only_args(folder):
+    write_source("megatron-dist", folder)
+    next(folder.glob("*/run_config.yaml")).unlink()
+
+
 def torch_saved(method=None, **keywords):
     def build(folder):
         write_llama(folder)
@@ -81,7 +86,7 @@ CASES = {
     "dist-index-bytes": (copy_of("megatron-mixtral/dist-tp1pp2ep2"), "*/.metadata", m.scrambled),
     "dist-index-values": (saved("megatron-dist"), "*/.metadata", m.pickle_values),
     "dist-chunks": (saved("megatron-dist"), "*/__?_0.distcp", m.zip_bytes),
-    "dist-args": (saved("megatron-dist"), "*/common.pt", PICKLE_VALUES),
+    "dist-args": (dist_with_only_args, "*/common.pt", PICKLE_VALUES),
     "rtp-index": (saved("rtp-llm"), "*.index.json", m.json_values),
     "layerzero": (saved("layerzero"), "*/*.pt", PICKLE_VALUES),
     "dcp-index": (training_run("titan-qwen3-moe/v0.2.2"), "*/.metadata", m.pickle_values),
