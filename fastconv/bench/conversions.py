@@ -102,7 +102,7 @@ class Track:
         if self._cold:
             system.run_process("sync")  # Freeing the last output's blocks must not fall on this contender.
             system.evict(source.files)
-        if self._settings.full:  # Where this matters, it takes longer than the run.
+        if not self._settings.quick:
             system.touch_free_memory(int(source.size * (2.2 if self._cold else 1.2)))
         return system.run_process(*command)
 

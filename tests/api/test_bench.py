@@ -163,7 +163,7 @@ def test_the_command_gives_json_and_a_chart_and_leaves_nothing_behind(tmp_path):
     assert ("gpu-kernels" in sections) == (report["no_gpu"] is None) == torch.cuda.is_available()
     for name, count in (
         ("kernels", 19),
-        ("convert", 7),
+        ("convert", 8),
         ("experts", 1),
         ("hybrid", 1),
         ("load", 2),
