@@ -84,7 +84,8 @@ def results(root, layout):
             jobs[family] = [ranks._config(tp, pp, path, load_format=how, **options) for how, path in starts.items()]
         except Exception:
             (folder / family / "error-start").write_text(traceback.format_exc())
-    in_ranks(partial(_check_all, jobs, folder), next(iter(jobs.values()))[0], folder)
+    with_experts = next(jobs[family][0] for family in WITH_EXPERTS if family in jobs)  # Its groups suit any model.
+    in_ranks(partial(_check_all, jobs, folder), with_experts, folder)
     return folder
 
 
