@@ -30,6 +30,8 @@ _ATTRIBUTE = "user.fastconv"
 
 @dataclass(frozen=True)
 class LoneFile(Folder):
+    keeps_record = False
+
     @property
     def folder(self) -> Path:
         return self.path.parent
