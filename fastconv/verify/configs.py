@@ -111,6 +111,8 @@ def _flattened(config: Config) -> Config:
     for name, value in config.items():
         if name in _IGNORED or (name.startswith("_") and name != "_class_name"):
             continue
+        if name.endswith("_token_id") and value is None:  # transformers 5 writes null where 4 left it out.
+            continue
         if name.endswith("_config") and isinstance(value, dict):
             settings |= {f"{name}.{inner}": setting for inner, setting in _flattened(value).items()}
         else:

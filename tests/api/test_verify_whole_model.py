@@ -90,6 +90,18 @@ def test_the_tokenizer_inside_a_gguf_file_counts(tmp_path):
     assert difference["reason"] == "they differ in tokenizer.ggml.pre"
 
 
+def test_a_token_id_counts_only_if_both_configs_state_one(tmp_path):
+    # Qwen names its padding token only in its tokenizer, and a GGUF file has one place for both.
+    source, back = DATA / "gguf/qwen3/hf", tmp_path / "back"
+    fastconv.convert(source, tmp_path / "x.gguf", "gguf")
+    fastconv.convert(tmp_path / "x.gguf", back, "hf")
+    assert [read_json(folder / "config.json")["pad_token_id"] for folder in (source, back)] == [None, 270]
+    assert verify(source, back)["exact"] and verify(back, source)["exact"]
+
+    edit_json(shutil.copytree(back, tmp_path / "other") / "config.json", pad_token_id=5)
+    assert [entry["field"] for entry in verify(back, tmp_path / "other")["config"]] == ["pad_token_id"]
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     ("settings", "fields"),
