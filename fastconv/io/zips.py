@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.allowance import INFLATED_BYTES, RECORDS
-from fastconv.io.view import Checksum, Deflated, File, Frame
+from fastconv.io.view import Checksum, File, Frame
+from fastconv.io.view import Deflated as Deflated
 from fastconv.limits import MAX_TENSORS
 
 if TYPE_CHECKING:
