@@ -1,6 +1,9 @@
 """`fastconv convert --dry-run`."""
 
+from dataclasses import replace
+
 from fastconv.cli.terminal import say, say_json, say_table
+from fastconv.formats.record import RECORD
 from fastconv.io.view import Deflated
 from fastconv.pipeline.target import Plan
 from fastconv.planning.inputs import stored_inputs
@@ -14,6 +17,8 @@ from fastconv.units import format_size
 
 def show_plan(plan: Plan, destination: Destination, machine: Machine, as_json: bool) -> None:
     """Too little space is only a warning, since a plan is often made before room is."""
+    if not destination.keeps_record:
+        plan = replace(plan, files=[file for file in plan.files if file.name != RECORD])
     free, is_local = None, isinstance(destination, Folder)
     if isinstance(destination, Folder):
         free = free_space(destination.workspace)

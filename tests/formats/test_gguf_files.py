@@ -1,6 +1,7 @@
 """A destination that ends in .gguf, and a model in several parts."""
 
 import errno
+import json
 import os
 from pathlib import Path
 
@@ -151,3 +152,13 @@ def test_a_name_that_would_mislead_is_refused(name, to, named, tmp_path):
 def test_a_dry_run_names_the_file(tmp_path):
     done = run("convert", SOURCE, tmp_path / "Tuned.gguf", "--to", "gguf", "--dry-run")
     assert done.returncode == 0 and "model.gguf" not in done.stdout and not names_in(tmp_path)
+
+
+def test_a_dry_run_lists_just_the_files_that_get_written(tmp_path):
+    args = "convert", SOURCE, tmp_path / "a.gguf", "--to", "gguf", "--max-shard-size", LIMIT
+    planned = json.loads(run(*args, "--dry-run", "--json").stdout)
+    write(tmp_path / "a.gguf", max_shard_size=LIMIT)
+
+    sizes = {name: (tmp_path / name).stat().st_size for name in names_in(tmp_path)}
+    assert {file["name"]: file["bytes"] for file in planned["files"]} == sizes
+    assert planned["disk"] == sum(sizes.values())

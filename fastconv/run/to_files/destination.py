@@ -29,6 +29,7 @@ class Destination(ABC):
     """A place that holds a whole checkpoint or none. Its text is its name in messages."""
 
     overwrite: bool
+    keeps_record = True  # Whether fastconv.json stays among its files, and does not just pass through staging.
 
     def check_demands(self, demands: Demands) -> None:  # noqa: B027
         """Refuses what this kind cannot give."""

@@ -121,6 +121,8 @@ class Prefix(Destination):
 class LoneObject(Prefix):
     """A URL that ends in `.gguf`: that object, with its parts and its tower, among other things. It has no record."""
 
+    keeps_record = False
+
     @property
     def folder(self) -> RemotePath:
         return self.path.parent
