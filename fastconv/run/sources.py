@@ -14,8 +14,8 @@ from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.remote.store import IN_FLIGHT
-from fastconv.io.view import Deflated, File
-from fastconv.io.zips import damaged, inflate
+from fastconv.io.view import File
+from fastconv.io.zips import Deflated, damaged, inflate
 
 _GAP_BYTES = 256 << 10  # More than any row, so that a rank's columns take one request.
 _REQUEST_BYTES = 8 << 20

@@ -26,7 +26,7 @@ from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.to_files.bucket.filling import fill, frame_of
 from fastconv.run.to_files.bucket.parts import Requests, Upload, part_size
-from fastconv.run.to_files.bucket.prefix import LoneObject, Prefix
+from fastconv.run.to_files.bucket.prefix import Prefix
 from fastconv.run.to_files.destination import Conversion, Progress, Verifier
 
 _OPENERS = (CONFIG, PARAMS, PIPELINE_INDEX)  # No loader takes a folder without its own.
@@ -94,7 +94,7 @@ class Uploading(Conversion):
             else:
                 self._uploads[file.name] = upload(destination.key_of(file.name), file.size, [])
                 large[file.name] = file.content
-        if isinstance(destination, LoneObject):
+        if not destination.keeps_record:
             del self._small[RECORD]
         self._names = [*self._small, *self._uploads]
         for started in self._uploads.values():
