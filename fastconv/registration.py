@@ -13,8 +13,8 @@ from fastconv.errors import FastconvError
 from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
 from fastconv.families.blocks import Block
-from fastconv.families.decoder import Blocks, RopeSpelling, decoder
-from fastconv.families.measured import measured
+from fastconv.families.decoder import Blocks, Decoder, RopeSpelling
+from fastconv.families.measured import Measured
 from fastconv.formats import all_formats, format_named
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import ANY_SHAPE
@@ -112,19 +112,9 @@ def _language_model(
             raise FastconvError(f"the table of {format} may hold only rows, which replace the format's own.")
         dialects[format] = Dialect(table.rows)
     sample = {field: value for field, value in _SAMPLE.items() if field not in defaults}
-    family = partial(
-        decoder,
-        name,
-        None,
-        partial(_blocks_with_kinds, blocks),
-        dialects,
-        model_types=types,
-        sample=sample,
-        defaults=defaults,
-    )
-    if rope is None:
-        return family(exhaustive=True)
-    return family(exhaustive=True, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
+    blocks = partial(_blocks_with_kinds, blocks)
+    family = Decoder(name, blocks, defaults, model_types=types, dialects=dialects, sample=sample, exhaustive=True)
+    return family if rope is None else replace(family, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
 
 
 def _blocks_with_kinds(blocks: Blocks, config: Config) -> list[Block]:
@@ -167,7 +157,7 @@ def _measured(
         for format, entries in tables.items()
     }
     _check(built, settings, sizes, optional)
-    return measured(name, types, built, settings, sizes, optional)
+    return Measured(name, model_types=types, tables=built, settings=settings, sizes=sizes, optional=optional)
 
 
 def _table(format: str, entries: Sequence[Row | Drop]) -> Table:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
+from fastconv.errors import FastconvError
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers, survey
 from fastconv.planning.model import Config, Model
@@ -14,13 +17,11 @@ from fastconv.settings.fields import as_config
 from fastconv.settings.values import Settings
 
 
-@dataclass(frozen=True)
-class Family:
-    """Made by `decoder` for a language model, and by `measured` for one whose sizes its tensors reveal.
+@dataclass
+class Family(ABC):
+    """Most are a `Decoder`, a `Multimodal` around one, or `Measured` from their tensors.
 
     model_types: The `model_type` or `_class_name` of its configs.
-    describe: Checks a config, and returns the model that it stands for. It is also given where the config came from,
-        for messages, and the checkpoint's headers.
     dialects: How it differs in each format, whatever its config. Its models' blocks may add to these.
     tables: Whole tables by format, if it is known by its tensors' names. No other format holds such a family.
     sample: A small config with its usual features, by which to ask what formats hold it.
@@ -29,12 +30,16 @@ class Family:
     """
 
     name: str
-    model_types: Sequence[str]
-    describe: Callable[[Config, object, Headers], Model]
+    _: KW_ONLY
+    model_types: Sequence[str] = ()
     dialects: Mapping[str, Dialect] = field(default_factory=dict)
     tables: Mapping[str, Table] = field(default_factory=dict)
     sample: Config | None = None
-    exhaustive: bool = True
+    exhaustive: bool = False
+
+    @abstractmethod
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+        """Checks a config, and returns the model that it stands for. `origin` is where the config came from."""
 
     @cached_property
     def sample_model(self) -> Model:
@@ -50,3 +55,12 @@ class Family:
     def share_of(self, headers: Headers) -> float:
         """How much of a checkpoint its tables account for, from 0 to 1."""
         return survey(self.tables[headers.table], headers).share if headers.table in self.tables else 0
+
+
+@contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    """Begins the message of any fault with where the config came from."""
+    try:
+        yield
+    except FastconvError as error:
+        raise FastconvError(f"{origin}: {error}") from None

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from fastconv.errors import FastconvError
 from fastconv.families import untabled
-from fastconv.families.base import Family
+from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import GGUF_LAYER, Block
 from fastconv.families.blocks.gguf import shown
 from fastconv.families.decoder import SAMPLE, assemble, through_plug_in
@@ -85,20 +84,18 @@ _SIZES = {
 }
 
 
-def _describe(config: Config, origin: object, headers: Headers) -> Model:
-    if headers.table == HF and (config.get("architectures") != [_CLASS] or _WORDS not in headers.chunks[0]):
-        # A class from the model's own code is simply unknown.
-        return untabled.describe(config, headers, "" if "auto_map" in config else f"other than a {_CLASS}")
-    config = with_defaults(config, _DEFAULTS)
-    try:
-        width = size_field(config, "hidden_size", MAX_HIDDEN_SIZE)
-        sizes = {"dim": width, "inner": width, "layer": size_field(config, "num_hidden_layers", MAX_LAYERS)}
-        for axis, name in _SIZES.items():
-            sizes[axis] = size_field(config, name)
-    except FastconvError as error:
-        raise FastconvError(f"{origin}: {error}") from None
-    whole = Block(_ROWS, sizes, {"gguf": _GGUF}, optional={"pooler.": "pooling in pretraining"}, fields=_FIELDS)
-    return through_plug_in(replace(assemble("bert", config, whole), prefix=""))
+class Bert(Family):
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+        if headers.table == HF and (config.get("architectures") != [_CLASS] or _WORDS not in headers.chunks[0]):
+            # A class from the model's own code is simply unknown.
+            return untabled.describe(config, headers, "" if "auto_map" in config else f"other than a {_CLASS}")
+        config = with_defaults(config, _DEFAULTS)
+        with blaming(origin):
+            width = size_field(config, "hidden_size", MAX_HIDDEN_SIZE)
+            sizes = {"dim": width, "inner": width, "layer": size_field(config, "num_hidden_layers", MAX_LAYERS)}
+            sizes |= {axis: size_field(config, name) for axis, name in _SIZES.items()}
+        whole = Block(_ROWS, sizes, self.dialects, optional={"pooler.": "pooling in pretraining"}, fields=_FIELDS)
+        return through_plug_in(replace(assemble(self.name, config, whole), prefix=""))
 
 
-BERT = Family("bert", ("bert",), _describe, {"gguf": _GGUF}, sample=SAMPLE | {"model_type": "bert"}, exhaustive=False)
+BERT = Bert("bert", model_types=["bert"], dialects={"gguf": _GGUF}, sample=SAMPLE | {"model_type": "bert"})

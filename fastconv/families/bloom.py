@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
-from fastconv.families.base import Family
+from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.attention import head_sizes
 from fastconv.families.decoder import SAMPLE
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
@@ -13,10 +13,7 @@ from fastconv.planning.model import EMBED, HEAD, Config, Model
 from fastconv.planning.table import Kind, Row, Table, linear, norm
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
-from fastconv.settings.fields import (
-    Statement,
-    fixed,
-)
+from fastconv.settings.fields import Statement, fixed
 
 _LAYER = "transformer.h.{layer}"
 _ROWS = (
@@ -45,11 +42,10 @@ _IGNORED_RESIDUAL = Dialect(
 )
 
 
-def _describe(config: Config, origin: object, headers: Headers) -> Model:
-    try:
-        return _model(config)
-    except FastconvError as error:
-        raise FastconvError(f"{origin}: {error}") from None
+class Bloom(Family):
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+        with blaming(origin):
+            return _model(config)
 
 
 def _model(config: Config) -> Model:
@@ -82,4 +78,4 @@ def _model(config: Config) -> Model:
     )
 
 
-BLOOM = Family("bloom", ("bloom",), _describe, sample=SAMPLE | {"model_type": "bloom"})
+BLOOM = Bloom("bloom", model_types=["bloom"], sample=SAMPLE | {"model_type": "bloom"}, exhaustive=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from dataclasses import fields as dataclass_fields
 from typing import Any
 
-from fastconv.errors import FastconvError
-from fastconv.families.base import Family
+from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import LOADED, Block, joined
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
-from fastconv.planning.dialect import Dialect, merged
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, Spellings
 from fastconv.planning.table import Drop, Kind, Row, Table
@@ -45,11 +45,12 @@ _DROPS = (
 )
 
 
-@dataclass(frozen=True)
-class Decoder:
+@dataclass
+class Decoder(Family):
     """An embedding, layers made of `blocks`, a norm and a head.
 
-    The config's `num_hidden_layers` counts the layers, unless a block gives the size of `layer`.
+    The config's `num_hidden_layers` counts the layers, unless a block gives the size of `layer`. Its name is
+    its `model_type` unless it lists others, and its `sample` need give only what differs from `SAMPLE`.
 
     theta, defaults: Those of the family's config class in transformers.
     rope: Spells out a config's rope settings, given `theta`. Without `theta` they are left as they are.
@@ -57,23 +58,26 @@ class Decoder:
     asks_transformers: See `Model`. vLLM gets such a family through the plug-in, and has no rank files for it.
     """
 
-    name: str
     blocks: Blocks
-    theta: float | None
     defaults: Mapping[str, Any]
-    dialects: Mapping[str, Dialect]
+    theta: float | None = None
     rope: RopeSpelling = with_both_rope_spellings
     others: Sequence[Mapping[str, str]] = ()
     asks_transformers: bool = False
 
-    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
-        try:
+    def __post_init__(self) -> None:
+        self.model_types = self.model_types or (self.name,)
+        self.defaults = {"tie_word_embeddings": False, **self.defaults}
+        self.sample = SAMPLE | (self.sample or {}) | {"model_type": self.model_types[0]}
+
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+        with blaming(origin):
             config, whole = self.compose(config)
-            saved = whole.dialects.get(HF, Dialect())
-            others = [replace(saved, renames=names) for names in self.others]
-            return self.finished(assemble(self.name, config, whole, others=others))
-        except FastconvError as error:
-            raise FastconvError(f"{origin}: {error}") from None
+            return self.finished(assemble(self.name, config, whole, others=self.others))
+
+    def renamed(self, name: str, **defaults: Any) -> Decoder:
+        """The same language model as a multimodal config names it, where it may have other `defaults`."""
+        return replace(self, name=name, defaults={**self.defaults, **defaults})
 
     def finished(self, model: Model) -> Model:
         return through_plug_in(model) if self.asks_transformers else model
@@ -111,12 +115,13 @@ def through_plug_in(model: Model) -> Model:
 
 
 def assemble(
-    name: str, config: Config, whole: Block, text: Config | None = None, others: Sequence[Dialect] = ()
+    name: str, config: Config, whole: Block, text: Config | None = None, others: Sequence[Mapping[str, str]] = ()
 ) -> Model:
-    """`text` is the config of the language model inside, if it wraps one. `others` are further spellings."""
+    """`text` is the config of the language model inside, if it wraps one. `others` rename further spellings."""
     dialects, plain = dict(whole.dialects), Table(whole.rows, _DROPS)
     saved, loaded = dialects.pop(HF, Dialect()), dialects.pop(LOADED, Dialect())
     own = replace(saved, rows=()).applied(plain)  # With experts apart, as quantizers store them.
+    further = [replace(saved, renames=renames).applied(plain) for renames in others]
     embedding = next(row for row in own.rows if row.part == EMBED)
     prefix = embedding.key.partition(".")[0] + "." if text is None else ""
     return Model(
@@ -126,9 +131,7 @@ def assemble(
         own,
         whole.ties,
         prefix,
-        spellings=Spellings(
-            saved.applied(plain), loaded.applied(plain), [*(other.applied(plain) for other in others), own]
-        ),
+        spellings=Spellings(saved.applied(plain), loaded.applied(plain), [*further, own]),
         dialects=dialects,
         features=whole.features,
         full_precision=whole.full_precision,
@@ -138,27 +141,9 @@ def assemble(
 
 
 def decoder(
-    name: str,
-    architecture: str | None,
-    blocks: Blocks,
-    dialects: Mapping[str, Dialect] | None = None,
-    *,
-    others: Sequence[Mapping[str, str]] = (),
-    model_types: Sequence[str] = (),
-    theta: float | None = None,
-    rope: RopeSpelling = with_both_rope_spellings,
-    sample: Config | None = None,
-    exhaustive: bool = False,
-    asks_transformers: bool = False,
-    defaults: Mapping[str, Any] | None = None,
-    **more_defaults: Any,
-) -> Family:
-    """`name` is its `model_type`, unless `model_types` lists others. See `Decoder` and `Family` for the rest."""
-    defaults = {"tie_word_embeddings": False, **(defaults or {}), **more_defaults}
-    if architecture:
-        defaults["architectures"] = [architecture]
-    model_types = tuple(model_types) or (name,)
-    dialects = merged(dialects or {})
-    describe = Decoder(name, blocks, theta, defaults, dialects, rope, others, asks_transformers)
-    sample = SAMPLE | (sample or {}) | {"model_type": model_types[0]}
-    return Family(name, model_types, describe, dialects, sample=sample, exhaustive=exhaustive)
+    name: str, architecture: str, blocks: Blocks, dialects: Mapping[str, Dialect] | None = None, **keywords: Any
+) -> Decoder:
+    """A built-in family. Any of the `keywords` that is not a field of `Decoder` is a default of its config."""
+    own = {one.name: keywords[one.name] for one in dataclass_fields(Decoder) if one.name in keywords}
+    defaults = {key: value for key, value in keywords.items() if key not in own}
+    return Decoder(name, blocks, defaults | {"architectures": [architecture]}, dialects=dialects or {}, **own)

@@ -26,7 +26,7 @@ from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import decoder
-from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config, Model
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
@@ -184,9 +184,10 @@ _KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=
 _KIMI_TOWER = Carried(("vision_tower.", "mm_projector."), "deepseek_v3")
 KIMI_K25 = Multimodal(
     "kimi_k25",
-    [replace(decoder_of(family), asks_transformers=True, dialects=_KIMI_DIALECTS) for family in (DEEPSEEK_V3, KIMI_K2)],
+    [replace(family, asks_transformers=True, dialects=_KIMI_DIALECTS) for family in (DEEPSEEK_V3, KIMI_K2)],
     _KIMI_TOWER,
     released=OUTSIDE,
     loaded={**INSIDE, **_KIMI_TOWER.inside},
     others=[{"model.layers.": "model.blocks.", **OUTSIDE}],  # What transformers 5 saves.
-).family(_SAMPLE)
+    sample={"text_config": _SAMPLE},
+)

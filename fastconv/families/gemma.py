@@ -11,7 +11,7 @@ from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.two_ropes import GEGLU, TWO_ROPES, bridge_entries
 from fastconv.families.decoder import decoder
 from fastconv.families.gemma_mmproj import siglip_in_gguf
-from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
@@ -223,10 +223,11 @@ _PROJECTOR_INSIDE = {"multi_modal_projector.": "model.multi_modal_projector."}
 
 GEMMA3 = Multimodal(
     "gemma3",
-    [decoder_of(GEMMA3_TEXT)],
+    [GEMMA3_TEXT],
     _siglip,
     released=OUTSIDE,
     loaded={**INSIDE, f"{_TOWER}.": "model.vision_tower.", **_PROJECTOR_INSIDE},
     # What transformers 5 saves for a new model, and what transformers 4 holds.
     others=[{f"{_TOWER}.": "vision_tower."}, {f"{_TOWER}.": f"model.{_TOWER}."}],
-).family(mm_tokens_per_image=49)
+    sample={"mm_tokens_per_image": 49},
+)

@@ -30,7 +30,7 @@ from fastconv.families.gemma4_settings import (
     UNUSED,
     built_in,
 )
-from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row
 from fastconv.settings import known
@@ -256,4 +256,4 @@ GEMMA4_TEXT = decoder(
 )
 _TOWERS = towers.Carried(("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."), "gemma4_text")
 _ALL_INSIDE = {**INSIDE, **_TOWERS.inside}
-GEMMA4 = Multimodal("gemma4", [decoder_of(GEMMA4_TEXT)], _TOWERS, released=_ALL_INSIDE, loaded=_ALL_INSIDE).family()
+GEMMA4 = Multimodal("gemma4", [GEMMA4_TEXT], _TOWERS, released=_ALL_INSIDE, loaded=_ALL_INSIDE)

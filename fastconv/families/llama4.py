@@ -9,18 +9,11 @@ from fastconv.families.blocks.block import LAYER, LOADED
 from fastconv.families.blocks.gguf import tower_left_out
 from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.multimodal import OUTSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import OUTSIDE, Multimodal
 from fastconv.families.smollm3 import GGUF_ROPE_LAYERS, ROPE_LAYERS
 from fastconv.planning.model import HF, Config
 from fastconv.settings import known
-from fastconv.settings.checks import (
-    Entries,
-    flag_field,
-    layers_field,
-    number_field,
-    size_field,
-    with_defaults,
-)
+from fastconv.settings.checks import Entries, flag_field, layers_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Field, field, named, write_only
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 
@@ -184,4 +177,4 @@ def _tower(config: Config, vision: Config) -> list[Block]:
     ]
 
 
-LLAMA4 = Multimodal("llama4", [decoder_of(LLAMA4_TEXT)], _tower, released=OUTSIDE, loaded=OUTSIDE).family()
+LLAMA4 = Multimodal("llama4", [LLAMA4_TEXT], _tower, released=OUTSIDE, loaded=OUTSIDE)

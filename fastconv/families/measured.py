@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families.base import Family
+from fastconv.families.base import Family, blaming
 from fastconv.planning.infer_sizes import ANY_SHAPE, Headers, Survey, fits_axes, solve, survey
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.pattern import axis_names
@@ -18,37 +18,22 @@ from fastconv.settings.checks import size_field
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
 
 
-def measured(
-    name: str,
-    model_types: Sequence[str],
-    tables: Mapping[str, Table],
-    settings: Mapping[str, str | Sequence[str]] | None = None,
-    sizes: Mapping[str, int] | None = None,
-    optional: Mapping[str, str | None] | None = None,
-    guesses: Sequence[str] = (),
-    needs_config: bool = True,
-) -> Family:
-    """See `fastconv.register` for the arguments that it shares.
+@dataclass(kw_only=True)
+class Measured(Family):
+    """See `fastconv.register` for the fields that it shares.
 
     guesses: Axes taken to be 1 when nothing reveals them, which is safe where no layout depends on the factors.
     needs_config: Whether it has settings that no shape reveals, so that a config cannot be made up.
     """
-    describe = _Measure(name, model_types, tables, settings or {}, sizes or {}, optional or {}, guesses, needs_config)
-    return Family(name, model_types, describe, tables=tables)
 
-
-@dataclass(frozen=True)
-class _Measure:
-    name: str
-    model_types: Sequence[str]
-    tables: Mapping[str, Table]
     settings: Mapping[str, str | Sequence[str]]
     sizes: Mapping[str, int]
-    optional: Mapping[str, str | None]
-    guesses: Sequence[str]
-    needs_config: bool
+    optional: Mapping[str, str | None] = field(default_factory=dict)
+    guesses: Sequence[str] = ()
+    needs_config: bool = True
+    exhaustive: bool = True
 
-    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
         """`config` is empty if there is none."""
         if headers.table not in self.tables:
             raise FastconvError(f"{headers.origin}: {self.name} models are held only by {', '.join(self.tables)}.")
@@ -56,10 +41,8 @@ class _Measure:
         absent, flags = self._absent_parts(config, found)
         tables = {name: _fitted(table, absent, found) for name, table in self.tables.items()}
         self._check_complete(self.tables[headers.table], found, absent, headers.origin)
-        try:
+        with blaming(origin):
             stated = self._stated_sizes(config, _counts(found))
-        except FastconvError as error:
-            raise FastconvError(f"{origin}: {error}") from None
 
         stored = [(_pattern(row, found), shape) for row, shape in found.shapes.items()]
         sizes = settled = solve(stored, stated, headers.tp)

@@ -6,13 +6,9 @@ from fastconv.families.blocks import Block, Dialect, attention, mlp, norms, towe
 from fastconv.families.blocks.gguf import tower_left_out
 from fastconv.families.decoder import decoder
 from fastconv.families.llama import MISTRAL
-from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config
-from fastconv.settings.checks import (
-    flag_field,
-    size_field,
-    with_defaults,
-)
+from fastconv.settings.checks import flag_field, size_field, with_defaults
 from fastconv.settings.rope import with_rope_default
 from fastconv.settings.windows import window
 
@@ -101,8 +97,9 @@ def _pixtral(config: Config, vision: Config) -> list[Block]:
 
 MISTRAL3 = Multimodal(
     "mistral3",
-    [decoder_of(MISTRAL), decoder_of(MINISTRAL3)],
+    [MISTRAL, MINISTRAL3],
     _pixtral,
     released=OUTSIDE,
     loaded={**INSIDE, "vision_tower.": "model.vision_tower.", f"{_PROJECTOR}.": f"model.{_PROJECTOR}."},
-).family({"sliding_window": None})
+    sample={"text_config": {"sliding_window": None}},
+)

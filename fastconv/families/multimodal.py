@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fastconv.errors import FastconvError
-from fastconv.families.base import Family
+from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import LOADED, Block, joined
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
@@ -25,9 +25,11 @@ _TIED = "tie_word_embeddings"
 _OUTER = ("model_type", "vision_config")
 
 
-@dataclass(frozen=True)
-class Multimodal:
+@dataclass
+class Multimodal(Family):
     """Its config is written as it came, but for a statement of whether the head is tied.
+
+    Its name is its `model_type`, and its `sample` need give only what differs from `SAMPLE`.
 
     decoders: The language models that it may wrap. The first serves unless `text_config` names another.
     tower: Lists the blocks beside the language model. It is given the whole config, in which `text_config` is spelled
@@ -36,18 +38,20 @@ class Multimodal:
     others: Those of any other spelling that transformers reads.
     """
 
-    name: str
     decoders: Sequence[Decoder]
     tower: Callable[[Config, Config], Sequence[Block]] | Carried
     released: Renames
     loaded: Renames
     others: Sequence[Renames] = ()
 
-    def __call__(self, config: Config, origin: object, headers: Headers) -> Model:
-        try:
+    def __post_init__(self) -> None:
+        self.model_types = (self.name,)
+        given = self.sample or {}
+        self.sample = given | {"model_type": self.name, "text_config": SAMPLE | given.get("text_config", {})}
+
+    def describe(self, config: Config, origin: object, headers: Headers) -> Model:
+        with blaming(origin):
             return self._model(config, headers)
-        except FastconvError as error:
-            raise FastconvError(f"{origin}: {error}") from None
 
     def _model(self, config: Config, headers: Headers) -> Model:
         # Early releases of Qwen's keep the language model's settings at the top.
@@ -59,8 +63,7 @@ class Multimodal:
         names = {HF: self.released, LOADED: self.loaded, "vllm": OUTSIDE}
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
         whole = joined([language_model, *self._tower(config | {"text_config": text}, headers), renaming])
-        others = [replace(whole.dialects[HF], renames=renames) for renames in self.others]
-        model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, others)
+        model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, self.others)
         return decoder.finished(model)
 
     def _tower(self, config: Config, headers: Headers) -> Sequence[Block]:
@@ -77,20 +80,9 @@ class Multimodal:
                 return decoder
         raise FastconvError(f"fastconv has no table for a {self.name} model around a {kind} one.")
 
-    def family(self, text_sample: Config | None = None, **outer_sample: object) -> Family:
-        sample = {"model_type": self.name, "text_config": SAMPLE | (text_sample or {}), **outer_sample}
-        return Family(self.name, (self.name,), self, sample=sample, exhaustive=False)
-
 
 def _nested(config: Config, name: str) -> Config:
     nested = config.get(name) or {}
     if not isinstance(nested, dict):
         raise FastconvError(f"{name} must be an object, not {nested!r}.")
     return nested
-
-
-def decoder_of(family: Family, name: str | None = None, **changes: object) -> Decoder:
-    """A family's language model, for wrapping. `changes` are to its defaults."""
-    decoder = family.describe
-    assert isinstance(decoder, Decoder)
-    return replace(decoder, name=name or decoder.name, defaults={**decoder.defaults, **changes})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, megatron, torchtitan, towers
 from fastconv.families.blocks.mlp import STACKED, transposed_rows
-from fastconv.families.multimodal import INSIDE, Multimodal, decoder_of
+from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.families.qwen_vl_gguf import QWEN2_5_IN_GGUF, qwen3_in_gguf
@@ -163,7 +163,7 @@ def _megatron_dialect(config: Config) -> Dialect:
 
 def _stacked_moe(config: Config) -> list[Block]:
     """Its experts are released stacked, but for those of the prediction layer."""
-    return [*decoder_of(QWEN3_5_MOE_TEXT).blocks(config), Block(dialects={HF: Dialect(STACKED)})]
+    return [*QWEN3_5_MOE_TEXT.blocks(config), Block(dialects={HF: Dialect(STACKED)})]
 
 
 def _transposed_moe(config: Config) -> list[Block]:
@@ -174,19 +174,19 @@ def _transposed_moe(config: Config) -> list[Block]:
     return [*blocks, Block(dialects={HF: Dialect(transposed_rows())})]
 
 
-_QWEN2_5_TEXT = decoder_of(QWEN2, "qwen2_5_vl_text", num_key_value_heads=8)
+_QWEN2_5_TEXT = QWEN2.renamed("qwen2_5_vl_text", num_key_value_heads=8)
 _QWEN3_MOE_TEXT = replace(
-    decoder_of(QWEN3_MOE, "qwen3_vl_moe_text", num_key_value_heads=16, moe_intermediate_size=1408, norm_topk_prob=True),
+    QWEN3_MOE.renamed("qwen3_vl_moe_text", num_key_value_heads=16, moe_intermediate_size=1408, norm_topk_prob=True),
     blocks=_transposed_moe,
 )
 
-QWEN2_5_VL = Multimodal("qwen2_5_vl", [_QWEN2_5_TEXT], _qwen2_5_tower, released={}, loaded=_ALL_INSIDE).family()
+QWEN2_5_VL = Multimodal("qwen2_5_vl", [_QWEN2_5_TEXT], _qwen2_5_tower, released={}, loaded=_ALL_INSIDE)
 QWEN3_VL, QWEN3_VL_MOE, QWEN3_5, QWEN3_5_MOE = (
-    Multimodal(name, [text], tower, released=_ALL_INSIDE, loaded=_ALL_INSIDE).family()
+    Multimodal(name, [text], tower, released=_ALL_INSIDE, loaded=_ALL_INSIDE)
     for name, text, tower in (
-        ("qwen3_vl", decoder_of(QWEN3, "qwen3_vl_text"), _qwen3_tower),
+        ("qwen3_vl", QWEN3.renamed("qwen3_vl_text"), _qwen3_tower),
         ("qwen3_vl_moe", _QWEN3_MOE_TEXT, _qwen3_tower),
-        ("qwen3_5", decoder_of(QWEN3_5_TEXT), _qwen3_5_tower),
-        ("qwen3_5_moe", replace(decoder_of(QWEN3_5_MOE_TEXT), blocks=_stacked_moe), _qwen3_5_tower),
+        ("qwen3_5", QWEN3_5_TEXT, _qwen3_5_tower),
+        ("qwen3_5_moe", replace(QWEN3_5_MOE_TEXT, blocks=_stacked_moe), _qwen3_5_tower),
     )
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fastconv.families.base import Family
-from fastconv.families.measured import measured
+from fastconv.families.measured import Measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, module, on_stage, tables
 from fastconv.planning.table import Drop, Row, linear
@@ -52,10 +52,10 @@ def _family(name: str, patch: str, sizes: Mapping[str, int], optional: Mapping[s
         module("norm_out.norm",   "norm_out",           "dim"),
         module("proj_out",        "proj_out_linear",    "(patch_t patch_h patch_w out)", "dim"),
     )  # fmt: skip
-    return measured(
+    return Measured(
         name,
-        ("CogVideoXTransformer3DModel",),
-        tables(first, _BLOCKS, last, drops=[Drop("pos_embed.freqs_*", "follows from the config")]),
+        model_types=("CogVideoXTransformer3DModel",),
+        tables=tables(first, _BLOCKS, last, drops=[Drop("pos_embed.freqs_*", "follows from the config")]),
         settings={
             **SETTINGS,
             "patch_size": "patch_h patch_w",

@@ -1,6 +1,6 @@
 """HunyuanVideo under Tencent's own names. It has two kinds of block, and no pipeline parallelism."""
 
-from fastconv.families.measured import measured
+from fastconv.families.measured import Measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, tables, tensor
 from fastconv.planning.table import Row, linear
@@ -65,10 +65,10 @@ _TABLES = tables(
     module("final_layer.adaLN_modulation.1", "adaLN_modulation.1", "[two dim]", HIDDEN),
 )  # fmt: skip
 
-FAMILY = measured(
+FAMILY = Measured(
     "hunyuanvideo",
-    ("HYVideoDiffusionTransformer",),
-    _TABLES,
+    model_types=("HYVideoDiffusionTransformer",),
+    tables=_TABLES,
     settings={
         "hidden_size": "dim",
         "heads_num": "head",

@@ -1,6 +1,6 @@
 """Open-Sora-Plan 1.3 and StepVideo, which keep PixArt's embeddings and output layer."""
 
-from fastconv.families.measured import measured
+from fastconv.families.measured import Measured
 from fastconv.families.video.axes import FACTORS, HEADS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, on_stage, tables, tensor
 
@@ -32,10 +32,10 @@ def _attention(key: str, mm_key: str, context: str) -> Rows:
     )  # fmt: skip
 
 
-OPEN_SORA_PLAN = measured(
+OPEN_SORA_PLAN = Measured(
     "opensoraplan-v1.3",
-    ("OpenSoraT2V_v1_3",),
-    tables(
+    model_types=("OpenSoraT2V_v1_3",),
+    tables=tables(
         on_stage("first", _EMBEDDINGS, module("adaln_single.linear", SAME, "(six dim)", HIDDEN)),
         blocks(
             "transformer_blocks.{layer}",
@@ -64,10 +64,10 @@ _STEP_BLOCKS = blocks(
     _BLOCK_END,
 )  # fmt: skip
 
-STEP_VIDEO = measured(
+STEP_VIDEO = Measured(
     "stepvideo",
-    ("StepVideoModel",),
-    tables(
+    model_types=("StepVideoModel",),
+    tables=tables(
         on_stage(
             "first",
             _EMBEDDINGS,

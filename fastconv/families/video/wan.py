@@ -1,6 +1,6 @@
 """Wan 2.1, text to video and image to video. MindSpeed-MM only renames, and has no tensor parallelism for it."""
 
-from fastconv.families.measured import measured
+from fastconv.families.measured import Measured
 from fastconv.families.video.axes import FACTORS, HIDDEN, SETTINGS
 from fastconv.families.video.rows import SAME, Rows, blocks, joined, module, on_stage, tables, tensor
 
@@ -50,10 +50,10 @@ _TABLES = tables(
     ),
 )  # fmt: skip
 
-FAMILY = measured(
+FAMILY = Measured(
     "wan",
-    ("WanTransformer3DModel",),
-    _TABLES,
+    model_types=("WanTransformer3DModel",),
+    tables=_TABLES,
     settings={
         **SETTINGS,
         "patch_size": ("patch_t", "patch_h", "patch_w"),
