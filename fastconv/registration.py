@@ -6,22 +6,25 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
-from fastconv.families.blocks import Block
+from fastconv.families.blocks.block import Block, joined
 from fastconv.families.decoder import Blocks, Decoder, RopeSpelling
 from fastconv.families.measured import Measured
 from fastconv.formats import all_formats, format_named
-from fastconv.planning.dialect import Dialect
+from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM, Config
 from fastconv.planning.pattern import ZEROS, axis_names, whole_segments
 from fastconv.planning.table import Drop, Kind, Row, Table
+from fastconv.settings.checks import flag_field
+from fastconv.settings.fields import fixed
 from fastconv.settings.rope import USUAL_BASE
+from fastconv.settings.values import Setting
 from fastconv.structure.from_names import kind_by_name
 
 _Tables = Mapping[str, Iterable[Row | Drop] | Dialect]
@@ -112,13 +115,25 @@ def _language_model(
             raise FastconvError(f"the table of {format} may hold only rows, which replace the format's own.")
         dialects[format] = Dialect(table.rows)
     sample = {field: value for field, value in _SAMPLE.items() if field not in defaults}
-    blocks = partial(_blocks_with_kinds, blocks)
+    blocks = partial(_completed, blocks, dialects)
     family = Decoder(name, blocks, defaults, model_types=types, dialects=dialects, sample=sample, exhaustive=True)
     return family if rope is None else replace(family, rope=rope, theta=defaults.get("rope_theta", USUAL_BASE))
 
 
-def _blocks_with_kinds(blocks: Blocks, config: Config) -> list[Block]:
-    return [replace(block, rows=list(map(_with_kind, block.rows))) for block in blocks(config)]
+def _completed(blocks: Blocks, dialects: Mapping[str, Dialect], config: Config) -> list[Block]:
+    """The blocks with their rows' kinds, and with a setting for each feature."""
+    whole = joined(blocks(config))
+    expressing = {}
+    for format, dialect in merged(whole.dialects, dialects).items():
+        built_in = [fixed(_feature(name), True) for name in dialect.features if name in whole.features]
+        expressing[format] = Dialect(fields=built_in)
+    features = Block(dialects=expressing, settings={_feature(name): True for name in whole.features})
+    return [replace(whole, rows=list(map(_with_kind, whole.rows))), features]
+
+
+@cache
+def _feature(name: str) -> Setting[bool]:
+    return Setting(name, flag_field, False)
 
 
 def _with_kind(row: Row) -> Row:

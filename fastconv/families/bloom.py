@@ -14,6 +14,7 @@ from fastconv.planning.table import Kind, Row, Table, linear, norm
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Statement, fixed
+from fastconv.settings.values import Setting, Values
 
 _LAYER = "transformer.h.{layer}"
 _ROWS = (
@@ -36,7 +37,8 @@ _DEFAULTS = {
 }
 # The second spelling wins in transformers.
 _SPELLINGS = {"hidden_size": "n_embed", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
-_RTP_LLM = Dialect(settings={"alibi": True}, features=["alibi"], fields=[fixed(known.EPSILON, 1e-5)])
+_ALIBI = Setting("alibi", flag_field, False)
+_RTP_LLM = Dialect(settings={"alibi": True}, fields=[fixed(_ALIBI, True), fixed(known.EPSILON, 1e-5)])
 _IGNORED_RESIDUAL = Dialect(
     refusal="RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
 )
@@ -64,18 +66,9 @@ def _model(config: Config) -> Model:
     }
     ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
     rtp_llm = _RTP_LLM | _IGNORED_RESIDUAL if config["apply_residual_connection_post_layernorm"] else _RTP_LLM
-    statement = Statement({}, (), {known.LAYERS: sizes["layer"], known.EPSILON: config["layer_norm_epsilon"]})
-    return Model(
-        "bloom",
-        config,
-        sizes,
-        Table(_ROWS),
-        ties,
-        "transformer.",
-        dialects={"rtp-llm": rtp_llm},
-        features=["alibi"],
-        statement=statement,
-    )
+    settings: Values = {known.LAYERS: sizes["layer"], known.EPSILON: config["layer_norm_epsilon"], _ALIBI: True}
+    dialects, statement = {"rtp-llm": rtp_llm}, Statement({}, (), settings)
+    return Model("bloom", config, sizes, Table(_ROWS), ties, "transformer.", dialects=dialects, statement=statement)
 
 
 BLOOM = Bloom("bloom", model_types=["bloom"], sample=SAMPLE | {"model_type": "bloom"}, exhaustive=True)

@@ -133,7 +133,6 @@ def assemble(
         prefix,
         spellings=Spellings(saved.applied(plain), loaded.applied(plain), [*further, own]),
         dialects=dialects,
-        features=whole.features,
         full_precision=whole.full_precision,
         optional=whole.optional,
         statement=Statement(text or config, whole.fields, {known.LAYERS: whole.sizes["layer"], **whole.settings}),

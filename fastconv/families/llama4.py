@@ -18,13 +18,13 @@ from fastconv.settings.fields import Field, field, named, write_only
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 
 _FEED_FORWARD = {f"{MLP}.gate.": f"{MLP}.router.", f"{MLP}.": f"{LAYER}.feed_forward."}
-_FEATURES = ("layers_without_rope", "scaled_expert_inputs", "layer_types")
 
 _CHUNK: Setting[int | None] = Setting("attention_chunk_size", size_field)
 _CHUNKED = Setting("layers that attend within chunks", flag_field, False, per_layer=True)
 _UNIT_QK = Setting("use_qk_norm", flag_field, False)  # Such a norm has no weight.
 _TEMPERED = Setting("attn_temperature_tuning", lambda config, name: bool(config[name]), False)  # Or a number.
 _TEMPER_STEP, _TEMPER_SCALE = Setting("floor_scale", number_field, 8192.0), Setting("attn_scale", number_field, 0.1)
+_SCALED_INPUTS = Setting("a router that scales the inputs of its experts", flag_field, False)
 _USUAL_CHUNK = 8192
 
 
@@ -64,6 +64,7 @@ def _built_into_llama_cpp(entries: Entries, settings: Settings) -> Values:
         _CHUNK: _USUAL_CHUNK,
         _UNIT_QK: settings[known.EXPERTS] != 128,
         _TEMPERED: True,
+        _SCALED_INPUTS: True,
         **_chunked_with_rope(settings),
     }
 
@@ -75,7 +76,6 @@ def _write_step(settings: Settings) -> Entries:
 _GGUF = Dialect(
     settings={"name": "llama4", "interleaved": True, "rope_types": ("llama3",)},
     fields=(GGUF_ROPE_LAYERS, Field("interleave_moe_layer_step", _built_into_llama_cpp, _write_step)),
-    features=_FEATURES,
 )
 
 
@@ -104,7 +104,7 @@ def _blocks(config: Config) -> list[Block]:
         norms(),
         _interleaved_attention(config),
         mixed_mlps(config, layers_field(config, "moe_layers"), mixture, "intermediate_size_mlp"),
-        Block(features=_FEATURES, fields=_FIELDS),
+        Block(fields=_FIELDS, settings={_SCALED_INPUTS: True}),
     ]
 
 

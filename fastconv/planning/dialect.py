@@ -20,7 +20,7 @@ class Dialect:
     rows: They replace the format's own rows for the same parts.
     renames: Then, in order, a key that begins with one of these gets the other beginning.
     settings: What the format's consumer does for it: values for the format's `traits`.
-    features: Those of the model that the format can express for this family, though not for every other.
+    features: Those of its blocks that the format's consumer has built in. Short for `fixed` fields.
     refusal: Why the format's consumer would compute another model from these weights, if it would.
     fields: They are added to the format's table of settings, and replace those that hold the same.
     """

@@ -137,6 +137,19 @@ def test_a_setting_of_its_own_goes_only_where_a_dialect_has_a_field_for_it(tmp_p
     assert "cannot hold gain=3" in refusal(tmp_path / "hf", "torchtune")
 
 
+def test_a_feature_goes_only_where_a_dialect_has_it_built_in(tmp_path):
+    write_llama(tmp_path / "hf", model_type="mine", rms_norm_eps=1e-5)
+    fastconv.register(
+        "mine",
+        {"meta": blocks.Dialect(features=["scaled_logits", "absent"])},
+        blocks=lambda config: [*usual_blocks(config), blocks.Block(features=["scaled_logits"])],
+    )
+
+    for to in ("hf", "vllm", "meta"):
+        assert fastconv.convert(tmp_path / "hf", tmp_path / f"to-{to}", to, sync=False).warnings == []
+    assert "cannot hold scaled_logits" in refusal(tmp_path / "hf", "torchtune")
+
+
 def test_sizes_that_nothing_settles_are_not_guessed(release):
     register_example()
     edit_json(release / "config.json", num_heads=...)

@@ -22,6 +22,7 @@ LOADED = "transformers"
 class Block:
     """Its `rows` are those of Hugging Face's files. For what is not named here, see `Model`.
 
+    features: Short for `settings` that are true, given by their names. Only `register` reads them.
     fields: How a config states the block's settings. Those of a later block replace any that hold the same.
     settings: Those that it has whatever the config says.
     """
