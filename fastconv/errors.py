@@ -88,6 +88,15 @@ def translated_os_errors(spare_callers: bool = True) -> Iterator[None]:
         raise kind(f"{subject}{error.strerror or error}") from error
 
 
+@contextmanager
+def naming(origin: object) -> Iterator[None]:
+    """Begins the message of any refusal within the block with the file that it is about."""
+    try:
+        yield
+    except FastconvError as error:
+        raise FastconvError(f"{origin}: {error}") from None
+
+
 def listed(names: list[str], most: int = 4) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -50,6 +50,7 @@ def read_stored(path: Location) -> dict[str, Stored]:
 
 
 def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
+    """With new `names` for some keys. Tensors that then share a name become one, whose copies must agree."""
     if not names:
         return dict(tensors)
     found: dict[str, Stored] = {}

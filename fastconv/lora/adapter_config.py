@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
-from fastconv.errors import FastconvError, listed
+from fastconv.errors import FastconvError, listed, naming
 from fastconv.limits import MAX_ADAPTER_NAMES
 from fastconv.lora.patterns import Budget, Patterns, tails
 from fastconv.notes import Notes, Risk
@@ -49,7 +48,7 @@ class AdapterConfig:
         self.alpha_is_given = alpha is not None
         self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))))
         budget = Budget()
-        with self._naming_origin():
+        with naming(self.origin):
             self._check_fields(notes)
             self.dora = flag_field(self._config, "use_dora")
             self.fan_in_fan_out = flag_field(self._config, "fan_in_fan_out")
@@ -74,7 +73,7 @@ class AdapterConfig:
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         """`name` is a module's, or that of one of `target_parameters`."""
-        with self._naming_origin():
+        with naming(self.origin):
             rank = size_field({"r": self._ranks.value_for(name)}, "r")
             alpha = self._alphas.value_for(name)
             if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
@@ -96,13 +95,6 @@ class AdapterConfig:
         if not isinstance(indices, list) or not all(type(index) is int and index >= 0 for index in indices):
             raise FastconvError(f"{self.origin}: trainable_token_indices must list token ids.")
         return indices
-
-    @contextmanager
-    def _naming_origin(self) -> Iterator[None]:
-        try:
-            yield
-        except FastconvError as error:
-            raise FastconvError(f"{self.origin}: {error}") from None
 
     def _check_fields(self, notes: Notes) -> None:
         chosen = {name: value for name, value in self._config.items() if value}

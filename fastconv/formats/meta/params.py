@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, naming
 from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
@@ -103,7 +103,7 @@ def read_params(path: Location) -> dict[str, Any]:
     defaults = {"norm_eps": 1e-5, "multiple_of": 256, "rope_theta": 1e4, "n_kv_heads": found.get("n_heads")}
     defaults |= {"vocab_size": -1, "ffn_dim_multiplier": 1}
     params = defaults | {name: value for name, value in found.items() if value is not None}
-    try:
+    with naming(path):
         for name, value in params.items():
             if name in ("quantization_args", "lora_args", "moe_args") or (name == "vision_chunk_size" and value != -1):
                 raise FastconvError(f"{name} marks a layout that fastconv does not read. Use the plain text model.")
@@ -112,8 +112,6 @@ def read_params(path: Location) -> dict[str, Any]:
         for name in ("norm_eps", "rope_theta", "ffn_dim_multiplier"):
             number_field(params, name)
         params["use_scaled_rope"] = flag_field(params, "use_scaled_rope")
-    except FastconvError as error:
-        raise FastconvError(f"{path}: {error}") from None
     return params
 
 

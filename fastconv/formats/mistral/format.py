@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, naming
 from fastconv.families.llama import MISTRAL
 from fastconv.families.mixtral import MIXTRAL
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
@@ -64,13 +64,11 @@ class Mistral(Format):
                 raise FastconvError(f"{path}: this file is missing. Restore it, or pass a config with --config.")
             return Checkpoint(layout, shards, folder_config(source), str(source.folder / CONFIG), settings={})
         params, config, stated = read_json(path), source.config, None
-        try:
+        with naming(path):
             source.warn_of_unknown(path, unknown_params(params))
             if not config:
                 stated = settings_from(params, source.notes)
                 config = (MIXTRAL if stated[known.SPARSE] else MISTRAL).config_for(stated)
-        except FastconvError as error:
-            raise FastconvError(f"{path}: {error}") from None
         check_head_count(config, params.get("n_heads"), f"{path}: n_heads")
         return Checkpoint(layout, shards, config, str(path), settings=params, rebuilt_from=stated)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, naming
 from fastconv.families.llama import LLAMA
 from fastconv.families.qwen import QWEN2
 from fastconv.formats.base import Options, Target
@@ -62,10 +62,8 @@ def read_model_config(path: Location) -> dict[str, Any]:
     found = DEFAULTS | {"rope_interleaved": True} | read_json(path)
     if name := next((name for name in _UNSUPPORTED if found.get(name) is not None), None):
         raise FastconvError(f"{path}: {name} is set, so this is not a plain Llama or Qwen2, and cannot be converted.")
-    try:
+    with naming(path):
         found["rope_interleaved"] = flag_field(found, "rope_interleaved")
-    except FastconvError as error:
-        raise FastconvError(f"{path}: {error}") from None
     trainer = path.with_name("config.yaml")
     if (
         not found.get("is_qwen2_config")
