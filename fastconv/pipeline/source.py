@@ -128,7 +128,7 @@ def open_checkpoint(
     elif origin is not None and not recalled:
         check_given_config(format, found, model, origin, source.notes)
     opened = replace(opened, tokenizer_folder=found.tokenizer_folder)
-    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards, compare=compare)
+    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards)
 
 
 def open_stored(
@@ -159,7 +159,7 @@ def open_stored(
     _settle_ties(weights, widened, source)
     _settle_dtypes(weights, widened, source, record)
     source.notes.dropped.update(weights.dropped)
-    return Opened(None, format, layout, weights, source.notes, packing, unmerged=checkpoint.adapter)
+    return Opened(None, format, layout, weights, source.notes, packing, compare=source.compare, unmerged=checkpoint.adapter)
 
 
 def _bound(

@@ -105,6 +105,15 @@ def test_a_registered_row_is_stacked_and_transformed_for_torch_dist(registered, 
     assert_same_bits(stored["decoder.layers.gain"], torch.stack([tensors[GAIN.format(layer=n)] * 2 for n in range(2)]))
 
 
+def test_a_transform_of_a_state_dict_gives_fp32_where_it_would_round(registered, tmp_path):
+    tensors = {key: tensor.half() for key, tensor in write_gained(tmp_path).items()}
+    tensors[GAIN.format(layer=0)] = torch.full((2, 48), 60_000.0).half()
+
+    stored = fastconv.convert_state_dict(tensors, tmp_path / "config.json", to="megatron")
+
+    assert_same_bits(stored["decoder.layers.0.gain"], torch.full((2, 48), 120_000.0))
+
+
 def test_a_row_that_states_another_role_is_not_quantized(registered, tmp_path):
     write_gained(tmp_path / "hf")
 
