@@ -294,8 +294,11 @@ class Format(ABC):
         return "No config of its family can say that." if self.fields is None else "Choose another format."
 
     def unshown_options(self, model: Model) -> Sequence[str]:
-        """Those that decide how the tensors are read, and that the tensors alone do not reveal."""
         return ()
+
+    def needed_options(self, model: Model, layout: Layout) -> Mapping[str, str]:
+        """Those that decide how the tensors are read, and that the tensors do not reveal. Each has its objection."""
+        return {}
 
     def model_folder(self, folder: Location) -> Location:
         """The folder that holds the model, when `folder` holds more than that."""

@@ -7,13 +7,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import mentions, without_wrappers
-from fastconv.notes import Risk
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
@@ -29,6 +27,10 @@ _WEIGHTS = "model-00001-of-00001.bin"
 _SUFFIXES = (".bin", ".pt", ".pth", ".safetensors")
 _TRAINING_FILES = ("recipe_state.", "adapter_")
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "output_proj")
+_UNKNOWN_ORDER = (
+    "the rotary order of q and k depends on whether triton_kernel is on, which the tensors do not show. "
+    "Pass --src-opt triton_kernel=false for torchtune's own builders, or true if that option was on."
+)
 
 
 class Builder(NamedTuple):
@@ -100,17 +102,10 @@ class Torchtune(Format):
 
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
         shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
-        config = folder_config(source)
-        if self.unshown_options(describe(config, source.folder / CONFIG)) and source.options["triton_kernel"] is None:
-            source.notes.refuse_unless_accepted(
-                Risk.GUESSES,
-                f"{path}: the rotary order of q and k depends on how the model was built, and the file does not show "
-                "it. Pass --src-opt triton_kernel=false for torchtune's own builders, or true if that option was on.",
-            )
-        return Checkpoint(Layout(), [shard], config, str(source.folder / CONFIG))
+        return Checkpoint(Layout(), [shard], folder_config(source), str(source.folder / CONFIG))
 
-    def unshown_options(self, model: Model) -> list[str]:
-        return ["triton_kernel"] if self.dialect(model).traits(Builder).interleaved else []
+    def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:
+        return {"triton_kernel": _UNKNOWN_ORDER} if self.dialect(model).traits(Builder).interleaved else {}
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         """The record must state the order, for the way back."""

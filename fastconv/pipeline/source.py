@@ -19,7 +19,7 @@ from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
 from fastconv.io.remote.path import RemotePath, local_file
-from fastconv.notes import Notes
+from fastconv.notes import Notes, Risk
 from fastconv.pipeline.edited_settings import check_given_config, with_own_settings, with_unsaid_settings
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
 from fastconv.planning.compose import logical_output
@@ -159,7 +159,9 @@ def open_stored(
     _settle_ties(weights, widened, source)
     _settle_dtypes(weights, widened, source, record)
     source.notes.dropped.update(weights.dropped)
-    return Opened(None, format, layout, weights, source.notes, packing, compare=source.compare, unmerged=checkpoint.adapter)
+    return Opened(
+        None, format, layout, weights, source.notes, packing, compare=source.compare, unmerged=checkpoint.adapter
+    )
 
 
 def _bound(
@@ -179,6 +181,9 @@ def _bound(
         s._replace(tensors=renamed(s.tensors, format.canonical_keys(model, s.tensors))) for s in checkpoint.shards
     ]
     options = {**source.options, **checkpoint.options}
+    for name, objection in format.needed_options(model, layout).items():
+        if options[name] is None:
+            source.notes.refuse_unless_accepted(Risk.GUESSES, f"{headers.origin}: {objection}")
     table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
     if packing is not None and packing.config.get("quant_method") in ("gptq", "awq"):
         shards = [_without_idle_biases(shard, table, source.notes) for shard in shards]

@@ -38,6 +38,17 @@ def test_the_state_dicts_of_ranks_convert_in_memory():
     assert_same_tensors(fastconv.convert_state_dict(ranks, case / "hf/config.json", "vllm"), read_hf(case / "hf"))
 
 
+def test_state_dicts_whose_cut_differs_between_releases_need_the_release(tmp_path):
+    tiny_model("phi3").save_pretrained(tmp_path)
+    old = {"version": "0.30.0"}
+    ranks = [fastconv.load(tmp_path, "vllm", tp=2, tp_rank=rank, options=old) for rank in range(2)]
+
+    with pytest.raises(fastconv.FastconvError, match="Name the release"):
+        fastconv.convert_state_dict(ranks, tmp_path / "config.json", "vllm")
+    back = fastconv.convert_state_dict(ranks, tmp_path / "config.json", "vllm", src_options=old)
+    assert_same_tensors(back, read_hf(tmp_path))
+
+
 def test_quantized_weights_are_fused_with_their_scales(tmp_path):
     write_llama(tmp_path / "hf")
     whole = fastconv.load(tmp_path / "hf", quant="int8")

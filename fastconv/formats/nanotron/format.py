@@ -105,8 +105,8 @@ class Nanotron(Format):
         shards = _shards(folder, parameters, model, layout, self.table(model, layout, options))
         return Checkpoint(layout, shards, config, str(path), options, stored)
 
-    def unshown_options(self, model: Model) -> list[str]:
-        return ["rope_interleaved"]
+    def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:
+        return {"rope_interleaved": "the tensors do not show whether rope_interleaved is on. Say so with --src-opt."}
 
     def check(self, model: Model) -> None:
         super().check(model)

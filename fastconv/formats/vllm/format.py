@@ -11,7 +11,6 @@ from fastconv.consumers import sglang, vllm
 from fastconv.consumers.server import RankFiles
 from fastconv.consumers.vllm import NEWEST
 from fastconv.errors import FastconvError
-from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
 from fastconv.formats.ranks import check_ranks
@@ -34,6 +33,10 @@ SGLANG = "sglang"
 _FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,4})-tp)-([0-9]{1,4})-part-[0-9]+\.safetensors")
 _VERSION = re.compile(SGLANG + r"|[0-9]{1,4}\.[0-9]{1,4}(\.[\w.+]+)?")
 _LAYER_KEY = re.compile(r"(?:language_model\.)?model\.layers\.([0-9]+)\.")
+_UNKNOWN_CUT = (
+    f"vLLM {NEWEST} and earlier releases split this model's MLP differently, and the tensors do not show which "
+    f"saved them. Name the release, as in --src-opt version={NEWEST}."
+)
 
 
 def _parse_version(value: object) -> str:
@@ -105,13 +108,10 @@ class Vllm(Format):
         ]
         if pp > 1:
             layout = replace(layout, layers=tuple(_layer_count(ranks[Rank(pp=stage)]) for stage in range(pp)))
-        if version is None and self._cut_varies(describe(config, source.folder / CONFIG), layout):
-            source.notes.refuse_unless_accepted(
-                Risk.GUESSES,
-                f"{source.folder}: vLLM {NEWEST} and earlier releases split this model's MLP differently, and the "
-                f"files do not show which saved them. Name the release, as in --src-opt version={NEWEST}.",
-            )
         return Checkpoint(layout, shards, config, str(source.folder / CONFIG), {"version": version})
+
+    def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:
+        return {"version": _UNKNOWN_CUT} if self._cut_varies(model, layout) else {}
 
     def _cut_varies(self, model: Model, layout: Layout) -> bool:
         """Whether releases cut the model in different ways that give the same names and shapes."""
