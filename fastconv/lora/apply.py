@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import ADAPTER, QLORA, Compare, Options
+from fastconv.formats.base import ADAPTER, QLORA, Compare, InnerAdapter, Options
 from fastconv.formats.folders import CONFIG
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
@@ -28,37 +29,47 @@ class Wanted(NamedTuple):
 def adapted(
     opened: Opened, wanted: Wanted, dtype: DType | None, compare: Compare | None, source: Location | None = None
 ) -> Opened:
-    """Merges any adapter within the checkpoint, then the one beside it, then `source`, then those of --lora.
+    return with_adapters(opened, *wanted, dtype, source)
 
+
+def with_adapters(
+    opened: Opened,
+    named: Sequence[SourceName],
+    alpha: float | None,
+    options: Options,
+    dtype: DType | None,
+    source: Location | None = None,
+) -> Opened:
+    """Merges any adapter within the checkpoint, then the one beside it, then `source`, then those `named` by --lora.
+
+    alpha: That of the last.
     source: The adapter that was given as the source, and that named `opened` as its base.
-    The alpha is that of the last.
     """
-    options = opened.format.parsed_options(wanted.options, reading=True)
-    if wanted.alpha is not None and len(wanted.adapters) > 1:
+    options = opened.format.parsed_options(options, reading=True)
+    if alpha is not None and len(named) > 1:
         raise FastconvError("--lora-alpha cannot tell several --lora apart. Set lora_alpha in each adapter's config.")
-    adapters = [locate(name, download=compare is not None) for name in wanted.adapters]
-    if source is not None and not _is_among(source, adapters):
-        adapters.insert(0, source)
-    if own := _own_adapter(opened, options[ADAPTER.name], adapters, is_base=source is not None):
-        adapters.insert(0, own)
-    if not adapters and opened.unmerged is None:
-        if wanted.alpha is not None:
+    places = [locate(name, download=opened.compare is not None) for name in named]
+    if source is not None and not _is_among(source, places):
+        places.insert(0, source)
+    if own := _own_adapter(opened, options[ADAPTER.name], places, is_base=source is not None):
+        places.insert(0, own)
+    adapters: Sequence[Location | InnerAdapter] = [opened.unmerged, *places] if opened.unmerged else places
+    if not adapters:
+        if alpha is not None:
             raise FastconvError("--lora-alpha needs an adapter. Pass it with --lora.")
         if options[QLORA.name] is not None:
             raise FastconvError("--src-opt qlora needs an adapter. Pass it with --lora.")
         return opened
-    from fastconv.lora.kinds import with_adapter, with_inner_adapter  # Slow to import.
+    if alpha is not None and not abs(alpha) < 1e30:
+        raise FastconvError(f"--lora-alpha must be a finite number, not {alpha}.")
+    from fastconv.lora.kinds import with_adapter  # Slow to import.
     from fastconv.lora.qlora import quantize_base
 
     if options[QLORA.name] is not None:
         quantize_base(opened, options[QLORA.name], dtype)
-    if opened.unmerged is not None:
-        alpha = None if adapters else wanted.alpha
-        opened = with_inner_adapter(opened, opened.unmerged, alpha, dtype, compare)
     for number, adapter in enumerate(adapters, 1):
-        alpha = wanted.alpha if number == len(adapters) else None
-        opened = with_adapter(opened, adapter, alpha, dtype, compare)
-    return opened
+        opened = with_adapter(opened, adapter, alpha if number == len(adapters) else None, dtype)
+    return replace(opened, unmerged=None)
 
 
 def _is_among(adapter: Location, others: Sequence[Location]) -> bool:

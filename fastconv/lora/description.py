@@ -10,7 +10,7 @@ from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.weights import read_weights
 from fastconv.lora.folders import ADAPTER_CONFIG, MLX_WEIGHTS, base_field, folder_of, weights_in
-from fastconv.lora.kinds import read_adapter
+from fastconv.lora.peft import read_adapter
 from fastconv.notes import Notes
 
 

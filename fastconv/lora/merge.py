@@ -44,13 +44,10 @@ def check_mergeable(opened: Opened, dtype: DType | None) -> None:
         )
 
 
-def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compare | None) -> None:
-    """Changes `opened.weights`. Sums are rounded once, to `dtype` or else to each weight's own.
-
-    Without `compare`, no weights are read.
-    """
+def merge(opened: Opened, adapter: Adapter, dtype: DType | None) -> None:
+    """Changes `opened.weights`. Sums are rounded once, to `dtype` or else to each weight's own."""
     check_mergeable(opened, dtype)
-    weights, notes = opened.weights, opened.notes
+    weights, notes, compare = opened.weights, opened.notes, opened.compare
     original = weights.model
     become_classifier(weights, adapter, notes)
     parameters = EditedWeights(weights)
@@ -86,7 +83,7 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None, compare: Compar
             weights.tensors[id].dtype = result
 
     factors = [(u.factors.b, u.factors.a, u.scale) for _, change in targets for u in change.updates]
-    note_idle(adapter.origin, factors, adapter.settings.alpha_is_given, compare, notes)
+    note_idle(opened, adapter.origin, factors, adapter.settings.alpha_is_given)
 
 
 def _result_dtype(opened: Opened, parameter: EditedWeight, dtype: DType | None) -> DType:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Compare
 from fastconv.formats.megatron.rank_files import Ranks, iteration_folder, read_ranks
 from fastconv.formats.mindspeed.format import ADAPTER_KEY, MindSpeedMM
 from fastconv.io.dtypes import DType
@@ -45,9 +44,7 @@ class ShardedAdapter(NamedTuple):
     alpha: float | None  # From the training arguments, if they were saved.
 
 
-def merge_mindspeed(
-    opened: Opened, folder: Location, alpha: float | None, dtype: DType | None, compare: Compare | None
-) -> None:
+def merge_mindspeed(opened: Opened, folder: Location, alpha: float | None, dtype: DType | None) -> None:
     check_mergeable(opened, dtype)
     weights = opened.weights
     adapter = open_adapter(folder, weights.model, opened.notes, opened.layout)
@@ -66,7 +63,7 @@ def merge_mindspeed(
             matrix = merged(base, b, a, alpha / a.shape[0], dtype or base.dtype)
             rebind(weights, maps[share.rank], share.slot, Stored.whole(share.origin, computed_view(matrix)))
     factors = [(share.b, share.a, alpha) for shares in adapter.modules.values() for share in shares]
-    note_idle(folder, factors, alpha_is_given, compare, opened.notes)
+    note_idle(opened, folder, factors, alpha_is_given)
 
 
 def open_adapter(folder: Location, model: Model, notes: Notes, base: Layout | None = None) -> ShardedAdapter:

@@ -1,26 +1,23 @@
-"""mlx-lm's adapters: `adapters.safetensors`, beside the arguments of training in `adapter_config.json`."""
+"""Respells mlx-lm's adapters as peft's. Their `adapter_config.json` holds the arguments of training."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fastconv.errors import FastconvError
-from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.io.weights import read_weights
-from fastconv.lora.adapter import Adapter
-from fastconv.lora.adapter_config import AdapterConfig
-from fastconv.lora.folders import ADAPTER_CONFIG
-from fastconv.lora.peft import peft_adapter
+from fastconv.io.view import View
 from fastconv.notes import Notes, Risk
+from fastconv.planning.model import Config
 from fastconv.planning.plan import transposed
 
 _FACTORS = {"lora_a": "lora_A", "lora_b": "lora_B"}  # MLX stores each the other way round.
 _ADVICE = "Merge it with mlx_lm.fuse, and convert the result."
 
 
-def read_mlx(path: Location, alpha: float | None, notes: Notes) -> Adapter:
-    """`path` holds the tensors."""
+def peft_tensors(stored: Mapping[str, View], path: Location) -> dict[str, View]:
     tensors = {}
-    for key, view in read_weights(path).items():
+    for key, view in stored.items():
         module, _, leaf = key.rpartition(".")
         # MLX also applies an embedding's update to a tied head.
         if leaf in _FACTORS and len(view.shape) == 2 and "embed" not in module:
@@ -31,11 +28,10 @@ def read_mlx(path: Location, alpha: float | None, notes: Notes) -> Adapter:
             raise FastconvError(
                 f"{path}: of an MLX adapter, fastconv merges only the updates of linear layers, not {key}. {_ADVICE}"
             )
-    return peft_adapter(tensors, _settings(path.parent / ADAPTER_CONFIG, alpha, notes), path)
+    return tensors
 
 
-def _settings(path: Location, alpha: float | None, notes: Notes) -> AdapterConfig:
-    config = read_json(path)
+def peft_config(config: Config, path: Location, alpha: float | None, notes: Notes) -> Config:
     given = config.get("lora_parameters")
     if not isinstance(given, dict) or not all(isinstance(given.get(name), int | float) for name in ("rank", "scale")):
         raise FastconvError(f"{path}: an MLX adapter needs the rank and the scale in lora_parameters. {_ADVICE}")
@@ -47,4 +43,4 @@ def _settings(path: Location, alpha: float | None, notes: Notes) -> AdapterConfi
             "is assumed. Pass --lora-alpha with scale times alpha for the former, or scale times rank for the latter.",
         )
     dora = config.get("fine_tune_type") == "dora" or bool(config.get("use_dora"))
-    return AdapterConfig({"r": rank, "lora_alpha": scale * rank, "use_dora": dora}, path, alpha, notes)
+    return {"r": rank, "lora_alpha": scale * rank, "use_dora": dora}

@@ -1,4 +1,4 @@
-"""Finds PEFT's adapters: `adapter_config.json`, and tensors named after the modules that they adapt."""
+"""Reads PEFT's adapters: `adapter_config.json`, and tensors named after the modules that they adapt."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fastconv.errors import FastconvError
+from fastconv.formats.base import InnerAdapter
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.view import View
 from fastconv.io.weights import read_weights, without_wrappers
+from fastconv.lora import mlx
 from fastconv.lora.adapter import Adapter, Factors, Tokens
 from fastconv.lora.adapter_config import AdapterConfig
-from fastconv.lora.folders import ADAPTER_CONFIG
+from fastconv.lora.folders import ADAPTER_CONFIG, MLX_WEIGHTS
 from fastconv.notes import Notes
 
 # A state dict that peft did not save still has the adapter's own name in its keys.
@@ -22,15 +24,27 @@ _FACTOR = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|B\.bias|magnitude_vector)
 _WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save")
 
 
-def read_peft(path: Location, alpha: float | None, notes: Notes) -> Adapter:
-    """`path` holds the tensors."""
-    config = path.parent / ADAPTER_CONFIG
-    settings = AdapterConfig(read_json(config), config, alpha, notes)
-    return peft_adapter(without_wrappers(read_weights(path), path), settings, path)
+def read_adapter(file: Location, alpha: float | None, notes: Notes) -> Adapter:
+    """One that has an adapter_config.json beside the `file` with its tensors."""
+    config_file = file.parent / ADAPTER_CONFIG
+    config, tensors = read_json(config_file), read_weights(file)
+    if file.name.endswith(MLX_WEIGHTS):
+        tensors, config = mlx.peft_tensors(tensors, file), mlx.peft_config(config, config_file, alpha, notes)
+    return _sorted(without_wrappers(tensors, file), AdapterConfig(config, config_file, alpha, notes), file)
 
 
-def peft_adapter(tensors: Mapping[str, View], settings: AdapterConfig, origin: object) -> Adapter:
-    """Sorts tensors that have peft's keys, wherever they are stored."""
+def read_inner_adapter(inner: InnerAdapter, alpha: float | None, notes: Notes) -> Adapter:
+    """One that a training run saved."""
+    if alpha is None and "lora_alpha" not in inner.settings:
+        raise FastconvError(
+            f"{inner.folder}: it holds a LoRA adapter, but no {inner.settings_origin.name} gives its alpha. "
+            "Pass the one that it was trained with as --lora-alpha."
+        )
+    return _sorted(inner.tensors, AdapterConfig(inner.settings, inner.settings_origin, alpha, notes), inner.folder)
+
+
+def _sorted(tensors: Mapping[str, View], settings: AdapterConfig, origin: object) -> Adapter:
+    """Sorts tensors that have peft's keys by what they do."""
     if not tensors:
         raise FastconvError(f"{origin}: the adapter holds no tensors.")
     named = {_ADAPTER_NAME.sub(r".\1", key.removeprefix("base_model.model.")): view for key, view in tensors.items()}

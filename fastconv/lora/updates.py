@@ -7,12 +7,12 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Compare
 from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.io.view import Shape, View
 from fastconv.lora.adapter import Adapter, Factors
 from fastconv.lora.weight_edits import EditedWeight, EditedWeights
 from fastconv.notes import Notes, Risk
+from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
 from fastconv.structure import Kind, Structure, structure_of
@@ -194,24 +194,20 @@ def _as_row(view: View, length: int, name: str) -> Output:
     return Output.of(name, view)._replace(shape=(1, length))
 
 
-def note_idle(
-    origin: object,
-    factors: Sequence[tuple[View, View, float]],
-    alpha_is_given: bool,
-    compare: Compare | None,
-    notes: Notes,
-) -> None:
+def note_idle(opened: Opened, origin: object, factors: Sequence[tuple[View, View, float]], alpha_given: bool) -> None:
     """For updates that change nothing. `factors` are the B, the A and the scale of each."""
 
     def is_zero(view: View) -> bool:
-        return compare is not None and compare([(Output.of("", view), filled(view.shape, 0.0))])
+        return opened.compare is not None and opened.compare([(Output.of("", view), filled(view.shape, 0.0))])
 
     if unscaled := sum(scale == 0 for _, _, scale in factors):
         fact = f"{origin}: the alpha of {unscaled} of its {len(factors)} updates is 0, so they change nothing."
-        if alpha_is_given or unscaled < len(factors):
-            notes.remarks.append(fact)
+        if alpha_given or unscaled < len(factors):
+            opened.notes.remarks.append(fact)
         else:
             advice = "Some trainers record 0 when they do not know it. Pass the true alpha as --lora-alpha."
-            notes.refuse_unless_accepted(Risk.GUESSES, f"{fact} {advice}")
+            opened.notes.refuse_unless_accepted(Risk.GUESSES, f"{fact} {advice}")
     elif factors and all(is_zero(b) or is_zero(a) for b, a, _ in factors):
-        notes.remarks.append(f"{origin}: all its low-rank updates are zero and change nothing, as before training.")
+        opened.notes.remarks.append(
+            f"{origin}: all its low-rank updates are zero and change nothing, as before training."
+        )

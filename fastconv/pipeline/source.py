@@ -31,6 +31,8 @@ from fastconv.quant.packed import idle_biases
 from fastconv.quant.quantization_config import find_settings
 from fastconv.quant.stored import StoredQuantization, unpacked
 
+_GIVEN_CONFIG = "the given config"
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -39,6 +41,7 @@ class Opened:
     root: The folder that the user named, unless it was a file. `folder`, which holds the model, may lie inside it.
     shards: The tensors as they are stored.
     adapters: The folders of the PEFT adapters that are merged into `weights`, and `adapter_files` their tensors.
+    compare: Reads weights to compare them. None if only headers may be read.
     unmerged: An adapter that lay among the stored tensors, until it is merged.
     moved: Whether its weights were dequantized only to be moved into a type of the target's that holds them exactly.
     """
@@ -107,7 +110,7 @@ def open_checkpoint(
     if isinstance(config, Path):
         origin, config = str(config), read_json(config)
     elif config is not None:
-        origin = "the given config"
+        origin = _GIVEN_CONFIG
     elif record is not None and record.config and not (format.owns_config and (folder / "config.json").exists()):
         origin, config, recalled = str(folder / RECORD), record.config, True
     both_ways = {option.name for option in format.options if option.reading and option.writing and option.recalled}
@@ -121,26 +124,33 @@ def open_checkpoint(
     if recalled:
         found = with_own_settings(format, found, source.notes)
     checkpoint = replace(found, config_origin=origin or found.config_origin)
-    opened = open_stored(format, checkpoint, source, record, dtype, folder)
+    opened = _find_model(format, checkpoint, source, record, folder)
     model = opened.weights.model
     if found.rebuilt_from is not None:
         opened = opened.with_model(with_unsaid_settings(model, found.rebuilt_from))
     elif origin is not None and not recalled:
         check_given_config(format, found, model, origin, source.notes)
-    opened = replace(opened, tokenizer_folder=found.tokenizer_folder)
-    return replace(opened, folder=folder, root=None if file else path, shards=checkpoint.shards)
+    return replace(opened, root=None if file else path, shards=found.shards, tokenizer_folder=found.tokenizer_folder)
 
 
 def open_stored(
-    format: Format,
-    checkpoint: Checkpoint,
-    source: Source,
-    record: Record | None,
-    dtype: DType | None,
-    folder: Location | None = None,
+    format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, dtype: DType | None
 ) -> Opened:
-    """Finds the model in stored tensors, wherever they lie."""
-    checkpoint, packing = _unpacked(checkpoint, folder, dtype, source.notes)
+    return _find_model(format, checkpoint, replace(source, dtype=dtype), record, None)
+
+
+def open_shards(
+    format: Format, shards: Sequence[Shard], config: Config, options: Options, compare: Compare, dtype: DType | None
+) -> Opened:
+    """As `open_checkpoint`, for the tensors of each tensor-parallel rank, which lie in no folder."""
+    source = Source(Path(), None, format.parsed_options(options, reading=True), config, Notes(), compare, dtype)
+    return _find_model(format, Checkpoint(Layout(len(shards)), shards, config, _GIVEN_CONFIG), source, None, None)
+
+
+def _find_model(
+    format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, folder: Location | None
+) -> Opened:
+    checkpoint, packing = _unpacked(checkpoint, folder, source.dtype, source.notes)
     origin, headers = checkpoint.config_origin, _headers(format, checkpoint)
     opaque = packing is not None and packing.opaque
     try:
@@ -160,7 +170,7 @@ def open_stored(
     _settle_dtypes(weights, widened, source, record)
     source.notes.dropped.update(weights.dropped)
     return Opened(
-        None, format, layout, weights, source.notes, packing, compare=source.compare, unmerged=checkpoint.adapter
+        folder, format, layout, weights, source.notes, packing, compare=source.compare, unmerged=checkpoint.adapter
     )
 
 
