@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from enum import Enum, auto
 from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.lazy_tensors.reader import Reader
+from fastconv.structure.ties import shared_names
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$|^output\.weight$")
 
@@ -30,9 +30,7 @@ def head_of(model: Any, config: Any, has_logits: bool) -> Head:
 
 
 def has_tied_head(model: Any) -> bool:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    uses = Counter(map(id, parameters.values()))
-    return any(HEAD.search(name) and uses[id(parameter)] > 1 for name, parameter in parameters.items())
+    return any(HEAD.search(name) for names in shared_names(model) for name in names)
 
 
 def has_used_head(reader: Reader) -> bool:

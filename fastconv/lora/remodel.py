@@ -34,15 +34,6 @@ _ANSWER_LABELS = 2  # A start and an end. Some heads for answers have these what
 _TELLTALE_LABELS = 1009  # No other axis has this length.
 
 
-def _with_field(config: Config, name: str, value: object) -> Config:
-    """A multimodal model may state it for the language model, for the whole, or for both."""
-    nested = config.get("text_config")
-    if not isinstance(nested, dict):
-        return config | {name: value}
-    at_top = name in config or name == "tie_word_embeddings"
-    return config | {"text_config": nested | {name: value}} | ({name: value} if at_top else {})
-
-
 def _untabled(config: Config, shapes: Mapping[str, Shape], like: Model) -> Model:
     return untabled.describe(config, Headers("the adapted model", HF, [shapes]), like.why_untabled)
 
@@ -60,7 +51,7 @@ def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new
     old = weights.model
     size = old.text_config.get("vocab_size")
     size = size + new_rows - rows if isinstance(size, int) else new_rows
-    config = _with_field(old.config, "vocab_size", size)
+    config = old.config_with("vocab_size", size)
     if old.untabled:
         structure = structure_of(replace(old, config=config), [])
         model = _untabled(config, _resized(shapes, structure, rows, new_rows), old)
@@ -88,18 +79,15 @@ def _resized(old: Mapping[str, Shape], structure: Structure, rows: int, new_rows
 def untie(weights: Weights, shapes: dict[str, Shape], ties: Mapping[str, str], notes: Notes) -> None:
     """`ties` are the keys of tied copies, and of their originals."""
     old = weights.model
-    config = _with_field(old.config, "tie_word_embeddings", False)
+    model, copies = old.untied(), {HEAD: EMBED}
     if old.untabled:
         copies = {copy: original for copy, original in ties.items() if copy not in shapes}
-        model = _untabled(config, shapes | {copy: shapes[original] for copy, original in copies.items()}, old)
+        model = _untabled(model.config, shapes | {copy: shapes[original] for copy, original in copies.items()}, old)
         if remaining := structure_of(model, []).ties:
             raise FastconvError(
                 f"the adapter changes tied weights in different ways, but a {model.family} model always ties "
                 f"{min(remaining)}. Use the adapter without merging it."
             )
-    else:
-        copies = {HEAD: EMBED}
-        model = replace(old.untied(), config=config)
     for copy, original in copies.items():
         weights.tensors[TensorId(copy, ())] = _fitted(weights.tensors[TensorId(original, ())], model, copy)
     weights.model = model

@@ -119,6 +119,15 @@ class Model:
         return HEAD in self.ties
 
     @property
+    def tied_keys(self) -> dict[str, str]:
+        """`ties`, under their Hugging Face names."""
+        return {
+            self.key_of(TensorId(copy, position)): self.key_of(TensorId(original, ()))
+            for copy, original in self.ties.items()
+            for position in self.positions(copy)
+        }
+
+    @property
     def unsharded(self) -> Layout:
         return Layout().fitted(self.counts)
 
@@ -165,14 +174,16 @@ class Model:
             for position in self.positions(part):
                 yield TensorId(part, position)
 
+    def config_with(self, name: str, value: object) -> Config:
+        """With one setting changed. A multimodal model may state it for the language model, the whole, or both."""
+        if self.text_config is self.config:
+            return self.config | {name: value}
+        at_top = {name: value} if name in self.config or name == known.TIED.name else {}
+        return self.config | {"text_config": self.text_config | {name: value}} | at_top
+
     def untied(self, part: str = HEAD) -> Model:
         """With `part` as a tensor of its own."""
-        config = self.config
-        if part == HEAD:
-            untying = {"tie_word_embeddings": False}
-            config = config | untying
-            if "tie_word_embeddings" in self.text_config and self.text_config is not self.config:
-                config["text_config"] = self.text_config | untying
+        config = self.config_with(known.TIED.name, False) if part == HEAD else self.config
         return replace(self, config=config, ties={copy: of for copy, of in self.ties.items() if copy != part})
 
     def without(self, start: str) -> Model:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from fastconv.io.view import Shape
-from fastconv.planning.model import EMBED, Model, TensorId
+from fastconv.planning.model import EMBED, Model
 from fastconv.planning.placement import Slot
 from fastconv.planning.table import Row
 from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
@@ -38,7 +38,7 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
         "table",
         kinds,
         matrices_among(kinds, shapes),
-        _ties(model),
+        model.tied_keys,
         renamed,
         rearranged,
         fp32={slot.key for slot in slots if slot.row.part in model.full_precision},
@@ -62,11 +62,3 @@ def _kind(model: Model, row: Row, axes: int) -> Kind:
 
 def _is_at(row: Row, slot: Slot) -> bool:
     return row.layers is None or slot.position.get("layer") in row.layers
-
-
-def _ties(model: Model) -> dict[str, str]:
-    return {
-        model.key_of(TensorId(copy, position)): model.key_of(TensorId(original, ()))
-        for copy, original in model.ties.items()
-        for position in model.positions(copy)
-    }

@@ -17,6 +17,7 @@ from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
 from fastconv.structure.structure import Kind, Structure, experts_of, matching, matrices_among, module_of
+from fastconv.structure.ties import tied_names
 from fastconv.structure.weight_uses import needed_to_load, read_directly
 
 _ROUTER_CLASS = re.compile(r"Router|(Gating|Mo[Ee]Gate)$")
@@ -71,7 +72,8 @@ def _route(routes: Routes, key: str) -> Route:
 def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) -> Structure:
     model = routes.model
     modules = dict(model.named_modules(remove_duplicate=False))
-    ties = _ties(model, routes, found)
+    keys = {route.names[0]: key for key, route in found.items() if len(route.names) == 1}
+    ties = {keys.get(copy) or routes.key_for(copy): keys[of] for copy, of in tied_names(model, keys).items()}
     found |= {key: routes.route(key) for key in ties}
     head = model.get_output_embeddings()
     kinds = {key: _kind(key, shapes[key if key in shapes else ties[key]], found[key], modules, head) for key in found}
@@ -107,25 +109,6 @@ def _is_split_as_weight(route: Route) -> bool:
 
 def _has_layers(route: Route, modules: Mapping[str, Any]) -> bool:
     return any(True for _ in modules[module_of(route.names[0])].children())
-
-
-def _ties(model: Any, routes: Routes, found: Mapping[str, Route]) -> dict[str, str]:
-    """Of names that share a parameter, the first that is stored counts as the original."""
-    keys = {route.names[0]: key for key, route in found.items() if len(route.names) == 1}
-    ties: dict[str, str] = {}
-    for names in shared_names(model):
-        original = next((name for name in names if name in keys), None)
-        if original is not None:
-            ties |= {keys.get(name) or routes.key_for(name): keys[original] for name in names if name != original}
-    return ties
-
-
-def shared_names(model: Any) -> list[list[str]]:
-    """The names of each parameter that has several."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    return [group for group in names.values() if len(group) > 1]
 
 
 def _kind(key: str, shape: Shape, route: Route, modules: Mapping[str, Any], head: object) -> Kind:

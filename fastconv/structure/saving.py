@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from fastconv.errors import listed
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.from_transformers import best_fit, guarded, shared_names
+from fastconv.structure.from_transformers import best_fit, guarded
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.structure import Region
+from fastconv.structure.ties import tied_names
 
 
 @dataclass
@@ -59,25 +59,14 @@ def _saving(routes: Routes, found: Mapping[str, Route], shapes: Mapping[str, Sha
         if wanted != shapes[key]:
             return Saving(fault=f"{key} has shape {list(shapes[key])}, but the config calls for {list(wanted)}")
     present = {*loaded, *(name for route in others.values() for name in route.names)}
-    groups = shared_names(routes.model)
-    covered = present.union(*(names for names in groups if present.intersection(names)))
+    covered = present.union(tied_names(routes.model, present))
     optional = getattr(routes.model, "_keys_to_ignore_on_load_missing", None) or ()
     missing = [name for name in expected if name not in covered and not any(re.search(p, name) for p in optional)]
     if missing:
         return Saving(fault=f"{listed(missing)} is missing; {type(routes.model).__name__} needs it")
-    saving.ties = _ties(routes.model, [[name for name in names if name in loaded] for names in groups])
+    saving.ties = {copy: of for copy, of in tied_names(routes.model, loaded).items() if copy in loaded}
     _follow(saving, routes, loaded)
     return saving
-
-
-def _ties(model: Any, groups: Sequence[Sequence[str]]) -> dict[str, str]:
-    """Of the names that share a parameter, the one is saved that the model does not declare to be a copy."""
-    declared = getattr(model, "all_tied_weights_keys", None) or ()
-    ties: dict[str, str] = {}
-    for names in filter(None, groups):
-        original = next((name for name in names if name not in declared), names[0])
-        ties |= {name: original for name in names if name != original}
-    return ties
 
 
 def _follow(saving: Saving, routes: Routes, loaded: Mapping[str, Shape]) -> None:
