@@ -183,7 +183,6 @@ class Format(ABC):
     summary: str
     family_table = ""  # The name under which families bring it tables and dialects, if not its own.
     language_models = True  # Whether it has rows for them. Otherwise it holds only families that bring whole tables.
-    features: Collection[str] | None = ()  # Those of a model that it can express. None for all: it keeps the config.
     writable = True
     axes: Sequence[str] = ()  # The kinds of parallelism that it has.
     options: Sequence[Option] = ()
@@ -242,16 +241,12 @@ class Format(ABC):
                 f"fastconv has no table for {kind}, so they can go only to hf, not to {self.name}. "
                 "`fastconv formats` lists the families that it knows, and fastconv.register adds one."
             )
-        refusal, advice = f"{self.name} does not hold {model.family} models", "`fastconv formats` lists those that do."
         if not held:
-            raise TargetMismatch(f"{refusal}. {advice}")
-        dialect = self.dialect(model)
-        if self.features is not None:
-            lost = sorted(set(model.features) - {*self.features, *dialect.features})
-            if lost:
-                raise TargetMismatch(f"{refusal}: it cannot express their {', '.join(lost)}. {advice}")
-        if dialect.refusal:
-            raise FastconvError(dialect.refusal)
+            raise TargetMismatch(
+                f"{self.name} does not hold {model.family} models. `fastconv formats` lists those that do."
+            )
+        if refusal := self.dialect(model).refusal:
+            raise FastconvError(refusal)
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str | None:
         """The command that serves a written folder, if its name is not all that the consumer needs."""

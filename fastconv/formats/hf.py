@@ -51,7 +51,6 @@ class HuggingFace(Format):
     name = HF
     summary = "transformers and diffusers folders: safetensors or torch files, and config.json"
     family_table = HF
-    features = None
     quantized = ("files", "memory")
     shards_by_size = True
     own_files = ("*.index.json", "*.index.*.json")

@@ -66,7 +66,6 @@ class Model:
     asks_transformers: Whether its table leaves it to transformers to say what a loaded model is made of.
     spellings: None if `table` is the only one.
     dialects: How it differs from a Llama in each format.
-    features: What else it computes that neither its parts nor its settings show. A format must express them all.
     statement: Where the `settings` of its language model come from.
     beyond_config: Settings that the source's own files state, and that no config of its family can.
     full_precision: Parts that a cast spares if they are stored in fp32.
@@ -86,7 +85,6 @@ class Model:
     why_untabled: str = ""
     spellings: Spellings | None = None
     dialects: Mapping[str, Dialect] = field(default_factory=dict)
-    features: Collection[str] = ()
     full_precision: Collection[str] = ()
     optional: Mapping[str, str] = field(default_factory=dict)
     statement: Statement = field(default=Statement({}, (), {}))

@@ -35,7 +35,6 @@ class Saved(NamedTuple):
 
 class TrainingFormat(Format):
     family_table = HF
-    features: Collection[str] | None = None
     writable = False
 
     @abstractmethod

@@ -53,7 +53,6 @@ def _rank_files(version: str | None = None) -> RankFiles:
 class Vllm(Format):
     name = "vllm"
     summary = "vLLM's per-rank parameters; on disk, its sharded_state files"
-    features = None
     traits = Build
     axes = ("tp", "pp")
     shards_by_size = True
