@@ -66,9 +66,9 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None) -> None:
                 changes.pop(parameters.stored_as(copy).name, None)
 
     targets = [(parameters.require(name, adapter.origin), change) for name, change in changes.items()]
-    if any(parameter.kind in (Kind.EMBEDDING, Kind.HEAD) for parameter, _ in targets):  # Others are never tied.
-        for doubt in parameters.doubts:
-            notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} {adapter.origin} changes an embedding or a head.")
+    may_be_tied = any(parameter.kind in (Kind.EMBEDDING, Kind.HEAD) for parameter, _ in targets)
+    if may_be_tied and (doubt := parameters.structure.doubt):
+        notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} {adapter.origin} changes an embedding or a head.")
     for parameter, change in targets:
         _replace(parameter, change, adapter.origin)
     if weights.model is not original:

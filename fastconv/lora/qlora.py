@@ -18,10 +18,9 @@ def quantize_base(opened: Opened, scheme: str, dtype: DType | None) -> None:
     if opened.packing is not None:
         raise FastconvError("--src-opt qlora: this base is quantized already. Leave the option out.")
     weights, notes = opened.weights, opened.notes
-    doubts: list[str] = []
-    structure = structure_of(weights.model, doubts, ask=True, table=weights.model.released)
-    for doubt in doubts:
-        notes.refuse_unless_accepted(Risk.GUESSES, doubt)
+    structure = structure_of(weights.model, ask=True)
+    if structure.doubt:
+        notes.refuse_unless_accepted(Risk.GUESSES, structure.doubt)
     parameters = EditedWeights(weights)
     names = _quantized_in_training(structure)
     for name in names:

@@ -53,7 +53,7 @@ def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new
     size = size + new_rows - rows if isinstance(size, int) else new_rows
     config = old.config_with("vocab_size", size)
     if old.untabled:
-        structure = structure_of(replace(old, config=config), [])
+        structure = structure_of(replace(old, config=config))
         model = _untabled(config, _resized(shapes, structure, rows, new_rows), old)
     else:
         model = replace(old, config=config, sizes={**old.sizes, "vocab": size})
@@ -83,7 +83,7 @@ def untie(weights: Weights, shapes: dict[str, Shape], ties: Mapping[str, str], n
     if old.untabled:
         copies = {copy: original for copy, original in ties.items() if copy not in shapes}
         model = _untabled(model.config, shapes | {copy: shapes[original] for copy, original in copies.items()}, old)
-        if remaining := structure_of(model, []).ties:
+        if remaining := structure_of(model).ties:
             raise FastconvError(
                 f"the adapter changes tied weights in different ways, but a {model.family} model always ties "
                 f"{min(remaining)}. Use the adapter without merging it."
@@ -104,7 +104,7 @@ def become_classifier(weights: Weights, adapter: Adapter, notes: Notes) -> None:
     unlabelled["architectures"] = [architecture]
     before = EditedWeights(replace(weights))
     shapes = before.stored_shapes()
-    probe = structure_of(_untabled(unlabelled | {"num_labels": _TELLTALE_LABELS}, shapes, old), [])
+    probe = structure_of(_untabled(unlabelled | {"num_labels": _TELLTALE_LABELS}, shapes, old))
     head = _saved_head(adapter, probe)
     if head is None:
         if old.config.get("architectures") == [architecture]:

@@ -133,7 +133,7 @@ def _square_is_transposed(
 
 def _stack_is_transposed(adapter: Adapter, parameter: EditedWeight, model: Model, notes: Notes) -> bool:
     """peft follows a mark on the module."""
-    structure = structure_of(model, [], ask=True, table=model.released)
+    structure = structure_of(model, ask=True)
     if parameter.name not in structure.in_memory:
         raise FastconvError(
             f"{adapter.origin}: the matrices of {parameter.name} are square, and only transformers, which cannot build "

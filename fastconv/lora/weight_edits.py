@@ -18,7 +18,7 @@ from fastconv.planning.placement import Box, Placement, RankMap, Slot, offset_wi
 from fastconv.planning.plan import Copy, Output
 from fastconv.planning.table import Table
 from fastconv.planning.tensors import Piece, Tensor, copies_into
-from fastconv.structure import Kind, Structure, structure_of
+from fastconv.structure import Kind, structure_of
 from fastconv.structure.structure import Region
 
 
@@ -121,8 +121,7 @@ class EditedWeights:
     def __init__(self, weights: Weights) -> None:
         self._weights, model = weights, weights.model
         released, *others = model.spellings or (model.table,)
-        self.doubts: list[str] = []
-        self.structure: Structure = structure_of(model, self.doubts, table=released)
+        self.structure = structure_of(model)
         self._stored = _slots(model, released)
         self._keys = self.structure.keys_by_name()
         # Where spellings share a key, that of a loaded model counts.

@@ -70,8 +70,7 @@ class Choice:
         """skipped: Modules of experts that `skip` matches under other names."""
         model = weights.model
         self.weights, self.table, self.skip, self._skipped = weights, model.released, skip, skipped
-        self._doubts: list[str] = []
-        self.structure = structure_of(model, self._doubts, table=self.table)
+        self.structure = structure_of(model)
         self.consumers = consumers_of(model, self.structure, scheme.config(BF16, []))
         self.stacks = [key for key, kind in self.structure.kinds.items() if kind is Kind.STACKED_EXPERTS]
         self._shared = {*self.structure.ties, *self.structure.ties.values()}
@@ -121,7 +120,7 @@ class Choice:
                 f"weight is {misfit.key}, of shape {list(misfit.shape)}.\n  Leave those out with --skip, or choose "
                 f"another scheme. These would fit: {', '.join(others)}."
             )
-        for doubt in self._doubts:
+        if doubt := self.structure.doubt:
             notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} A loader leaves any other quantized layer unfilled.")
         total = max(self._size(self._outputs), 1)
         notes.quantized_share = self._size(self.keys) / total

@@ -21,14 +21,13 @@ from fastconv.structure.structure import Kind, Structure, module_of
 __all__ = ["Kind", "Structure", "module_of", "structure_of"]
 
 
-def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Table | None = None) -> Structure:
-    """A guess is explained once in `doubts`. A caller whose result depends on it must object.
+def structure_of(model: Model, ask: bool = False, table: Table | None = None) -> Structure:
+    """A caller whose result depends on the answer must object if that has a `doubt`.
 
     ask: Prefer transformers even to a family's table.
-    table: The spelling whose keys the answer is about, if not the model's own table.
+    table: The spelling whose keys the answer is about, if not the released one.
     """
-    own = model.released if model.asks_transformers else model.table
-    rank_map = RankMap(model, table or own, model.unsharded, Rank())
+    rank_map = RankMap(model, table or model.released, model.unsharded, Rank())
     slots = list(rank_map.slots())
     shapes = {slot.key: rank_map.shape(slot.row) for slot in slots}
     answer: Structure | str = "it is not a transformers model"
@@ -44,9 +43,7 @@ def structure_of(model: Model, doubts: list[str], ask: bool = False, table: Tabl
         f"fastconv has no table for {model.family}, and {answer}. So which of its layers are linear or tied "
         "is a guess, from their names."
     )
-    if doubt not in doubts:
-        doubts.append(doubt)
-    return from_names.guess(model.config, shapes)
+    return from_names.guess(model.config, shapes, doubt)
 
 
 @lru_cache(maxsize=2)  # One job asks for its adapter, its quantization and its check.

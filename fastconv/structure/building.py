@@ -12,7 +12,7 @@ import torch
 from fastconv.errors import FastconvError
 from fastconv.planning.model import Config
 from fastconv.structure.skeleton import CannotBuild, classes_for, plain_config
-from fastconv.structure.structure import matching
+from fastconv.structure.structure import kept_in_fp32
 
 _ADVICE = "Import its class, and pass that as model_class."
 
@@ -75,10 +75,10 @@ def transformers_model(config: Config, model_class: Any, dtype: torch.dtype) -> 
         parameter._is_hf_initialized = True
     with without_weights():
         model.initialize_weights()
-    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        kept += model._keep_in_fp32_modules or ()
-    _widen(model, matching(kept, model.state_dict()))
+    state = model.state_dict(keep_vars=True)
+    for name in kept_in_fp32(model, state, in_fp16=dtype == torch.float16):
+        if state[name].is_floating_point():
+            state[name].data = state[name].data.float()
     return model
 
 
@@ -106,9 +106,3 @@ def diffusers_model(config: Config, model_class: Any, dtype: torch.dtype) -> Any
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype if kept.isdisjoint(name.split(".")) else torch.float32)
     return model
-
-
-def _widen(model: Any, names: set[str]) -> None:
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in names and tensor.is_floating_point():
-            tensor.data = tensor.data.float()

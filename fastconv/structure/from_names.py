@@ -49,7 +49,7 @@ def conv1d_weights(config: Config) -> tuple[str, ...]:
     return tuple(f".{name}.weight" for name in _CONV1D) if config.get("model_type") in _CONV1D_MODELS else ()
 
 
-def guess(config: Config, shapes: Mapping[str, Shape]) -> Structure:
+def guess(config: Config, shapes: Mapping[str, Shape], doubt: str) -> Structure:
     kinds = {key: kind_by_name(key, shape) for key, shape in shapes.items()}
     kinds |= {key: Kind.CONV1D for key in kinds if key.endswith(conv1d_weights(config))}
     ties = {}
@@ -58,4 +58,4 @@ def guess(config: Config, shapes: Mapping[str, Shape]) -> Structure:
         ties["lm_head.weight"] = max(embeddings, key=lambda key: shapes[key][0])
         kinds["lm_head.weight"] = Kind.HEAD
     linears = {module_of(key) for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)}
-    return Structure("names", kinds, matrices_among(kinds, shapes), ties, linears=linears)
+    return Structure("names", kinds, matrices_among(kinds, shapes), ties, linears=linears, doubt=doubt)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -15,8 +14,8 @@ from fastconv.planning.model import Config
 from fastconv.structure.from_names import is_router
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
-from fastconv.structure.skeleton import CannotBuild, quietly, skeletons
-from fastconv.structure.structure import Kind, Structure, experts_of, matching, matrices_among, module_of
+from fastconv.structure.skeleton import CannotBuild, asking, skeletons
+from fastconv.structure.structure import Kind, Structure, experts_of, kept_in_fp32, matrices_among, module_of
 from fastconv.structure.ties import tied_names
 from fastconv.structure.weight_uses import needed_to_load, read_directly
 
@@ -27,20 +26,8 @@ _LEAST_SHARE = 0.5  # Of the stored weights. A model that uses less is not the o
 
 def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     """Raises `CannotBuild`."""
-    with guarded():
+    with asking("transformers"):
         return _read(*best_fit(config, shapes), shapes)
-
-
-@contextmanager
-def guarded() -> Iterator[None]:
-    """transformers works quietly, and whatever goes wrong becomes `CannotBuild`."""
-    with quietly():
-        try:
-            yield
-        except CannotBuild:
-            raise
-        except Exception as error:  # Another package's code, on a stranger's config.
-            raise CannotBuild(f"transformers cannot build it ({' '.join(repr(error).split())[:200]})") from error
 
 
 def best_fit(config: Config, shapes: Mapping[str, Shape]) -> tuple[Routes, dict[str, Route]]:
@@ -78,9 +65,8 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
     head = model.get_output_embeddings()
     kinds = {key: _kind(key, shapes[key if key in shapes else ties[key]], found[key], modules, head) for key in found}
     linears = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
-    always_fp32 = matching(getattr(model, "_keep_in_fp32_modules_strict", None) or (), routes.state)
-    in_fp32 = always_fp32 | matching(model._keep_in_fp32_modules or (), routes.state)
-    in_memory = {name: tuple(value.shape) for name, value in routes.state.items() if torch.is_tensor(value)}
+    in_fp32, always_fp32 = (kept_in_fp32(model, routes.state, in_fp16) for in_fp16 in (True, False))
+    transposed = {name for name in routes.shapes if getattr(modules.get(module_of(name)), "is_transposed", False)}
     return Structure(
         "transformers",
         kinds,
@@ -94,9 +80,9 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
         subclassed={name for name, module in linears.items() if type(module) is not torch.nn.Linear},
         read_directly=read_directly(modules),
         prefix=f"{model.base_model_prefix}." if model.base_model_prefix else "",
-        in_memory=in_memory,
-        regions=regions_of(found, shapes, in_memory),
-        marked_transposed={name for name in in_memory if getattr(modules.get(module_of(name)), "is_transposed", False)},
+        in_memory=routes.shapes,
+        regions=regions_of(found, shapes, routes.shapes),
+        marked_transposed=transposed,
         split_with_scales={key for key, route in found.items() if _is_split_as_weight(route)},
         normalized={key for key, kind in kinds.items() if kind is Kind.EMBEDDING and _has_layers(found[key], modules)},
         needed_to_load=needed_to_load(model),  # Last, since it takes the model apart.

@@ -23,6 +23,6 @@ def sparing_fp32(weights: Weights, dtype: DType | None, for_hf: bool) -> Model:
         return replace(model, full_precision=parts)
     if not model.untabled:
         return model
-    structure = structure_of(model, [])
+    structure = structure_of(model)
     listed = structure.fp32 if dtype == FP16 else structure.always_fp32
     return replace(model, full_precision={*listed, *(key for key in model.parts if key.endswith(_BUILT_IN_FP32))})

@@ -23,6 +23,7 @@ class Routes:
 
     def __init__(self, model: Any) -> None:
         self.model, self.state = model, model.state_dict()
+        self.shapes = {name: tuple(value.shape) for name, value in self.state.items() if hasattr(value, "shape")}
         self.renamings: list[Any] = []
         self.converters: list[Any] = []
         self.own_rules: list[Any] = []  # Without those for old spellings that every model accepts.

@@ -6,14 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from fastconv.errors import listed
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.from_transformers import best_fit, guarded
+from fastconv.structure.from_transformers import best_fit
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
+from fastconv.structure.skeleton import asking
 from fastconv.structure.structure import Region
 from fastconv.structure.ties import tied_names
 
@@ -43,12 +42,12 @@ class Saving:
 
 def saving_of(config: Config, shapes: Mapping[str, Shape]) -> Saving:
     """Raises `CannotBuild`."""
-    with guarded():
+    with asking("transformers"):
         return _saving(*best_fit(config, shapes), shapes)
 
 
 def _saving(routes: Routes, found: Mapping[str, Route], shapes: Mapping[str, Shape]) -> Saving:
-    expected = {name: tuple(value.shape) for name, value in routes.state.items() if torch.is_tensor(value)}
+    expected = routes.shapes
     loaded = {name: shape for name, shape in shapes.items() if expected.get(name) == shape}
     # An older transformers held a model in memory as it is in files. Such names are keys already.
     others = {key: found[key] for key in shapes if key not in loaded}
@@ -73,7 +72,7 @@ def _follow(saving: Saving, routes: Routes, loaded: Mapping[str, Shape]) -> None
     """transformers names the keys. What goes into each is what its loader would take from there."""
     keys = _saved_shapes(routes, loaded)
     back = {key: routes.route(key) for key in keys}
-    rearranged = regions_of(back, keys, {name: tuple(value.shape) for name, value in routes.state.items()})
+    rearranged = regions_of(back, keys, routes.shapes)
     renamed = {route.names[0]: key for key, route in back.items() if route.names and not route.converter}
     for name, shape in loaded.items():
         if name in rearranged:

@@ -44,6 +44,18 @@ def quietly() -> Iterator[None]:
             constants.HF_HUB_OFFLINE = offline
 
 
+@contextmanager
+def asking(library: str) -> Iterator[None]:
+    """It works `quietly`, and whatever goes wrong becomes `CannotBuild`."""
+    with quietly():
+        try:
+            yield
+        except CannotBuild:
+            raise
+        except Exception as error:  # Another package's code, on a stranger's config.
+            raise CannotBuild(f"{library} cannot build it ({' '.join(repr(error).split())[:200]})") from error
+
+
 def skeletons(config: Config) -> Iterator[Any]:
     """The model that the config names, then those that transformers would also load it as. Call it `quietly`."""
     import transformers

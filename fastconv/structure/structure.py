@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastconv.io.view import Shape
 from fastconv.planning.table import Kind as Kind
@@ -36,7 +36,7 @@ class Region(NamedTuple):
 class Structure:
     """A key is a tensor's name in the files. A name is what transformers calls it in memory, which may differ.
 
-    basis: Who gave the answer. Only by "names" is it a guess.
+    basis: Who gave the answer. Only by "names" is it a guess, and then `doubt` explains why.
     kinds: For every key, and for each tied copy that the files lack.
     matrices: The keys of weights with two axes, and of stacked experts.
     ties: The key of each tied copy, stored or not, and that of the tensor that it shares.
@@ -77,6 +77,7 @@ class Structure:
     split_with_scales: Collection[str] = ()
     normalized: Collection[str] = ()
     always_fp32: Collection[str] = ()
+    doubt: str = ""
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))
@@ -112,7 +113,10 @@ def matrices_among(kinds: Mapping[str, Kind], shapes: Mapping[str, Shape]) -> se
     return weights | {key for key, kind in kinds.items() if kind is Kind.STACKED_EXPERTS}
 
 
-def matching(entries: Iterable[str], names: Iterable[str]) -> set[str]:
-    """The names that a model's list of modules to keep in fp32 applies to. An entry may be found anywhere in one."""
+def kept_in_fp32(model: Any, names: Iterable[str], in_fp16: bool) -> set[str]:
+    """The names that a transformers model keeps so in fp16, or in bf16. An entry may be found anywhere in one."""
+    entries = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if in_fp16:
+        entries += model._keep_in_fp32_modules or ()
     pattern = "|".join(entry.replace("*", ".*") for entry in entries)
     return set(filter(re.compile(pattern).search, names)) if pattern else set()

@@ -29,7 +29,7 @@ def misreadings(opened: Opened) -> Iterator[str]:
         for piece in tensor.pieces.values()
         if isinstance(piece.storage, Packed)
     }
-    structure = structure_of(weights.model, [], table=weights.model.table)
+    structure = structure_of(weights.model, table=weights.model.table)
     consumers = consumers_of(weights.model, structure, packing.config)
     yield from ignore_lists.sentences(ignore_lists.compare(consumers, quantized, packing.config))
     for consumer in consumers:

@@ -40,7 +40,7 @@ def quantized(folder):
 def test_a_table_gives_the_answer_that_transformers_gives(family):
     with torch.device("meta"):
         model = describe(tiny_model(family).config.to_dict(), family)
-    ours, theirs = (structure_of(model, [], ask, model.released) for ask in (False, True))
+    ours, theirs = (structure_of(model, ask=ask) for ask in (False, True))
 
     assert (ours.basis, theirs.basis) == ("table", "transformers")
     used = [key for key, kind in theirs.kinds.items() if kind is not Kind.UNUSED]

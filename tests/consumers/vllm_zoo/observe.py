@@ -63,7 +63,7 @@ class Specimen:
         self.folder, self.config = folder, json.loads((folder / "config.json").read_text())
         self.tensors = read_hf(folder)
         self.weights = open_checkpoint(folder, None, None, {}, None).weights
-        self.structure = structure_of(self.weights.model, [], ask=True, table=self.weights.model.released)
+        self.structure = structure_of(self.weights.model, ask=True)
         self.engine = specimens.engine(folder)
         with ranks.set_current_vllm_config(self.engine):
             ranks.distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
