@@ -16,7 +16,7 @@ from fastconv.families.blocks.prediction import prediction_layer
 from fastconv.families.decoder import decoder
 from fastconv.io.dtypes import INT32, INT64
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Kind, Row
+from fastconv.planning.table import Kind, Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
 from fastconv.settings.values import Values
@@ -122,10 +122,8 @@ def _stream_head(module: str, in_megatron: str) -> Block:
 def _as_released(block: Block) -> Block:
     """DeepSeek-V3's mixture, under this family's names."""
     names = {".mlp.": ".ffn.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
-    rows = list(block.rows)
-    for old, new in (names | {".e_score_correction_bias": ".bias"}).items():
-        rows = [replace(row, key=row.key.replace(old, new)) for row in rows]
-    inner = [replace(row, key=row.key.replace(megatron.LAYER, _INNER)) for row in block.dialects[megatron.PLAIN].rows]
+    rows = rekeyed(block.rows, names | {".e_score_correction_bias": ".bias"})
+    inner = rekeyed(block.dialects[megatron.PLAIN].rows, {megatron.LAYER: _INNER})
     loaded = Dialect(block.rows) | block.dialects.get(LOADED, Dialect())
     return replace(block, rows=rows, dialects={LOADED: loaded, megatron.PLAIN: Dialect(inner)})
 

@@ -13,7 +13,7 @@ from fastconv.families.decoder import decoder
 from fastconv.families.gemma_mmproj import siglip_in_gguf
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config, Model
-from fastconv.planning.table import Kind, Row
+from fastconv.planning.table import Kind, Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, number_field, size_field, with_defaults
 from fastconv.settings.fields import Field, field, fixed, named
@@ -208,7 +208,7 @@ def _siglip_entries(model: Model, args: Entries) -> Config:
 
 def _siglip_in_megatron(rows: list[Row]) -> Block:
     """The tower is transformers' own. Only the projector is Megatron's."""
-    own = [replace(row, key=row.key.replace(_TOWER, "vision_tower")) for row in rows if row.key.startswith(_TOWER)]
+    own = rekeyed((row for row in rows if row.key.startswith(_TOWER)), {_TOWER: "vision_tower"})
     projector = "multi_modal_projector"
     projection = [
         Row(f"{projector}.mm_soft_embed_norm.weight", f"{projector}.mm_soft_emb_norm.weight", "vision_dim"),

@@ -32,7 +32,7 @@ from fastconv.families.gemma4_settings import (
 )
 from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Kind, Row
+from fastconv.planning.table import Kind, Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, any_field, count_field, flag_field, number_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named
@@ -182,19 +182,14 @@ def _mlps(config: Config, first_sharing: int) -> list[Block]:
 def _experts(config: Config) -> list[Block]:
     size_field(config, "top_k_experts")
     usual = experts(config | {"num_experts_per_tok": config["top_k_experts"]})
-
-    def moved(rows: Sequence[Row]) -> list[Row]:
-        return [
-            replace(row, key=row.key.replace(".mlp.gate.", ".mlp.router.proj.").replace(MLP, LAYER)) for row in rows
-        ]
-
-    stacked = Dialect(moved(usual.dialects[LOADED].rows))
+    names = {".mlp.gate.": ".mlp.router.proj.", MLP: LAYER}
+    stacked = Dialect(rekeyed(usual.dialects[LOADED].rows, names))
     scales = [
         Row(f"{LAYER}.router.scale", "router_input_scale", "dim"),
         Row(f"{LAYER}.router.per_expert_scale", "expert_scale", "route"),
     ]
     return [
-        replace(usual, rows=moved(usual.rows), dialects={**usual.dialects, HF: stacked, LOADED: stacked}),
+        replace(usual, rows=rekeyed(usual.rows, names), dialects={**usual.dialects, HF: stacked, LOADED: stacked}),
         Block(scales, fields=[field("top_k_experts", known.EXPERTS_PER_TOKEN), fixed(known.NORMALIZED, True)]),
         norm("dense_post_norm",  "post_feedforward_layernorm_1", "post_ffw_norm_1"),
         norm("expert_norm",      "pre_feedforward_layernorm_2",  "pre_ffw_norm_2"),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, experts, norms, torchtitan
+from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.attention import ATTENTION, layer_types
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED, OLDER_TITAN, TITAN, TITAN_ATTENTION
 from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
-from fastconv.families.blocks.mlp import EXPERTS, MLP, expert_count, transposed_rows
+from fastconv.families.blocks.mlp import EXPERTS, MLP, TITAN_EXPERTS, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
@@ -50,6 +50,12 @@ _VLLM = Dialect(
     ),
     renames={f"{ATTENTION}.": f"{LAYER}.attn.", "model.embed_tokens.": "model.embedding."},
     settings={"router": "router"},
+)  # fmt: skip
+_OLDER_TITAN = (
+    Row(f"{TITAN_EXPERTS}.inner_experts.mlp1_weight_EGD", "expert_*.weight",    f"expert {_ALTERNATING} dim"),
+    Row(f"{TITAN_EXPERTS}.inner_experts.mlp1_bias_EG",    "expert_*.bias",      f"expert {_ALTERNATING}"),
+    Row(f"{TITAN_EXPERTS}.inner_experts.mlp2_weight_EDF", "expert_down.weight", "expert dim expert_ffn"),
+    Row(f"{TITAN_EXPERTS}.inner_experts.mlp2_bias_ED",    "expert_down.bias",   "expert dim"),
 )  # fmt: skip
 
 _LIMIT, _ALPHA = Setting("swiglu_limit", number_field), Setting("swiglu_alpha", number_field, 1.702)
@@ -140,7 +146,8 @@ GPT_OSS = decoder(
         "vllm": _VLLM,
         "gguf": _GGUF,
         "megatron": _MEGATRON,
-        "torchtitan": torchtitan.GPT_OSS,
+        TITAN: Dialect([Row(f"{TITAN_ATTENTION}.sinks", "sinks", "head")], settings={"rotary": "channel"}),
+        OLDER_TITAN: Dialect(_OLDER_TITAN),
     },
     theta=150000.0,
     rope=with_rope_default(_YARN),

@@ -8,6 +8,7 @@ from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field
 from fastconv.settings.fields import named
+from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings
 from fastconv.settings.windows import window
 
@@ -60,7 +61,7 @@ MISTRAL = decoder(
     "MistralForCausalLM",
     _mistral,
     {
-        "torchtune": Dialect(settings={"scales_rope": False, "ties": False}),
+        "torchtune": Dialect(settings={"ties": False}, fields=[UNSCALED_ROPE]),
         "megatron": Dialect(),
         "gguf": GGUF_LLAMA,
     },

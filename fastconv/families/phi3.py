@@ -14,7 +14,7 @@ from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
 from fastconv.settings.fields import field, named
-from fastconv.settings.rope import ORIGINAL, with_both_rope_spellings
+from fastconv.settings.rope import ORIGINAL, UNSCALED_ROPE, with_both_rope_spellings
 from fastconv.settings.values import Role, Setting
 from fastconv.settings.windows import stored_window, window
 
@@ -75,7 +75,7 @@ PHI3 = decoder(
     _blocks,
     {
         "vllm": Dialect(settings={"whole_gate_up_since": (0, 35)}),
-        "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False, "ties": False}),
+        "torchtune": Dialect(settings={"interleaved": False, "ties": False}, fields=[UNSCALED_ROPE]),
         "rtp-llm": Dialect(settings={"warning": _NO_LOADER}),
         "gguf": _GGUF,
     },

@@ -11,16 +11,17 @@ from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, layers_field, size_field
 from fastconv.settings.fields import Field, fixed, named
+from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings
 from fastconv.settings.windows import window
 
 QWEN_DEFAULTS: Config = {"theta": 1e4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 _DEFAULTS: Config = QWEN_DEFAULTS | {"use_sliding_window": False}
 _DENSE = {
-    "torchtune": Dialect(settings={"interleaved": False, "scales_rope": False}),
-    "rtp-llm": Dialect(settings={"scales_rope": False}),
+    "torchtune": Dialect(settings={"interleaved": False}, fields=[UNSCALED_ROPE]),
+    "rtp-llm": Dialect(fields=[UNSCALED_ROPE]),
 }
-_TITAN = {"torchtitan": Dialect(settings={"rotary": "channel"})}
+IN_TITAN = {"torchtitan": Dialect(settings={"rotary": "channel"})}
 _GGUF_QWEN2 = {
     "name": "qwen2",
     "also_reads": ("qwen2vl",),
@@ -121,7 +122,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | _TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3},
+    _DENSE | IN_TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -149,7 +150,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
-    _TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3_MOE},
+    IN_TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3_MOE},
     sample={"norm_topk_prob": True},  # As in every release.
     exhaustive=True,
     **_DEFAULTS,

@@ -8,17 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import (
-    Block,
-    Dialect,
-    delta_net,
-    gated_attention,
-    megatron,
-    mixed_mlps,
-    mlp,
-    norms,
-    torchtitan,
-)
+from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, megatron, mixed_mlps, mlp, norms
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.delta_net import DELTA_NET
@@ -26,7 +16,7 @@ from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.decoder import decoder
 from fastconv.families.multimodal import INSIDE
-from fastconv.families.qwen import DENSE_LAYERS, QWEN_DEFAULTS, gated_mixture, sparse_layers
+from fastconv.families.qwen import DENSE_LAYERS, IN_TITAN, QWEN_DEFAULTS, gated_mixture, sparse_layers
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, size_field
@@ -96,7 +86,7 @@ _AS_HYBRID = {
     "bridge": _BRIDGE,
     "config": lambda args: {"mtp_num_hidden_layers": args["mtp_num_layers"] or 0},
 }
-_QWEN3_5 = {"megatron": _MEGATRON | Dialect(settings=_AS_HYBRID), "torchtitan": torchtitan.QWEN3_5}
+_QWEN3_5 = {"megatron": _MEGATRON | Dialect(settings=_AS_HYBRID), **IN_TITAN}
 _DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_NET_SIZES}
 _EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 

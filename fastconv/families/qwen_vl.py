@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, megatron, torchtitan, towers
+from fastconv.families.blocks import Block, megatron, towers
+from fastconv.families.blocks.block import TITAN, joined
 from fastconv.families.blocks.mlp import STACKED, transposed_rows
 from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
@@ -14,7 +15,7 @@ from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.families.qwen_vl_gguf import QWEN2_5_IN_GGUF, qwen3_in_gguf
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config, Model
-from fastconv.planning.table import Kind, Row
+from fastconv.planning.table import Kind, Row, rekeyed
 from fastconv.settings.checks import Entries, layers_field, size_field, with_defaults
 from fastconv.settings.fields import Field, write_only
 
@@ -84,21 +85,24 @@ _MEGATRON_NAMES = {
     ".norm2.": ".mlp.linear_fc1.layer_norm_",
     ".attn.": ".self_attention.linear_",
 }
+_TITAN_NAMES = {
+    "visual.": "vision_encoder.",
+    ".blocks.": ".layers.",
+    ".patch_embed.proj.": ".patch_embed.",
+    ".pos_embed.weight": ".pos_embed",
+}
 
 
-def _in_megatron(row: Row) -> Row:
-    """Each head's q, k and v lie together."""
-    key = row.key
-    for old, new in _MEGATRON_NAMES.items():
-        key = key.replace(old, new)
-    pattern = row.pattern.replace(f"vision_qkv {towers.HEADS}", "[vision_head] vision_qkv vision_channel")
-    return replace(row, key=key, pattern=pattern)
+def _with_axes(rows: Sequence[Row], old: str, new: str) -> list[Row]:
+    return [replace(row, pattern=row.pattern.replace(old, new)) for row in rows]
 
 
 def _tower_block(rows: list[Row], sizes: dict[str, int]) -> Block:
-    block = towers.alike_in_vllm(rows, sizes)
-    in_megatron = megatron.tower(list(map(_in_megatron, rows)), stacked=True)
-    return replace(block, dialects={**block.dialects, **in_megatron, "torchtitan": torchtitan.qwen_tower(rows, _PATCH)})
+    """Megatron keeps each head's q, k and v together. In torchtitan, the patches pass through a linear layer."""
+    by_head = _with_axes(rows, f"vision_qkv {towers.HEADS}", "[vision_head] vision_qkv vision_channel")
+    dialects = megatron.tower(rekeyed(by_head, _MEGATRON_NAMES), stacked=True)
+    dialects[TITAN] = Dialect(rekeyed(_with_axes(rows, _PATCH, f"({_PATCH})"), _TITAN_NAMES))
+    return joined([towers.alike_in_vllm(rows, sizes), Block(dialects=dialects)])
 
 
 def _qwen3_5_tower(config: Config, vision: Config, taps: Sequence[int] = ()) -> list[Block]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import InitVar, dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Literal
@@ -133,3 +133,14 @@ def linear(key: str, part: str, rows: str, columns: str, stage: Stage | None = N
 
 def norm(key: str, part: str, pattern: str = "dim", stage: Stage | None = None) -> tuple[Row, Row]:
     return Row(f"{key}.weight", f"{part}.weight", pattern, stage), Row(f"{key}.bias", f"{part}.bias", pattern, stage)
+
+
+def rekeyed(rows: Iterable[Row], replacements: Mapping[str, str]) -> list[Row]:
+    """The same rows, with each of these texts replaced in their keys, in order."""
+    found = []
+    for row in rows:
+        key = row.key
+        for old, new in replacements.items():
+            key = key.replace(old, new)
+        found.append(row if key == row.key else replace(row, key=key))
+    return found

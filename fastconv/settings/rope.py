@@ -9,7 +9,7 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.settings import known
 from fastconv.settings.checks import Config, Entries, number_field, size_field
-from fastconv.settings.fields import Field
+from fastconv.settings.fields import Field, fixed
 from fastconv.settings.values import Settings, Values
 from fastconv.settings.windows import FULL, SLIDING
 
@@ -159,3 +159,4 @@ ROPE = Field(
     _write,
     (known.ROPE_BASE, known.ROPE_SCALING),
 )
+UNSCALED_ROPE = fixed(known.ROPE_SCALING, None)  # For a consumer that scales the rope of other families only.

@@ -10,10 +10,19 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, Block, joined, projection
+from fastconv.families.blocks.block import (
+    GGUF_LAYER,
+    LAYER,
+    OLDER_TITAN,
+    TITAN,
+    TITAN_ATTENTION,
+    Block,
+    joined,
+    projection,
+)
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row, linear
+from fastconv.planning.table import Row, linear, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
 from fastconv.settings.fields import Field, named
@@ -42,10 +51,24 @@ _GGUF = (
     Row(f"{GGUF_LAYER}.attn_q_norm.weight", "q_norm.weight", "channel"),
     Row(f"{GGUF_LAYER}.attn_k_norm.weight", "k_norm.weight", "channel"),
 )  # fmt: skip
+_TITAN_QKV = "(kv_head (q: group pair freq | k: pair freq | v: channel))"
+_TITAN = (
+    *linear(f"{TITAN_ATTENTION}.qkv_linear.wqkv", "*",             _TITAN_QKV, "dim"),
+    *linear(f"{TITAN_ATTENTION}.wo",              "attn_out",      "dim", "(head channel)"),
+    Row(f"{TITAN_ATTENTION}.q_norm.weight",       "q_norm.weight", "channel"),
+    Row(f"{TITAN_ATTENTION}.k_norm.weight",       "k_norm.weight", "channel"),
+)  # fmt: skip
+_OLDER_TITAN = (
+    *linear(f"{TITAN_ATTENTION}.qkv_linear.wq", "q", "(head pair freq)", "dim"),
+    *linear(f"{TITAN_ATTENTION}.qkv_linear.wk", "k", "(kv_head pair freq)", "dim"),
+    *linear(f"{TITAN_ATTENTION}.qkv_linear.wv", "v", "(kv_head channel)", "dim"),
+)
 _DIALECTS = {
     "megatron": Dialect(_MEGATRON),
     megatron.TE: megatron.fused_norms({"self_attention.linear_qkv": "input_layernorm"}),
     "gguf": Dialect(_GGUF),
+    TITAN: Dialect(_TITAN),
+    OLDER_TITAN: Dialect(_OLDER_TITAN),
 }
 
 
@@ -86,32 +109,32 @@ def attention(
     )
 
 
-def norm(part: str, name: str, in_gguf: str, in_megatron: str | None = None) -> Block:
+def norm(part: str, name: str, in_gguf: str, in_megatron: str = "", in_titan: str = "") -> Block:
     """A norm of the hidden state, within a layer. `name` and the others are what each format calls its module."""
 
-    def rows(layer: str, module: str | None) -> list[Row]:
+    def rows(layer: str, module: str) -> list[Row]:
         return [Row(f"{layer}.{module}.weight", f"{part}.weight", "dim")] if module else []
 
-    dialects = {"gguf": Dialect(rows(GGUF_LAYER, in_gguf)), "megatron": Dialect(rows(megatron.LAYER, in_megatron))}
+    dialects = {
+        "gguf": Dialect(rows(GGUF_LAYER, in_gguf)),
+        "megatron": Dialect(rows(megatron.LAYER, in_megatron)),
+        TITAN: Dialect(rows("layers.{layer}", in_titan)),
+    }
     return Block(rows(LAYER, name), dialects=dialects)
 
 
 def norms() -> Block:
     """One before the attention, and one before the MLP."""
-    return joined(
-        [
-            norm("attn_norm", "input_layernorm", "attn_norm", "input_layernorm"),
-            norm("mlp_norm", "post_attention_layernorm", "ffn_norm", "pre_mlp_layernorm"),
-        ]
-    )
+    first = norm("attn_norm", "input_layernorm", "attn_norm", "input_layernorm", "attention_norm")
+    second = norm("mlp_norm", "post_attention_layernorm", "ffn_norm", "pre_mlp_layernorm", "ffn_norm")
+    return joined([first, second])
 
 
 def whole_qk_norms() -> Block:
     """A norm of q and one of k, each across all heads."""
     axes = {"q": "([head] channel)", "k": "(kv_head channel)"}
     rows = [Row(f"{ATTENTION}.{name}_norm.weight", f"whole_{name}_norm.weight", axes[name]) for name in axes]
-    in_gguf = [replace(row, key=row.key.replace(f"{ATTENTION}.", f"{GGUF_LAYER}.attn_")) for row in rows]
-    return Block(rows, dialects={"gguf": Dialect(in_gguf)})
+    return Block(rows, dialects={"gguf": Dialect(rekeyed(rows, {f"{ATTENTION}.": f"{GGUF_LAYER}.attn_"}))})
 
 
 def gated_attention(config: Config) -> Block:
@@ -122,10 +145,16 @@ def gated_attention(config: Config) -> Block:
     plain = attention(config, qk_norm=True)
     rows = [query, *(row for row in plain.rows if row.part != "q.weight")]
     switch = Field("attention_output_gate", write=lambda _: {"attention_output_gate": True})
+    in_titan = [
+        replace(query, key=f"{TITAN_ATTENTION}.wq.weight"),
+        *(Row(f"{TITAN_ATTENTION}.w{name}.weight", f"{name}.weight", "(kv_head channel) dim") for name in "kv"),
+    ]
     dialects = {
         "vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)]),
         "megatron": Dialect(linear(f"{megatron.ATTENTION}.linear_qkv", "*", _GATED_QKV, "dim"), fields=[switch]),
         "gguf": Dialect([replace(query, key=f"{GGUF_LAYER}.attn_q.weight")]),
+        TITAN: Dialect(in_titan),
+        OLDER_TITAN: Dialect(in_titan),
     }
     return replace(plain, rows=rows, dialects=merged(plain.dialects, dialects))
 

@@ -17,6 +17,11 @@ GGUF_LAYER = "blk.{layer}"
 # The dialect of a model that transformers has loaded, where that differs from its files.
 LOADED = "transformers"
 
+# A block names its tensors as torchtitan 0.4 does. Older releases fuse nothing, so it may have other rows for those.
+# The axes of a rotary head are written `pair freq`, and the format puts the family's order in their place.
+TITAN, OLDER_TITAN = "torchtitan", "torchtitan: before 0.4"
+TITAN_ATTENTION, TITAN_MLP = "layers.{layer}.attention", "layers.{layer}.feed_forward"
+
 
 @dataclass(frozen=True)
 class Block:

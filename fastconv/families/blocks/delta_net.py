@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, Block
+from fastconv.families.blocks.block import GGUF_LAYER, LAYER, TITAN, TITAN_ATTENTION, Block
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, rekeyed
 from fastconv.planning.transforms import NEGATED_EXP
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field, size_field
@@ -27,8 +27,8 @@ _VALUES = f"{_HEADS} value_channel"
 _QKV = f"q: {_KEYS} | k: {_KEYS} | v: {_VALUES}"
 
 _DECAY = Row(f"{_NET}.A_log", "delta_decay", f"({_HEADS})")
+_CONVOLUTION = Row(f"{_NET}.conv1d.weight", "conv_*.weight", f"({_QKV}) 1 conv_width")
 _COMMON = (
-    Row(f"{_NET}.conv1d.weight",   "conv_*.weight",     f"({_QKV}) 1 conv_width"),
     Row(f"{_NET}.dt_bias",         "delta_step",        f"({_HEADS})"),
     Row(f"{_NET}.norm.weight",     "delta_norm.weight", "value_channel"),
     Row(f"{_NET}.out_proj.weight", "delta_out.weight",  f"dim ({_VALUES})"),
@@ -139,6 +139,16 @@ def _gguf(by_head: bool) -> Dialect:
     return Dialect(rows, fields=_GGUF_FIELDS, settings={"departures": _gguf_departures})
 
 
+def _torchtitan() -> Dialect:
+    """It has a projection and a convolution for each part."""
+    rows = rekeyed([*_COMMON, _DECAY], {_NET: TITAN_ATTENTION})
+    for label, (_, axes) in _PROJECTED.items():
+        rows.append(Row(f"{TITAN_ATTENTION}.in_proj_{label}.weight", f"delta_{label}.weight", f"({axes}) dim"))
+    for label, (_, axes) in _CONVOLVED.items():
+        rows.append(Row(f"{TITAN_ATTENTION}.conv_{label}.weight", f"conv_{label}.weight", f"({axes}) 1 conv_width"))
+    return Dialect(rows)
+
+
 def delta_net(config: Config, by_head: bool) -> Block:
     """`by_head`: the input projections are fused, with each key head's rows together."""
     keys, values = size_field(config, "linear_num_key_heads"), size_field(config, "linear_num_value_heads")
@@ -151,7 +161,7 @@ def delta_net(config: Config, by_head: bool) -> Block:
         "value_channel": size_field(config, "linear_value_head_dim"),
         "conv_width": size_field(config, "linear_conv_kernel_dim"),
     }
-    vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), *_COMMON, replace(_DECAY, dtype=FP32)])
-    rows = [*(_BY_HEAD if by_head else _APART), *_COMMON, _DECAY]
-    dialects = {"vllm": vllm, "gguf": _gguf(by_head), **_MEGATRON}
+    vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), _CONVOLUTION, *_COMMON, replace(_DECAY, dtype=FP32)])
+    rows = [*(_BY_HEAD if by_head else _APART), _CONVOLUTION, *_COMMON, _DECAY]
+    dialects = {"vllm": vllm, "gguf": _gguf(by_head), TITAN: _torchtitan(), **_MEGATRON}
     return Block(rows, sizes, dialects, full_precision=[_DECAY.part], fields=_SIZES, settings={DELTA_NET: True})

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION
@@ -11,7 +9,7 @@ from fastconv.families.blocks.block import GGUF_LAYER, Block
 from fastconv.families.blocks.latent import EITHER_EPSILON
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config, Model
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named, write_only
@@ -107,10 +105,7 @@ _BUILT_IN = {
 }
 _GLM5 = "glm_moe_dsa.glm5_config.GLM5Model"
 _MEGATRON = Dialect(
-    [
-        replace(row, key=row.key.replace(f"{_MODULE}.w", f"{_MODULE}.linear_w").replace(_MODULE, _IN_MEGATRON))
-        for row in _ROWS
-    ],
+    rekeyed(_ROWS, {f"{_MODULE}.w": f"{_MODULE}.linear_w", _MODULE: _IN_MEGATRON}),
     settings={
         "model_class": megatron.HYBRID,
         "irregular": True,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION, MEGATRON_OUT, head_sizes
-from fastconv.families.blocks.block import GGUF_LAYER, Block
+from fastconv.families.blocks.block import GGUF_LAYER, TITAN, TITAN_ATTENTION, Block
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -56,11 +56,16 @@ _CUT = (
     Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight",  "q_down.weight",       "[q_rank] dim"),
 )  # fmt: skip
 _HOSTS = {f"self_attention.linear_{name}_up_proj": f"self_attention.{name}_layernorm" for name in ("q", "kv")}
-_MEGATRON_VARIANTS = {
-    megatron.TE: megatron.fused_norms(_HOSTS),
-    megatron.LOCAL: Dialect(_CUT),
-    megatron.DIST: Dialect(settings={"prefers_te": True}),
-}
+_TITAN = (
+    Row(f"{TITAN_ATTENTION}.wq.weight",                    "q_direct.weight",     "(head qk_channel) dim"),
+    Row(f"{TITAN_ATTENTION}.wq_a.weight",                  "q_down.weight",       "q_rank dim"),
+    Row(f"{TITAN_ATTENTION}.q_norm.weight",                "q_down_norm.weight",  "q_rank"),
+    Row(f"{TITAN_ATTENTION}.wq_b.weight",                  "q_up.weight",         "(head qk_channel) q_rank"),
+    Row(f"{TITAN_ATTENTION}.wkv_a.weight",                 "kv_down.weight",      "kv_latent dim"),
+    Row(f"{TITAN_ATTENTION}.kv_norm.weight",               "kv_down_norm.weight", "kv_rank"),
+    Row(f"{TITAN_ATTENTION}.inner_attention.wkv_b.weight", "kv_up.weight",        "(head kv_channel) kv_rank"),
+    Row(f"{TITAN_ATTENTION}.wo.weight",                    "attn_out.weight",     "dim (head channel)"),
+)  # fmt: skip
 
 _HALVES = "vLLM ignores rope_interleave=false, and would pair the rotary channels wrongly."
 _TITAN_HALVES = "torchtitan trains with interleaved rotary channels. Set rope_interleave to true in the config."
@@ -168,6 +173,13 @@ _GGUF = Dialect(
         "departures": gguf_departures,
     },
 )
+_DIALECTS = {
+    "gguf": _GGUF,
+    megatron.PLAIN: Dialect(_MEGATRON, fields=_MEGATRON_FIELDS),
+    megatron.TE: megatron.fused_norms(_HOSTS),
+    megatron.LOCAL: Dialect(_CUT),
+    megatron.DIST: Dialect(settings={"prefers_te": True}),
+}
 
 
 def latent_attention(config: Config) -> Block:
@@ -179,28 +191,15 @@ def latent_attention(config: Config) -> Block:
     sizes |= {"kv_rank": kv_rank, "kv_latent": kv_rank + rotary}
     sizes |= {"qk_channel": plain + rotary, "kv_channel": plain + value}
     sizes |= {"kv_channel_of_k": f"kv_channel[0:{plain}]", "kv_channel_of_v": f"kv_channel[{plain}:{plain + value}]"}
-    vllm = Dialect(
-        [*_KV, _VLLM_OUT],
-        settings={"kernel": "mla_attn.mla_attn"},
-        refusal="" if config.get("rope_interleave", True) else _HALVES,
-    )
-    titan = Dialect(
-        settings={"rotary": "channel"}, refusal="" if config.get("rope_interleave", True) else _TITAN_HALVES
-    )
-    is_direct = config.get("q_lora_rank") is None
-    if not is_direct:
+    query, vllm_query = [_DIRECT_Q], [_VLLM_DIRECT_Q]
+    if config.get("q_lora_rank") is not None:
         sizes["q_rank"] = size_field(config, "q_lora_rank")
-    vllm |= Dialect([_VLLM_DIRECT_Q] if is_direct else _VLLM_LATENT_Q)
-    return Block(
-        [*([_DIRECT_Q] if is_direct else _LATENT_Q), *_KV, _OUT],
-        sizes,
-        {
-            "torchtitan": titan,
-            "vllm": vllm,
-            "gguf": _GGUF,
-            "megatron": Dialect(_MEGATRON, fields=_MEGATRON_FIELDS),
-            **_MEGATRON_VARIANTS,
-        },
-        fields=_FIELDS,
-        settings={known.LATENT: True, known.KV_HEADS: heads, known.HEAD_SIZE: value},
-    )
+        query, vllm_query = list(_LATENT_Q), list(_VLLM_LATENT_Q)
+    vllm = Dialect([*_KV, _VLLM_OUT], settings={"kernel": "mla_attn.mla_attn"}) | Dialect(vllm_query)
+    titan = Dialect(_TITAN, settings={"rotary": "channel"})
+    if not config.get("rope_interleave", True):
+        vllm |= Dialect(refusal=_HALVES)
+        titan |= Dialect(refusal=_TITAN_HALVES)
+    settings: Values = {known.LATENT: True, known.KV_HEADS: heads, known.HEAD_SIZE: value}
+    dialects = {"vllm": vllm, TITAN: titan, **_DIALECTS}
+    return Block([*query, *_KV, _OUT], sizes, dialects, fields=_FIELDS, settings=settings)

@@ -6,10 +6,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED, Block, joined, projection
+from fastconv.families.blocks.block import (
+    GGUF_LAYER,
+    LAYER,
+    LOADED,
+    OLDER_TITAN,
+    TITAN,
+    TITAN_MLP,
+    Block,
+    joined,
+    projection,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
@@ -41,6 +52,14 @@ def megatron_mlp(module: str, kind: str) -> list[Row]:
     ]
 
 
+def _in_titan(module: str, kind: str) -> dict[str, Dialect]:
+    down = Row(f"{module}.w2.weight", f"{kind}down.weight", f"dim {kind}ffn")
+    fused = Row(f"{module}.w13.weight", f"{kind}*.weight", f"(gate: 1 | up: 1) {kind}ffn dim")
+    gate = Row(f"{module}.w1.weight", f"{kind}gate.weight", f"{kind}ffn dim")
+    up = Row(f"{module}.w3.weight", f"{kind}up.weight", f"{kind}ffn dim")
+    return {TITAN: Dialect([fused, down]), OLDER_TITAN: Dialect([gate, up])}
+
+
 _GGUF_DENSE = (
     *linear(f"{GGUF_LAYER}.ffn_gate", "gate", "ffn", "dim"),
     *linear(f"{GGUF_LAYER}.ffn_up",   "up",   "ffn", "dim"),
@@ -69,15 +88,29 @@ _MEGATRON_SPARSE = (
     *linear(f"{megatron.MLP}.router", "router", "route", "dim"),
     *megatron_mlp(f"{megatron.MLP}.experts.{megatron.ONE_EXPERT}", "expert_"),
 )
+TITAN_EXPERTS = f"{TITAN_MLP}.routed_experts"
+_TITAN_SPARSE = (
+    *linear(f"{TITAN_MLP}.router.gate", "router",      "route", "dim"),
+    *linear(f"{TITAN_EXPERTS}.w13",     "expert_*",    "expert (gate: 1 | up: 1) expert_ffn", "dim"),
+    *linear(f"{TITAN_EXPERTS}.w2",      "expert_down", "expert dim", "expert_ffn"),
+)  # fmt: skip
+_OLDER_TITAN_SPARSE = (
+    Row(f"{TITAN_EXPERTS}.inner_experts.w1_EFD", "expert_gate.weight", "expert expert_ffn dim"),
+    Row(f"{TITAN_EXPERTS}.inner_experts.w3_EFD", "expert_up.weight",   "expert expert_ffn dim"),
+    Row(f"{TITAN_EXPERTS}.inner_experts.w2_EDF", "expert_down.weight", "expert dim expert_ffn"),
+)  # fmt: skip
 _DENSE = {
     "megatron": Dialect(megatron_mlp(megatron.MLP, "")),
     megatron.TE: megatron.fused_norms({"mlp.linear_fc1": "pre_mlp_layernorm"}),
     "gguf": Dialect(_GGUF_DENSE),
+    **_in_titan(TITAN_MLP, ""),
 }
 _SPARSE = {
     LOADED: Dialect(STACKED),
     "megatron": Dialect(_MEGATRON_SPARSE),
     "gguf": Dialect(_GGUF_SPARSE, fields=GGUF_EXPERTS),
+    TITAN: Dialect(_TITAN_SPARSE),
+    OLDER_TITAN: Dialect(_OLDER_TITAN_SPARSE),
 }
 
 
@@ -161,11 +194,15 @@ GGUF_CORRECTED = Dialect(
 
 def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     """Scores are sigmoids, and a bias steers which experts are chosen. Rounding that bias changes the choice."""
-    in_vllm = Row(f"{EXPERTS}.gate.e_score_correction_bias", "router_correction", "route", dtype=FP32)
-    in_megatron = Row(f"{megatron.MLP}.router.expert_bias", "router_correction", "route")
+    row = Row(f"{MLP}.{key}", "router_correction", "route")
     return Block(
-        [Row(f"{MLP}.{key}", "router_correction", "route")],
-        dialects={"vllm": Dialect([in_vllm]), "megatron": Dialect([in_megatron]), "gguf": GGUF_CORRECTED},
+        [row],
+        dialects={
+            "vllm": Dialect([replace(row, key=f"{EXPERTS}.gate.e_score_correction_bias", dtype=FP32)]),
+            "megatron": Dialect([replace(row, key=f"{megatron.MLP}.router.expert_bias")]),
+            "gguf": GGUF_CORRECTED,
+            TITAN: Dialect([replace(row, key=f"{TITAN_MLP}.expert_bias_E")]),
+        },
         full_precision=["router_correction", "router.weight"],
         fields=[
             field("scoring_func", known.SCORING, "sigmoid"),
@@ -176,6 +213,29 @@ def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     )
 
 
+def vllm_shared_rows(module: str) -> list[Row]:
+    return [
+        Row(f"{module}.gate_up_proj.weight", "shared_*.weight", "(gate: [shared_ffn] | up: [shared_ffn]) dim"),
+        Row(f"{module}.down_proj.weight", "shared_down.weight", "dim [shared_ffn]"),
+    ]
+
+
+_SHARED = {
+    "vllm": Dialect(vllm_shared_rows(VLLM_SHARED)),
+    "megatron": Dialect(megatron_mlp(f"{megatron.MLP}.shared_experts", "shared_")),
+    "gguf": GGUF_SHARED,
+    **_in_titan(f"{TITAN_MLP}.shared_experts", "shared_"),
+}
+_SHARED_GATE = Block(
+    [Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim", kind=Kind.ROUTER)],
+    dialects={
+        "vllm":     Dialect([Row(f"{VLLM_SHARED}.expert_gate.weight",          "shared_router.weight", "1 dim")]),
+        "megatron": Dialect([Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim")]),
+        TITAN:      Dialect([Row(f"{TITAN_MLP}.shared_experts.gate.weight",    "shared_router.weight", "1 dim")]),
+    },
+)  # fmt: skip
+
+
 def shared_expert(width: int, name: str = "shared_experts", gated: bool = False) -> Block:
     """An MLP that every token passes through. `gated`: its output is scaled by a router of its own."""
     rows = [
@@ -183,22 +243,8 @@ def shared_expert(width: int, name: str = "shared_experts", gated: bool = False)
         Row(f"{MLP}.{name}.up_proj.weight", "shared_up.weight", "shared_ffn dim"),
         Row(f"{MLP}.{name}.down_proj.weight", "shared_down.weight", "dim shared_ffn"),
     ]
-    in_vllm = vllm_shared_rows(VLLM_SHARED)
-    in_megatron = megatron_mlp(f"{megatron.MLP}.shared_experts", "shared_")
-    if gated:
-        rows.append(Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim", kind=Kind.ROUTER))
-        in_vllm.append(Row(f"{VLLM_SHARED}.expert_gate.weight", "shared_router.weight", "1 dim"))
-        in_megatron.append(Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim"))
-    settings: Values = {known.SHARED_WIDTH: width, known.SHARED_GATE: gated}
-    dialects = {"vllm": Dialect(in_vllm), "megatron": Dialect(in_megatron), "gguf": GGUF_SHARED}
-    return Block(rows, {"shared_ffn": width}, dialects, settings=settings)
-
-
-def vllm_shared_rows(module: str) -> list[Row]:
-    return [
-        Row(f"{module}.gate_up_proj.weight", "shared_*.weight", "(gate: [shared_ffn] | up: [shared_ffn]) dim"),
-        Row(f"{module}.down_proj.weight", "shared_down.weight", "dim [shared_ffn]"),
-    ]
+    block = Block(rows, {"shared_ffn": width}, _SHARED, settings={known.SHARED_WIDTH: width, known.SHARED_GATE: gated})
+    return joined([block, _SHARED_GATE]) if gated else block
 
 
 def mixed_mlps(

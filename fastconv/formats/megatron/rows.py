@@ -12,7 +12,7 @@ from fastconv.families.blocks import megatron as names
 from fastconv.formats.base import Options
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Model
-from fastconv.planning.table import Row, Table
+from fastconv.planning.table import Row, Table, rekeyed
 
 LAYERS = "decoder.layers."
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -84,8 +84,8 @@ def megatron_table(model: Model, spelling: Spelling) -> Table:
     for fused, plain in variant(model, names.TE).renames.items() if names.TE in spelling.variants else ():
         if plain.removesuffix(".") not in traits.norms_apart:
             rows = list(_with_fused_norm(model, rows, fused, plain))
-    for fused, plain in LOCAL_NORMS.items() if spelling.renames_norms else ():
-        rows = [replace(row, key=row.key.replace(f".{plain}", f".{fused}")) for row in rows]
+    if spelling.renames_norms:
+        rows = rekeyed(rows, {f".{plain}": f".{fused}" for fused, plain in LOCAL_NORMS.items()})
     if spelling.hybrid and not traits.whole_layers:
         rows = list(map(_in_its_half, rows))
     if spelling.layers != "local":

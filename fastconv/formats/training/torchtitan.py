@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastconv.errors import TargetMismatch, listed
 from fastconv.families import describe
+from fastconv.families.blocks.block import OLDER_TITAN, TITAN
 from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
 from fastconv.formats.chunks import as_output, end_to_end
 from fastconv.formats.spellings import stored_spelling
@@ -18,92 +19,36 @@ from fastconv.io.location import Location
 from fastconv.limits import MAX_PICKLE_BYTES
 from fastconv.notes import Risk
 from fastconv.planning.binding import Shard
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import filled
-from fastconv.planning.table import Drop, Row, Table
+from fastconv.planning.table import Drop, Row, Table, rekeyed
 from fastconv.settings import known
 from fastconv.settings.rope import llama3_scaling
 
-_ATTENTION, _MLP, _MOE = (f"layers.{{layer}}.{name}" for name in ("attention", "feed_forward", "moe"))
 _OWN_KEY = re.compile(rb"(?<![\w.])tok_embeddings\.weight")
 _EXPERT_BIAS = re.compile(r".*\.expert_bias(_E)?")
 _OLDER_ATTENTION = re.compile(r"^(layers\.[0-9]+)\.attn\.")  # Qwen3.5's, in 0.3.
 _TOWER_QUERY = re.compile(r"vision_encoder\..*\.attn\.wq\.\w+")
 _DROPS = (Drop("freqs_cis", "follows from the rope settings"), Drop("*.tokens_per_expert*", "a count for training"))
 
-# The same in every release.
-_COMMON = (
-    Row("tok_embeddings.weight",                EMBED,                 "vocab dim"),
-    Row("norm.weight",                          "final_norm.weight",   "dim"),
-    Row("layers.{layer}.attention_norm.weight", "attn_norm.weight",    "dim"),
-    Row("layers.{layer}.ffn_norm.weight",       "mlp_norm.weight",     "dim"),
-    Row(f"{_ATTENTION}.wo.weight",              "attn_out.weight",     "dim (head channel)"),
-    Row(f"{_ATTENTION}.q_norm.weight",          "q_norm.weight",       "channel"),
-    Row(f"{_ATTENTION}.k_norm.weight",          "k_norm.weight",       "channel"),
-    Row(f"{_ATTENTION}.wq.weight",              "q_direct.weight",     "(head qk_channel) dim"),
-    Row(f"{_ATTENTION}.wq_a.weight",            "q_down.weight",       "q_rank dim"),
-    Row(f"{_ATTENTION}.q_norm.weight",          "q_down_norm.weight",  "q_rank"),
-    Row(f"{_ATTENTION}.wq_b.weight",            "q_up.weight",         "(head qk_channel) q_rank"),
-    Row(f"{_ATTENTION}.wkv_a.weight",           "kv_down.weight",      "kv_latent dim"),
-    Row(f"{_ATTENTION}.kv_norm.weight",         "kv_down_norm.weight", "kv_rank"),
-    Row(f"{_MLP}.w2.weight",                    "down.weight",         "dim ffn"),
+_OUTER_ROWS = (
+    Row("tok_embeddings.weight", EMBED,               "vocab dim"),
+    Row("norm.weight",           "final_norm.weight", "dim"),
+    Row("lm_head.weight",        HEAD,                "vocab dim", unless_tied=True),
 )  # fmt: skip
-# The same in 0.2 and 0.3.
-_UNFUSED = (
-    Row(f"{_ATTENTION}.wkv_b.weight",       "kv_up.weight",       "(head kv_channel) kv_rank"),
-    Row(f"{_MLP}.w1.weight",                "gate.weight",        "ffn dim"),
-    Row(f"{_MLP}.w3.weight",                "up.weight",          "ffn dim"),
-    Row(f"{_MOE}.router.gate.weight",       "router.weight",      "route dim"),
-    Row(f"{_MOE}.shared_experts.w1.weight", "shared_gate.weight", "shared_ffn dim"),
-    Row(f"{_MOE}.shared_experts.w3.weight", "shared_up.weight",   "shared_ffn dim"),
-    Row(f"{_MOE}.shared_experts.w2.weight", "shared_down.weight", "dim shared_ffn"),
-)  # fmt: skip
-
-
-def _separate_qkv(module: str, rotary: str) -> tuple[Row, ...]:
-    return (
-        Row(f"{module}.wq.weight", "q.weight", f"(head {rotary}) dim"),
-        Row(f"{module}.wk.weight", "k.weight", f"(kv_head {rotary}) dim"),
-        Row(f"{module}.wv.weight", "v.weight", "(kv_head channel) dim"),
-    )
-
-
-def _releases(rotary: str) -> list[Table]:
-    """The tables of 0.4, 0.3 and 0.2."""
-    pair, inner = "(gate: 1 | up: 1)", f"{_MOE}.routed_experts.inner_experts"
-    qkv = f"(kv_head (q: group {rotary} | k: {rotary} | v: channel)) dim"
-    in_0_4 = (
-        Row(f"{_ATTENTION}.qkv_linear.wqkv.weight",       "*.weight",           qkv),
-        Row(f"{_ATTENTION}.inner_attention.wkv_b.weight", "kv_up.weight",       "(head kv_channel) kv_rank"),
-        Row(f"{_MLP}.w13.weight",                         "*.weight",           f"{pair} ffn dim"),
-        Row(f"{_MLP}.router.gate.weight",                 "router.weight",      "route dim"),
-        Row(f"{_MLP}.expert_bias_E",                      "router_correction",  "route"),
-        Row(f"{_MLP}.routed_experts.w13.weight",          "expert_*.weight",    f"expert {pair} expert_ffn dim"),
-        Row(f"{_MLP}.routed_experts.w2.weight",           "expert_down.weight", "expert dim expert_ffn"),
-        Row(f"{_MLP}.shared_experts.w13.weight",          "shared_*.weight",    f"{pair} shared_ffn dim"),
-        Row(f"{_MLP}.shared_experts.w2.weight",           "shared_down.weight", "dim shared_ffn"),
-        Row("lm_head.weight",                             HEAD,                 "vocab dim", unless_tied=True),
-    )  # fmt: skip
-    in_0_3 = (
-        *_UNFUSED,
-        *_separate_qkv(f"{_ATTENTION}.qkv_linear", rotary),
-        Row(f"{_MOE}.expert_bias_E", "router_correction",  "route"),
-        Row(f"{inner}.w1_EFD",       "expert_gate.weight", "expert expert_ffn dim"),
-        Row(f"{inner}.w3_EFD",       "expert_up.weight",   "expert expert_ffn dim"),
-        Row(f"{inner}.w2_EDF",       "expert_down.weight", "expert dim expert_ffn"),
-        Row("lm_head.weight",        HEAD,                 "vocab dim", unless_tied=True),
-    )  # fmt: skip
-    in_0_2 = (
-        *_UNFUSED,
-        *_separate_qkv(_ATTENTION, rotary),
-        Row(f"{_MOE}.expert_bias", "router_correction",  "route"),
-        Row(f"{_MOE}.experts.w1",  "expert_gate.weight", "expert expert_ffn dim"),
-        Row(f"{_MOE}.experts.w3",  "expert_up.weight",   "expert expert_ffn dim"),
-        Row(f"{_MOE}.experts.w2",  "expert_down.weight", "expert dim expert_ffn"),
-        Row("output.weight",       HEAD,                 "vocab dim", unless_tied=True),
-    )  # fmt: skip
-    return [Table((*_COMMON, *rows), _DROPS) for rows in (in_0_4, in_0_3, in_0_2)]
+# What the keys of each release hold, and what the one before it has for that.
+_BEFORE_0_4 = {
+    ".inner_attention.": ".",
+    **{f".feed_forward.{name}": f".moe.{name}" for name in ("router", "expert_", "routed_experts", "shared_experts")},
+}
+_BEFORE_0_3 = {
+    "lm_head.": "output.",
+    ".qkv_linear.": ".",
+    ".routed_experts.inner_experts.": ".experts.",
+    **dict.fromkeys(("_EFD", "_EDF", "_EGD", "_EG", "_ED", "_E"), ""),
+}
 
 
 class Flavors(NamedTuple):
@@ -114,7 +59,7 @@ class Flavors(NamedTuple):
 
 
 class Torchtitan(Dcp):
-    name = "torchtitan"
+    name = TITAN
     summary = "torchtitan's checkpoint/step-N folders, of releases 0.2 to 0.4. Read only"
     family_table = ""
     traits = Flavors
@@ -170,8 +115,15 @@ class Torchtitan(Dcp):
         return stored_spelling(model, tables, shapes)
 
     def _tables(self, model: Model) -> list[Table]:
-        dialect = self.dialect(model)
-        return [dialect.applied(table) for table in _releases(dialect.traits(Flavors).rotary)]
+        """Those of 0.4, 0.3 and 0.2."""
+        dialect, outer = self.dialect(model), Table(_OUTER_ROWS)
+        in_0_4 = dialect.applied(outer).rows
+        in_0_3 = rekeyed((dialect | model.dialects.get(OLDER_TITAN, Dialect())).applied(outer).rows, _BEFORE_0_4)
+        rotary = dialect.traits(Flavors).rotary
+        return [
+            Table([replace(row, pattern=row.pattern.replace("pair freq", rotary)) for row in rows], _DROPS)
+            for rows in (in_0_4, in_0_3, rekeyed(in_0_3, _BEFORE_0_3))
+        ]
 
 
 def _has_own_keys(index: Location) -> bool:
