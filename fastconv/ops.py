@@ -202,8 +202,7 @@ def quantize(
     for output in chosen.outputs(source, measured=number):
         dtype = torch_dtype(output.dtype)
         if output.quantized_from is None:
-            constant = output.copies[0].storage
-            assert isinstance(constant, bytes)
+            constant = output.copies[0].storage.read(0, output.size)
             results[output.key] = torch.frombuffer(bytearray(constant), dtype=dtype).to(weight.device)
             continue
         result = _result(name, out.get(output.key) if out else None, output.shape, weight, dtype)

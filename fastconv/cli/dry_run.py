@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from fastconv.cli.terminal import say, say_json, say_table
 from fastconv.formats.record import RECORD
-from fastconv.io.view import Deflated
 from fastconv.pipeline.target import Plan
-from fastconv.planning.inputs import stored_inputs
+from fastconv.planning.inputs import storages
 from fastconv.run.machine import Machine
 from fastconv.run.to_files.destination import Destination
 from fastconv.run.to_files.local.conversion import lack_of_space
@@ -24,8 +23,8 @@ def show_plan(plan: Plan, destination: Destination, machine: Machine, as_json: b
         free = free_space(destination.workspace)
         if message := lack_of_space(destination, plan.size):
             plan.notes.warnings.append(message)
-    stored = stored_inputs(output for file in plan.tensor_files for output in file.outputs)
-    temporary = sum(record.size for record in stored if isinstance(record, Deflated))
+    outputs = (output for file in plan.tensor_files for output in file.outputs)
+    temporary = sum(storage.scratch_size for storage in storages(outputs))
     if as_json:
         needs = {
             "disk": plan.size if is_local else 0,

@@ -22,7 +22,6 @@ from fastconv.planning.compose import logical_output
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Model
-from fastconv.planning.plan import Dequantized
 from fastconv.planning.tensors import Tensor
 from fastconv.units import format_size
 
@@ -128,10 +127,8 @@ def _facts(opened: Opened) -> dict[str, Any]:
 
 
 def _stored_as(tensor: Tensor) -> str:
-    for piece in tensor.pieces.values():
-        if isinstance(piece.storage, Dequantized):
-            return piece.storage.scheme
-    return tensor.dtype.name
+    schemes = (piece.storage.scheme for piece in tensor.pieces.values())
+    return next(filter(None, schemes), tensor.dtype.name)
 
 
 def _tp_sizes(format: Format, model: Model) -> list[int]:

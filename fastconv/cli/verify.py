@@ -36,7 +36,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that two checkpoints are the same model. Exits with 1 if they are not."""
-    from fastconv.verify.comparison import Difference, PlainRunner, compare
+    from fastconv.verify.comparison import Discrepancy, PlainRunner, compare
     from fastconv.verify.pipelines import compare_other_components
     from fastconv.verify.tokenizers import differing_tokenizers
 
@@ -49,7 +49,7 @@ def verify(
         result = compare(opened[0], opened[1], runner, progress=bar("verifying"))
         tokenizers = differing_tokenizers(opened[0], opened[1])
         compare_other_components(opened[0], opened[1], runner, result)
-    result.differences[:0] = [Difference("tokenizer", f"they differ in {name}") for name in tokenizers or ()]
+    result.differences[:0] = [Discrepancy("tokenizer", f"they differ in {name}") for name in tokenizers or ()]
     notes = Notes(
         warnings=[warning for side in opened for warning in side.notes.warnings],
         objections=[objection for side in opened for objection in side.notes.objections],

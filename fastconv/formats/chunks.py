@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from fastconv.errors import FastconvError, listed
-from fastconv.io.view import Deflated, File, Shape, View, dense_strides
+from fastconv.io.view import Shape, View, dense_strides
 from fastconv.planning.binding import Stored, tiles
 from fastconv.planning.pattern import flat_boxes
-from fastconv.planning.placement import Box, offset_within, overlap, volume
+from fastconv.planning.placement import Box, narrowed, overlap, volume
 from fastconv.planning.plan import Copy, Output
 from fastconv.structure.structure import Region
 
@@ -35,11 +35,9 @@ def within_key(region: Region, start: Shape, view: View) -> Placed | None:
         return None
     steps = zip(region.axes, region.offset, strict=True)
     in_key = tuple(offset + common[axis][0] - region.start[axis] for axis, offset in steps)
-    return in_key, view._replace(
-        offset=view.offset + offset_within(common, box, view.strides),
-        shape=tuple(common[axis][1] - common[axis][0] for axis in region.axes),
-        strides=tuple(view.strides[axis] for axis in region.axes),
-    )
+    held = narrowed(view, box, common)
+    shape, strides = (tuple(values[axis] for axis in region.axes) for values in (held.shape, held.strides))
+    return in_key, held._replace(shape=shape, strides=strides)
 
 
 def box_of(start: Shape, shape: Shape) -> Box:
@@ -70,8 +68,8 @@ def joined(key: str, shape: Shape, chunks: Sequence[Placed], origin: object) -> 
 
 
 def _file_of(view: View) -> str:
-    file = view.storage.file if isinstance(view.storage, Deflated) else view.storage
-    assert isinstance(file, File)
+    file = view.storage.stored_in()
+    assert file is not None
     return str(file.path)
 
 

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import DType
-from fastconv.io.json_files import refuse_lfs_pointer
 from fastconv.io.location import Location, for_each
-from fastconv.io.pickle_reader import Global, Instance, check_pickle_size, kind_of, mapping_of, read_pickle
+from fastconv.io.pickle_reader import Global, Instance, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.torch_files import TorchFile, frame_torch, read_torch_zip, shape_of
-from fastconv.io.view import Checksum, File, Frame, Shape, View
+from fastconv.io.view import Checksum, File, Frame, Shape, View, read_whole, refuse_lfs_pointer
 from fastconv.io.zips import last_crc, opened_for_headers, without_last_crc
-from fastconv.limits import MAX_PICKLE_STEPS, STORED_BYTES_PER_INDEX_STEP
+from fastconv.limits import MAX_PICKLE_BYTES, MAX_PICKLE_STEPS, STORED_BYTES_PER_INDEX_STEP
 
 INDEX = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata"
@@ -57,9 +56,7 @@ def index_paths(folder: Location) -> list[Location]:
 
 
 def read_index(path: Location) -> Index:
-    check_pickle_size(File.at(path).size, path)
-    data = path.read_bytes()
-    refuse_lfs_pointer(data, path)
+    data = read_whole(path, MAX_PICKLE_BYTES, "a pickle")
     root = read_pickle(data, path, steps=_steps_for(path, len(data))).value
     try:
         return _parse_index(_state(root), len(data))
@@ -131,8 +128,7 @@ def _parse_index(root: dict[Any, Any], most_chunks: int) -> Index:
 
 def read_item(file: File, item: Item) -> TorchFile:
     if item.offset + item.length > file.size:
-        with file.path.open("rb") as stream:
-            refuse_lfs_pointer(stream.read(64), file.path)
+        refuse_lfs_pointer(file.read(0, 64), file.path)
         raise FastconvError(f"{file.path}: it is shorter than {INDEX} says. Copy or download it again.")
     return read_torch_zip(file, item.offset, item.length)
 

@@ -12,8 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BF16, FP16, FP32, UINT8, DType
-from fastconv.io.json_files import refuse_lfs_pointer
-from fastconv.io.view import File, Frame, Shape, View, dense_view
+from fastconv.io.view import File, Frame, Shape, View, dense_view, refuse_lfs_pointer
 from fastconv.limits import MAX_GGUF_HEADER_BYTES, MAX_GGUF_KEYS, MAX_GGUF_TEXTS, MAX_SIZE, MAX_TENSORS
 
 SUFFIX = ".gguf"
@@ -247,7 +246,7 @@ def _check_start(header: _Header) -> None:
     path = header.file.path
     magic = header.take(min(len(MAGIC), header.file.size))
     if magic != MAGIC:
-        refuse_lfs_pointer(magic + header.take(min(60, header.file.size - len(magic))), path)
+        refuse_lfs_pointer(header.file.read(0, 64), path)
         raise FastconvError(f"{path}: this file {'is not GGUF' if magic else 'is empty'}. Copy or download it again.")
     version = header.integer(4)
     if version not in (2, _VERSION):

@@ -13,8 +13,7 @@ from typing import BinaryIO, NamedTuple
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32
 from fastconv.io.gguf import F32, MAGIC, read_gguf
-from fastconv.io.json_files import refuse_lfs_pointer
-from fastconv.io.view import File, View, dense_view
+from fastconv.io.view import File, View, dense_view, refuse_lfs_pointer
 from fastconv.limits import MAX_TENSORS
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -60,7 +59,7 @@ def _from_gguf(file: File, stream: BinaryIO) -> dict[str, Sums]:
             raise _not_one(file)
         _check_numbers(file, stream, name, counts)
         stream.seek(counts.offset)
-        numbers = struct.unpack(f"<{matrices}f", stream.read(matrices * FP32.size))
+        numbers = struct.unpack(f"<{matrices}f", stream.read(counts.size))
         entries[name] = Sums(dense_view(file, sums.offset, FP32, (prod(sums.shape),)), numbers)
     return entries
 
@@ -86,7 +85,7 @@ def _from_older_form(file: File, stream: BinaryIO) -> dict[str, Sums]:
 
 def _check_numbers(file: File, stream: BinaryIO, name: str, view: View) -> None:
     stream.seek(view.offset)
-    for left in range(prod(view.shape) * FP32.size, 0, -_CHECKED_BYTES):
+    for left in range(view.size, 0, -_CHECKED_BYTES):
         if stream.read(min(left, _CHECKED_BYTES))[3::4].translate(None, _USUAL_TOP_BYTES):
             raise FastconvError(
                 f"{file.path}: {name} has an importance that is negative or not finite. Run llama-imatrix again."

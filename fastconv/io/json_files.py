@@ -7,7 +7,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.io.location import Location
-from fastconv.io.view import File
+from fastconv.io.view import File, read_whole, refuse_lfs_pointer
 from fastconv.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 _CONTAINERS = {dict, list}
@@ -66,15 +66,8 @@ def _too_deep(subject: object) -> FastconvError:
     return FastconvError(f"{subject}: it is nested deeper than the limit of {MAX_JSON_DEPTH}.")
 
 
-def refuse_lfs_pointer(start: bytes, subject: object) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise FastconvError(f"{subject}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-
-
 def read_json(path: Location) -> dict[str, Any]:
-    if File.at(path).size > MAX_JSON_BYTES:
-        raise FastconvError(f"{path}: larger than the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
-    found = parse_object(path.read_bytes(), path)
+    found = parse_object(read_whole(path, MAX_JSON_BYTES, "a JSON file"), path)
     # Settings are later compared, printed and written, all of which recurse.
     level: list[Any] = [found]
     for _ in range(MAX_JSON_DEPTH):
@@ -86,9 +79,7 @@ def read_json(path: Location) -> dict[str, Any]:
 
 def read_marker(path: Location) -> str:
     """The one word in a file that names the latest checkpoint, or a version."""
-    with File.at(path).path.open("rb") as stream:
-        start = stream.read(200)
-    refuse_lfs_pointer(start, path)
+    start = File.at(path).first_bytes()
     return start.decode(json.detect_encoding(start), "replace").strip()  # PowerShell's `>` writes UTF-16.
 
 

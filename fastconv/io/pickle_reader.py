@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.limits import MAX_PICKLE_BYTES, MAX_PICKLE_DEPTH, MAX_PICKLE_STEPS
+from fastconv.limits import MAX_PICKLE_DEPTH, MAX_PICKLE_STEPS
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,6 @@ def read_pickle(data: bytes, subject: object, start: int = 0, steps: int = MAX_P
     except (ValueError, IndexError, KeyError, TypeError, struct.error) as error:
         reason = error if isinstance(error, ValueError) else "it is broken or ends early"
         raise FastconvError(f"{subject}: cannot read the pickle: {reason}. Copy or download the file again.") from None
-
-
-def check_pickle_size(size: int, subject: object) -> None:
-    if size > MAX_PICKLE_BYTES:
-        raise FastconvError(f"{subject}: its pickle is larger than the limit of {MAX_PICKLE_BYTES:,} bytes.")
 
 
 def _run(data: bytes, at: int, steps: int) -> Pickle:

@@ -97,7 +97,7 @@ def _form(name: str, *shape: int) -> _Form | None:
 
 def _check_tiling(file: File, position: int, views: Mapping[str, View]) -> None:
     previous = "the header"
-    for offset, size, key in sorted((v.offset, prod(v.shape) * v.dtype.size, key) for key, v in views.items()):
+    for offset, size, key in sorted((view.offset, view.size, key) for key, view in views.items()):
         if offset != position:
             fault = "overlaps" if offset < position else "leaves a gap after"
             raise FastconvError(f"{file.path}: {key} {fault} {previous}. The file is damaged.")

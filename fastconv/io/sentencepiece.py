@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.location import Location
-from fastconv.io.view import File
+from fastconv.io.view import File, read_whole
 from fastconv.limits import MAX_TOKENIZER_BYTES
 
 # Field numbers: of the model, of a piece, of the trainer's settings and of the normalizer's.
@@ -37,14 +37,11 @@ class SentencePiece(NamedTuple):
 
 def is_sentencepiece(path: Location) -> bool:
     """Meta gives its tiktoken files, which are text, the same name."""
-    with File.at(path).path.open("rb") as stream:
-        return stream.read(1) == bytes([_PIECE << 3 | _SIZED])
+    return File.at(path).read(0, 1) == bytes([_PIECE << 3 | _SIZED])
 
 
 def read_tokenizer_file(path: Location) -> bytes:
-    if File.at(path).size > MAX_TOKENIZER_BYTES:
-        raise FastconvError(f"{path}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
-    return path.read_bytes()
+    return read_whole(path, MAX_TOKENIZER_BYTES, "a tokenizer")
 
 
 def read_sentencepiece(path: Location) -> SentencePiece:

@@ -11,8 +11,7 @@ from fastconv.errors import FastconvError
 from fastconv.io.allowance import INFLATED_BYTES, STEPS
 from fastconv.io.pickle_reader import Instance, fields_of, kind_of
 from fastconv.io.torch_files import TorchFile, is_tensor, shape_of
-from fastconv.io.view import Deflated, File, Shape, View
-from fastconv.io.zips import ZipRecord, read_record
+from fastconv.io.view import Shape, View
 from fastconv.limits import MAX_RANKS
 
 _SUBCLASS = "torch._tensor._rebuild_from_type_v2"
@@ -100,6 +99,7 @@ class RankReader:
         place = None if recorded is None else shape_of(recorded)
         if place is None and ranks is not None:
             self._file.file.allowance.spend(STEPS, prod(shape))
+            self._file.file.allowance.spend(INFLATED_BYTES, ranks.storage.scratch_size)
             place = _place_among(ranks, self._rank)
         if place is not None and not all(at < size for at, size in zip(place, shape, strict=True)):
             raise ValueError
@@ -135,16 +135,12 @@ def _layout_shape(layout: dict[Any, Any]) -> Shape:
 
 def _place_among(ranks: View, rank: int) -> Shape | None:
     """Where a number stands in a small tensor of whole numbers."""
-    storage, size = ranks.storage, ranks.dtype.size
-    reach = size + sum((length - 1) * stride for length, stride in zip(ranks.shape, ranks.strides, strict=True))
-    if not isinstance(storage, File | Deflated) or reach > MAX_RANKS * size:
+    size = ranks.dtype.size
+    if ranks.span > MAX_RANKS * size:
         raise ValueError
-    if isinstance(storage, Deflated):
-        storage.file.allowance.spend(INFLATED_BYTES, storage.size)
-    data = read_record(ZipRecord(storage, ranks.offset, reach))
-    start = ranks.offset if isinstance(storage, Deflated) else 0  # Such a record is inflated whole.
+    data = ranks.storage.read(ranks.offset, ranks.span)
     for place in product(*map(range, ranks.shape)):
-        at = start + sum(index * stride for index, stride in zip(place, ranks.strides, strict=True))
+        at = sum(index * stride for index, stride in zip(place, ranks.strides, strict=True))
         if int.from_bytes(data[at : at + size], "little") == rank:
             return place
     return None

@@ -12,19 +12,10 @@ from typing import Any, BinaryIO
 from fastconv.errors import FastconvError
 from fastconv.io.allowance import STEPS, TENSOR_BYTES
 from fastconv.io.dtypes import BY_STORAGE, BY_TORCH, UINT8, DType
-from fastconv.io.pickle_reader import (
-    Global,
-    Instance,
-    Persistent,
-    Pickle,
-    check_pickle_size,
-    kind_of,
-    mapping_of,
-    read_pickle,
-)
+from fastconv.io.pickle_reader import Global, Instance, Persistent, Pickle, kind_of, mapping_of, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
 from fastconv.io.view import File, Frame, Shape, View, dense_strides, is_shape
-from fastconv.io.zips import ZipRecord, frame_zip, read_directory, read_record
+from fastconv.io.zips import ZipRecord, frame_zip, read_directory
 from fastconv.limits import MAX_PICKLE_BYTES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -140,12 +131,13 @@ def open_torch_zip(file: File, start: int = 0, size: int | None = None) -> tuple
     top = pickles[0].removesuffix("data.pkl")
     if f"{top}constants.pkl" in records:
         raise FastconvError(f"{file.path}: this is a TorchScript program. Save the model's state_dict() instead.")
-    if (order := records.get(f"{top}byteorder")) and (order.size > 8 or read_record(order) != b"little"):
+    if (order := records.get(f"{top}byteorder")) and (order.size > 8 or order.read() != b"little"):
         raise _big_endian(file)
-    check_pickle_size(records[pickles[0]].size, file.path)
+    if records[pickles[0]].size > MAX_PICKLE_BYTES:
+        raise FastconvError(f"{file.path}: its pickle is larger than the limit of {MAX_PICKLE_BYTES:,} bytes.")
     data = f"{top}data/"
     storages = {name.removeprefix(data): record for name, record in records.items() if name.startswith(data)}
-    return read_record(records[pickles[0]]), storages
+    return records[pickles[0]].read(), storages
 
 
 def read_torch_legacy(file: File) -> TorchFile:

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,22 @@ Shape = tuple[int, ...]
 
 class Storage:
     """Bytes that a copy can read."""
+
+    is_computed = False  # Whether it is a `Computed` matrix, whose offsets stand for rows and columns.
+    scheme: str | None = None  # That of the codes which it is dequantized from.
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return False
+
+    @property
+    def scratch_size(self) -> int:
+        """The bytes of temporary disk that it takes while jobs read it."""
+        return 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        """A few bytes that planning needs, without a job."""
+        raise FastconvError("these quantized weights can be read only from files or from the CPU's memory.")
 
     def stored_in(self) -> File | None:
         return None
@@ -69,6 +86,17 @@ class File(Storage):
         """Differs once the path names another file, or this one has been written to."""
         return self.size, self.modified, self.changed, self.device, self.inode
 
+    def read(self, offset: int, size: int) -> bytes:
+        with self.absolute.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(size)
+
+    def first_bytes(self) -> bytes:
+        """Enough to tell what kind of file it is."""
+        start = self.read(0, 200)
+        refuse_lfs_pointer(start, self.path)
+        return start
+
     def stored_in(self) -> File:
         return self
 
@@ -92,22 +120,18 @@ class File(Storage):
         return cls(path, absolute, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_dev, status.st_ino)
 
 
-@dataclass(frozen=True, eq=False)
-class Deflated(Storage):
-    """A compressed zip record, which must be inflated before it can be addressed."""
+def refuse_lfs_pointer(start: bytes, subject: object) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise FastconvError(f"{subject}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
-    file: File
-    name: str
-    offset: int
-    stored_size: int
-    size: int
-    crc: int
 
-    def stored_in(self) -> File:
-        return self.file
-
-    def identity(self) -> tuple[object, ...]:
-        return *self.file.identity(), self.offset
+def read_whole(path: Location, limit: int, kind: str) -> bytes:
+    """The contents of a small file. `kind` is what it should be, such as "a JSON file"."""
+    if File.at(path).size > limit:
+        raise FastconvError(f"{path}: larger than the limit of {limit:,} bytes for {kind}.")
+    data = path.read_bytes()
+    refuse_lfs_pointer(data, path)
+    return data
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,15 +143,36 @@ class Memory(Storage):
     gpu: int | None
     owner: object
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.gpu is not None
+
+    def read(self, offset: int, size: int) -> bytes:
+        import ctypes  # Slow to import, and rarely needed.
+
+        if self.is_on_gpu or offset + size > self.size:
+            return super().read(offset, size)
+        return ctypes.string_at(self.address + offset, size)
+
 
 class Computed(Storage):
     """A matrix that is stored nowhere. Any box of it is worked out when it is read."""
 
     PITCH = 1 << 32  # Bytes between rows, so that an offset tells its row from its column.
+    is_computed = True
+    dtype: DType
+    shape: Shape
+
+    def in_dtype(self, dtype: DType) -> Computed:
+        """The same matrix, rounded to that dtype and to no other."""
+        raise NotImplementedError
 
 
 class Constant(bytes, Storage):
     """Values that planning itself supplies."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self[offset : offset + size]
 
     def identity(self) -> tuple[object, ...]:
         return (bytes(self),)
@@ -139,6 +184,15 @@ class View(NamedTuple):
     dtype: DType
     shape: Shape
     strides: Shape
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return self.dtype.size + sum((count - 1) * step for count, step in zip(self.shape, self.strides, strict=True))
 
     def narrow(self, axis: int, start: int, count: int) -> View:
         shape = with_axis(self.shape, axis, count)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import TypeVar
 
 from fastconv.errors import FastconvError
-from fastconv.io.json_files import refuse_lfs_pointer
 from fastconv.io.location import Location
 from fastconv.io.pickle_reader import mapping_of
 from fastconv.io.safetensors import read_safetensors
@@ -24,40 +23,39 @@ _HEADER_BYTES = 1 << 18
 T = TypeVar("T")
 
 
-def _open(path: Location) -> TorchFile | File:
-    file = File.at(path)
-    with path.open("rb") as stream:
-        start = stream.read(64)
-    refuse_lfs_pointer(start, path)
+def _as_torch(file: File) -> TorchFile | None:
+    """None if it is a safetensors file."""
+    start = file.first_bytes()
     if start.startswith(b"PK\x03\x04"):
         return read_torch_zip(file)
     if start.startswith(b"\x80") and LEGACY_MAGIC in start[:24]:
         return read_torch_legacy(file)
     if start[8:].lstrip().startswith(b"{"):
-        return file
+        return None
     fault = "is neither a safetensors file nor one written by torch.save" if start else "is empty"
-    raise FastconvError(f"{path}: this file {fault}. Copy or download it again.")
+    raise FastconvError(f"{file.path}: this file {fault}. Copy or download it again.")
 
 
 def read_torch(path: Location) -> TorchFile:
-    opened = _open(path)
-    if isinstance(opened, File):
+    opened = _as_torch(File.at(path))
+    if opened is None:
         raise FastconvError(f"{path}: expected a file written by torch.save, found safetensors.")
     return opened
 
 
 def read_with_metadata(path: Location) -> tuple[dict[str, View], dict[str, str]]:
-    opened = _open(path)
-    if not isinstance(opened, File):
+    file = File.at(path)
+    if _as_torch(file):
         raise FastconvError(f"{path}: expected safetensors, found a file written by torch.save.")
-    return read_safetensors(opened)
+    return read_safetensors(file)
 
 
 def read_weights(path: Location) -> dict[str, View]:
     """The tensors of a flat state dict. In a trainer's wrapper dict, whatever lies beside them is ignored."""
-    opened = _open(path)
-    if isinstance(opened, File):
-        return read_safetensors(opened)[0]
+    file = File.at(path)
+    opened = _as_torch(file)
+    if opened is None:
+        return read_safetensors(file)[0]
     weights = opened.root
     for _ in _WRAPPERS:
         items = mapping_of(weights) or {}

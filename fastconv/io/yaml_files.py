@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from fastconv.errors import FastconvError
-from fastconv.io.json_files import refuse_lfs_pointer
 from fastconv.io.location import Location
-from fastconv.io.view import File
+from fastconv.io.view import read_whole
 from fastconv.limits import MAX_YAML_BYTES
 
 
@@ -27,11 +26,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[0-9]+[eE]
 
 def read_yaml(path: Location) -> dict[Any, Any]:
     """Aliases are shared, not copied, and may form circles. So do not walk the result."""
-    if File.at(path).size > MAX_YAML_BYTES:
-        raise FastconvError(f"{path}: larger than the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
-    data = path.read_bytes()
-    refuse_lfs_pointer(data, path)
-    return parse_yaml(data, path)
+    return parse_yaml(read_whole(path, MAX_YAML_BYTES, "a YAML file"), path)
 
 
 def parse_yaml(data: bytes, path: Location) -> dict[Any, Any]:

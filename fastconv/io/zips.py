@@ -8,13 +8,13 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.allowance import INFLATED_BYTES, RECORDS
-from fastconv.io.view import Checksum, File, Frame
-from fastconv.io.view import Deflated as Deflated
+from fastconv.io.view import Checksum, File, Frame, Storage
 from fastconv.limits import MAX_TENSORS
 
 if TYPE_CHECKING:
@@ -35,12 +35,46 @@ _USUAL_EXTRA = 128
 _CHUNK = 1 << 20
 
 
+@dataclass(frozen=True, eq=False)
+class Deflated(Storage):
+    """A compressed record, which must be inflated before it can be addressed."""
+
+    file: File
+    name: str
+    offset: int
+    stored_size: int
+    size: int
+    crc: int
+
+    @property
+    def scratch_size(self) -> int:
+        return self.size
+
+    def read(self, offset: int, size: int) -> bytes:
+        whole = io.BytesIO()
+        inflate(self, whole)
+        return whole.getvalue()[offset : offset + size]
+
+    def stored_in(self) -> File:
+        return self.file
+
+    def identity(self) -> tuple[object, ...]:
+        return *self.file.identity(), self.offset
+
+
 class ZipRecord(NamedTuple):
     storage: File | Deflated
     offset: int
     size: int
     name: str = ""
     crc: int = 0  # torch writes 0 when told not to compute it.
+
+    def read(self) -> bytes:
+        """Its bytes, checked against its CRC32 if one is recorded."""
+        data = self.storage.read(self.offset, self.size)
+        if self.crc not in (0, zlib.crc32(data)):
+            raise damaged(self.storage.stored_in(), self.name)
+        return data
 
 
 @contextmanager
@@ -161,20 +195,6 @@ def inflate(record: Deflated, output: BinaryIO) -> None:
             size, crc = size + len(data), zlib.crc32(data, crc)
     if size != record.size or record.crc not in (0, crc):
         raise damaged(record.file, record.name)
-
-
-def read_record(record: ZipRecord) -> bytes:
-    """The record's bytes, checked against its CRC32 if one is recorded."""
-    if isinstance(record.storage, Deflated):
-        buffer = io.BytesIO()
-        inflate(record.storage, buffer)
-        return buffer.getvalue()
-    with record.storage.path.open("rb") as stream:
-        stream.seek(record.offset)
-        data = stream.read(record.size)
-    if record.crc not in (0, zlib.crc32(data)):
-        raise damaged(record.storage, record.name)
-    return data
 
 
 def failing_records(file: File, offsets: Sequence[int]) -> Iterator[int]:

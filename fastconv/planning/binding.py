@@ -14,12 +14,12 @@ from typing import NamedTuple
 from fastconv._native import acyclic
 from fastconv.errors import FastconvError, Misfit, listed
 from fastconv.io.dtypes import BF16, CASTABLE, FP32, DType
-from fastconv.io.view import Computed, Constant, Shape, View, dense_strides
+from fastconv.io.view import Constant, Shape, View, dense_strides
 from fastconv.limits import MAX_TENSORS
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import ZEROS, Indivisible
-from fastconv.planning.placement import Box, Position, RankMap, Slot, volume
+from fastconv.planning.placement import Box, Position, RankMap, Slot, narrowed, volume
 from fastconv.planning.plan import EqualityCheck, Output
 from fastconv.planning.table import Row, Table
 from fastconv.planning.tensors import Piece, Series, Tensor, Tensors, UniformTensors
@@ -76,7 +76,7 @@ class Weights:
 
 def is_computed(tensor: Tensor) -> bool:
     """Whether it is dequantized or merged."""
-    return any(isinstance(piece.storage, Computed) for piece in tensor.pieces.values())
+    return any(piece.storage.is_computed for piece in tensor.pieces.values())
 
 
 def generated(row: Row, part: Part) -> Piece:
@@ -262,10 +262,9 @@ def _bind_tensor(weights: Weights, rank_map: RankMap, slot: Slot, stored: Stored
 def _expect_generated(weights: Weights, piece: Piece, expected: Piece) -> None:
     if piece.dtype not in CASTABLE:
         raise FastconvError(f"{piece.origin}: {piece.key} is {piece.dtype}, but should be bf16, fp16 or fp32.")
-    offset = sum(begin * stride for (begin, _), stride in zip(piece.box, expected.strides, strict=True))
-    wanted = expected._replace(box=piece.box, offset=offset).output()._replace(dtype=piece.dtype)
+    wanted = Output.of(f"{expected.origin}: {expected.key}", narrowed(expected.view, expected.box, piece.box))
     advice = "No other format has a place for this tensor, so other values would be lost."
-    weights.equalities.append(EqualityCheck(wanted, piece.output(), advice))
+    weights.equalities.append(EqualityCheck(wanted._replace(dtype=piece.dtype), piece.output(), advice))
     weights.dropped[piece.key] = "follows from the config"
 
 

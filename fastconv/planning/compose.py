@@ -57,13 +57,13 @@ class Composer:
 
     def held(self, rank_map: RankMap, slot: Slot) -> list[TensorId]:
         """The logical tensors that a stored one draws from."""
-        placements = _placements(rank_map, slot) if slot.row.values is None else ()
+        placements = rank_map.dense_placements(slot.row) if slot.row.values is None else ()
         return list(dict.fromkeys(rank_map.tensor(slot, placed) for placed in placements if placed.part != ZEROS))
 
     def volumes(self, rank_map: RankMap, slot: Slot) -> list[int]:
         """How many elements each of them contributes."""
         found: Counter[TensorId] = Counter()
-        for placed in _placements(rank_map, slot):
+        for placed in rank_map.dense_placements(slot.row):
             found[rank_map.tensor(slot, placed)] += volume(placed.box)
         return list(found.values())
 
@@ -98,8 +98,7 @@ class Composer:
             positions = rank_map.stacked_positions(slot, stack)
             return self.weights.tensors.copies(self._untied(placed.part), placed, positions, stack.offsets)
         piece = generated(slot.row, rank_map.part(slot.row, placed.part))
-        repeats = (placed._replace(offset=offset) for offset in stack.offsets)
-        return [copy for repeat in repeats for copy in copies_into(repeat, [piece])], {self.main_dtype}
+        return [copy for offset in stack.offsets for copy in copies_into(placed, [piece], offset)], {self.main_dtype}
 
     def _dtype(self, slot: Slot, dtypes: set[DType]) -> DType:
         wanted = slot.row.dtype or self.dtype
@@ -118,11 +117,6 @@ class Composer:
             names = " and ".join(sorted(map(str, dtypes)))
             raise FastconvError(f"{slot.key} would need a cast from {names}; fastconv casts among bf16, fp16 and fp32.")
         return dtypes.pop()
-
-
-def _placements(rank_map: RankMap, slot: Slot) -> list[Placement]:
-    shape = rank_map.shape(slot.row)
-    return rank_map.placements(slot.row, (0,) * len(shape), shape, dense_strides(shape))
 
 
 def _zeros(stack: Stack, dtype: DType) -> list[Copy]:

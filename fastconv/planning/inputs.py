@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from fastconv.io.location import Location
 from fastconv.io.view import Storage
-from fastconv.planning.plan import Output, Quantization
+from fastconv.planning.plan import Copy, Output, Quantization
 
 
-def stored_inputs(outputs: Iterable[Output]) -> list[Storage]:
-    """Each storage that lies in a file, once, including those behind quantizers and computed matrices."""
-    seen: dict[Storage | Quantization, None] = {}
+def every_copy(outputs: Iterable[Output]) -> Iterator[Copy]:
+    """Also those behind quantizers and computed matrices. They come before any copy from what they supply."""
+    seen: set[Storage | Quantization] = set()
 
-    def visit(output: Output) -> None:
-        sources: list[Storage | Quantization] = [copy.storage for copy in output.copies]
-        for source in output.quantized_from[:1] if output.quantized_from else sources:
-            if source not in seen:
-                seen[source] = None
-                for behind in source.inputs():
-                    visit(behind)
+    def visit(outputs: Iterable[Output]) -> Iterator[Copy]:
+        for output in outputs:
+            if output.quantized_from and (quantization := output.quantized_from[0]) not in seen:
+                seen.add(quantization)
+                yield from visit(quantization.inputs())
+            for copy in output.copies:
+                if copy.storage not in seen:
+                    seen.add(copy.storage)
+                    yield from visit(copy.storage.inputs())
+                yield copy
 
-    for output in outputs:
-        visit(output)
-    return [source for source in seen if isinstance(source, Storage) and source.stored_in()]
+    return visit(outputs)
+
+
+def storages(outputs: Iterable[Output]) -> list[Storage]:
+    """Each once, and after those that it is worked out from."""
+    return list(dict.fromkeys(copy.storage for copy in every_copy(outputs)))
 
 
 def input_files(outputs: Iterable[Output]) -> dict[Location, int]:
     """The size of each file that is read."""
-    return {file.path: file.size for stored in stored_inputs(outputs) if (file := stored.stored_in())}
+    return {file.path: file.size for storage in storages(outputs) if (file := storage.stored_in())}

@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.view import Shape, dense_strides
+from fastconv.io.view import Shape, View, dense_strides
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import Model, Part, TensorId
 from fastconv.planning.pattern import (
@@ -121,11 +121,10 @@ class RankMap:
         return [layers if axis == "layer" else self.spans[axis] for axis in row.fields]
 
     def stacks(self, row: Row) -> list[Stack]:
-        """What lies in the row's tensor when it is dense."""
+        """Its dense placements, with those that differ only in their tensor taken together."""
         if row not in self._stacks:
-            shape = self.shape(row)
             alike = defaultdict(list)
-            for placed in self.placements(row, (0,) * len(shape), shape, dense_strides(shape)):
+            for placed in self.dense_placements(row):
                 alike[placed.part, placed.box, placed.strides].append(placed)
             self._stacks[row] = [self._stack(group) for group in alike.values()]
         return self._stacks[row]
@@ -173,6 +172,11 @@ class RankMap:
             segments = self._segments_of(row, start, shape, strides)
             self._placements[key] = [placed for segment in segments for placed in self._place(row, segment)]
         return self._placements[key]
+
+    def dense_placements(self, row: Row) -> list[Placement]:
+        """What lies in the whole of the row's tensor, when that is dense."""
+        shape = self.shape(row)
+        return self.placements(row, (0,) * len(shape), shape, dense_strides(shape))
 
     def _segments_of(self, row: Row, start: Shape, shape: Shape, strides: Shape) -> list[Segment]:
         """Kept by pattern, since a model without a family has a row for each of its tensors."""
@@ -233,6 +237,12 @@ def volume(box: Box) -> int:
 def overlap(a: Box, b: Box) -> Box | None:
     common = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
     return common if all(begin < end for begin, end in common) else None
+
+
+def narrowed(view: View, box: Box, inner: Box) -> View:
+    """The part of a view of `box` that holds `inner`."""
+    shape = tuple(end - begin for begin, end in inner)
+    return view._replace(offset=view.offset + offset_within(inner, box, view.strides), shape=shape)
 
 
 def offset_within(inner: Box, outer: Box, strides: Sequence[int]) -> int:

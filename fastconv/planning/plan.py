@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from copy import copy as shallow_copy
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from math import prod
 from typing import Literal, NamedTuple
 
-from fastconv.io.dtypes import FP32, DType
+from fastconv.io.dtypes import CASTABLE, FP32, DType
 from fastconv.io.json_files import parse_object, read_json
 from fastconv.io.location import Location
 from fastconv.io.view import Computed, Constant, Frame, Shape, Storage, View, dense_strides, dense_view
@@ -26,6 +27,24 @@ class Copy(NamedTuple):
     dtype: DType
     target: int  # In elements.
     axes: Axes
+
+    def view(self) -> View:
+        """What it reads."""
+        shape, strides = tuple(count for count, _, _ in self.axes), tuple(stride for _, stride, _ in self.axes)
+        return View(self.storage, self.source, self.dtype, shape, strides)
+
+    def in_dtype(self, dtype: DType) -> Copy:
+        """A computed matrix is then rounded to that dtype, and to no other."""
+        is_cast = self.dtype != dtype and self.dtype in CASTABLE and dtype in CASTABLE
+        if not is_cast or not isinstance(self.storage, Computed):
+            return self
+
+        def rescaled(offset: int) -> int:
+            row, within = divmod(offset, Computed.PITCH)
+            return row * Computed.PITCH + within // self.dtype.size * dtype.size
+
+        axes = tuple((count, rescaled(source), target) for count, source, target in self.axes)
+        return Copy(self.storage.in_dtype(dtype), rescaled(self.source), dtype, self.target, axes)
 
 
 class Output(NamedTuple):
@@ -58,7 +77,11 @@ class Output(NamedTuple):
     def view(self) -> View:
         """The inverse of `of`."""
         (copy,) = self.copies
-        return View(copy.storage, copy.source, copy.dtype, self.shape, tuple(stride for _, stride, _ in copy.axes))
+        return copy.view()
+
+    def in_dtype(self, dtype: DType) -> Output:
+        """As if it had been planned in that dtype."""
+        return self._replace(dtype=dtype, copies=tuple(copy.in_dtype(dtype) for copy in self.copies))
 
 
 class Step:
@@ -120,12 +143,19 @@ class Decoding(NamedTuple):
 class Dequantized(Step, Computed):
     """A decoding's weights, rounded to `dtype`. `scheme` is the nearest name that --quant has, or else a method's."""
 
+    scheme: str
+
     def __init__(self, dtype: DType, shape: Shape, scheme: str, decoding: Decoding) -> None:
         self.dtype, self.shape, self.scheme, self._decoding = dtype, shape, scheme, decoding
 
     @property
     def decoding(self) -> Decoding:
         return self._decoding
+
+    def in_dtype(self, dtype: DType) -> Dequantized:
+        changed = shallow_copy(self)  # A subclass works out its decoding only when that is needed.
+        changed.dtype = dtype
+        return changed
 
     def identity(self) -> tuple[object, ...]:
         return self.dtype, self.shape, *self.decoding
@@ -146,6 +176,10 @@ class Merged(Step, Computed):
     scale: float
     operation: Literal["add", "square", "multiply"] = "add"
 
+    def in_dtype(self, dtype: DType) -> Merged:
+        has_computed_base = any(copy.storage.is_computed for copy in self.base.copies)
+        return replace(self, dtype=dtype, base=self.base.in_dtype(dtype) if has_computed_base else self.base)
+
 
 @dataclass(frozen=True, eq=False)
 class Normalized(Merged):
@@ -164,8 +198,11 @@ class Gathered(Step, Computed):
     shape: Shape
     source: Output
 
+    def in_dtype(self, dtype: DType) -> Gathered:
+        return replace(self, dtype=dtype, source=self.source.in_dtype(dtype))
 
-def computed_view(matrix: Dequantized | Merged | Gathered, shape: Shape | None = None) -> View:
+
+def computed_view(matrix: Computed, shape: Shape | None = None) -> View:
     """`shape` divides each row into several axes."""
     shape = shape or matrix.shape
     return View(matrix, 0, matrix.dtype, shape, (Computed.PITCH, *dense_strides(shape[1:], matrix.dtype.size)))

@@ -11,40 +11,16 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv.planning.plan import Copy, Output, Quantization
-from fastconv.planning.slicing import Window, selected
+from fastconv.planning.slicing import Area as Area
+from fastconv.planning.slicing import part_of
 
 _MOST_MATRICES = 1024  # Of a stack, from each of which a copy takes some rows.
 
 
-class Area(NamedTuple):
-    rows: range
-    columns: range
-
-    def in_blocks(self, rows: int, columns: int) -> Area:
-        """The blocks of this size that it touches."""
-        return Area(_touched(self.rows, rows), _touched(self.columns, columns))
-
-    def scaled(self, rows: int, columns: int, limit: Area) -> Area:
-        """What these blocks cover. The last may be ragged."""
-        return Area(_covered(self.rows, rows, limit.rows), _covered(self.columns, columns, limit.columns))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rows), len(self.columns)
-
-
-def _touched(span: range, size: int) -> range:
-    return range(span.start // size, -(-span.stop // size))
-
-
-def _covered(blocks: range, size: int, limit: range) -> range:
-    return range(blocks.start * size, min(blocks.stop * size, limit.stop))
-
-
 class _Grid(NamedTuple):
-    """One result: all its bytes, and the rows and bytes that a block has in it."""
+    """One result: its rows and the bytes of each, and the rows and bytes that a block has in it."""
 
-    whole: Area
+    shape: tuple[int, int]
     block: tuple[int, int]
 
 
@@ -68,23 +44,23 @@ class Quantized:
 
     def __post_init__(self) -> None:
         *rows, columns = self.quantization.weights.shape
-        self._weights = Area(range(prod(rows)), range(columns))
+        self._shape = prod(rows), columns
         if self.quantization.second is not None:  # The scales of its scales span rows, so it is all one block.
-            self._grids = [_Grid(Area(range(1), range(result.size)), (1, result.size)) for result in self.results]
+            self._grids = [_Grid((1, result.size), (1, result.size)) for result in self.results]
             return
         codes, scales = self.results
         down, across = self.block
-        rows_of_scales = len(_touched(self._weights.rows, down))
+        rows_of_scales = -(-prod(rows) // down)
         code_bytes, scale_bytes = codes.size // prod(rows), scales.size // rows_of_scales
         self._grids = [
-            _Grid(Area(self._weights.rows, range(code_bytes)), (down, across * code_bytes // columns or 1)),
-            _Grid(Area(range(rows_of_scales), range(scale_bytes)), (1, scales.dtype.size)),
+            _Grid((prod(rows), code_bytes), (down, across * code_bytes // columns or 1)),
+            _Grid((rows_of_scales, scale_bytes), (1, scales.dtype.size)),
         ]
 
     def needs(self, index: int, copy: Copy) -> Iterator[tuple[Copy, Area]]:
         """Cuts a copy out of the result `index` into some that each read most of a box of blocks."""
         grid = self._grids[index]
-        pitch = len(grid.whole.columns)
+        pitch = grid.shape[1]
         for piece in _by_matrix(copy, pitch):
             blocks = _bounds(piece, pitch).in_blocks(*grid.block)
             is_scale_of_row = index > 0 and not self.block[1] and self.quantization.second is None
@@ -92,19 +68,19 @@ class Quantized:
 
     def part(self, blocks: Area) -> QuantizedSlice:
         """Where a scale serves a whole row, each column of codes counts as a block, and there need be none."""
-        whole = QuantizedSlice(list(self.results), [grid.whole for grid in self._grids])
+        whole = QuantizedSlice(list(self.results), [Area.whole(grid.shape) for grid in self._grids])
         if self.quantization.second is not None:
             return whole
         down, across = self.block
         columns = blocks.columns or range(1)
-        areas = [Area(blocks.rows, columns).scaled(*grid.block, grid.whole) for grid in self._grids]
-        box = blocks.scaled(down, across, self._weights)
+        areas = [Area(blocks.rows, columns).scaled(*grid.block, grid.shape) for grid in self._grids]
+        box = blocks.scaled(down, across, self._shape)
         keep = range(len(box.columns))
         if not across:
-            box = Area(box.rows, self._weights.columns)
-            areas[1] = Area(blocks.rows, self._grids[1].whole.columns)
+            box = Area(box.rows, range(self._shape[1]))
+            areas[1] = Area(blocks.rows, range(self._grids[1].shape[1]))
             keep = self.quantization.keep[columns.start : columns.stop]
-        if (weights := self._weights_in(box)) is None:
+        if (weights := part_of(self.quantization.weights, box.window(self._shape[1]))) is None:
             return whole
         quantization = replace(self.quantization, weights=weights, keep=keep)
         outputs = []
@@ -115,17 +91,11 @@ class Quantized:
 
     def moved(self, index: int, copy: Copy, area: Area) -> Copy:
         """The same copy, out of a dense matrix that holds only this area of the result."""
-        old, new = len(self._grids[index].whole.columns), len(area.columns)
+        old, new = self._grids[index].shape[1], len(area.columns)
         row, column = divmod(copy.source, old)
         source = (row - area.rows.start) * new + column - area.columns.start
         axes = tuple((count, step // old * new + step % old, target) for count, step, target in copy.axes)
         return copy._replace(source=source, axes=axes)
-
-    def _weights_in(self, box: Area) -> Output | None:
-        weights, pitch = self.quantization.weights, len(self._weights.columns)
-        window = Window(box.rows.start * pitch + box.columns.start, box.shape, (pitch, 1))
-        copies = selected(weights, window, Window.dense(box.shape))
-        return None if copies is None else Output(weights.key, weights.dtype, box.shape, tuple(copies))
 
 
 def _bounds(copy: Copy, pitch: int) -> Area:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fastconv.io.view import View
 from fastconv.planning.model import TensorId
-from fastconv.planning.placement import Box, RankMap, offset_within, overlap
+from fastconv.planning.placement import Box, RankMap, narrowed, overlap
 from fastconv.planning.plan import EqualityCheck, Output
 
 
@@ -23,7 +22,8 @@ def within_share(checks: Sequence[EqualityCheck], rank_map: RankMap) -> list[Equ
         tensor, box = check.replica_of
         for wanted in share.get(tensor, ()):
             if (common := overlap(box, wanted)) is not None:
-                first, second = (_narrowed(output, box, common) for output in (check.first, check.second))
+                pair = check.first, check.second
+                first, second = (Output.of(whole.key, narrowed(whole.view(), box, common)) for whole in pair)
                 kept.append(EqualityCheck(first, second, check.advice, (tensor, common)))
     return kept
 
@@ -72,12 +72,3 @@ def _share(rank_map: RankMap, parts: set[str]) -> dict[TensorId, list[Box]]:
                 for position in rank_map.stacked_positions(slot, stack):
                     share[TensorId(part, position)].append(stack.placed.box)
     return {tensor: list(dict.fromkeys(boxes)) for tensor, boxes in share.items()}
-
-
-def _narrowed(output: Output, box: Box, inner: Box) -> Output:
-    """`output` is the single copy that reads `box`."""
-    (copy,) = output.copies
-    strides = tuple(stride for _, stride, _ in copy.axes)
-    offset = copy.source + offset_within(inner, box, strides)
-    shape = tuple(end - begin for begin, end in inner)
-    return Output.of(output.key, View(copy.storage, offset, copy.dtype, shape, strides))

@@ -13,10 +13,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from fastconv.io.dtypes import DType
-from fastconv.io.view import Computed, Shape, dense_strides
-from fastconv.planning.plan import Copy, Output
-
-_Axes = tuple[tuple[int, int, int], ...]  # As a copy's.
+from fastconv.io.view import Computed, Shape, View, dense_strides
+from fastconv.planning.plan import Axes, Copy, Output
 
 _MOST_AXES = 8  # Of a copy, in the engine.
 _MOST_BOXES = 2048  # Beyond this, reading the whole output is quicker than cutting on.
@@ -60,6 +58,48 @@ def _is_nested(shape: Shape, strides: Shape) -> bool:
     return True
 
 
+class Area(NamedTuple):
+    """A box of a matrix."""
+
+    rows: range
+    columns: range
+
+    @staticmethod
+    def whole(shape: Shape) -> Area:
+        return Area(range(shape[0]), range(shape[1]))
+
+    @staticmethod
+    def of(view: View) -> Area:
+        """What a view of a computed matrix touches."""
+        top, left = divmod(view.offset, Computed.PITCH)
+        bottom, right = divmod(view.offset + view.span, Computed.PITCH)
+        return Area(range(top, bottom + 1), range(left // view.dtype.size, right // view.dtype.size))
+
+    def window(self, pitch: int) -> Window:
+        """Where it lies in a dense matrix with rows of that length."""
+        return Window(self.rows.start * pitch + self.columns.start, self.shape, (pitch, 1))
+
+    def in_blocks(self, rows: int, columns: int) -> Area:
+        """The blocks of this size that it touches."""
+        return Area(_touched(self.rows, rows), _touched(self.columns, columns))
+
+    def scaled(self, rows: int, columns: int, shape: Shape) -> Area:
+        """What these blocks cover of a matrix with that shape. The last may be ragged."""
+        return Area(_covered(self.rows, rows, shape[0]), _covered(self.columns, columns, shape[1]))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+
+def _touched(span: range, size: int) -> range:
+    return range(span.start // size, -(-span.stop // size))
+
+
+def _covered(blocks: range, size: int, limit: int) -> range:
+    return range(blocks.start * size, min(blocks.stop * size, limit))
+
+
 def selected(output: Output, window: Window, places: Window) -> list[Copy] | None:
     """Copies that put the window's elements at `places`, which has the same shape. None if there are no such few."""
     if 0 in window.shape:
@@ -70,13 +110,19 @@ def selected(output: Output, window: Window, places: Window) -> list[Copy] | Non
         if pieces is None:
             return None
         for source, target, axes in pieces:
-            if len(axes) > _MOST_AXES or (isinstance(copy.storage, Computed) and _is_diagonal(axes)):
+            if len(axes) > _MOST_AXES or (copy.storage.is_computed and _is_diagonal(axes)):
                 return None
             copies.append(Copy(copy.storage, copy.source + source, copy.dtype, places.offset + target, axes))
     return copies
 
 
-def _is_diagonal(axes: _Axes) -> bool:
+def part_of(output: Output, window: Window) -> Output | None:
+    """The window's elements as an output of their own. None if that would take too many copies."""
+    copies = selected(output, window, Window.dense(window.shape))
+    return None if copies is None else Output(output.key, output.dtype, window.shape, tuple(copies))
+
+
+def _is_diagonal(axes: Axes) -> bool:
     """The engine steps through a computed matrix along its rows or its columns, but not both at once."""
     return any(source > Computed.PITCH and source % Computed.PITCH for _, source, _ in axes)
 
@@ -93,7 +139,7 @@ def reinterpreted(output: Output, dtype: DType) -> Output | None:
     """The same bytes as a flat output of another dtype. None unless they are stored as they are, in whole elements."""
     old, new, copies = output.dtype.size, dtype.size, []
     for copy in output.copies:
-        if copy.dtype != output.dtype or isinstance(copy.storage, Computed):
+        if copy.dtype != output.dtype or copy.storage.is_computed:
             return None
         in_bytes = [(count, source, target * old) for count, source, target in _outermost_first(copy.axes)]
         *outer, (run, _, _) = _merged([*in_bytes, (old, 1, 1)])
@@ -104,12 +150,17 @@ def reinterpreted(output: Output, dtype: DType) -> Output | None:
     return Output(output.key, dtype, (prod(output.shape) * old // new,), tuple(copies))
 
 
+def simplest(axes: Iterable[tuple[int, int, int]]) -> Axes:
+    """A copy's axes in a form that is the same however a pattern has divided them."""
+    return _merged(_outermost_first(axes))
+
+
 def _outermost_first(axes: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
     moving = [(count, source, target) for count, source, target in axes if count > 1]
     return sorted(moving, key=lambda axis: axis[2], reverse=True)
 
 
-def _merged(axes: Iterable[tuple[int, int, int]]) -> _Axes:
+def _merged(axes: Iterable[tuple[int, int, int]]) -> Axes:
     """Joins neighbours of which the outer one only continues the inner one."""
     merged: list[tuple[int, int, int]] = []
     for count, source, target in axes:
@@ -165,14 +216,14 @@ class _Box(NamedTuple):
 
 @lru_cache(maxsize=8192)  # Every layer and every expert asks the same questions.
 def _pieces(
-    copy: _Axes, start: int, shape: Shape, strides: Shape, targets: Shape
-) -> tuple[tuple[int, int, _Axes], ...] | None:
+    copy: Axes, start: int, shape: Shape, strides: Shape, targets: Shape
+) -> tuple[tuple[int, int, Axes], ...] | None:
     """Where a window meets a copy: source offset, target offset and axes. `start` counts from the copy's target."""
     steps = zip(shape, strides, targets, strict=True)
     axes = tuple((count, _Point(stride, 0, target)) for count, stride, target in steps if count > 1)
     boxes, tried = [_Box(_Point(start, 0, 0), axes)], 0
     # The last axis holds a single element, which rules out those in the gaps of a copy.
-    for count, source, stride in (*_merged(_outermost_first(copy)), (1, 0, 1)):
+    for count, source, stride in (*simplest(copy), (1, 0, 1)):
         waiting, boxes = boxes, []
         while waiting:
             tried += 1
@@ -190,9 +241,8 @@ def _pieces(
     return tuple(map(_piece, boxes))
 
 
-def _piece(box: _Box) -> tuple[int, int, _Axes]:
-    axes = _outermost_first((count, step.source, step.target) for count, step in box.axes)
-    return box.first.source, box.first.target, _merged(axes)
+def _piece(box: _Box) -> tuple[int, int, Axes]:
+    return box.first.source, box.first.target, simplest((count, step.source, step.target) for count, step in box.axes)
 
 
 def _cut_at_carry(box: _Box, stride: int) -> list[_Box]:

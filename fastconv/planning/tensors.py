@@ -147,15 +147,13 @@ class Tensors(MutableMapping[TensorId, Tensor]):
             if isinstance(source, UniformTensors):
                 copies += source.copies(placed, [position], [offset])
             else:
-                copies += _copies_at(offset, placed, source.pieces.values())
+                copies += copies_into(placed, source.pieces.values(), offset)
         return copies, {source.dtype for source in sources}
 
 
-def copies_into(placed: Placement, pieces: Iterable[Piece]) -> Iterator[Copy]:
-    return _copies_at(placed.offset, placed, pieces)
-
-
-def _copies_at(offset: int, placed: Placement, pieces: Iterable[Piece]) -> Iterator[Copy]:
+def copies_into(placed: Placement, pieces: Iterable[Piece], offset: int | None = None) -> Iterator[Copy]:
+    """Those that put the box `placed` at its own offset, or at the one that is given."""
+    offset = placed.offset if offset is None else offset
     for piece in pieces:
         if common := _intersect(piece.box, piece.strides, placed.box, placed.strides):
             yield Copy(piece.storage, piece.offset + common.source, piece.dtype, offset + common.target, common.axes)

@@ -13,17 +13,7 @@ from fastconv.io.json_files import parse_object
 from fastconv.io.view import Shape, is_shape
 from fastconv.planning.plan import Decoding, ErrorBound, Output, Quantization
 from fastconv.quant.integer import INT8_ERROR
-from fastconv.quant.module import (
-    LARGEST_BLOCK,
-    Grid,
-    Module,
-    Reading,
-    Settings,
-    Unsupported,
-    Values,
-    blocks_in,
-    decoded,
-)
+from fastconv.quant.module import LARGEST_BLOCK, Codes, Grid, Module, Reading, Settings, Unsupported, blocks_in, decoded
 from fastconv.quant.scheme import Scheme, constant, product
 
 NF4_STATE = ".quant_state.bitsandbytes__nf4"
@@ -41,6 +31,7 @@ def _is_method(settings: Settings) -> bool:
 class _FourBit(Scheme):
     """Blocks run on from one row into the next."""
 
+    methods = (_METHOD,)
     kind: str  # Its `bnb_4bit_quant_type`.
 
     def is_announced(self, settings: Settings) -> bool:
@@ -162,9 +153,6 @@ class Nf4Double(Nf4):
         state = {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": measured}
         return self._stored(quantization, scales, state)
 
-    def is_announced(self, settings: Settings) -> bool:
-        return False
-
 
 class Fp4(_FourBit):
     """Not E2M1: the stored table has the values."""
@@ -189,5 +177,5 @@ class RowwiseInt8(Scheme):
         if ".weight_format" in module.views and any(module.record(".weight_format")):
             raise Unsupported("weights in a GPU's tiled weight_format")
         module.view(".SCB", shape=module.view(".weight", [INT8]).shape[:1])
-        reading = module.scaled(self.name, self.error, Values(".weight", "int8"), ".SCB")
+        reading = module.scaled(self.name, self.error, Codes(".weight", "int8", INT8), ".SCB")
         return reading._replace(decoding=reading.decoding._replace(factor=1 / 127))

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastconv.io.dtypes import DType
 from fastconv.io.view import is_shape
-from fastconv.quant.module import Block, Settings
+from fastconv.quant.module import Block, Module, Settings
 from fastconv.quant.scheme import Scheme
 
 METHOD = "compressed-tensors"
@@ -18,6 +18,7 @@ _FORMATS = (
 
 
 class CompressedTensors(Scheme):
+    methods: Sequence[str] = (METHOD,)
     preset: str
     layout: str  # Its `format`.
     numbers: Mapping[str, Any]  # What its config says of the weights.
@@ -25,6 +26,7 @@ class CompressedTensors(Scheme):
 
     suffixes: Sequence[str] = ("", "_packed", "_scale", "_global_scale", "_zero_point", "_g_idx", "_shape")
     mark = "_scale"
+    extras: Sequence[str] = ()  # Those of the suffixes that it may have besides its codes and scales.
     movable = True
 
     def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
@@ -46,8 +48,9 @@ class CompressedTensors(Scheme):
             "global_compression_ratio": None,
         }
 
-    def is_announced(self, settings: Settings) -> bool:
-        return settings.get("quant_method") == METHOD
+    def holds(self, module: Module) -> bool:
+        is_plain = module.views.keys() <= {self.codes.suffix, self.mark, *self.extras}
+        return is_plain and module.dtype(self.codes.suffix) == self.codes.dtype
 
     def unsupported(self, settings: Settings) -> str | None:
         if settings.get("transform_config"):

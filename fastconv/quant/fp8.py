@@ -7,19 +7,19 @@ from typing import Any
 
 from fastconv.io.dtypes import FP8, FP32, UINT8, DType
 from fastconv.io.view import Shape
-from fastconv.planning.plan import ErrorBound, Output, Quantization
+from fastconv.planning.plan import ErrorBound
 from fastconv.quant.compressed_tensors import METHOD, CompressedTensors, declared_block
 from fastconv.quant.integer import with_zero_points
-from fastconv.quant.module import Module, Reading, Settings, Values, blocks_in
-from fastconv.quant.scheme import Scheme, product
+from fastconv.quant.module import Codes, Module, Reading
+from fastconv.quant.scheme import Scheme
 
 E4M3_ERROR = ErrorBound(half_step=2.0**-10, relative=1 / 16, largest=448, share=0.075)
+E4M3 = Codes("", "e4m3", FP8)
 
 
 def read_fp8(module: Module, scale_suffix: str) -> Reading:
-    module.view("", [FP8])
     block = declared_block(module.settings, "float")
-    reading = module.scaled("fp8", E4M3_ERROR, Values("", "e4m3"), scale_suffix, block)
+    reading = module.scaled("fp8", E4M3_ERROR, E4M3, scale_suffix, block)
     down, across = reading.decoding.block
     per_matrix = (down, across) == module.views[""].shape[-2:] != (128, 128)
     return reading if down == 1 or per_matrix else reading._replace(scheme="fp8-block")
@@ -28,24 +28,15 @@ def read_fp8(module: Module, scale_suffix: str) -> Reading:
 class Fp8(CompressedTensors):
     name = "fp8"
     error = E4M3_ERROR
+    codes = E4M3
+    methods = (METHOD, "fp8")
+    extras = ("_zero_point",)
     preset, layout = "FP8_DYNAMIC", "float-quantized"
     numbers = {"num_bits": 8, "type": "float", "strategy": "channel"}
     activations = {"strategy": "token", "dynamic": True}
 
-    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
-        *rows, columns = weights.shape
-        quantization = Quantization(self.name, weights, keep or range(columns))
-        return [
-            product(quantization, 0, "", FP8, *rows, len(quantization.keep)),
-            product(quantization, 1, "_scale", weights.dtype, *rows, 1),
-        ]
-
-    def is_announced(self, settings: Settings) -> bool:
-        return settings.get("quant_method") in (METHOD, "fp8")
-
     def holds(self, module: Module) -> bool:
-        is_plain = module.views.keys() <= {"", "_scale", "_zero_point"}
-        return is_plain and module.dtype("") == FP8 and module.dtype("_scale") != UINT8
+        return super().holds(module) and module.dtype("_scale") != UINT8
 
     def read(self, module: Module) -> Reading:
         return with_zero_points(module, read_fp8(module, "_scale"))
@@ -56,7 +47,10 @@ class Fp8Block(Scheme):
 
     name = "fp8-block"
     error = E4M3_ERROR
+    codes = E4M3
+    methods: Sequence[str] = ("fp8",)
     rows = columns = 128
+    scale_dtype = FP32
     tolerated = 0.5  # Ragged blocks fail in transformers, and in vLLM above TP 1.
 
     suffixes: Sequence[str] = ("", "_scale_inv")
@@ -83,25 +77,13 @@ class Fp8Block(Scheme):
             "guesses the blocks from the shapes and fails or misreads them. --quant fp8 works there"
         )
 
-    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
-        *stack, rows, columns = weights.shape
-        quantization = Quantization(self.name, weights, range(columns))
-        grid = blocks_in(rows, self.rows), blocks_in(columns, self.columns)
-        return [
-            product(quantization, 0, "", FP8, *weights.shape),
-            product(quantization, 1, self.mark, FP32, *stack, *grid),
-        ]
-
     def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
         return {
-            "quant_method": "fp8",
+            "quant_method": self.method,
             "activation_scheme": "dynamic",
             "weight_block_size": [self.rows, self.columns],
             "modules_to_not_convert": list(left_alone),
         }
-
-    def is_announced(self, settings: Settings) -> bool:
-        return settings.get("quant_method") == "fp8"
 
     def holds(self, module: Module) -> bool:
         return module.dtype("") == FP8

@@ -7,7 +7,7 @@ from math import prod
 
 from fastconv.io.dtypes import CASTABLE, INT32, UINT8
 from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output
-from fastconv.quant.module import Module, Reading, Settings, blocks_in, decoded, stored_bytes
+from fastconv.quant.module import Module, Reading, Settings, blocks_in, decoded
 from fastconv.quant.scheme import Scheme
 
 _SYMMETRIC_ZEROS = {4: (0x88, 0x77), 8: (0x80, 0x7F)}  # By the width of a code: a byte of them as they are, and less 1.
@@ -18,9 +18,6 @@ class _Calibrated(Scheme):
     suffixes: Sequence[str] = (".qweight", ".qzeros", ".scales")
     mark = ".qweight"
     weight_suffix = ".weight"
-
-    def is_announced(self, settings: Settings) -> bool:
-        return settings.get("quant_method") == self.name
 
     def _words(self, module: Module) -> Output:
         words = module.view(".qweight", [INT32])
@@ -73,6 +70,7 @@ def _has_overrides(settings: Settings) -> bool:
 
 class Gptq(_Calibrated):
     name = "gptq"
+    methods = ("gptq",)
     suffixes = (*_Calibrated.suffixes, ".g_idx")
 
     def unsupported(self, settings: Settings) -> str | None:
@@ -97,7 +95,7 @@ def _stores_zeros_less_one(module: Module) -> bool:
     zeros = module.view(".qzeros", [INT32])
     if module.settings.get("sym", True):
         middle, less_one = _SYMMETRIC_ZEROS[module.settings["bits"]]
-        first_row = set(stored_bytes(zeros.storage, zeros.offset, 4 * prod(zeros.shape[-1:])))
+        first_row = set(zeros.storage.read(zeros.offset, 4 * prod(zeros.shape[-1:])))
         if first_row in ({middle}, {less_one}):
             return first_row == {less_one}
     return _formats(module.settings) != {"gptq_v2"}
@@ -109,6 +107,7 @@ def _formats(settings: Settings) -> set[str]:
 
 class Awq(_Calibrated):
     name = "awq"
+    methods = ("awq",)
 
     def unsupported(self, settings: Settings) -> str | None:
         versions = (None, "gemm")

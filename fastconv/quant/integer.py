@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from fastconv.io.dtypes import FP8, INT8, INT32, INT64
 from fastconv.io.view import Shape
-from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, Quantization, filled, transposed
+from fastconv.planning.plan import EXACT, Decoding, ErrorBound, Output, filled, transposed
 from fastconv.quant.compressed_tensors import CompressedTensors, declared_block, declared_weights
-from fastconv.quant.module import Grid, Module, Reading, Unsupported, Values, blocks_in, decoded
-from fastconv.quant.scheme import Scheme, constant, product
+from fastconv.quant.module import Codes, Grid, Module, Reading, Unsupported, blocks_in, decoded
+from fastconv.quant.scheme import Scheme, constant
 
 INT8_ERROR = ErrorBound(half_step=0.5, largest=128, share=0.02)
 INT4_ERROR = ErrorBound(half_step=0.5, largest=8, share=0.085)
@@ -20,27 +20,18 @@ _ONE = filled((1, 1), 1)
 class Int8(CompressedTensors):
     name = "int8"
     error = INT8_ERROR
+    codes = Codes("", "int8", INT8)
+    extras = ("_zero_point",)
     preset, layout = "W8A8", "int-quantized"
     numbers = {"num_bits": 8, "type": "int", "strategy": "channel"}
     activations = {"strategy": "token", "dynamic": True}
-
-    def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
-        *rows, columns = weights.shape
-        quantization = Quantization(self.name, weights, keep or range(columns))
-        return [
-            product(quantization, 0, "", INT8, *rows, len(quantization.keep)),
-            product(quantization, 1, "_scale", weights.dtype, *rows, 1),
-        ]
-
-    def holds(self, module: Module) -> bool:
-        return module.dtype("") == INT8 and module.views.keys() <= {"", "_scale", "_zero_point"}
 
     def read(self, module: Module) -> Reading:
         _check_zero_points_are_stored(module)
         # Narrower integers may be stored a byte each.
         error = INT8_ERROR if _declared_bits(module) <= {8} else INT4_ERROR
         block = declared_block(module.settings, "int")
-        return with_zero_points(module, module.scaled(self.name, error, Values("", "int8"), "_scale", block))
+        return with_zero_points(module, module.scaled(self.name, error, self.codes, "_scale", block))
 
 
 class Int4(CompressedTensors):
@@ -48,34 +39,30 @@ class Int4(CompressedTensors):
 
     name = "int4"
     error = INT4_ERROR
+    codes = Codes("_packed", "uint4", INT32, 8)
+    extras = ("_zero_point", "_g_idx", "_shape")
     preset, layout = "W4A16", "pack-quantized"
     numbers = {"num_bits": 4, "type": "int", "strategy": "group"}
 
     def __init__(self, group: int = 128) -> None:
         self.columns = group
 
+    @property
+    def kernel(self) -> str:
+        return self.name if self.columns == 128 else f"{self.name}-{self.columns}"
+
     def variants(self) -> list[Scheme]:
         return [Int4(group) for group in (128, 64, 32)]
 
     def outputs(self, weights: Output, keep: range | None = None, measured: float = 0.0) -> list[Output]:
-        *rows, columns = weights.shape
-        kernel = self.name if self.columns == 128 else f"{self.name}-{self.columns}"
-        quantization = Quantization(kernel, weights, range(columns))
-        return [
-            product(quantization, 0, "_packed", INT32, *rows, columns // 8),
-            product(quantization, 1, "_scale", weights.dtype, *rows, columns // self.columns),
-            _shape_record(weights.key, weights.shape),
-        ]
-
-    def holds(self, module: Module) -> bool:
-        return module.dtype("_packed") == INT32 and not module.views.keys() & {"", "_global_scale"}
+        return [*super().outputs(weights), _shape_record(weights.key, weights.shape)]
 
     def read(self, module: Module) -> Reading:
         _check_zero_points_are_stored(module)
         bits = _packed_bits(module)
-        values = Values("_packed", f"uint{bits}", 32 // bits)
+        codes = Codes("_packed", f"uint{bits}", INT32, 32 // bits)
         error = INT4_ERROR if bits == 4 else INT8_ERROR
-        reading = module.scaled(f"int{bits}", error, values, "_scale", declared_block(module.settings, "int"))
+        reading = module.scaled(f"int{bits}", error, codes, "_scale", declared_block(module.settings, "int"))
         decoding = reading.decoding._replace(zero=2 ** (bits - 1))
         reading = reading._replace(decoding=decoding, typical=len(_declared_bits(module)) == 1)
         if module.dtype("_zero_point") == INT32:

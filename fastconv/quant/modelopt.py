@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from fastconv.io.dtypes import E8M0, FP8, UINT8
 from fastconv.quant.fp8 import read_fp8
-from fastconv.quant.module import Module, Reading, Settings, Values
+from fastconv.quant.module import Codes, Module, Reading, Settings
 from fastconv.quant.mx import read_mxfp8
 from fastconv.quant.nvfp4 import read_nvfp4
 from fastconv.quant.scheme import Scheme
@@ -40,7 +40,7 @@ class ModelOpt(Scheme):
 
     def read(self, module: Module) -> Reading:
         if module.dtype("") == UINT8:  # Its global scale multiplies.
-            return read_nvfp4(module, Values("", "e2m1-one-zero", 2), "_scale_2", divides=False)
+            return read_nvfp4(module, Codes("", "e2m1-one-zero", UINT8, 2), "_scale_2", divides=False)
         scales = module.view("_scale")
         if scales.dtype in (UINT8, E8M0):
             return read_mxfp8(module, "_scale")

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, E8M0, FP32, INT32, UINT8, DType
-from fastconv.io.view import Constant, Deflated, File, Memory, Shape, Storage, View, dense_strides, dense_view
-from fastconv.io.zips import ZipRecord, read_record
+from fastconv.io.view import Constant, Shape, View, dense_strides, dense_view
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, ErrorBound, Output, computed_view
 
 Settings = Mapping[str, Any]  # A quantization_config.
@@ -47,6 +46,15 @@ class Grid(NamedTuple):
         return blocks_in(rows, self.rows), blocks_in(columns, self.columns or columns)
 
 
+class Codes(NamedTuple):
+    """Where a weight's codes are stored, in which code and dtype, and how many an element of that tensor holds."""
+
+    suffix: str
+    code: str
+    dtype: DType
+    per_element: int = 1
+
+
 class Reading(NamedTuple):
     """What a scheme makes of a module.
 
@@ -68,18 +76,6 @@ class Reading(NamedTuple):
 
 def blocks_in(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def stored_bytes(storage: Storage, offset: int, size: int) -> bytes:
-    if isinstance(storage, Deflated):
-        return read_record(ZipRecord(storage, 0, storage.size))[offset : offset + size]
-    if isinstance(storage, File):
-        return read_record(ZipRecord(storage, offset, size))
-    if isinstance(storage, Memory) and storage.gpu is None and offset + size <= storage.size:
-        import ctypes  # Slow to import, and rarely needed.
-
-        return ctypes.string_at(storage.address + offset, size)
-    raise FastconvError("these quantized weights can be read only from files or from the CPU's memory.")
 
 
 def decoded(shape: Shape, decoding: Decoding) -> View:
@@ -120,7 +116,7 @@ class Module(NamedTuple):
         if any(size > 1 and a != b for size, a, b in zip(view.shape, view.strides, strides, strict=True)):
             raise FastconvError(f"{self.name}{suffix} is not contiguous. Save it after calling contiguous().")
         dtype = dtype or view.dtype
-        if prod(view.shape) * view.dtype.size != prod(shape) * dtype.size:
+        if view.size != prod(shape) * dtype.size:
             raise self.misfit(suffix)
         return dense_view(view.storage, view.offset, dtype, shape)
 
@@ -135,10 +131,8 @@ class Module(NamedTuple):
 
     def record(self, suffix: str) -> bytes:
         """The contents of a small tensor."""
-        stored = self.view(suffix)
-        size = prod(stored.shape) * stored.dtype.size
-        view = self.dense(suffix, UINT8, min(size, _LARGEST_RECORD))
-        return stored_bytes(view.storage, view.offset, size)
+        view = self.dense(suffix, UINT8, min(self.view(suffix).size, _LARGEST_RECORD))
+        return view.storage.read(view.offset, view.size)
 
     def floats(self, suffix: str, view: View) -> Output:
         """Scales, which are stored as floats or as exponents."""
@@ -162,28 +156,28 @@ class Module(NamedTuple):
         return None if in_order else self.output(self.dense(suffix, INT32, count, 1))
 
     def scaled(
-        self, scheme: str, error: ErrorBound, values: Values, scale_suffix: str, block: Block | None = None
+        self, scheme: str, error: ErrorBound, codes: Codes, scale_suffix: str, block: Block | None = None
     ) -> Reading:
         """Codes in rows, times a grid of scales. `block` settles what shapes cannot, if the last blocks are ragged."""
-        stored = self.view(values.suffix)
-        codes = self.matrix(values.suffix)
+        stored = self.view(codes.suffix, [codes.dtype])
+        words = self.matrix(codes.suffix)
         stack, rows = stored.shape[:-2], stored.shape[-2]
-        columns = codes.shape[1] * values.per_element
+        columns = words.shape[1] * codes.per_element
         scales, grid = self._grid(scale_suffix, stack)
         down, across = self._block(scale_suffix, grid, rows, columns, block)
         grids = None
         is_declared = (down, across) == (block or _USUAL_BLOCK)
         if len(self.views[scale_suffix].shape) == len(stored.shape) and (is_declared or down == 1):
             scale_grid = Grid(scales, down, across if is_declared or across < columns else 0)
-            grids = {values.suffix: Grid(codes, 1, values.per_element), scale_suffix: scale_grid}
-        if codes.dtype.size > 1:
-            codes = self.dense(values.suffix, UINT8, codes.shape[0], codes.shape[1] * codes.dtype.size)
-        decoding = Decoding(values.code, self.output(codes), error, self.floats(scale_suffix, scales), (down, across))
+            grids = {codes.suffix: Grid(words, 1, codes.per_element), scale_suffix: scale_grid}
+        if words.dtype.size > 1:
+            words = self.dense(codes.suffix, UINT8, words.shape[0], words.shape[1] * words.dtype.size)
+        decoding = Decoding(codes.code, self.output(words), error, self.floats(scale_suffix, scales), (down, across))
         if stack and rows % down:  # Each matrix begins a block of its own.
             groups = [matrix * grid[0] + row // down for matrix in range(prod(stack)) for row in range(rows)]
             column = dense_view(Constant(struct.pack(f"<{len(groups)}i", *groups)), 0, INT32, (len(groups), 1))
             decoding = decoding._replace(groups=self.output(column))
-        return Reading(scheme, (codes.shape[0], columns), decoding, stack, grids=grids)
+        return Reading(scheme, (words.shape[0], columns), decoding, stack, grids=grids)
 
     def _grid(self, suffix: str, stack: Shape) -> tuple[View, Shape]:
         """The scales as one matrix, and the shape of those of each matrix in the stack."""
@@ -203,11 +197,3 @@ class Module(NamedTuple):
             if grid == (blocks_in(rows, down), blocks_in(columns, across)) and max(down, across) <= LARGEST_BLOCK:
                 return down, across
         raise self.misfit(suffix)
-
-
-class Values(NamedTuple):
-    """Where a weight's codes are stored, in which code, and how many an element of that tensor holds."""
-
-    suffix: str
-    code: str
-    per_element: int = 1

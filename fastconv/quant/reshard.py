@@ -10,7 +10,8 @@ from typing import NamedTuple
 from fastconv._native import acyclic
 from fastconv.io.view import Computed, Shape
 from fastconv.planning.plan import Axes, Copy, Output
-from fastconv.quant.module import Grid, Unsplittable, blocks_in, stored_bytes
+from fastconv.planning.slicing import simplest
+from fastconv.quant.module import Grid, Unsplittable, blocks_in
 from fastconv.quant.packed import Packed, PackedLayout
 
 
@@ -99,8 +100,7 @@ def _check_repeats(copies: Sequence[Copy], repeated: Sequence[Copy]) -> None:
     """Tensor-parallel ranks each hold the scales of whole rows, which are small."""
 
     def contents(copy: Copy) -> bytes:
-        count, stride, _ = copy.axes[0]
-        return stored_bytes(copy.storage, copy.source, (count - 1) * stride + copy.dtype.size)
+        return copy.storage.read(copy.source, copy.view().span)
 
     kept = {copy.target: contents(copy) for copy in copies}
     if any(kept.get(copy.target) != contents(copy) for copy in repeated):
@@ -113,7 +113,7 @@ def _is_whole(output: Output, source: Packed) -> bool:
     if len(output.copies) > 1:  # A tensor that interleaves several parts has a copy for each.
         return len(output.shape) == 2 and all(copy.storage is source and _stays(copy, source) for copy in output.copies)
     whole = Output.of(output.key, source.view()).copies[0]
-    return _steps(whole.axes) == _steps(output.copies[0].axes)
+    return simplest(whole.axes) == simplest(output.copies[0].axes)
 
 
 def _stays(copy: Copy, source: Packed) -> bool:
@@ -125,17 +125,6 @@ def _stays(copy: Copy, source: Packed) -> bool:
 
     moves = [(copy.source, copy.target), *((step, to) for count, step, to in copy.axes if count > 1)]
     return all(index(offset) == target for offset, target in moves)
-
-
-def _steps(axes: Axes) -> list[tuple[int, int, int]]:
-    """Axes in a form that is the same however a pattern has divided them."""
-    merged: list[tuple[int, int, int]] = []
-    for count, source, target in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: axis[2]):
-        if merged and (source, target) == (merged[-1][0] * merged[-1][1], merged[-1][0] * merged[-1][2]):
-            inner, source, target = merged.pop()
-            count *= inner
-        merged.append((count, source, target))
-    return merged
 
 
 def _kind(form: PackedLayout) -> object:

@@ -11,19 +11,19 @@ from fastconv import _native
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import FP32, UINT8, DType
 from fastconv.io.view import Computed, Constant, Shape, View, dense_view
-from fastconv.planning.plan import Decoding, Dequantized, Output, Step
+from fastconv.planning.plan import Decoding, Dequantized, Output, Step, computed_view
 from fastconv.quant.bitsandbytes import Nf4
 from fastconv.quant.module import Module
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Step, Computed):
-    """The codes of `weights` under a scheme, or a row of their scales. The runner makes both when either is read."""
+    """The codes of `weights` `under` a scheme, or a row of their scales. The runner makes both when either is read."""
 
     dtype: DType
     shape: Shape
     weights: Output
-    scheme: str
+    under: str
     part: Literal["codes", "scales"]
 
 
@@ -38,8 +38,7 @@ def round_trip(weights: Output, scheme: str) -> Dequantized:
         )
 
     def encoded(part: Literal["codes", "scales"], dtype: DType, shape: Shape) -> Output:
-        matrix = Encoded(dtype, shape, weights, scheme, part)
-        return Output.of(weights.key, View(matrix, 0, dtype, shape, (Computed.PITCH, dtype.size)))
+        return Output.of(weights.key, computed_view(Encoded(dtype, shape, weights, scheme, part)))
 
     codes, scales = encoded("codes", UINT8, (rows, columns // 2)), encoded("scales", FP32, (1, blocks))
     table = Output.of(weights.key, dense_view(Constant(_native.nf4_values), 0, FP32, (1, 16)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastconv.io.dtypes import BF16, DType
+from fastconv.io.dtypes import DType
 from fastconv.io.view import Constant, Shape, dense_view
 from fastconv.planning.plan import ErrorBound, Output, Quantization, Statistic
-from fastconv.quant.module import Module, Reading, Settings
+from fastconv.quant.module import Codes, Module, Reading, Settings, blocks_in
 
 
 class Scheme:
@@ -19,18 +19,25 @@ class Scheme:
 
     name: str
     error: ErrorBound
+    methods: Sequence[str] = ()  # Each `quant_method` that may announce it. The first is the one that it writes.
+    codes: Codes  # For the `outputs` here, which store them beside a grid of scales under the `mark`.
 
     # Writing.
 
     rows = 1  # With `columns`, the weights that share a scale.
     columns = 0  # None: a whole row.
+    scale_dtype: DType | None = None  # None: that of the weights.
     statistic: Statistic | None = None  # What a first pass must find out about the weights.
     tolerated = 0.05  # The share of the weights that may be left alone before a later variant is taken.
 
     @property
     def method(self) -> str:
-        """Its `quant_method`."""
-        return str(self.config(BF16, [])["quant_method"])
+        return self.methods[0]
+
+    @property
+    def kernel(self) -> str:
+        """The name of its struct in csrc/schemes."""
+        return self.name
 
     def variants(self) -> list[Scheme]:
         """The forms in which it may be written. The first is the best, and the later ones fit more weights."""
@@ -49,7 +56,14 @@ class Scheme:
         keep: The columns of a tensor-parallel rank, if a scale serves whole rows.
         measured: The result of the first pass.
         """
-        raise NotImplementedError
+        *stack, rows, columns = weights.shape
+        quantization = Quantization(self.kernel, weights, keep or range(columns), measured)
+        suffix, _, dtype, per_element = self.codes
+        grid = blocks_in(rows, self.rows), blocks_in(columns, self.columns or columns)
+        return [
+            product(quantization, 0, suffix, dtype, *stack, rows, len(quantization.keep) // per_element),
+            product(quantization, 1, self.mark, self.scale_dtype or weights.dtype, *stack, *grid),
+        ]
 
     def config(self, dtype: DType, left_alone: Sequence[str]) -> dict[str, Any]:
         """The `quantization_config`. Loaders leave alone the modules that are named."""
@@ -64,7 +78,7 @@ class Scheme:
 
     def is_announced(self, settings: Settings) -> bool:
         """Whether a checkpoint with this `quantization_config` may hold such weights."""
-        return False
+        return settings.get("quant_method") in self.methods
 
     def unsupported(self, settings: Settings) -> str | None:
         """What the settings ask for that `read` does not do."""

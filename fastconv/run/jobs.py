@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain, compress
 from math import prod
 
 from fastconv import _native
@@ -15,7 +17,8 @@ from fastconv._native import acyclic
 from fastconv.descriptors import Lender, Place, Read
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
-from fastconv.io.view import Constant, Deflated, File, Memory, Storage, View, dense_view
+from fastconv.io.view import Constant, File, Memory, Storage, View, dense_view
+from fastconv.io.zips import Deflated
 from fastconv.planning.norms import partial_sums, scaled
 from fastconv.planning.plan import (
     Dequantized,
@@ -68,18 +71,20 @@ class Runner(ExitStack):
             self.callback(self.workers.release)
 
     def add_memory(self, job: _native.Job, memory: Memory) -> int:
-        return job.add_memory(memory.address, memory.size, memory.gpu is not None)
+        return job.add_memory(memory.address, memory.size, memory.is_on_gpu)
 
     def differences(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
         """The flat index of each pair's first difference, or -1. Floats of different widths are compared widened."""
         comparable = [a.dtype == b.dtype or (a.dtype in CASTABLE and b.dtype in CASTABLE) for a, b in pairs]
-        job = Job(self)
-        for pair, wanted in zip(pairs, comparable, strict=True):
-            for output in pair if wanted else ():
-                job.add_tensor(output, None, [])
-        with job.running():
-            found = iter(self.workers.compare(job.native, None) if any(comparable) else ())
+        found = iter(self._compare(list(compress(pairs, comparable))) if any(comparable) else ())
         return [next(found) if wanted else 0 for wanted in comparable]
+
+    def _compare(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
+        job = Job(self)
+        for output in chain.from_iterable(pairs):
+            job.add_tensor(output, None, [])
+        with job.running():
+            return self.workers.compare(job.native, None)
 
     def same(self, pairs: Sequence[tuple[Output, Output]]) -> bool:
         return all(index < 0 for index in self.differences(pairs))
@@ -135,9 +140,9 @@ class Runner(ExitStack):
 
     def encoded(self, matrix: Encoded) -> Output:
         """The first call for some weights quantizes them all, into a temporary file."""
-        key = matrix.weights, matrix.scheme
+        key = matrix.weights, matrix.under
         if key not in self._encoded:
-            scheme, blocks = SCHEMES[matrix.scheme], as_blocks(matrix.weights)
+            scheme, blocks = SCHEMES[matrix.under], as_blocks(matrix.weights)
             number = self.measure(scheme.statistic, [blocks])[0] if scheme.statistic else 0.0
             outputs = scheme.outputs(blocks, measured=number)
             stored = {}
@@ -157,7 +162,8 @@ class Job:
         self.native = _native.Job()
         self._runner = runner
         self._buffers: dict[Storage, int] = {}
-        self._starts: dict[Storage, int] = {}  # Where in its buffer each begins.
+        self._starts: dict[Storage, int] = defaultdict(int)  # Where in its buffer each begins.
+        self._merges = False
         self._tensors: list[Output] = []
         self._added: list[int | None] = []  # For each output, its tensor unless it is a product.
         self._products: dict[Quantization, dict[int, Place]] = {}
@@ -176,8 +182,7 @@ class Job:
         """Returns the CRC32 of each output, in the order in which they were added."""
         for quantization, places in self._products.items():
             self.add_tensor(quantization.weights, quantization, [places[index] for index in sorted(places)])
-        merges = any(isinstance(storage, Merged) for storage in self._buffers)
-        if merges or any(map(searches_for_scales, self._products)):
+        if self._merges or any(map(searches_for_scales, self._products)):
             self._runner.take_every_core()
         with self.running():
             crcs = self._runner.workers.write(self.native, checksums, write_back, progress)
@@ -194,7 +199,6 @@ class Job:
     def buffer(self, storage: Storage) -> int:
         if storage not in self._buffers:
             self._buffers[storage] = self._new_buffer(storage)
-            self._starts[storage] = self._runner.sources.file_of(storage)[1] if isinstance(storage, Deflated) else 0
         return self._buffers[storage]
 
     def _reads(self, output: Output) -> list[Read]:
@@ -211,28 +215,32 @@ class Job:
         return self.native.add_gathered(element(output.dtype), rows, columns, self._reads(output))
 
     def _new_buffer(self, storage: Storage) -> int:
-        if isinstance(storage, File | Deflated):
-            return self._runner.sources.add_to(self.native, storage, self._when_cold)
-        if isinstance(storage, bytes):
-            return self.native.add_bytes(storage)
-        if isinstance(storage, Memory):
-            return self._runner.add_memory(self.native, storage)
-        if isinstance(storage, Transformed):
-            size = storage.dtype.size * prod(storage.source.shape)
-            values = self._transformed[storage] = array(TYPE_CODES[storage.dtype], bytes(size))
-            return self.native.add_memory(values.buffer_info()[0], size, False)
-        if isinstance(storage, Gathered):
-            return self._matrix(storage.source)
-        if isinstance(storage, Encoded):
-            return self._matrix(self._runner.encoded(storage))
-        if isinstance(storage, Normalized):
-            return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
-        if isinstance(storage, Merged):
-            b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
-            base, operation = self._matrix(storage.base), getattr(_native.MergeOperation, storage.operation)
-            return self.native.add_merged(element(storage.dtype), base, b, a, storage.scale, operation)
-        assert isinstance(storage, Dequantized)
-        return add_dequantized(self.native, storage, self._matrix)
+        match storage:
+            case File() | Deflated():
+                _, self._starts[storage] = self._runner.sources.file_of(storage)
+                return self._runner.sources.add_to(self.native, storage, self._when_cold)
+            case Constant():
+                return self.native.add_bytes(storage)
+            case Memory():
+                return self._runner.add_memory(self.native, storage)
+            case Transformed():
+                size = storage.dtype.size * prod(storage.source.shape)
+                values = self._transformed[storage] = array(TYPE_CODES[storage.dtype], bytes(size))
+                return self.native.add_memory(values.buffer_info()[0], size, False)
+            case Gathered():
+                return self._matrix(storage.source)
+            case Encoded():
+                return self._matrix(self._runner.encoded(storage))
+            case Normalized():
+                return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
+            case Merged():
+                self._merges = True
+                b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
+                base, operation = self._matrix(storage.base), getattr(_native.MergeOperation, storage.operation)
+                return self.native.add_merged(element(storage.dtype), base, b, a, storage.scale, operation)
+            case Dequantized():
+                return add_dequantized(self.native, storage, self._matrix)
+        raise TypeError(f"a job cannot read a {type(storage).__name__}")
 
     def _apply_transforms(self) -> None:
         """One job reads the inputs of all, so that many small tensors cost few requests."""

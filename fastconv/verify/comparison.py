@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from fastconv.io.dtypes import CASTABLE, FP32, DType
-from fastconv.io.view import Shape, Storage, dense_strides
+from fastconv.io.view import Shape, dense_strides
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.stacked_experts import apart
 from fastconv.planning.binding import Weights
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Placement, RankMap, Slot
-from fastconv.planning.plan import Copy, Dequantized, Output
+from fastconv.planning.plan import Copy, Decoding, Dequantized, Output
+from fastconv.planning.slicing import Window
 from fastconv.planning.tensors import copies_into
 from fastconv.planning.transformed import INDICES, Transformed
 from fastconv.quant.quantization_config import QUANTIZATION
@@ -34,7 +35,7 @@ Progress = Callable[[int, int], None]  # The bytes done, and the total.
 DAMAGED = "it fails its CRC32, so the file is damaged"
 
 
-class Difference(NamedTuple):
+class Discrepancy(NamedTuple):
     """`position`, `a` and `b` are those of the first element that differs."""
 
     tensor: str
@@ -60,7 +61,7 @@ class Approximation(NamedTuple):
 @dataclass
 class Comparison:
     tensors: int = 0
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[Discrepancy] = field(default_factory=list)
     settings: list[SettingDifference] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
 
@@ -72,15 +73,14 @@ class Comparison:
 class PlainRunner(Runner):
     """Also settles ties and replicas, while a checkpoint is opened, without the kernels."""
 
-    def differences(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
+    def _compare(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
         return [self._difference(*pair) for pair in pairs]
 
     def _difference(self, a: Output, b: Output) -> int:
-        if a.dtype != b.dtype and not (a.dtype in CASTABLE and b.dtype in CASTABLE):
-            return 0
-        reader, everything = PlainReader(self), range(prod(a.shape))
-        for start in everything[::TILE_ELEMENTS]:
-            x, y = (reader.elements(output, everything[start : start + TILE_ELEMENTS]) for output in (a, b))
+        reader, count = PlainReader(self), prod(a.shape)
+        for start in range(0, count, TILE_ELEMENTS):
+            window = Window(start, (min(TILE_ELEMENTS, count - start),), (1,))
+            x, y = reader.window(a, window), reader.window(b, window)
             if x.dtype != y.dtype:
                 x, y = x.float(), y.float()
             unequal = bits(x) != bits(y)
@@ -112,7 +112,7 @@ def compare(
     loaded = {"B": b} if a_is_truth else {"A": a, "B": b}
     for label, opened in loaded.items():
         if not opened.adapters:  # No consumer reads a base's config beside merged weights.
-            result.differences += [Difference(QUANTIZATION, f"in {label}, {text}") for text in misreadings(opened)]
+            result.differences += [Discrepancy(QUANTIZATION, f"in {label}, {text}") for text in misreadings(opened)]
     if a.weights.model.untabled and b.weights.model.untabled and (a.packing or b.packing):
         a, b = (replace(opened, weights=apart(opened.weights)) for opened in (a, b))  # Quantizing unstacks experts.
     unmatched = _unmatched(a.weights, b.weights, result)
@@ -126,7 +126,7 @@ def compare(
     for slot in slots:
         tally = _Tally(runner, a_is_truth)
         for start, shape in boxes(rank_map.shape(slot.row)):
-            placements = _placed(rank_map, slot, shape, start)
+            placements = rank_map.placements(slot.row, start, shape, dense_strides(shape))
             tally.add(start, shape, [_Side.of(opened.weights, rank_map, slot, placements) for opened in (a, b)])
             done += prod(shape) * element_size
             if progress:
@@ -138,37 +138,37 @@ def compare(
         result.settings += differing_activations(a, b)
     if boxes is tiles:  # A spot check must not read everything.
         damaged = dict.fromkeys(record for opened in (a, b) for record in damaged_records(opened.weights))
-        result.differences += [Difference(record, DAMAGED) for record in damaged]
+        result.differences += [Discrepancy(record, DAMAGED) for record in damaged]
     runner.check_sources_unchanged()
     return result
 
 
-def _unequal_replicas(weights: Weights, runner: PlainRunner) -> Iterator[Difference]:
+def _unequal_replicas(weights: Weights, runner: PlainRunner) -> Iterator[Discrepancy]:
     pairs = [(equality.first, equality.second) for equality in weights.equalities]
     for (first, second), index in zip(pairs, runner.differences(pairs), strict=True):
         if index >= 0:
-            yield Difference(second.key, f"differs from {first.key} at element {index}")
+            yield Discrepancy(second.key, f"differs from {first.key} at element {index}")
 
 
 def _unequal_activation_scales(
     a: Opened, b: Opened, runner: PlainRunner, has_same_weights: bool
-) -> Iterator[Difference]:
+) -> Iterator[Discrepancy]:
     """They change what a server computes. A model whose weights were dequantized has lost them for good reason."""
     first, second = (opened.packing.activation_scales if opened.packing else {} for opened in (a, b))
     are_both_quantized = has_same_weights and a.packing and b.packing
     for key in {**first, **second} if are_both_quantized or (first and second) else ():
         if key not in first or key not in second:
-            yield Difference(key, f"only in {'A' if key in first else 'B'}")
+            yield Discrepancy(key, f"only in {'A' if key in first else 'B'}")
             continue
         x, y = (Output.of(key, scales[key].first) for scales in (first, second))
         if x.shape != y.shape or not runner.same([(x, y)]):
-            yield Difference(key, "the scales of activations differ")
+            yield Discrepancy(key, "the scales of activations differ")
 
 
 def _shared_slots(rank_map: RankMap, other: Weights, unmatched: set[TensorId]) -> Iterator[Slot]:
     """The tensors that both models have. One that both tie to another is compared as that other."""
     for slot in rank_map.slots():
-        held = {rank_map.tensor(slot, placed) for placed in _placed(rank_map, slot, rank_map.shape(slot.row))}
+        held = {rank_map.tensor(slot, placed) for placed in rank_map.dense_placements(slot.row)}
         tied = slot.row.part in rank_map.model.ties and slot.row.part in other.model.ties
         if held and not tied and not held & unmatched:
             yield slot
@@ -189,48 +189,45 @@ def _unmatched(a: Weights, b: Weights, result: Comparison) -> set[TensorId]:
             owner, reason = a, "only in A"
         else:
             owner, reason = a, "the shapes differ"
-        result.differences.append(Difference(owner.model.key_of(tensor), reason))
+        result.differences.append(Discrepancy(owner.model.key_of(tensor), reason))
     return set(unmatched)
 
 
-def _placed(rank_map: RankMap, slot: Slot, shape: Shape, start: Shape | None = None) -> list[Placement]:
-    return rank_map.placements(slot.row, start or (0,) * len(shape), shape, dense_strides(shape))
-
-
 class _Side(NamedTuple):
-    """One model's share of a tile."""
+    """One model's share of a tile.
+
+    kind: How its values are stored, for reports.
+    decoding: That of its codes, if it is dequantized.
+    """
 
     copies: list[Copy]
     dtype: DType
-    computed: Storage | None
+    kind: str
+    computed: bool = True
+    decoding: Decoding | None = None
 
     @classmethod
     def of(cls, weights: Weights, rank_map: RankMap, slot: Slot, placements: Sequence[Placement]) -> _Side:
-        copies, dtypes = [], set()
+        copies: list[Copy] = []
+        dtypes = set()
         for placed in placements:
             part, position = rank_map.tensor(slot, placed)
             tensor = weights.tensors[TensorId(weights.model.ties.get(part, part), position)]
-            copies += list(copies_into(placed, tensor.pieces.values()))
+            copies += copies_into(placed, tensor.pieces.values())
             dtypes.add(tensor.dtype)
-        computed = next((copy.storage for copy in copies if copy.storage.inputs()), None)
-        return cls(copies, dtypes.pop() if len(dtypes) == 1 else FP32, computed)
-
-    @property
-    def kind(self) -> str:
-        if isinstance(self.computed, Dequantized):
-            return self.computed.scheme
-        if isinstance(self.computed, Transformed):
-            return f"{self.computed.transform.name} in {self.computed.source.dtype}"
-        return "merged" if self.computed else self.dtype.name
-
-    @property
-    def outliers(self) -> float:
-        return self.computed.decoding.error.outliers if isinstance(self.computed, Dequantized) else 0.0
+        dtype = dtypes.pop() if len(dtypes) == 1 else FP32
+        match storage := next((copy.storage for copy in copies if copy.storage.inputs()), None):
+            case None:
+                return cls(copies, dtype, dtype.name, computed=False)
+            case Dequantized():
+                return cls(copies, dtype, storage.scheme, decoding=storage.decoding)
+            case Transformed():
+                return cls(copies, dtype, f"{storage.transform.name} in {storage.source.dtype}")
+        return cls(copies, dtype, "merged")
 
     def is_stored_like(self, other: _Side) -> bool:
         """Codes of one kind round differently if other weights share their scales."""
-        a, b = self.computed, other.computed
-        if isinstance(a, Dequantized) and isinstance(b, Dequantized) and a.decoding.block != b.decoding.block:
+        if self.decoding and other.decoding and self.decoding.block != other.decoding.block:
             return False
         return self.kind == other.kind
 
@@ -268,7 +265,7 @@ class _Tally:
         if self._first_wrong is not None:
             a, b = self._sides
             how = "differ" if a.is_stored_like(b) else f"differ by more than {kinds} allow"
-            result.differences.append(Difference(key, f"{self._wrong:,} values {how}", *self._first_wrong))
+            result.differences.append(Discrepancy(key, f"{self._wrong:,} values {how}", *self._first_wrong))
         elif self._largest_error:
             relative = (self._squared_error / (self._squared_size or 1)) ** 0.5
             result.approximations.append(Approximation(key, kinds, self._largest_error, relative))
@@ -284,7 +281,7 @@ class _Tally:
             distance = (x.float() - y.float()).abs()
             within = (distance <= bound) & distance.isfinite()  # An infinite scale makes the bound infinite too.
             beyond = ~(within | (x.float() == y.float()))  # Equal infinities have no difference to bound.
-            outliers = sum(side.outliers for side in inexact)
+            outliers = sum(side.decoding.error.outliers for side in inexact if side.decoding)
             are_excused = outliers and beyond.sum() <= outliers * beyond.numel()
             return beyond & ~distance.isfinite() if are_excused else beyond
         if x.dtype == y.dtype:
@@ -301,7 +298,7 @@ class _Tally:
         """The sides whose tolerances add up to the bound."""
         if not self._a_is_truth and a.is_stored_like(b):
             return []
-        a_is_the_goal = self._a_is_truth and isinstance(a.computed, Dequantized)
+        a_is_the_goal = self._a_is_truth and a.decoding is not None
         return [side for side in ([b] if a_is_the_goal else [a, b]) if side.computed]
 
 

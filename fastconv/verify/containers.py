@@ -14,9 +14,10 @@ from fastconv.errors import FastconvError
 from fastconv.io.location import Location
 from fastconv.io.remote.path import local_file
 from fastconv.io.safetensors import read_safetensors
-from fastconv.io.view import File, Storage
+from fastconv.io.view import File
 from fastconv.io.zips import failing_records
 from fastconv.planning.binding import Weights
+from fastconv.planning.inputs import every_copy
 from fastconv.verify.torch_executor import PlainReader, bits
 
 _CHUNK = 8 << 20
@@ -27,15 +28,13 @@ def _files(weights: Weights) -> dict[File, list[int]]:
 
     Also those behind quantized and merged weights, and those that hold only replicas.
     """
-    pending = [piece.output() for tensor in weights.tensors.values() for piece in tensor.pieces.values()]
-    pending += [equality.second for equality in weights.equalities]
-    offsets: dict[Storage, list[int]] = defaultdict(list)
-    while pending:
-        for copy in pending.pop().copies:
-            if copy.storage not in offsets:
-                pending += copy.storage.inputs()
-            offsets[copy.storage].append(copy.source)
-    return {storage: sorted(starts) for storage, starts in reversed(offsets.items()) if isinstance(storage, File)}
+    outputs = [piece.output() for tensor in weights.tensors.values() for piece in tensor.pieces.values()]
+    outputs += [equality.second for equality in weights.equalities]
+    offsets = defaultdict(list)
+    for copy in every_copy(outputs):
+        if (file := copy.storage.stored_in()) is copy.storage:  # A compressed record is checked as it inflates.
+            offsets[file].append(copy.source)
+    return {file: sorted(starts) for file, starts in offsets.items()}
 
 
 def check_offsets(weights: Weights, reader: PlainReader) -> None:

@@ -6,7 +6,7 @@ from fastconv.io.dtypes import FP32
 from fastconv.pipeline.components import other_models
 from fastconv.pipeline.source import Opened, open_checkpoint
 from fastconv.planning.model import HF
-from fastconv.verify.comparison import Comparison, Difference, PlainRunner, compare
+from fastconv.verify.comparison import Comparison, Discrepancy, PlainRunner, compare
 
 
 def compare_other_components(a: Opened, b: Opened, runner: PlainRunner, result: Comparison) -> None:
@@ -14,7 +14,7 @@ def compare_other_components(a: Opened, b: Opened, runner: PlainRunner, result: 
     first, second = other_models(a), other_models(b)
     if first is None or second is None:
         return
-    result.differences += [Difference(name, "only one has it") for name in sorted(first.keys() ^ second.keys())]
+    result.differences += [Discrepancy(name, "only one has it") for name in sorted(first.keys() ^ second.keys())]
     for name in sorted(first.keys() & second.keys()):
         one, other = (open_checkpoint(side[name], HF, None, {}, runner.same, FP32) for side in (first, second))
         found = compare(one, other, runner)

@@ -12,8 +12,8 @@ from fastconv.formats.gguf.tokenizer.saved import REBUILT, tokens_by_id, vocabul
 from fastconv.formats.side_files import TOKENIZER_FILES
 from fastconv.io.gguf import read_gguf
 from fastconv.io.location import matches
+from fastconv.io.sentencepiece import read_tokenizer_file
 from fastconv.io.view import File
-from fastconv.limits import MAX_TOKENIZER_BYTES
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.tokenizers import files_to_copy, json_in
 from fastconv.planning.plan import Document
@@ -77,12 +77,8 @@ def _from_files(files: _Files) -> Iterator[tuple[str, Any]]:
     if "chat_template.jinja" in files:
         yield _TEMPLATE, _bytes(files["chat_template.jinja"]).decode(errors="replace")
     elif settings:
-        yield (
-            _TEMPLATE,
-            _default_template(
-                settings.get("chat_template") or json_in(files, "chat_template.json").get("chat_template")
-            ),
-        )
+        stated = settings.get("chat_template") or json_in(files, "chat_template.json").get("chat_template")
+        yield _TEMPLATE, _default_template(stated)
     if (stops := json_in(files, "generation_config.json").get("eos_token_id")) is not None:
         yield "the stop tokens", set(stops) if isinstance(stops, list) else {stops}
 
@@ -125,6 +121,4 @@ def _from_gguf(opened: Opened) -> _Traits:
 
 
 def _bytes(file: Document) -> bytes:
-    if file.source and File.at(file.source).size > MAX_TOKENIZER_BYTES:
-        raise FastconvError(f"{file.source}: larger than the limit of {MAX_TOKENIZER_BYTES:,} bytes for a tokenizer.")
-    return file.read_bytes()
+    return read_tokenizer_file(file.source) if file.source else file.read_bytes()

@@ -21,7 +21,7 @@ from fastconv.io import safetensors
 from fastconv.io.dtypes import BY_TORCH, UINT8
 from fastconv.io.pickle_reader import Global, Instance, read_pickle
 from fastconv.io.pickle_writer import Template, pickle_bytes
-from fastconv.io.view import File, dense_view
+from fastconv.io.view import Constant, File, dense_view
 from fastconv.io.weights import read_weights
 from fastconv.planning.plan import Output
 from fastconv.run.jobs import Runner
@@ -146,7 +146,7 @@ def test_checksums_equal_zlibs_at_any_length(max_memory, backend, tmp_path):
     rng = random.Random(0)
     lengths = [*range(200), *(2**power + step for power in range(8, 19, 2) for step in (-1, 0, 1, 63))]
     data = rng.randbytes(max(lengths) + 16)
-    outputs = [Output.of(str(n), dense_view(data, n % 16, UINT8, (n,))) for n in lengths]
+    outputs = [Output.of(str(n), dense_view(Constant(data), n % 16, UINT8, (n,))) for n in lengths]
     path = write(torch_file("out.pt", [outputs], lambda dicts: dicts[0]), tmp_path, backend.device, max_memory)
     with zipfile.ZipFile(path) as archive:
         recorded = [archive.getinfo(f"archive/data/{index}").CRC for index in range(len(lengths))]

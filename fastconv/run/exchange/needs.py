@@ -11,10 +11,9 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from fastconv.io.view import Computed, File
+from fastconv.io.view import File
 from fastconv.planning.plan import Axes, Copy, Dequantized, Gathered, Merged, Output
-from fastconv.planning.quantized_slices import Area
-from fastconv.planning.slicing import Window, selected
+from fastconv.planning.slicing import Area, part_of
 from fastconv.planning.transformed import Transformed
 
 GAP_BYTES = 256 << 10  # A wider gap between the rows of a copy is not read through.
@@ -136,25 +135,25 @@ class Catalog:
             yield from (Need(need.file, need.offset + row * pitch, length) for row in range(rows))
 
 
-def _copies_behind(copy: Copy) -> list[Copy]:
+def _copies_behind(copy: Copy) -> Iterable[Copy]:
     """Those that supply the inputs of a copy from a computed storage."""
-    matrix = copy.storage
-    if isinstance(matrix, Transformed):
-        return list(matrix.source.copies)
-    if isinstance(matrix, Gathered):
-        return _within(matrix.source, _area_of(copy))
-    if isinstance(matrix, Merged):
-        area, rank = _area_of(copy), range(matrix.b.shape[1])
-        factors = _within(matrix.b, Area(area.rows, rank)) + _within(matrix.a, Area(rank, area.columns))
-        return _within(matrix.base, area) + factors
-    if isinstance(matrix, Dequantized):
-        return list(_encoded_copies(matrix, _area_of(copy)))
-    return []
+    match matrix := copy.storage:
+        case Transformed():
+            return matrix.source.copies
+        case Gathered():
+            return _within(matrix.source, Area.of(copy.view()))
+        case Merged():
+            area, rank = Area.of(copy.view()), range(matrix.b.shape[1])
+            factors = _within(matrix.b, Area(area.rows, rank)) + _within(matrix.a, Area(rank, area.columns))
+            return _within(matrix.base, area) + factors
+        case Dequantized():
+            return _encoded_copies(matrix, Area.of(copy.view()))
+    return ()
 
 
 def _encoded_copies(matrix: Dequantized, area: Area) -> Iterator[Copy]:
     decoding, (rows, columns) = matrix.decoding, matrix.shape
-    area = area.in_blocks(1, _WIDEST_CELL).scaled(1, _WIDEST_CELL, Area(range(rows), range(columns)))
+    area = area.in_blocks(1, _WIDEST_CELL).scaled(1, _WIDEST_CELL, matrix.shape)
     height, width = decoding.codes.shape
     yield from _within(decoding.codes, Area(_share(area.rows, rows, height), _share(area.columns, columns, width)))
     down, across = decoding.block
@@ -175,15 +174,5 @@ def _share(part: range, whole: int, other: int) -> range:
     return range(part.start * other // whole, -(-part.stop * other // whole))
 
 
-def _area_of(copy: Copy) -> Area:
-    """The rows and columns of a computed matrix that a copy touches."""
-    last = copy.source + sum((count - 1) * step for count, step, _ in copy.axes)
-    (top, left), (bottom, right) = divmod(copy.source, Computed.PITCH), divmod(last, Computed.PITCH)
-    return Area(range(top, bottom + 1), range(left // copy.dtype.size, right // copy.dtype.size + 1))
-
-
-def _within(matrix: Output, area: Area) -> list[Copy]:
-    pitch = matrix.shape[1]
-    window = Window(area.rows.start * pitch + area.columns.start, area.shape, (pitch, 1))
-    copies = selected(matrix, window, Window.dense(area.shape))
-    return list(matrix.copies) if copies is None else copies
+def _within(matrix: Output, area: Area) -> tuple[Copy, ...]:
+    return (part_of(matrix, area.window(matrix.shape[1])) or matrix).copies

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from fastconv import _native
-from fastconv.io.view import Deflated, File, Storage
+from fastconv.io.view import File
+from fastconv.io.zips import Deflated
+from fastconv.planning.inputs import storages
 from fastconv.planning.plan import Copy, Normalized, Output, Statistic
 from fastconv.run.exchange.member import Exchange, Order
 from fastconv.run.exchange.needs import GAP_BYTES, Catalog
@@ -120,8 +122,9 @@ class GroupRunner(TensorRunner):
         if is_within_delivery or not self._exchange.is_open:
             run(tasks)
             return
-        for matrix in _normalized((output for task in tasks for output in task.inputs), set()):
-            self.norm_factors(matrix)  # Now, since no order can be placed in the middle of another.
+        for storage in storages(output for task in tasks for output in task.inputs):
+            if isinstance(storage, Normalized):
+                self.norm_factors(storage)  # Now, since no order can be placed in the middle of another.
         parts = [Sized.of(task, self._catalog) for task in tasks]
         if may_cut:
             parts = [part for whole in parts for part in cut(whole, self._room // 2, self._catalog)]
@@ -159,13 +162,3 @@ class GroupRunner(TensorRunner):
             assert output.quantized_from is not None
             outputs.append(output._replace(quantized_from=(quantization, output.quantized_from[1])))
         return task._replace(outputs=outputs)
-
-
-def _normalized(outputs: Iterable[Output], seen: set[Storage]) -> Iterator[Normalized]:
-    for output in outputs:
-        for copy in output.copies:
-            if copy.storage not in seen:
-                seen.add(copy.storage)
-                yield from _normalized(copy.storage.inputs(), seen)
-                if isinstance(copy.storage, Normalized):
-                    yield copy.storage
