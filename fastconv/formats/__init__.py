@@ -29,7 +29,7 @@ FORMATS = {
     "megatron-dist": "megatron.dist:MegatronDist",
     "megatron": "megatron.format:Megatron",
     "rtp-llm": "rtp_llm:RtpLlm",
-    "vllm": "vllm.format:Vllm",
+    "vllm": "vllm.format:VllmFormat",
     "torchtune": "torchtune:Torchtune",
     "gguf": "gguf.format:Gguf",
     "hf": "hf:HuggingFace",

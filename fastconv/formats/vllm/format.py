@@ -13,7 +13,7 @@ from fastconv.consumers.vllm import NEWEST
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
-from fastconv.formats.ranks import check_ranks
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.formats.vllm.moe_backends import MOE_BACKEND, check_kernel_order, check_padding
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
@@ -50,7 +50,7 @@ def _rank_files(version: str | None = None) -> RankFiles:
     return sglang.Sglang.rank_files if version == SGLANG else vllm.Vllm.rank_files(version or NEWEST)
 
 
-class Vllm(Format):
+class VllmFormat(Format):
     name = "vllm"
     summary = "vLLM's per-rank parameters; on disk, its sharded_state files"
     traits = Build
@@ -153,7 +153,8 @@ class Vllm(Format):
         )
         return table_for(model, layout, self.dialect(model), found)
 
-    def caveats(self, target: Target) -> list[str]:
+    def check_settings(self, target: Target) -> None:
+        super().check_settings(target)
         model, version = target.model, target.options["version"]
         if version is None and self._cut_varies(model, target.layout):
             target.notes.refuse_unless_accepted(
@@ -169,8 +170,9 @@ class Vllm(Format):
                 "load them wrongly. Start it from a `fastconv stub` with --load-format fastconv instead.",
             )
         elif not _rank_files(version).every_family and self.dialect(model).rows:
-            return [f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may refuse it."]
-        return []
+            target.notes.warnings.append(
+                f"how vLLM lays out {model.family} is known only for {NEWEST}, and {version} may refuse it."
+            )
 
     def files(self, target: Target) -> list[OutputFile]:
         layout, version = target.layout, target.options["version"] or NEWEST
@@ -206,8 +208,7 @@ def _file_name(layout: Layout, rank: Rank, part: int | str) -> str:
 
 
 def _part_files(folder: Location) -> dict[Location, Rank]:
-    matches = ((path, _FILE.fullmatch(path.name)) for path in sorted(folder.iterdir()))
-    return {path: Rank(int(match[2]), int(match[1] or 0)) for path, match in matches if match}
+    return {folder / match[0]: Rank(int(match[2]), int(match[1] or 0)) for match in names_matching(folder, _FILE)}
 
 
 def _stated(metadata: Mapping[str, str], axis: str) -> int:

@@ -30,21 +30,20 @@ class _Kind(NamedTuple):
     quantized_inputs: bool
 
 
-class _Support(NamedTuple):
-    fp32_scales: bool = False
-    experts: bool = False  # Under the other schemes, each kernel for experts has parameters of its own.
-
-
 _BLOCK_FP8 = _Kind("fp8", 8, "block", True)
-_SUPPORTED = {
-    _BLOCK_FP8: _Support(fp32_scales=True, experts=True),
-    _Kind("float-quantized", 8, "channel", True): _Support(fp32_scales=True, experts=True),
-    _Kind("float-quantized", 8, "block", True): _Support(fp32_scales=True, experts=True),
-    _Kind("int-quantized", 8, "channel", True): _Support(fp32_scales=True, experts=True),
-    _Kind("pack-quantized", 4, "group", False): _Support(),
-    _Kind("nvfp4-pack-quantized", 4, "tensor_group", False): _Support(),
-    _Kind("mxfp4-pack-quantized", 4, "group", False): _Support(),
-    _Kind("mxfp8-quantized", 8, "group", True): _Support(),
+# These have their scales in fp32, and only these can hold experts.
+_PLAIN_KINDS = {
+    _BLOCK_FP8,
+    _Kind("float-quantized", 8, "channel", True),
+    _Kind("float-quantized", 8, "block", True),
+    _Kind("int-quantized", 8, "channel", True),
+}
+# Under these, each kernel for experts has parameters of its own.
+_GROUPED_KINDS = {
+    _Kind("pack-quantized", 4, "group", False),
+    _Kind("nvfp4-pack-quantized", 4, "tensor_group", False),
+    _Kind("mxfp4-pack-quantized", 4, "group", False),
+    _Kind("mxfp8-quantized", 8, "group", True),
 }
 
 
@@ -52,16 +51,22 @@ def as_parameters(
     outputs: Sequence[Output], settings: Settings, dtype: DType, files: RankFiles, whole_gate_up: bool
 ) -> list[Output]:
     """One rank's tensors, as the `sharded_state` loader takes them. It insists on every parameter."""
-    support = _support(settings, files)
+    if not files.quantized:
+        raise FastconvError(f"only vLLM 0.32 and later load quantized rank files. {_ADVICE}")
+    kinds = set(_kinds(settings))
+    is_plain, is_grouped = kinds <= _PLAIN_KINDS, kinds <= _GROUPED_KINDS
+    if not kinds or not (is_plain or is_grouped) or settings.get("kv_cache_scheme"):
+        name = settings.get("format") or settings.get("quant_method")
+        raise FastconvError(f"vLLM's sharded_state files cannot hold this kind of {name} weights. {_ADVICE}")
     widened: dict[Quantization, Quantization] = {}
     keys = {output.key for output in outputs}
     parameters = []
     for output in outputs:
-        if ROUTED in output.key and output.key.endswith("_scale") and not support.experts:
+        if ROUTED in output.key and output.key.endswith("_scale") and is_grouped:
             raise FastconvError(f"{output.key}: vLLM's files cannot hold experts under this scheme. {_ADVICE}")
         if output.key.endswith("weight_global_scale"):
             output = _for_each_module(output, whole_gate_up)
-        elif support.fp32_scales:
+        elif is_plain:
             output = _with_fp32_scales(output, keys, widened)
         parameters.append(output)
         if output.key.endswith(_KERNEL_MARK):
@@ -80,17 +85,6 @@ def from_parameters(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             stored = Stored.whole(stored.origin, stored.first.narrow(0, 0, 1))
         kept[key] = stored
     return kept
-
-
-def _support(settings: Settings, files: RankFiles) -> _Support:
-    if not files.quantized:
-        raise FastconvError(f"only vLLM 0.32 and later load quantized rank files. {_ADVICE}")
-    found = {_SUPPORTED.get(kind) for kind in _kinds(settings)}
-    support = found.pop() if len(found) == 1 else None
-    if support is None or settings.get("kv_cache_scheme"):
-        name = settings.get("format") or settings.get("quant_method")
-        raise FastconvError(f"vLLM's sharded_state files cannot hold this kind of {name} weights. {_ADVICE}")
-    return support
 
 
 def _kinds(settings: Settings) -> list[_Kind]:
