@@ -97,6 +97,15 @@ def naming(origin: object) -> Iterator[None]:
         raise FastconvError(f"{origin}: {error}") from None
 
 
+@contextmanager
+def malformed_as(fault: str, advice: str) -> Iterator[None]:
+    """For a block that takes a file's data apart without checking its structure at each step."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FastconvError(f"{fault} ({error!r}).\n  {advice}") from None
+
+
 def listed(names: list[str], most: int = 4) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,13 +54,17 @@ def positive(value: Any) -> int:
     return value
 
 
-def one_of(*choices: str) -> Callable[[Any], str]:
+def matching(pattern: str, expected: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if value not in choices:
-            raise ValueError(" or ".join(choices))
-        return str(value)
+        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+            raise ValueError(expected)
+        return value
 
     return parse
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    return matching("|".join(map(re.escape, choices)), " or ".join(choices))
 
 
 REPLICAS = Option("replicas", "check", "check or first: copies across ranks", one_of("check", "first"), writing=False)
@@ -169,7 +174,6 @@ class Target:
 
 
 def check_derived_head_size(model: Model, format_name: str) -> None:
-    """For formats that have no setting for the head size."""
     dim, heads, head_dim = model.size("dim"), model.size("head"), model.size("channel")
     if heads * head_dim != dim or head_dim % 2:
         raise FastconvError(
@@ -183,6 +187,7 @@ class Format(ABC):
     summary: str
     family_table = ""  # The name under which families bring it tables and dialects, if not its own.
     language_models = True  # Whether it has rows for them. Otherwise it holds only families that bring whole tables.
+    derives_head_size = False  # Whether it has no setting for that, so that the heads must add up to the hidden size.
     writable = True
     axes: Sequence[str] = ()  # The kinds of parallelism that it has.
     options: Sequence[Option] = ()
@@ -228,9 +233,10 @@ class Format(ABC):
         """Warnings about the tensors themselves, whether they go to files or to memory."""
         return []
 
-    @abstractmethod
     def files(self, target: Target) -> list[OutputFile]:
-        """Everything that is written, but for the side files and the record."""
+        """Everything that is written, but for the side files and the record. Only a `writable` format has any."""
+        instead = self.family_table or HF
+        raise FastconvError(f"{self.name} can only be read. To train from a checkpoint, write --to {instead}.")
 
     def check(self, model: Model) -> None:
         """Refuses a model that the format cannot express for reasons that its table does not show."""
@@ -247,6 +253,8 @@ class Format(ABC):
             )
         if refusal := self.dialect(model).refusal:
             raise FastconvError(refusal)
+        if self.derives_head_size:
+            check_derived_head_size(model, self.name)
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str | None:
         """The command that serves a written folder, if its name is not all that the consumer needs."""

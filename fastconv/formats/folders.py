@@ -17,8 +17,9 @@ from fastconv.io.location import Location, for_each
 from fastconv.io.pickle_reader import Instance
 from fastconv.io.safetensors import frame_safetensors
 from fastconv.io.torch_files import frame_torch
-from fastconv.io.weights import read_weights
-from fastconv.planning.binding import Stored
+from fastconv.io.weights import read_weights, without_wrappers
+from fastconv.planning.binding import Shard, Stored
+from fastconv.planning.layout import Rank
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 
@@ -96,6 +97,12 @@ def read_indexed(path: Location, index: Mapping[str, Any]) -> dict[str, Stored]:
         if (first := unlisted.setdefault(key, stored)) is not stored:
             raise FastconvError(f"{path}: it does not say whether {key} is in {first.origin} or {stored.origin}.")
     return listed | unlisted
+
+
+def read_shard(path: Location, tp: int = 0) -> Shard:
+    """The tensors in one file, or in those that an index names, under the keys of the bare model."""
+    tensors = read_indexed(path, read_json(path)) if path.suffix == ".json" else read_stored(path)
+    return Shard(Rank(tp), str(path), without_wrappers(tensors, path))
 
 
 def in_shards(outputs: Sequence[Output], limit: int) -> list[list[Output]]:

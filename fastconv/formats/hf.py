@@ -12,22 +12,16 @@ from fastconv.formats.folders import (
     config_file,
     inside,
     optional_config,
-    read_indexed,
-    read_stored,
+    read_shard,
     safetensors_files,
     with_variant,
 )
 from fastconv.formats.record import POINTER
 from fastconv.formats.spellings import with_base_prefix
-from fastconv.io.json_files import read_json
-from fastconv.io.location import Location
-from fastconv.io.weights import without_wrappers
-from fastconv.notes import Notes
-from fastconv.planning.binding import Shard
+from fastconv.io.location import Location, is_listed
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.plan import OutputFile
-from fastconv.planning.table import Table
 
 # The first that exists wins, as in transformers. Folders are never globbed: they hold stale shards.
 WEIGHT_FILES = tuple(
@@ -67,10 +61,8 @@ class HuggingFace(Format):
 
     def open(self, source: Source) -> Checkpoint:
         config = optional_config(source)
-        path = source.file or _weights_file(source.folder, config)
-        tensors = read_indexed(path, read_json(path)) if path.suffix == ".json" else read_stored(path)
-        tensors = without_wrappers(tensors, path)
-        return Checkpoint(Layout(), [Shard(Rank(), str(path), tensors)], config, str(source.folder / CONFIG))
+        shard = read_shard(source.file or _weights_file(source.folder, config))
+        return Checkpoint(Layout(), [shard], config, str(source.folder / CONFIG))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
         return with_base_prefix(model, keys)
@@ -78,7 +70,9 @@ class HuggingFace(Format):
     def files(self, target: Target) -> list[OutputFile]:
         outputs, config = target.outputs[Rank()], target.config or _inferred_config(target)
         stem = "diffusion_pytorch_model" if target.model.is_diffusers else "model"
-        _note_dropped(target.model, self.table(target.model, target.layout, target.options), target.notes)
+        # A drop may match parts that only other formats store.
+        for drop in self.table(target.model, target.layout, target.options).drops:
+            target.notes.dropped |= {row.key: drop.why for row in target.model.table.rows if drop.matches(row.key)}
         if is_base_model(target.config):
             outputs = [output._replace(key=output.key.removeprefix(target.model.prefix)) for output in outputs]
         variant = target.options.get("variant")
@@ -95,11 +89,6 @@ def _inferred_config(target: Target) -> Config:
         )
     target.notes.remarks.append(f"the source has no config, so {CONFIG} holds only the sizes of its tensors.")
     return model.inferred_config
-
-
-def _note_dropped(model: Model, table: Table, notes: Notes) -> None:
-    """Parts that only other formats store."""
-    notes.dropped |= {row.key: drop.why for drop in table.drops for row in model.table.rows if drop.matches(row.key)}
 
 
 def only_variant(folder: Location) -> str | None:
@@ -121,7 +110,7 @@ def _weights_file(folder: Location, config: Config) -> Location:
     if named := config.get("transformers_weights"):
         return inside(folder, named, folder / CONFIG)
     for name in WEIGHT_FILES:
-        if (folder / name).exists() or (folder / name).is_symlink():
+        if is_listed(folder / name):
             return folder / name
     if variant := only_variant(folder):
         return next(_files_of_variant(folder, variant))

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
-from fastconv.formats.folders import CONFIG, config_file, folder_config, read_stored, torch_file
+from fastconv.formats.folders import CONFIG, config_file, folder_config, read_shard, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.io.location import Location, is_listed
-from fastconv.io.weights import mentions, without_wrappers
-from fastconv.planning.binding import Shard
+from fastconv.io.weights import mentions
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import OutputFile
@@ -96,12 +95,11 @@ class Torchtune(Format):
         return any(map(_has_torchtune_keys, [file] if file else standard[:1] or _candidates(folder)))
 
     def open(self, source: Source) -> Checkpoint:
-        path = source.file or _weights_file(source.folder)
+        shard = read_shard(source.file or _weights_file(source.folder))
         if (source.folder / "recipe_state.pt").exists():
             from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE  # Every detection imports this module.
 
             source.notes.dropped["recipe_state.pt"] = OPTIMIZER_STATE
-        shard = Shard(Rank(), str(path), without_wrappers(read_stored(path), path))
         return Checkpoint(Layout(), [shard], folder_config(source), str(source.folder / CONFIG))
 
     def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:

@@ -18,12 +18,13 @@ from fastconv.settings.unknown import Names, switched_on
 from fastconv.settings.values import Settings, Values
 
 PARAMS = "params.json"
+BY_TOKEN, BY_WIDTH = "[vocab] dim", "vocab [dim]"  # The ways to split the embedding.
 
 
 class Version(NamedTuple):
     """What a generation's code assumes, and params.json does not say."""
 
-    embedding_split: str
+    embedding: str  # Its pattern.
     context: int
     rope_factor: float
     fields: tuple[str, ...]  # Beyond Llama 1's. Older loaders reject any other.
@@ -31,13 +32,13 @@ class Version(NamedTuple):
 
 _SINCE_2 = ("n_kv_heads", "ffn_dim_multiplier")
 VERSIONS = {
-    "1": Version("dim", 2048, 8.0, ()),
-    "2": Version("dim", 4096, 8.0, _SINCE_2),
-    "code": Version("dim", 16384, 8.0, (*_SINCE_2, "rope_theta")),
-    "3": Version("vocab", 8192, 8.0, (*_SINCE_2, "rope_theta")),
-    "3.1": Version("vocab", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
-    "3.2": Version("vocab", 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
-    "3.3": Version("vocab", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "1": Version(BY_WIDTH, 2048, 8.0, ()),
+    "2": Version(BY_WIDTH, 4096, 8.0, _SINCE_2),
+    "code": Version(BY_WIDTH, 16384, 8.0, (*_SINCE_2, "rope_theta")),
+    "3": Version(BY_TOKEN, 8192, 8.0, (*_SINCE_2, "rope_theta")),
+    "3.1": Version(BY_TOKEN, 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "3.2": Version(BY_TOKEN, 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "3.3": Version(BY_TOKEN, 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
 }
 _HARMLESS = Names("head_dim vision_* max_batch_size max_seq_len")  # The tensors confirm them, or they size a cache.
 _BUILT_IN_SCALING = llama3_scaling(8.0)

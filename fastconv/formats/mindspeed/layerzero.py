@@ -11,11 +11,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import Checkpoint, Format, Option, Source, Target, flag
+from fastconv.formats.base import Checkpoint, Format, Option, Source, flag, matching
 from fastconv.formats.chunks import flat_chunks
 from fastconv.formats.folders import CONFIG, optional_config
 from fastconv.formats.megatron.rank_files import ITERATION, TRACKER, iteration_folder, note_training_state
-from fastconv.formats.ranks import check_ranks
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.io.location import Location
 from fastconv.io.pickle_reader import Instance, mapping_of
 from fastconv.io.torch_files import TorchFile
@@ -25,16 +25,9 @@ from fastconv.notes import Notes
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import MINDSPEED_MM
-from fastconv.planning.plan import OutputFile
 
 _RANK_FILE = re.compile(r"model_[0-9]+\.pt")
 _WRAPPERS = re.compile(r"_(?:zero3|checkpoint)_wrapped_module\.")
-
-
-def _parse_prefix(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text")
-    return value.rstrip(".")
 
 
 class _RankFile(NamedTuple):
@@ -67,25 +60,24 @@ class LayerZero(Format):
     own_files = (TRACKER,)
     options = (
         ITERATION._replace(help="a number; by default the highest", writing=False),
-        Option("prefix", "predictor", "what the model's keys begin with", _parse_prefix, writing=False),
+        Option("prefix", "predictor", "what the model's keys begin with", matching(".*", "text"), writing=False),
         Option("ema", False, "read the moving average of the weights", flag, writing=False),
     )
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None:
             return _RANK_FILE.fullmatch(file.name) is not None and _is_iteration(folder.resolve())
-        return any(_rank_paths(place) for place in _iterations(folder) or [folder] if _is_iteration(place.resolve()))
+        places = _iterations(folder) or [folder]
+        return any(names_matching(place, _RANK_FILE) for place in places if _is_iteration(place.resolve()))
 
     def open(self, source: Source) -> Checkpoint:
         iteration = source.options[ITERATION.name]
         latest = (_iterations(source.folder) or [source.folder])[-1]
         folder = latest if iteration is None else iteration_folder(source.folder, iteration)
-        tensors = _joined(_read_ranks(folder, source.notes), source.options["prefix"], source.options["ema"], folder)
+        prefix = source.options["prefix"].rstrip(".")
+        tensors = _joined(_read_ranks(folder, source.notes), prefix, source.options["ema"], folder)
         shards = [Shard(Rank(), str(folder), tensors)]
         return Checkpoint(Layout(), shards, optional_config(source), str(source.folder / CONFIG))
-
-    def files(self, target: Target) -> list[OutputFile]:
-        raise FastconvError(f"{self.name} can only be read. To train from a checkpoint, write --to {MINDSPEED_MM}.")
 
 
 def _is_iteration(folder: Location) -> bool:
@@ -94,10 +86,6 @@ def _is_iteration(folder: Location) -> bool:
 
 def _iterations(folder: Location) -> list[Location]:
     return sorted(filter(_is_iteration, folder.iterdir()), key=lambda path: int(path.name.removeprefix("iter_")))
-
-
-def _rank_paths(folder: Location) -> list[Location]:
-    return sorted(path for path in folder.iterdir() if _RANK_FILE.fullmatch(path.name))
 
 
 def _read_rank(path: Location) -> _RankFile:
@@ -117,7 +105,8 @@ def _read_rank(path: Location) -> _RankFile:
 
 
 def _read_ranks(folder: Location, notes: Notes) -> list[_RankFile]:
-    files = sorted(map(_read_rank, _rank_paths(folder)), key=lambda file: file.rank)
+    files = [_read_rank(folder / match[0]) for match in names_matching(folder, _RANK_FILE)]
+    files.sort(key=lambda file: file.rank)
     found = {file.rank for file in files}
     count = max(len(found), files[0].ranks if files else 1)  # Context parallelism makes more ranks than dp_degree.
     check_ranks(range(count), found, lambda rank: folder / f"model_{rank}.pt", f"the run had {count} ranks")

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fastconv.errors import FastconvError, naming
 from fastconv.families.llama import MISTRAL
 from fastconv.families.mixtral import MIXTRAL
-from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
-from fastconv.formats.folders import CONFIG, folder_config, read_indexed, read_stored, safetensors_files
+from fastconv.formats.base import Checkpoint, Source, Target
+from fastconv.formats.folders import CONFIG, folder_config, read_shard, safetensors_files
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.formats.meta.format import as_shards, meta_table, read_ranks, shard_files, stored_embedding_split
+from fastconv.formats.meta.format import OUTPUT, ROWS, Consolidated, read_ranks, shard_files
 from fastconv.formats.meta.params import PARAMS
 from fastconv.formats.mistral.params import FIELDS, settings_from, unknown_params
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, is_listed
-from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import HEAD, Model
+from fastconv.planning.model import HEAD
 from fastconv.planning.plan import Document, OutputFile
-from fastconv.planning.table import Row, Table
+from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import (
-    check_head_count,
-)
+from fastconv.settings.checks import check_head_count
 from fastconv.settings.fields import written
 
 _STEM = "consolidated"
@@ -39,12 +34,12 @@ _EXPERT_ROWS = (
 )  # fmt: skip
 
 
-class Mistral(Format):
+class Mistral(Consolidated):
     name = "mistral"
     summary = "Mistral's own releases: consolidated.safetensors and params.json"
     shards_by_size = True
     own_files = (PARAMS, "*.index.json")
-    owns_config = False
+    rows = (*ROWS, Row(OUTPUT, HEAD, "[vocab] dim", unless_tied=True), *_EXPERT_ROWS)
     fields = FIELDS
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
@@ -72,17 +67,6 @@ class Mistral(Format):
         check_head_count(config, params.get("n_heads"), f"{path}: n_heads")
         return Checkpoint(layout, shards, config, str(path), settings=params, rebuilt_from=stated)
 
-    def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        return self._table(model, layout, "vocab")
-
-    def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
-        return self._table(model, layout, stored_embedding_split(checkpoint))
-
-    def _table(self, model: Model, layout: Layout, embedding_split: str) -> Table:
-        table = meta_table(model, layout, embedding_split)
-        rows = [replace(row, unless_tied=True) if row.part == HEAD else row for row in table.rows]
-        return self.dialect(model).applied(replace(table, rows=[*rows, *_EXPERT_ROWS]))
-
     def files(self, target: Target) -> list[OutputFile]:
         params = written(self.fields_for(target.model), target.model.settings)
         weights = safetensors_files(_STEM, target.outputs[Rank()], target.max_shard_size)
@@ -102,6 +86,5 @@ def _read_shards(source: Source) -> list[Shard]:
     candidates = [source.file] if source.file else [source.folder / name for name in _WEIGHT_FILES]
     path = next(filter(is_listed, candidates), candidates[0])
     if path.suffix == ".pth" or (not is_listed(path) and shard_files(source.folder)):
-        return as_shards(*read_ranks(source.folder))
-    tensors = read_indexed(path, read_json(path)) if path.suffix == ".json" else read_stored(path)
-    return [Shard(Rank(), str(path), without_wrappers(tensors, path))]
+        return read_ranks(source.folder)
+    return [read_shard(path)]

@@ -114,9 +114,7 @@ def _in_rank_order(folder: Location, key: str, files: list[ParameterFile], layou
         if (other := by_rank.setdefault(file.place.rank, file)) is not file:
             raise FastconvError(f"{file.path}: {other.path.name} holds the same shard, so one is left over. Remove it.")
         stage = file.place.stage
-
-    def path_of(rank: int) -> Location:
-        return folder / file_name(key, ShardName(stage, layout.pp, rank, layout.tp))
-
-    check_ranks(range(layout.tp), by_rank, path_of, f"the checkpoint is {layout}")
+    if len(by_rank) < layout.tp:
+        paths = [folder / file_name(key, ShardName(stage, layout.pp, rank, layout.tp)) for rank in range(layout.tp)]
+        check_ranks(range(layout.tp), by_rank, paths.__getitem__, f"the checkpoint is {layout}")
     return [by_rank[rank] for rank in range(layout.tp)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, check_derived_head_size, flag
+from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import safetensors_file
 from fastconv.formats.megatron.rank_files import note_training_state
 from fastconv.formats.nanotron.config import (
@@ -70,6 +70,7 @@ class Nanotron(Format):
     axes = ("tp", "pp")
     own_files = (MODEL_CONFIG, _LATEST, "config.yaml", "checkpoint_metadata.json")
     owns_config = False
+    derives_head_size = True
     fields = FIELDS
     options = (
         Option("rope_interleaved", None, f"false when writing; {MODEL_CONFIG}'s when reading", flag, recalled=False),
@@ -107,10 +108,6 @@ class Nanotron(Format):
 
     def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:
         return {"rope_interleaved": "the tensors do not show whether rope_interleaved is on. Say so with --src-opt."}
-
-    def check(self, model: Model) -> None:
-        super().check(model)
-        check_derived_head_size(model, self.name)
 
     def arrange(self, model: Model, layout: Layout) -> Layout:
         return replace(layout, layers=layout.layers or _own_placement(model, layout.pp)[0]).fitted(model.counts)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.base import Option, Source
+from fastconv.formats.base import Option, Source, matching
 from fastconv.formats.chunks import joined
 from fastconv.formats.folders import inside
 from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE, TRAINING_STATE
-from fastconv.formats.ranks import check_ranks
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.formats.training.format import RUN_FILES, Saved, TrainingFormat
 from fastconv.formats.training.pieces import PIECES_FILE, read_pieces
 from fastconv.formats.training.steps import STEP, PathToWeights, find_way
@@ -26,14 +25,9 @@ _MEGATRON_FILES = ("metadata.json", "common.pt")
 _OTHER_BACK_END = "metadata.pkl"  # Of torchtitan's torch_checkpointing.
 _OPTIMIZER = re.compile(r"opt$|.*optim", re.IGNORECASE)
 _AVERAGE = re.compile(r"(.*_)?ema(_.*)?$", re.IGNORECASE)
+_NEST_NAME = matching(".*", "keys with dots between them, such as app.model")
 
 Nest = tuple[str, ...]  # The keys that lead to a dict within the saved one.
-
-
-def _parse_nest(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("keys with dots between them, such as app.model")
-    return value
 
 
 class Dcp(TrainingFormat):
@@ -41,7 +35,7 @@ class Dcp(TrainingFormat):
     summary = "torch's distributed checkpoints, from dcp.save, accelerate or Trainer. Read only"
     own_files = (*RUN_FILES, "*.distcp", f"__*{INDEX}")
     options: Sequence[Option] = (
-        Option("weights", None, "which nested dict holds them, such as app.model or ema", _parse_nest, writing=False),
+        Option("weights", None, "which nested dict holds them, such as app.model or ema", _NEST_NAME, writing=False),
     )
 
     def holds(self, folder: Location) -> bool:
@@ -60,7 +54,7 @@ class Dcp(TrainingFormat):
         return finished or super().way(folder)
 
     def read_step(self, folder: Location, source: Source) -> Saved:
-        if not index_paths(folder) and any(PIECES_FILE.fullmatch(path.name) for path in folder.iterdir()):
+        if not index_paths(folder) and names_matching(folder, PIECES_FILE):
             return Saved(read_pieces(folder))
         paths = _checked_index_paths(folder)
         indexes = for_each(read_index, paths)
@@ -82,15 +76,14 @@ def _checked_index_paths(folder: Location) -> list[Location]:
             f"{folder / _OTHER_BACK_END}: torchtitan's torch_checkpointing back end is not supported. "
             "Save the step with its default one."
         )
-    matches = [match for path in folder.iterdir() if (match := _RANK_FILE.fullmatch(path.name))]
+    matches = names_matching(folder, _RANK_FILE)
     found = {int(match[1]) for match in matches if match[0].endswith(INDEX)}
     if not found:
         raise FastconvError(
             f"{folder / INDEX}: this file is missing. Saving did not finish, or a copy left out hidden files."
         )
     count = max(int(match[1]) for match in matches) + 1
-    check_ranks(range(count), found, lambda rank: folder / f"__{rank}{INDEX}", "each rank saved its own index")
-    return [folder / f"__{rank}{INDEX}" for rank in range(count)]
+    return check_ranks(range(count), found, lambda rank: folder / f"__{rank}{INDEX}", "each rank saved its own index")
 
 
 def _weight_keys(indexes: Sequence[Index], origin: Location, source: Source) -> dict[str, str]:

@@ -10,6 +10,7 @@ from fastconv.errors import FastconvError
 from fastconv.formats.base import Source
 from fastconv.formats.chunks import Placed, flat_chunks, joined
 from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE
+from fastconv.formats.ranks import names_matching
 from fastconv.formats.training.format import RUN_FILES, Saved, TrainingFormat
 from fastconv.formats.training.zero_files import (
     MODEL_FILE,
@@ -34,7 +35,7 @@ class DeepSpeed(TrainingFormat):
     own_files = (*RUN_FILES, "*_model_states.pt", "*_optim_states.pt")
 
     def holds(self, folder: Location) -> bool:
-        return any(_ANY_FILE.fullmatch(path.name) for path in folder.iterdir())
+        return bool(names_matching(folder, _ANY_FILE))
 
     def is_own_file(self, name: str) -> bool:
         """The model's own file holds whole weights, and is read like any other torch file."""

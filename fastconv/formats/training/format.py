@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families import class_of
-from fastconv.formats.base import Checkpoint, Format, InnerAdapter, Source, Target
+from fastconv.formats.base import Checkpoint, Format, InnerAdapter, Source
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.hf import WEIGHT_FILES
 from fastconv.formats.spellings import with_base_prefix
@@ -21,7 +21,6 @@ from fastconv.io.weights import without_wrappers
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
 from fastconv.planning.model import HF, Config, Model
-from fastconv.planning.plan import OutputFile
 
 RUN_FILES = (*TRACKERS, BESIDE_WEIGHTS)
 
@@ -38,18 +37,18 @@ class TrainingFormat(Format):
     writable = False
 
     @abstractmethod
-    def holds(self, folder: Location) -> bool:
-        """Whether the files of a step lie right here, even if some are missing."""
+    def is_own_file(self, name: str) -> bool:
+        """Whether a file that is named as the source stands for all those of its step."""
 
     @abstractmethod
     def read_step(self, folder: Location, source: Source) -> Saved: ...
 
+    def holds(self, folder: Location) -> bool:
+        """Whether the files of a step lie right here, even if some are missing."""
+        return any(self.is_own_file(path.name) for path in folder.iterdir())
+
     def way(self, folder: Location) -> PathToWeights | None:
         return find_way(folder, self.holds)
-
-    def is_own_file(self, name: str) -> bool:
-        """Whether a file that is named as the source stands for all those of its step."""
-        return False
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and not self.is_own_file(file.name):
@@ -101,9 +100,6 @@ class TrainingFormat(Format):
 
     def without_table(self, model: Model, checkpoint: Checkpoint, source: Source) -> Checkpoint:
         return as_saved_by_transformers(model, checkpoint, source)
-
-    def files(self, target: Target) -> list[OutputFile]:
-        raise FastconvError(f"{self.name} can only be read. To train from a checkpoint, write --to {HF}.")
 
 
 def _config_in(folder: Location, source: Source) -> Config:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Source
@@ -29,9 +30,6 @@ class Fsdp(TrainingFormat):
     summary = "verl's and accelerate's file for each FSDP rank, with DTensors or ShardedTensors. Read only"
     own_files = (*RUN_FILES, _SETTINGS, VERL_SETTINGS)
 
-    def holds(self, folder: Location) -> bool:
-        return any(self.is_own_file(path.name) for path in folder.iterdir())
-
     def is_own_file(self, name: str) -> bool:
         return name == _WHOLE or _match(name) is not None
 
@@ -41,7 +39,7 @@ class Fsdp(TrainingFormat):
         # accelerate's file names do not say how many there are, but the tensors do.
         stated = max((share.ranks for shares in ranks for share in shares.values()), default=1)
         if stated > len(paths) and (match := _match(paths[0].name)):
-            _check_complete(folder, match, range(len(paths)), stated)
+            _all_paths(folder, match, range(len(paths)), stated)
         shapes: dict[str, Shape] = {}
         chunks: dict[str, list[Placed]] = defaultdict(list)
         for path, shares in zip(paths, ranks, strict=True):
@@ -75,16 +73,12 @@ def _rank_paths(folder: Location) -> list[Location]:
     matches = matches or next(iter(saves.values()))
     found = [int(match[3]) for match in matches]
     count = int(matches[0][2]) if matches[0].re is _OF_VERL else max(found) + 1
-    _check_complete(folder, matches[0], set(found), count)
-    return [_path_like(folder, matches[0], rank) for rank in range(count)]
+    return _all_paths(folder, matches[0], set(found), count)
 
 
-def _path_like(folder: Location, match: re.Match[str], rank: int) -> Location:
-    return folder / f"{match[1]}{rank}{match[4]}"
-
-
-def _check_complete(folder: Location, match: re.Match[str], found: range | set[int], count: int) -> None:
-    check_ranks(range(count), found, lambda rank: _path_like(folder, match, rank), f"the run had {count} ranks")
+def _all_paths(folder: Location, like: re.Match[str], found: Collection[int], count: int) -> list[Location]:
+    reason = f"the run had {count} ranks"
+    return check_ranks(range(count), found, lambda rank: folder / f"{like[1]}{rank}{like[4]}", reason)
 
 
 def _read_rank(path: Location) -> dict[str, Share]:

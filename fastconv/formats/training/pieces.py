@@ -8,7 +8,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.formats.chunks import Placed, joined
-from fastconv.formats.ranks import check_ranks
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.io.json_files import parse_object
 from fastconv.io.location import Location, for_each
 from fastconv.io.view import is_shape
@@ -21,14 +21,9 @@ _MARK = "DCP_SHARDING_INFO"
 
 def read_pieces(folder: Location) -> dict[str, Stored]:
     """No whole shape is saved. So only the config can show that the last rank is missing."""
-    matches = [match for path in sorted(folder.iterdir()) if (match := PIECES_FILE.fullmatch(path.name))]
-    found = {int(match[1]) for match in matches}
-    check_ranks(
-        range(1, max(found) + 1),
-        found,
-        lambda number: folder / f"shard-{number:05d}{matches[0][2]}",
-        "shards are numbered from 1",
-    )
+    matches = names_matching(folder, PIECES_FILE)
+    found, end = {int(match[1]) for match in matches}, matches[0][2]
+    check_ranks(range(1, max(found) + 1), found, lambda n: folder / f"shard-{n:05d}{end}", "shards are numbered from 1")
     chunks: dict[str, list[Placed]] = defaultdict(list)
     for pieces in for_each(_read_file, [folder / match[0] for match in matches]):
         for key, piece in pieces.items():

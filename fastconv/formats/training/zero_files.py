@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastconv.errors import FastconvError
-from fastconv.formats.ranks import check_ranks
+from fastconv.errors import FastconvError, malformed_as
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.io.location import Location, for_each, is_listed
 from fastconv.io.pickle_reader import mapping_of
 from fastconv.io.torch_files import TorchFile, is_tensor, shape_of
@@ -73,24 +72,16 @@ class Masters(NamedTuple):
         return self.paddings[group]
 
 
-@contextmanager
-def _as_damage(path: Location) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, IndexError, ValueError):
-        raise FastconvError(f"{path}: its structure is not that of DeepSpeed's files. Save or copy it again.") from None
-
-
 def _named(value: object) -> dict[str, Any]:
     items = mapping_of(value)
     if items is None or not all(isinstance(key, str) for key in items):
-        raise TypeError
+        raise TypeError("expected a dict with names for keys")
     return items
 
 
 def _list(value: object) -> list[Any]:
     if not isinstance(value, list):
-        raise TypeError
+        raise TypeError("expected a list")
     return value
 
 
@@ -137,7 +128,7 @@ def read_model_files(folder: Location, first: ModelFile, count: int) -> list[Mod
 
 def _read_model(path: Location) -> ModelFile:
     file = read_torch(path)
-    with _as_damage(path):
+    with malformed_as(f"{path}: its structure is not that of DeepSpeed's files", "Save or copy it again."):
         entries = _named(file.root)
         if any("autoep" in name and value for name, value in entries.items()):
             raise _unsupported(path, "expert parallelism")
@@ -163,7 +154,7 @@ def _views(file: TorchFile, value: object) -> dict[str, View]:
 
 def read_masters(folder: Location, model: ModelFile) -> list[Masters]:
     """Of every rank, in their order. The optimizer's moments lie in the same files, and are not read."""
-    matches = [match for path in sorted(folder.iterdir()) if (match := _MASTERS_FILE.fullmatch(path.name))]
+    matches = names_matching(folder, _MASTERS_FILE)
     if not matches:
         advice = "Copy them again." if model.is_partitioned else f"For the rounded weights, pass {model.path} as SRC."
         raise FastconvError(
@@ -188,7 +179,7 @@ def read_masters(folder: Location, model: ModelFile) -> list[Masters]:
 
 def _read_masters(path: Location) -> Masters:
     file = read_torch(path)
-    with _as_damage(path):
+    with malformed_as(f"{path}: its structure is not that of DeepSpeed's files", "Save or copy it again."):
         state = _named(_named(file.root)["optimizer_state_dict"])
         counts = state["partition_count"]
         distinct = {shape_of([count])[0] for count in (counts if isinstance(counts, list) else [counts])}
@@ -202,5 +193,5 @@ def _read_masters(path: Location) -> Masters:
             [shape_of([n])[0] for n in _list(own)] for own in _list(state.get("param_alignment_paddings") or [])
         ]
         if any(len(vector.shape) != 1 for vector in vectors):
-            raise ValueError
+            raise ValueError("expected flat master weights")
         return Masters(path, distinct.pop(), vectors, paddings)
