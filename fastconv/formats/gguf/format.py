@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,21 +27,20 @@ from fastconv.formats.gguf.config import (
     FIELDS,
     gguf_fields,
     language_config,
+    own_entries,
     stored_values,
 )
-from fastconv.formats.gguf.files import gguf_files
 from fastconv.formats.gguf.importance import IMATRIX_FILE
-from fastconv.formats.gguf.inner_files import with_inner_files
 from fastconv.formats.gguf.mixes import MIXES
-from fastconv.formats.gguf.parts import model_parts, served_files
-from fastconv.formats.gguf.pooling import pooling_entries
+from fastconv.formats.gguf.parts import Metadata, gguf_files, is_projector, metadata_in, model_parts, settings_file
+from fastconv.formats.gguf.pooling import MODULES, pooling_entries, pooling_files
 from fastconv.formats.gguf.reading import open_gguf
-from fastconv.formats.gguf.serving import departures, limiting, server_flags
+from fastconv.formats.gguf.serving import departures, limiting, serve_command
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
-from fastconv.formats.gguf.tokenizer.source import TOKENIZER_OPTIONS, tokenizer_settings
+from fastconv.formats.gguf.tokenizer.packing import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.gguf.tokenizer.unpacking import with_embedded
 from fastconv.formats.hf import WEIGHT_FILES
-from fastconv.io.gguf import SUFFIX, Value
+from fastconv.io.gguf import SUFFIX
 from fastconv.io.location import Location
 from fastconv.notes import Notes
 from fastconv.planning.inputs import input_files
@@ -87,7 +85,11 @@ class Gguf(Format):
     def side_files_within(
         self, files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
     ) -> dict[str, Document]:
-        return with_inner_files(files, with_embedded(files, beside, needs_vocabulary, notes))
+        first = settings_file(files)
+        stored = metadata_in(first)
+        if first is not None:
+            beside = with_embedded(first, stored, beside, needs_vocabulary, notes)
+        return _with_inner_files(stored, files, beside)
 
     def fields_for(self, model: Model) -> Fields:
         return gguf_fields(model)
@@ -129,7 +131,9 @@ class Gguf(Format):
     def files(self, target: Target) -> list[OutputFile]:
         architecture, model = architecture_of(target.model), _within_context(target)
         config = language_config(replace(target.model, config=target.config))
-        beside = with_inner_files(input_files(target.outputs[Rank()]), {file.name: file for file in target.side_files})
+        inputs = input_files(target.outputs[Rank()])
+        stored = metadata_in(settings_file(inputs))  # Empty unless the source is a GGUF file too.
+        beside = _with_inner_files(stored, inputs, {file.name: file for file in target.side_files})
         own = written(gguf_fields(model), model.settings) | pooling_entries(beside, target.notes)
         vectors = {name: own.pop(name) for name in rope.VECTORS if name in own}
         table = self.table(target.model, target.layout, target.options)
@@ -137,21 +141,31 @@ class Gguf(Format):
         tower = [output for output in target.outputs[Rank()] if is_tower(output.key)]
         target = replace(target, outputs={Rank(): [one for one in target.outputs[Rank()] if not is_tower(one.key)]})
         tensors = stored_tensors(target, table, vectors, architecture.is_70b(model.settings))
-        metadata: dict[str, Value] = {
+        metadata: Metadata = {
             ARCHITECTURE: architecture.name,
             "general.type": "model",
             "general.file_type": file_type(target),
             "general.quantization_version": _QUANTIZATION_VERSION,
             **({IMATRIX_FILE: target.imatrix.name} if target.imatrix else {}),
             **stored_values(architecture.name, own),
-            **tokenizer_settings(target, config, architecture),
+            **tokenizer_settings(target, config, architecture, stored),
         }
         files: list[OutputFile] = [*model_parts(metadata, tensors, target.max_shard_size)]
         return [*files, projector.projector_file(architecture, tower, beside, target.notes)] if tower else files
 
     def usage(self, folder: str, layout: Layout, options: Options) -> str:
-        file, tower = served_files(Path(folder))
-        return shlex.join(["llama-server", "-m", str(file), *server_flags(file, tower)])
+        return serve_command(Path(folder))
+
+
+def _with_inner_files(
+    stored: Metadata, files: Collection[Location], beside: Mapping[str, Document]
+) -> dict[str, Document]:
+    """Adds the side files, other than a tokenizer's, that a GGUF source stands for. Those `beside` it say more."""
+    made = [] if MODULES in beside else pooling_files(own_entries(stored))
+    if not any(name in beside for name in projector.PROCESSORS):
+        tower = next((path for path in files if path.suffix == SUFFIX and is_projector(path)), None)
+        made += projector.processor_files(stored, tower)
+    return {file.name: file for file in made} | dict(beside)
 
 
 def _note_left_out(target: Target, table: Table) -> None:

@@ -8,14 +8,16 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Target
-from fastconv.io.gguf import Int32, Value
+from fastconv.formats.gguf.parts import Metadata
+from fastconv.io.gguf import Int32
 from fastconv.limits import MAX_YAML_BYTES
 from fastconv.planning.model import Config
 
+SPACE_ONLY_FIRST = "general.tokenizer.space_only_first"  # llama.cpp has no such key. It serves the way back.
 NAME, GENERATION = "general.name", "generation_config.json"
 PHI3_NAME = "Phi-3"
 # In a model whose name has one of these, llama.cpp lets special tokens swallow spaces.
-SWALLOWING_NAME = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
+_SWALLOWING_NAME = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
 
 _SAMPLING, _LICENCE = "general.sampling.", "general.license"
 _SAMPLING_KEYS = {
@@ -27,17 +29,17 @@ _OF_THE_FILE = ("architecture", "type", "file_type", "quantization_version", "qu
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)\n---", re.DOTALL)
 
 
-def label_settings(target: Target, stored: dict[str, Value], swallows_spaces: bool) -> dict[str, Value]:
-    """stored: The settings of the source, if that is a GGUF file."""
+def label_settings(target: Target, stored: Metadata, swallows: bool) -> Metadata:
+    """`stored` are the source's settings, if it is a GGUF file, and `swallows` is as `swallows_spaces` is to say."""
     card = _model_card(target)
-    labels: dict[str, Value] = {key: text for name, key in _CARD_KEYS.items() if (text := _text(card.get(name)))}
+    labels: Metadata = {key: text for name, key in _CARD_KEYS.items() if (text := _text(card.get(name)))}
     if not stored and (name := _text(card.get("model_name")) or _text(target.name)):
         labels[NAME] = name
     for key, value in stored.items():
-        if key.startswith("general.") and key.removeprefix("general.") not in _OF_THE_FILE:
+        if key.startswith("general.") and key.removeprefix("general.") not in _OF_THE_FILE and key != SPACE_ONLY_FIRST:
             labels[key] = value
-    if swallows_spaces or NAME in labels:
-        labels[NAME] = _safe_name(str(labels.get(NAME, "")), swallows_spaces)
+    if swallows or NAME in labels:
+        labels[NAME] = _safe_name(str(labels.get(NAME, "")), swallows)
     if not stored or GENERATION in target.notes.replaced:
         labels |= _sampling(generation_config(target))
     return labels
@@ -47,7 +49,7 @@ def generation_config(target: Target) -> Config:
     return next((file.read_json() for file in target.side_files if file.name == GENERATION), {})
 
 
-def sampling_in(settings: dict[str, Value]) -> Config:
+def sampling_in(settings: Metadata) -> Config:
     """As a generation config has it."""
     found = {name: settings.get(_SAMPLING + key) for name, key in _SAMPLING_KEYS.items()}
     config: Config = {name: round(value, 6) for name, value in found.items() if isinstance(value, int | float)}
@@ -56,8 +58,8 @@ def sampling_in(settings: dict[str, Value]) -> Config:
     return config | ({"do_sample": True} if config.keys() - {"repetition_penalty"} else {})
 
 
-def _sampling(generation: Config) -> dict[str, Value]:
-    settings: dict[str, Value] = {}
+def _sampling(generation: Config) -> Metadata:
+    settings: Metadata = {}
     for name, key in _SAMPLING_KEYS.items():
         value = generation.get(name)
         if value is None:
@@ -68,10 +70,15 @@ def _sampling(generation: Config) -> dict[str, Value]:
     return settings
 
 
-def _safe_name(name: str, swallows_spaces: bool) -> str:
-    if not swallows_spaces:
-        return SWALLOWING_NAME.sub(lambda found: " ".join(filter(None, found.groups())), name)
-    if SWALLOWING_NAME.search(name):
+def swallows_spaces(settings: Metadata) -> bool:
+    found = _SWALLOWING_NAME.search(str(settings.get(NAME, "")))
+    return bool(found and found[1])
+
+
+def _safe_name(name: str, swallows: bool) -> str:
+    if not swallows:
+        return _SWALLOWING_NAME.sub(lambda found: " ".join(filter(None, found.groups())), name)
+    if _SWALLOWING_NAME.search(name):
         return name
     return f"{name} ({PHI3_NAME})" if name else PHI3_NAME
 

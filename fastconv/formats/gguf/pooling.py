@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from fastconv.errors import FastconvError, listed
+from fastconv.errors import FastconvError, listed, malformed_as
 from fastconv.io.location import Location
 from fastconv.limits import MAX_JSON_BYTES
 from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Document
+from fastconv.settings.checks import Entries
 
 POOLING = "pooling_type"
 MODULES = "modules.json"
@@ -44,10 +45,8 @@ def _modules(content: Location | bytes) -> dict[str, str]:
     if not isinstance(content, bytes):
         with content.open("rb") as stream:
             content = stream.read(MAX_JSON_BYTES)
-    try:
+    with malformed_as(f"{MODULES} must list modules, each with a type and a path", "Repair it."):
         return {module["type"].rpartition(".")[2]: module["path"] for module in json.loads(content)}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise FastconvError(f"{MODULES} must list modules, each with a type and a path. Repair it.") from None
 
 
 def _pooling_type(config: Config, name: str, notes: Notes) -> Config:
@@ -63,8 +62,9 @@ def _pooling_type(config: Config, name: str, notes: Notes) -> Config:
     return {}
 
 
-def pooling_files(pooling: object, width: object) -> list[Document]:
+def pooling_files(stored: Entries) -> list[Document]:
     """sentence-transformers' files for a stored `pooling_type`."""
+    pooling, width = stored.get(POOLING), stored.get("embedding_length")
     if not isinstance(pooling, int) or pooling not in _TYPES:
         return []
     folders = dict(zip(_BUILT_IN, ("", "1_Pooling", "2_Normalize"), strict=True))

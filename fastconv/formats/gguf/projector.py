@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.architecture import Architecture
-from fastconv.formats.gguf.config import ARCHITECTURE, stored_values
-from fastconv.io.gguf import BY_DTYPE, Entry, frame_gguf
+from fastconv.formats.gguf.architecture import Architecture, architecture_of
+from fastconv.formats.gguf.config import ARCHITECTURE, own_entries, stored_values, wrapper_for
+from fastconv.formats.gguf.parts import STEM, TOWER, Metadata, metadata_in
+from fastconv.io.gguf import BY_DTYPE, SUFFIX, Entry, frame_gguf
 from fastconv.io.json_files import json_bytes
+from fastconv.io.location import Location
 from fastconv.notes import Notes
 from fastconv.planning.model import Config
 from fastconv.planning.plan import Document, Output, TensorFile
-from fastconv.settings.checks import Entries
 
-FILE = "mmproj-model.gguf"
+FILE = TOWER + STEM + SUFFIX
 PROCESSORS = ("processor_config.json", "preprocessor_config.json")  # In the order that transformers prefers.
 _STATISTICS = ("image_mean", "image_std")
 _USUAL = [0.5, 0.5, 0.5]  # For both, in every release that has such a file here.
@@ -32,11 +33,15 @@ def projector_file(
     return TensorFile(FILE, frame_gguf(metadata, entries), list(outputs))
 
 
-def processor_file(architecture: Architecture, clip: Entries) -> Document:
-    """transformers' file for preparing images, from the settings of a tower's."""
+def processor_files(metadata: Metadata, tower: Location | None) -> list[Document]:
+    """transformers' file for preparing images, if the model that `metadata` describes has this tower."""
+    clip = own_entries(metadata_in(tower))
+    wrapper = wrapper_for(metadata, clip)
+    if wrapper is None:
+        return []
     statistics = {name: clip.get(f"vision.{name}") for name in _STATISTICS}
     checked = {name: _channels(statistics, name) for name in _STATISTICS}
-    return Document(PROCESSORS[1], json_bytes(architecture.image_processor(clip) | checked))
+    return [Document(PROCESSORS[1], json_bytes(architecture_of(wrapper.sample_model).image_processor(clip) | checked))]
 
 
 def _image_processor(files: Mapping[str, Document], notes: Notes) -> Config:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.families import describe
 from fastconv.formats.base import Checkpoint, Source
 from fastconv.formats.gguf import rope
@@ -20,13 +21,16 @@ from fastconv.formats.gguf.config import (
     settings_from,
     wrapper_for,
 )
-from fastconv.formats.gguf.files import gguf_files, is_projector, model_files, read_model, read_vector, whole_name
 from fastconv.formats.gguf.importance import IMATRIX_FILE
+from fastconv.formats.gguf.parts import model_files, tower_file
 from fastconv.formats.gguf.pooling import POOLING
-from fastconv.io.gguf import Entry, GgufFile, Value
+from fastconv.io.gguf import F32, Entry, GgufFile, Value, read_gguf
+from fastconv.io.location import Location
+from fastconv.io.view import File, View
+from fastconv.limits import MAX_HIDDEN_SIZE
 from fastconv.planning.binding import Shard, Stored
 from fastconv.planning.layout import Layout, Rank
-from fastconv.planning.model import Config, Model
+from fastconv.planning.model import Config
 from fastconv.quant.ggml import dequantized, packing_of
 from fastconv.settings.checks import Entries, check_head_count
 from fastconv.settings.fields import names_in
@@ -35,10 +39,10 @@ from fastconv.settings.values import Settings
 
 
 def open_gguf(source: Source) -> Checkpoint:
-    paths = model_files(source.folder, source.file)
-    metadata, views = read_model(paths)
-    origin, tower = str(paths[0]), tower_beside(source)
-    vectors = {entry.name: read_vector(entry, view) for entry, view in views.items() if entry.name in rope.VECTORS}
+    paths, tower_path = model_files(source.folder, source.file), tower_file(source.folder, source.file)
+    metadata, views = _read_parts(paths)
+    origin, tower = str(paths[0]), _read_parts([tower_path]) if tower_path else None
+    vectors = {entry.name: _read_vector(entry, view) for entry, view in views.items() if entry.name in rope.VECTORS}
     source.notes.dropped |= dict.fromkeys(vectors, "follows from the rope settings")
     try:
         stored = own_entries(metadata) | vectors
@@ -60,12 +64,33 @@ def open_gguf(source: Source) -> Checkpoint:
     return Checkpoint(Layout(), shards, config, origin, settings=stored, rebuilt_from=stated, packing=packing)
 
 
-def tower_beside(source: Source) -> GgufFile | None:
-    """The only mmproj file of a folder, or the one that is named after the file that the user named."""
-    found = [path for path in gguf_files(source.folder) if is_projector(path)]
-    if source.file:
-        found = [path for path in found if path.name == f"mmproj-{whole_name(source.file)}"]
-    return read_model(found) if len(found) == 1 else None
+def _read_parts(paths: list[Location]) -> GgufFile:
+    parts = [read_gguf(File.at(path)) for path in paths]
+    tensors: dict[Entry, View] = {}
+    names: set[str] = set()
+    for number, (path, part) in enumerate(zip(paths, parts, strict=True)):
+        stated = part.settings.get("split.no", 0), part.settings.get("split.count") or 1
+        if stated != (number, len(paths)):
+            raise FastconvError(
+                f"{path}: its name makes it part {number + 1} of {len(paths)}, and its header does not. "
+                "Give the parts the names that llama-gguf-split gave them."
+            )
+        if repeated := sorted(names & {entry.name for entry in part.tensors}):
+            raise FastconvError(f"{path}: an earlier part holds {listed(repeated)} too. They do not belong together.")
+        names.update(entry.name for entry in part.tensors)
+        tensors |= part.tensors
+    return GgufFile(parts[0].settings, tensors)
+
+
+def _read_vector(entry: Entry, view: View) -> tuple[float, ...]:
+    """One of the few short ones that stand for settings."""
+    assert isinstance(view.storage, File)
+    path = view.storage.path
+    if entry.type != F32 or len(entry.shape) != 1 or entry.shape[0] > MAX_HIDDEN_SIZE:
+        raise FastconvError(f"{path}: {entry.name} is not a short vector of f32. The file is damaged.")
+    with path.open("rb") as stream:
+        stream.seek(view.offset)
+        return tuple(value for (value,) in struct.iter_unpack("<f", stream.read(entry.size)))
 
 
 def _drop_prediction(source: Source, names: list[str]) -> None:
@@ -99,15 +124,11 @@ def _rebuilt(
 
 
 def _given(config: Config, metadata: Mapping[str, Value], tower: GgufFile | None) -> Config:
+    """Shapes reveal neither the order of rotary channels nor the number of heads, so the settings must agree."""
     model = describe(config, "the config")
-    _check_belongs(model, metadata)
-    return config if tower and architecture_of(model).projector else language_config(model)
-
-
-def _check_belongs(model: Model, metadata: Mapping[str, Value]) -> None:
-    """Shapes reveal neither the order of rotary channels nor the number of heads."""
     architecture, name = architecture_of(model), metadata.get(ARCHITECTURE)
     if name not in (architecture.name, *architecture.also_reads):
         raise FastconvError(f"{ARCHITECTURE} is {name!r}, but the config is a {model.family} model's.")
     heads = own_entries(metadata).get("attention.head_count")
     check_head_count(dict(model.statement.config), heads, "attention.head_count")
+    return config if tower and architecture.projector else language_config(model)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fastconv.formats.gguf.architecture import architecture_of
 from fastconv.formats.gguf.config import CONTEXT, gguf_fields, own_entries
+from fastconv.formats.gguf.parts import STEM, TOWER, files_of, metadata_in
 from fastconv.formats.gguf.pooling import POOLING
-from fastconv.io.gguf import read_gguf
-from fastconv.io.view import File
+from fastconv.io.gguf import SUFFIX
 from fastconv.planning.model import Model
 from fastconv.settings import known
 from fastconv.settings.checks import Entries
@@ -18,15 +18,20 @@ from fastconv.settings.fields import written
 from fastconv.settings.rope import ORIGINAL, scaling_of
 
 
-def server_flags(file: Path, tower: Path | None) -> list[str]:
-    """Those beyond its name, for a file that has been written."""
-    if not file.is_file():
-        return []
-    stored = own_entries(read_gguf(File.at(file)).settings)
-    flags = ["--mmproj", str(tower)] if tower and tower.is_file() else []
+def serve_command(destination: Path) -> str:
+    """For a folder or a file. Only once it has been written are its flags known."""
+    is_file = destination.suffix == SUFFIX and not destination.is_dir()
+    whole = destination if is_file else destination / (STEM + SUFFIX)
+    first, tower = next(iter(files_of(whole)), whole), whole.with_name(TOWER + whole.name)
+    command = ["llama-server", "-m", str(first)]
+    if not first.is_file():
+        return shlex.join(command)
+    stored = own_entries(metadata_in(first))
+    if tower.is_file():
+        command += ["--mmproj", str(tower)]
     if POOLING in stored:
-        flags.append("--embeddings")
-    return flags + _ramp_flags(stored)
+        command.append("--embeddings")
+    return shlex.join(command + _ramp_flags(stored))
 
 
 def _ramp_flags(stored: Entries) -> list[str]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.gguf.architecture import Architecture
+from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer, optional_json
 from fastconv.formats.gguf.tokenizer.splitting import SPLITTINGS, Step, pre_tokenizer_name
-from fastconv.formats.gguf.tokenizer.vocabulary import BYTE, SPACE_MARK, UNKNOWN, Added, Settings, Vocabulary
+from fastconv.formats.gguf.tokenizer.vocabulary import BYTE, SPACE_MARK, UNKNOWN, Added, Vocabulary
 from fastconv.io.gguf import Array
 from fastconv.io.location import Location
 from fastconv.io.sentencepiece import read_sentencepiece
@@ -38,7 +39,7 @@ class Listing:
     pre: str | None
     notes: Notes
 
-    def settings(self) -> Settings:
+    def settings(self) -> Metadata:
         saved = self.saved
         is_byte_level = any(step["type"] == "ByteLevel" for step in saved.pre_tokenizers())
         if self.pre and (saved.pieces or not is_byte_level):
@@ -65,7 +66,7 @@ class Listing:
                 "give other tokens.",
             )
 
-    def _byte_level(self) -> Settings:
+    def _byte_level(self) -> Metadata:
         saved = self.saved
         name = self.pre or pre_tokenizer_name(saved.whole)
         if name is None:
@@ -79,7 +80,7 @@ class Listing:
         self.vocabulary.add(token.as_listed() for token in saved.added())
         merges = saved.merges()
         self._warn_of_departures(name, merges)
-        settings: Settings = {"model": BYTE_LEVEL, "pre": name, "merges": Array.of_texts(merges)}
+        settings: Metadata = {"model": BYTE_LEVEL, "pre": name, "merges": Array.of_texts(merges)}
         # Some names imply a BOS token, but this tokenizer adds one only if its files say so.
         settings["add_bos_token"] = False
         if "NFC" in normalizers or name in COMPOSING:
@@ -101,7 +102,7 @@ class Listing:
                 f"words that no merge makes: {listed(words)}."
             )
 
-    def _scored_pieces(self, path: Location) -> Settings:
+    def _scored_pieces(self, path: Location) -> Metadata:
         model, saved, vocabulary = read_sentencepiece(path), self.saved, self.vocabulary
         if not model.is_bpe:
             raise FastconvError(f"{path}: this model is not BPE, but llama.cpp would merge its pieces as if it were.")
@@ -119,7 +120,7 @@ class Listing:
             vocabulary.add([token for token in built_in if not vocabulary.matches_whole(token)])
         return self._with_scores(model.adds_space)
 
-    def _merged_pieces(self) -> Settings:
+    def _merged_pieces(self) -> Metadata:
         """SentencePiece as tokenizer.json has it. Only the order of its scores matters, which is that of the merges."""
         saved, vocabulary, model = self.saved, self.vocabulary, self.saved.whole["model"]
         adds_space, merges, ids = self._adds_space(), saved.merges(), model["vocab"]
@@ -155,14 +156,14 @@ class Listing:
         schemes = {step.get("prepend_scheme") for step in marking if step.get("add_prefix_space", True)}
         return ADDS_SPACE in steps or bool(schemes - {"never"})
 
-    def _with_scores(self, adds_space: bool) -> Settings:
+    def _with_scores(self, adds_space: bool) -> Metadata:
         saved = self.saved
         if isinstance(saved.config.get("add_prefix_space"), bool) and saved.pieces:
             adds_space = saved.config["add_prefix_space"]
         scores = Array.of_floats(self.vocabulary.scores)
         return {"model": PIECES, "pre": "default", "scores": scores, "add_space_prefix": adds_space}
 
-    def _word_pieces(self) -> Settings:
+    def _word_pieces(self) -> Metadata:
         saved, model = self.saved, self.saved.whole["model"]
         steps = [*saved.normalizers(), *saved.pre_tokenizers()]
         if [step["type"] for step in steps] != ["BertNormalizer", "BertPreTokenizer"]:

@@ -7,7 +7,8 @@ import re
 from functools import cached_property
 from typing import Any
 
-from fastconv.formats.gguf.labels import GENERATION, sampling_in
+from fastconv.formats.gguf.labels import GENERATION, SPACE_ONLY_FIRST, sampling_in, swallows_spaces
+from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.models import (
     ADDS_SPACE,
     BYTE_LEVEL,
@@ -20,11 +21,18 @@ from fastconv.formats.gguf.tokenizer.models import (
 )
 from fastconv.formats.gguf.tokenizer.plain_files import Json, merges_of
 from fastconv.formats.gguf.tokenizer.saved import CONFIG, JSON, REBUILT
-from fastconv.formats.gguf.tokenizer.settings import KEEP_SPACES, PREFIX, SPACE_ONLY_FIRST, swallows_spaces
 from fastconv.formats.gguf.tokenizer.special import ROLES, STOP_KEYS, named_stops
 from fastconv.formats.gguf.tokenizer.splitting import pre_tokenizer_of, splitting_named, step_for
 from fastconv.formats.gguf.tokenizer.templates import TEMPLATE, plain_name
-from fastconv.formats.gguf.tokenizer.vocabulary import CONTROL, NORMAL, SPACE_MARK, UNKNOWN, USER_DEFINED, Settings
+from fastconv.formats.gguf.tokenizer.vocabulary import (
+    CONTROL,
+    KEEP_SPACES,
+    NORMAL,
+    PREFIX,
+    SPACE_MARK,
+    UNKNOWN,
+    USER_DEFINED,
+)
 from fastconv.io.json_files import json_bytes
 from fastconv.planning.plan import Document
 
@@ -39,7 +47,7 @@ _UNMARKS_SPACES = {"type": "Replace", "pattern": {"String": SPACE_MARK}, "conten
 class Embedded:
     """The tokenizer in a file's settings, with llama.cpp's defaults for those that are missing."""
 
-    def __init__(self, stored: Settings) -> None:
+    def __init__(self, stored: Metadata) -> None:
         self.stored = stored
         self.own: dict[str, Any] = {key.removeprefix(PREFIX): stored[key] for key in stored if key.startswith(PREFIX)}
         self.model = self.own.get("model")

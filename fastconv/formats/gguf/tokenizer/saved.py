@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from fastconv.errors import FastconvError
+from fastconv.errors import malformed_as
 from fastconv.formats.gguf.tokenizer.plain_files import READERS, Json
 from fastconv.formats.gguf.tokenizer.splitting import Step, steps_of
 from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, Added
@@ -32,16 +32,10 @@ def vocabulary_file(files: Mapping[str, Location]) -> Location | None:
     return sentencepiece_file(files) or next((files[name] for name in (JSON, *READERS) if name in files), None)
 
 
-@contextmanager
-def refusing_malformed(origin: object) -> Iterator[None]:
+def refusing_malformed(origin: object) -> AbstractContextManager[None]:
     """Any JSON may be in the files."""
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise FastconvError(
-            f"{origin}: this tokenizer's files are not as transformers saves them ({error!r}).\n"
-            "  Copy them again, or load the tokenizer and call save_pretrained."
-        ) from None
+    fault = f"{origin}: this tokenizer's files are not as transformers saves them"
+    return malformed_as(fault, "Copy them again, or load the tokenizer and call save_pretrained.")
 
 
 class SavedTokenizer:

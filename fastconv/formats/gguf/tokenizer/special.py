@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
+from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer
 from fastconv.formats.gguf.tokenizer.splitting import steps_of
-from fastconv.formats.gguf.tokenizer.vocabulary import Settings, Vocabulary
+from fastconv.formats.gguf.tokenizer.vocabulary import Vocabulary
 from fastconv.io.gguf import Value
 from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Config
@@ -33,16 +34,16 @@ def named_stops(texts: Collection[str]) -> set[str]:
     return names
 
 
-def special_tokens(saved: SavedTokenizer, vocabulary: Vocabulary, config: Config) -> Settings:
+def special_tokens(saved: SavedTokenizer, vocabulary: Vocabulary, config: Config) -> Metadata:
     """Their ids, and whether a text gets one at either end."""
-    settings: Settings = {}
+    settings: Metadata = {}
     for role, name in ROLES.items():
         if (id := _id_of(saved.text_of(role), config.get(f"{role}_token_id"), saved, vocabulary)) is not None:
             settings[f"{name}_token_id"] = id
         if role in ("bos", "eos") and isinstance(adds := saved.config.get(f"add_{role}_token"), bool):
             settings[f"add_{role}_token"] = adds
     processors = steps_of(saved.whole.get("post_processor"), "processors")
-    adds_nothing: Settings = {"add_bos_token": False, "add_eos_token": False}
+    adds_nothing: Metadata = {"add_bos_token": False, "add_eos_token": False}
     if any(processor["type"] == "ByteLevel" for processor in processors):
         settings |= adds_nothing
     for processor in processors:
@@ -51,7 +52,7 @@ def special_tokens(saved: SavedTokenizer, vocabulary: Vocabulary, config: Config
     return settings
 
 
-def around_word_pieces(settings: Settings, saved: SavedTokenizer, vocabulary: Vocabulary) -> Settings:
+def around_word_pieces(settings: Metadata, saved: SavedTokenizer, vocabulary: Vocabulary) -> Metadata:
     """llama.cpp always puts its BOS and its separator around these."""
     first, last = settings.get("bos_token_id"), settings.get("eos_token_id")
     if not saved.whole.get("post_processor"):
@@ -62,11 +63,11 @@ def around_word_pieces(settings: Settings, saved: SavedTokenizer, vocabulary: Vo
         raise FastconvError(
             f"{saved.origin}: llama.cpp puts a token at each end of WordPiece's text, and this does not."
         )
-    ids: Settings = {"bos_token_id": first, "eos_token_id": last, "seperator_token_id": last}
+    ids: Metadata = {"bos_token_id": first, "eos_token_id": last, "seperator_token_id": last}
     return ids | {"add_bos_token": True, "add_eos_token": True, "add_sep_token": True}
 
 
-def further_stops(stated: Any, settings: Settings, vocabulary: Vocabulary, notes: Notes) -> Settings:
+def further_stops(stated: Any, settings: Metadata, vocabulary: Vocabulary, notes: Notes) -> Metadata:
     """Keys for those of a generation config's `eos_token_id` at which llama.cpp would not stop yet."""
     ids = [id for id in (stated if isinstance(stated, list) else [stated]) if vocabulary.has_id(id)]
     if missing := [str(id) for id in ids if not vocabulary.texts[id]]:
@@ -106,7 +107,7 @@ def _sides(processor: Mapping[str, Any]) -> list[list[int]]:
     return sides
 
 
-def _wrapping(processor: Mapping[str, Any], eos: Value | None, vocabulary: Vocabulary) -> Settings:
+def _wrapping(processor: Mapping[str, Any], eos: Value | None, vocabulary: Vocabulary) -> Metadata:
     """What a template puts around a text. llama.cpp can put its BOS before it, and its EOS after."""
     sides = _sides(processor)
     if len(sides) != 2 or any(len(ids) > 1 or not all(map(vocabulary.has_id, ids)) for ids in sides):
@@ -115,7 +116,7 @@ def _wrapping(processor: Mapping[str, Any], eos: Value | None, vocabulary: Vocab
             "which is not what this tokenizer's post_processor does."
         )
     before, after = sides
-    settings: Settings = {"add_sep_token": False}
+    settings: Metadata = {"add_sep_token": False}
     if before:
         settings |= {"add_bos_token": True, "bos_token_id": before[0]}
     if after:

@@ -6,16 +6,16 @@ import io
 import re
 from collections.abc import Mapping
 
+from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.saved import CONFIG, optional_json
-from fastconv.formats.gguf.tokenizer.vocabulary import Settings
 from fastconv.io.gguf import Array
 from fastconv.io.location import Location
 
 TEMPLATE = "tokenizer.chat_template"
 
 
-def template_settings(files: Mapping[str, Location]) -> Settings:
-    settings: Settings = {}
+def template_settings(files: Mapping[str, Location]) -> Metadata:
+    settings: Metadata = {}
     others = []
     for name, template in _templates(files).items():
         template.encode()  # Raises unless it is text that a file can hold.

@@ -2,44 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from fastconv.errors import FastconvError
+from fastconv.errors import malformed_as
 from fastconv.formats.gguf.labels import GENERATION
-from fastconv.formats.gguf.parts import settings_file
+from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.rebuild import Embedded
 from fastconv.formats.gguf.tokenizer.saved import tokens_by_id, vocabulary_file
 from fastconv.formats.gguf.tokenizer.templates import template_settings
 from fastconv.formats.gguf.tokenizer.vocabulary import SPACE_MARK, UNUSED
 from fastconv.formats.side_files import TOKENIZER_FILES
-from fastconv.io.gguf import read_gguf
 from fastconv.io.location import Location, matches
-from fastconv.io.view import File
 from fastconv.notes import Notes, Risk
 from fastconv.planning.plan import Document
 
 
 def with_embedded(
-    files: Collection[Location], beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
+    first: Location, stored: Metadata, beside: Mapping[str, Document], needs_vocabulary: bool, notes: Notes
 ) -> dict[str, Document]:
-    """The side files of the model that is stored in `files`."""
-    first = settings_file(files)
-    if first is None:
-        return dict(beside)
-    embedded = Embedded(read_gguf(File.at(first)).settings)
+    """The side files of the model whose `first` file has the `stored` settings."""
+    embedded = Embedded(stored)
     if "tokens" not in embedded.own:
         return dict(beside)
     paths = {name: own.source for name, own in beside.items() if own.source}
     origin = vocabulary_file(paths)
-    try:
+    with malformed_as(f"{first}: its tokenizer is damaged", "Copy or download it again."):
         if origin is not None and _is_same(embedded, paths, origin):
             templates = [] if template_settings(paths) else embedded.template_files()
             return dict(beside) | {template.name: template for template in templates}
         made = [*embedded.template_files(), embedded.generation_file()]
         if needs_vocabulary:
             made += _tokenizer_files(embedded, first, notes)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise FastconvError(f"{first}: its tokenizer is damaged ({error!r}). Copy or download it again.") from None
     kept = dict(beside)
     if origin is not None:
         foreign = [name for name in beside if matches(name, (*TOKENIZER_FILES, GENERATION))]

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.gguf import Value
 from fastconv.io.sentencepiece import SentencePiece
 
-Settings = dict[str, Value]
+PREFIX = "tokenizer.ggml."  # Of the keys that describe it.
+# llama.cpp lets special tokens swallow the spaces after them only in a model named Phi-3, which must have these.
+KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 # Kinds of token, numbered as SentencePiece does.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 2, 3, 4, 5, 6
