@@ -21,7 +21,7 @@ from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import Entries
-from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.fields import named, write_only
 from fastconv.settings.rope import scaling_of
 from fastconv.settings.values import Settings
 
@@ -58,11 +58,19 @@ _ROWS = (
 )  # fmt: skip
 
 
+def _applied_scaling(settings: Settings) -> Entries | None:
+    scaling = scaling_of(settings, "linear", "dynamic", "yarn", "llama3")
+    return {name: value for name, value in scaling.items() if not name.startswith(("llama_4", "mrope"))} or None
+
+
+# What the server reads of the config.
+_FIELDS = (*named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING), write_only("rope_scaling", _applied_scaling))
+
+
 class Serving(NamedTuple):
     """What the server does for a family."""
 
     alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
-    scales_rope: bool = True
     warning: str = ""
 
 
@@ -72,7 +80,7 @@ class RtpLlm(Format):
     axes = ("tp",)
     shards_by_size = True
     own_files = (_INDEX, "done")
-    fields = named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING)  # What the server reads of the config.
+    fields = _FIELDS
     traits = Serving
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
@@ -104,13 +112,6 @@ class RtpLlm(Format):
         # Data-parallel ranks are replicas, and are compared like any others.
         shards = [Shard(Rank(tp), f"{path}, rank {tp}", tensors) for (tp, _), tensors in sorted(ranks.items())]
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
-
-    def fields_for(self, model: Model) -> Fields:
-        scales_rope = self.dialect(model).traits(Serving).scales_rope
-        return (
-            *super().fields_for(model),
-            write_only("rope_scaling", _applied_scaling if scales_rope else lambda _: None),
-        )
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
         sharded, alibi = layout.tp > 1, self.dialect(model).traits(Serving).alibi
@@ -146,11 +147,6 @@ class RtpLlm(Format):
             "__env__params__": {"TP_SIZE": size, "DP_SIZE": "1", "WORLD_SIZE": size, "ACT_TYPE": target.dtype.name},
         }
         return [*files, Document(_INDEX, json_bytes(index)), config_file(target.config), Document("done", b"")]
-
-
-def _applied_scaling(settings: Settings) -> Entries | None:
-    scaling = scaling_of(settings, "linear", "dynamic", "yarn", "llama3")
-    return {name: value for name, value in scaling.items() if not name.startswith(("llama_4", "mrope"))} or None
 
 
 def _file_name(tp: int, part: int) -> str:

@@ -18,7 +18,7 @@ from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import Entries
-from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.fields import named, write_only
 from fastconv.settings.rope import llama3_scaling, scaling_of
 from fastconv.settings.values import Settings
 
@@ -36,7 +36,6 @@ class Builder(NamedTuple):
     """What a family's builder does."""
 
     interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
-    scales_rope: bool = True  # As Llama 3.1 does.
     ties: bool = True  # Otherwise a tied model gets a copy of its embedding as a head.
 
 
@@ -69,10 +68,20 @@ def _rows(rotary: str, ties: bool) -> tuple[Row, ...]:
     )  # fmt: skip
 
 
+def _built_scaling(settings: Settings) -> Entries | None:
+    """A builder takes only the factor."""
+    scaling = scaling_of(settings, "llama3")
+    return llama3_scaling(scaling["factor"]) if scaling else None
+
+
+# The arguments of its model builders.
+_FIELDS = (*named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING), write_only("rope_scaling", _built_scaling))
+
+
 class Torchtune(Format):
     name = "torchtune"
     summary = "torchtune: one state dict, and config.json"
-    fields = named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING)  # The arguments of its model builders.
+    fields = _FIELDS
     traits = Builder
     options = (
         Option("triton_kernel", None, "q and k keep the rotary order of transformers; false when writing", flag),
@@ -117,13 +126,6 @@ class Torchtune(Format):
         interleaved = builder.interleaved and not options["triton_kernel"]
         return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel", builder.ties)))
 
-    def fields_for(self, model: Model) -> Fields:
-        scales_rope = self.dialect(model).traits(Builder).scales_rope
-        return (
-            *super().fields_for(model),
-            write_only("rope_scaling", _built_scaling if scales_rope else lambda _: None),
-        )
-
     def files(self, target: Target) -> list[OutputFile]:
         options = target.options
         modules = [f"attn.{name}" for name in options["lora_attn_modules"] or ()]
@@ -138,12 +140,6 @@ class Torchtune(Format):
             for output in target.outputs[Rank()]
         ]
         return [torch_file(_WEIGHTS, [outputs], lambda dicts: dicts[0]), config_file(target.config)]
-
-
-def _built_scaling(settings: Settings) -> Entries | None:
-    """A builder takes only the factor."""
-    scaling = scaling_of(settings, "llama3")
-    return llama3_scaling(scaling["factor"]) if scaling else None
 
 
 def _candidates(folder: Location) -> list[Location]:
