@@ -67,6 +67,11 @@ def with_adapters(
 
     if options[QLORA.name] is not None:
         quantize_base(opened, options[QLORA.name], dtype)
+    if opened.packing is not None and (dtype is None or opened.packing.unsupported):
+        raise FastconvError(
+            "an adapter cannot be merged into quantized weights. Dequantize them with --dtype bf16.\n"
+            "  To leave out an adapter that lies beside them, pass --src-opt adapter=ignore."
+        )
     for number, adapter in enumerate(adapters, 1):
         opened = with_adapter(opened, adapter, alpha if number == len(adapters) else None, dtype)
     return replace(opened, unmerged=None)
@@ -84,9 +89,8 @@ def _own_adapter(opened: Opened, choice: str | None, named: Sequence[Location], 
     if choice is not None:
         return folder if choice == "merge" else None
     as_transformers_would = opened.format.name == HF and (folder / CONFIG).exists() and not is_base
-    if (folder / TORCHTUNE_WEIGHTS).exists():  # torchtune saves its adapter beside weights that include it.
-        as_transformers_would = False
-    if not as_transformers_would:
+    is_torchtunes = (folder / TORCHTUNE_WEIGHTS).exists()  # It saves its adapter beside weights that include it.
+    if is_torchtunes or not as_transformers_would:
         opened.notes.refuse_unless_accepted(
             Risk.GUESSES,
             f"{folder} also holds an adapter, and the weights may include it already, as is assumed. "

@@ -15,7 +15,7 @@ from fastconv.lora.adapter import Adapter, Tokens
 from fastconv.lora.remodel import become_classifier, check_filled, resize_vocabulary, untie
 from fastconv.lora.updates import Update, find_updates, note_idle, updated, updated_bias
 from fastconv.lora.weight_edits import EditedWeight, EditedWeights
-from fastconv.notes import Risk
+from fastconv.notes import Notes, Risk
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
 from fastconv.planning.plan import Output
@@ -36,51 +36,42 @@ class _Changes:
         return self.copied or self.trained
 
 
-def check_mergeable(opened: Opened, dtype: DType | None) -> None:
-    if opened.packing is not None and (dtype is None or opened.packing.unsupported):
-        raise FastconvError(
-            "an adapter cannot be merged into quantized weights. Dequantize them with --dtype bf16.\n"
-            "  To leave out an adapter that lies beside them, pass --src-opt adapter=ignore."
-        )
-
-
 def merge(opened: Opened, adapter: Adapter, dtype: DType | None) -> None:
     """Changes `opened.weights`. Sums are rounded once, to `dtype` or else to each weight's own."""
-    check_mergeable(opened, dtype)
     weights, notes, compare = opened.weights, opened.notes, opened.compare
     original = weights.model
     become_classifier(weights, adapter, notes)
-    parameters = EditedWeights(weights)
+    parameters = EditedWeights(weights, adapter.origin)
     ties = _true_ties(parameters, compare)
     if sizes := _vocabulary_sizes(adapter, parameters):
-        resize_vocabulary(weights, parameters.stored_shapes(), *sizes, notes)
-        parameters = EditedWeights(weights)
+        resize_vocabulary(weights, *sizes, notes)
+        parameters = EditedWeights(weights, adapter.origin)
 
-    changes = _find_changes(adapter, parameters, opened)
-    if _settle_ties(changes, ties, parameters, adapter, compare):
-        untie(weights, parameters.stored_shapes(), ties, notes)
-        parameters = EditedWeights(weights)
+    changes = _find_changes(adapter, parameters, notes)
+    pairs = _share_through_ties(changes, ties, parameters, adapter.settings.keeps_ties)
+    if not all(_has_same_effect(embedding, other, compare) for embedding, other in pairs):
+        untie(weights, ties, notes)
+        parameters = EditedWeights(weights, adapter.origin)
     else:
         for copy in ties:
             if not parameters.is_stored(copy):
                 changes.pop(parameters.stored_as(copy).name, None)
 
-    targets = [(parameters.require(name, adapter.origin), change) for name, change in changes.items()]
+    targets = [(parameters.require(name), change) for name, change in changes.items()]
     may_be_tied = any(parameter.kind in (Kind.EMBEDDING, Kind.HEAD) for parameter, _ in targets)
     if may_be_tied and (doubt := parameters.structure.doubt):
         notes.refuse_unless_accepted(Risk.GUESSES, f"{doubt} {adapter.origin} changes an embedding or a head.")
     for parameter, change in targets:
-        _replace(parameter, change, adapter.origin)
+        _replace(parameter, change)
     if weights.model is not original:
         check_filled(weights, adapter.origin)
     written = [parameter for parameter, _ in targets]
     for parameter, change in targets:
         for update in change.updates:
-            written += _add(parameters, parameter, update, _result_dtype(opened, parameter, dtype), adapter.origin)
+            written += _add(parameters, parameter, update, _result_dtype(opened, parameter, dtype))
     # Only now, so that no weight is rounded before its update is added.
     for parameter, result in [(parameter, _result_dtype(opened, parameter, dtype)) for parameter in written]:
-        for id in parameter.ids:
-            weights.tensors[id].dtype = result
+        parameter.round_to(result)
 
     factors = [(u.factors.b, u.factors.a, u.scale) for _, change in targets for u in change.updates]
     note_idle(opened, adapter.origin, factors, adapter.settings.alpha_is_given)
@@ -96,25 +87,25 @@ def _vocabulary_sizes(adapter: Adapter, parameters: EditedWeights) -> tuple[int,
     """The rows of the embedding and of the adapter's, if training added or removed tokens."""
     saved = [(name, view.shape[0]) for name, view in (*adapter.trained.items(), *adapter.copied.items()) if view.shape]
     for name, rows in saved:
-        parameter = parameters.require(name, adapter.origin)
+        parameter = parameters.require(name)
         if parameter.kind in (Kind.EMBEDDING, Kind.HEAD) and rows != parameter.shape[0] and rows > 1:
             return parameter.shape[0], rows
     for name, tokens in adapter.tokens.items():
-        rows = parameters.require(name, adapter.origin).shape[0]
+        rows = parameters.require(name).shape[0]
         if max(tokens.indices) >= rows:
             return rows, max(tokens.indices) + 1
     return None
 
 
-def _find_changes(adapter: Adapter, parameters: EditedWeights, opened: Opened) -> dict[str, _Changes]:
+def _find_changes(adapter: Adapter, parameters: EditedWeights, notes: Notes) -> dict[str, _Changes]:
     changes: dict[str, _Changes] = defaultdict(_Changes)
     for name, view in adapter.trained.items():
-        changes[parameters.require(name, adapter.origin).name].trained = view
+        changes[parameters.require(name).name].trained = view
     for name, view in adapter.copied.items():
-        changes[parameters.require(name, adapter.origin).name].copied = view
+        changes[parameters.require(name).name].copied = view
     for name, tokens in adapter.tokens.items():
-        changes[parameters.require(name, adapter.origin).name].tokens = tokens
-    for parameter, update in find_updates(adapter, parameters, opened.weights.model, opened.notes):
+        changes[parameters.require(name).name].tokens = tokens
+    for parameter, update in find_updates(adapter, parameters, notes):
         changes[parameter.name].updates.append(update)
     return changes
 
@@ -132,15 +123,11 @@ def _true_ties(parameters: EditedWeights, compare: Compare | None) -> dict[str, 
     return {copy: original for copy, original in parameters.structure.ties.items() if holds(copy, original)}
 
 
-def _settle_ties(
-    changes: dict[str, _Changes],
-    ties: Mapping[str, str],
-    parameters: EditedWeights,
-    adapter: Adapter,
-    compare: Compare | None,
-) -> bool:
-    """Adds the changes that reach a parameter through a tie. Returns whether tied parameters then differ."""
-    differ = False
+def _share_through_ties(
+    changes: dict[str, _Changes], ties: Mapping[str, str], parameters: EditedWeights, keeps_ties: bool
+) -> list[tuple[_Changes, _Changes]]:
+    """Adds the changes that reach a parameter through a tie. Returns those of each tied pair, which may now differ."""
+    pairs = []
     for original in dict.fromkeys(ties.values()):
         keys = [original, *(copy for copy in ties if ties[copy] == original)]
         tied = [parameters.stored_as(key) for key in keys]
@@ -148,9 +135,9 @@ def _settle_ties(
             tied.sort(key=lambda parameter: parameter.kind is not Kind.EMBEDDING)
             embedding, *others = [changes[parameter.name] for parameter in tied]
             for other in others:
-                _share(embedding, other, adapter.settings.keeps_ties)
-            differ |= not all(_has_same_effect(embedding, other, compare) for other in others)
-    return differ
+                _share(embedding, other, keeps_ties)
+                pairs.append((embedding, other))
+    return pairs
 
 
 def _share(embedding: _Changes, other: _Changes, keeps_ties: bool) -> None:
@@ -183,18 +170,18 @@ def _same(first: Sequence[Output], second: Sequence[Output], compare: Compare | 
     return compare is None or compare(list(zip(first, second, strict=True)))
 
 
-def _replace(parameter: EditedWeight, change: _Changes, origin: object) -> None:
+def _replace(parameter: EditedWeight, change: _Changes) -> None:
     """peft loads these into the model's own parameter, so they take its dtype."""
     if change.whole:
-        _check_fits(parameter, change.whole, parameter.shape, origin)
-        parameter.write(change.whole, origin)
+        _check_fits(parameter, change.whole, parameter.shape)
+        parameter.write(change.whole)
     if change.tokens:
         indices, rows = change.tokens
-        _check_fits(parameter, rows, (len(indices), *parameter.shape[1:]), origin)
+        _check_fits(parameter, rows, (len(indices), *parameter.shape[1:]))
         if max(indices) >= parameter.shape[0]:
-            raise FastconvError(f"{origin}: it trains token {max(indices)}, which {parameter.name} does not have.")
+            raise FastconvError(f"{parameter.origin}: it trains token {max(indices)}, which {parameter.name} lacks.")
         for row, count in _runs(indices):
-            parameter.write(rows.narrow(0, row, count), origin, (indices[row], 0))
+            parameter.write(rows.narrow(0, row, count), (indices[row], 0))
 
 
 def _runs(indices: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -204,23 +191,21 @@ def _runs(indices: Sequence[int]) -> Iterator[tuple[int, int]]:
         yield places[0], len(places)
 
 
-def _check_fits(parameter: EditedWeight, view: View, shape: Collection[int], origin: object) -> None:
+def _check_fits(parameter: EditedWeight, view: View, shape: Collection[int]) -> None:
     castable = view.dtype == parameter.dtype or (view.dtype in CASTABLE and parameter.dtype in CASTABLE)
     if view.shape != shape or not castable:
         raise FastconvError(
-            f"{origin}: its {parameter.name} is {view.dtype} {list(view.shape)}, but should be {parameter.dtype} "
-            f"{list(shape)}. Check that the adapter belongs to this model."
+            f"{parameter.origin}: its {parameter.name} is {view.dtype} {list(view.shape)}, but should be "
+            f"{parameter.dtype} {list(shape)}. Check that the adapter belongs to this model."
         )
 
 
-def _add(
-    parameters: EditedWeights, parameter: EditedWeight, update: Update, dtype: DType, origin: object
-) -> list[EditedWeight]:
+def _add(parameters: EditedWeights, parameter: EditedWeight, update: Update, dtype: DType) -> list[EditedWeight]:
     """Returns any other parameter that it changes."""
     for start, view in list(updated(parameter, update, dtype)):
-        parameter.write(view, origin, start)
+        parameter.write(view, start)
     if update.factors.bias is None:
         return []
-    bias = parameters.require(f"{module_of(parameter.name)}.bias", origin)
-    bias.write(updated_bias(bias, update.factors.bias, update.scale, dtype), origin)
+    bias = parameters.require(f"{module_of(parameter.name)}.bias")
+    bias.write(updated_bias(bias, update.factors.bias, update.scale, dtype))
     return [bias]

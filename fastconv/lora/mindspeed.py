@@ -12,7 +12,6 @@ from fastconv.formats.mindspeed.format import ADAPTER_KEY, MindSpeedMM
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.view import View
-from fastconv.lora.merge import check_mergeable
 from fastconv.lora.updates import merged, note_idle
 from fastconv.notes import Notes
 from fastconv.pipeline.source import Opened
@@ -45,7 +44,6 @@ class ShardedAdapter(NamedTuple):
 
 
 def merge_mindspeed(opened: Opened, folder: Location, alpha: float | None, dtype: DType | None) -> None:
-    check_mergeable(opened, dtype)
     weights = opened.weights
     adapter = open_adapter(folder, weights.model, opened.notes, opened.layout)
     alpha_is_given = alpha is not None

@@ -21,15 +21,13 @@ def quantize_base(opened: Opened, scheme: str, dtype: DType | None) -> None:
     structure = structure_of(weights.model, ask=True)
     if structure.doubt:
         notes.refuse_unless_accepted(Risk.GUESSES, structure.doubt)
-    parameters = EditedWeights(weights)
+    parameters = EditedWeights(weights, "--src-opt qlora")
     names = _quantized_in_training(structure)
     for name in names:
-        parameter = parameters.require(name, "--src-opt qlora")
-        loaded_as = dtype if dtype in (BF16, FP16) else parameter.dtype
-        assert loaded_as is not None
-        parameter.write(_as_trained_on(parameter, scheme, loaded_as), "--src-opt qlora")
-        for id in parameter.ids:
-            weights.tensors[id].dtype = loaded_as
+        parameter = parameters.require(name)
+        loaded_as = dtype if dtype is not None and dtype in (BF16, FP16) else parameter.dtype
+        parameter.write(_as_trained_on(parameter, scheme, loaded_as))
+        parameter.round_to(loaded_as)
     notes.remarks.append(f"{len(names)} linear layers of the base are rounded to {scheme}, as they were in training.")
 
 

@@ -1,7 +1,6 @@
 """Adapters that change which model it is: the size of its vocabulary, its ties, or its head.
 
 Each function gives `weights` a new model. What that adds is left without pieces, for the adapter to fill.
-`shapes` are those of the old model's stored tensors.
 """
 
 from __future__ import annotations
@@ -47,14 +46,14 @@ def _fitted(tensor: Tensor, model: Model, part: str) -> Tensor:
     )
 
 
-def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new_rows: int, notes: Notes) -> None:
+def resize_vocabulary(weights: Weights, rows: int, new_rows: int, notes: Notes) -> None:
     old = weights.model
     size = old.text_config.get("vocab_size")
     size = size + new_rows - rows if isinstance(size, int) else new_rows
     config = old.config_with("vocab_size", size)
     if old.untabled:
         structure = structure_of(replace(old, config=config))
-        model = _untabled(config, _resized(shapes, structure, rows, new_rows), old)
+        model = _untabled(config, _resized(structure, rows, new_rows), old)
     else:
         model = replace(old, config=config, sizes={**old.sizes, "vocab": size})
     for id in weights.tensors:
@@ -64,10 +63,10 @@ def resize_vocabulary(weights: Weights, shapes: dict[str, Shape], rows: int, new
     notes.remarks.append(f"the adapter changes the size of the vocabulary from {rows:,} to {new_rows:,}.")
 
 
-def _resized(old: Mapping[str, Shape], structure: Structure, rows: int, new_rows: int) -> dict[str, Shape]:
+def _resized(structure: Structure, rows: int, new_rows: int) -> dict[str, Shape]:
     """`structure` is that of the new config."""
-    shapes = dict(old)
-    for key, shape in old.items():
+    shapes = dict(structure.shapes)
+    for key, shape in structure.shapes.items():
         if structure.basis == "names":
             if structure.kinds[key] in (Kind.EMBEDDING, Kind.HEAD) and shape[0] == rows:
                 shapes[key] = (new_rows, *shape[1:])
@@ -76,11 +75,12 @@ def _resized(old: Mapping[str, Shape], structure: Structure, rows: int, new_rows
     return shapes
 
 
-def untie(weights: Weights, shapes: dict[str, Shape], ties: Mapping[str, str], notes: Notes) -> None:
+def untie(weights: Weights, ties: Mapping[str, str], notes: Notes) -> None:
     """`ties` are the keys of tied copies, and of their originals."""
     old = weights.model
     model, copies = old.untied(), {HEAD: EMBED}
     if old.untabled:
+        shapes = dict(structure_of(old).shapes)
         copies = {copy: original for copy, original in ties.items() if copy not in shapes}
         model = _untabled(model.config, shapes | {copy: shapes[original] for copy, original in copies.items()}, old)
         if remaining := structure_of(model).ties:
@@ -102,8 +102,8 @@ def become_classifier(weights: Weights, adapter: Adapter, notes: Notes) -> None:
         return
     unlabelled = {name: value for name, value in old.config.items() if name not in _LABEL_FIELDS}
     unlabelled["architectures"] = [architecture]
-    before = EditedWeights(replace(weights))
-    shapes = before.stored_shapes()
+    before = EditedWeights(replace(weights), adapter.origin)
+    shapes = {key: shape for key, shape in before.structure.shapes.items() if before.is_stored(key)}
     probe = structure_of(_untabled(unlabelled | {"num_labels": _TELLTALE_LABELS}, shapes, old))
     head = _saved_head(adapter, probe)
     if head is None:

@@ -15,7 +15,7 @@ from fastconv.notes import Notes, Risk
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Merged, Normalized, Output, computed_view, filled, transposed
-from fastconv.structure import Kind, Structure, structure_of
+from fastconv.structure import Kind, structure_of
 
 _SWAPPING_PEFT = (0, 20)  # Some versions before it took every stack of experts to be [in, out].
 
@@ -44,15 +44,15 @@ def _as_matrix(output: Output) -> Output:
     return output._replace(shape=(output.shape[0], prod(output.shape[1:])))
 
 
-def find_updates(
-    adapter: Adapter, parameters: EditedWeights, model: Model, notes: Notes
-) -> list[tuple[EditedWeight, Update]]:
+def find_updates(adapter: Adapter, parameters: EditedWeights, notes: Notes) -> list[tuple[EditedWeight, Update]]:
     targets = [(factors, *_target(adapter, factors, parameters)) for factors in adapter.factors]
+    structure, model = parameters.structure, parameters.weights.model
+    normalized = {name for key in structure.normalized for name in structure.names_of(key)}
     found = []
     for factors, name, parameter in targets:
         rank, scale = adapter.settings.rank_and_scale(name)
         _check_rank(adapter, factors, rank * _experts(factors, parameter))
-        if factors.embedding and parameter.name in _normalized(parameters.structure):
+        if factors.embedding and parameter.name in normalized:
             raise FastconvError(
                 f"{adapter.origin}: {factors.module} normalizes its result, and peft adds the update after that. "
                 "No merged weight computes the same, so serve this adapter unmerged."
@@ -70,13 +70,11 @@ def find_updates(
             certain = next((options[0] for options in siblings if len(options) == 1), None)
             is_transposed = _stack_is_transposed(adapter, parameter, model, notes) if certain is None else certain
         else:
-            is_transposed = _square_is_transposed(adapter, factors, parameters, parameter)
+            # peft corrects `fan_in_fan_out` from the layer's type, so the flag decides only where that is a guess.
+            is_flagged = structure.basis == "names" and adapter.settings.fan_in_fan_out
+            is_transposed = factors.embedding or parameter.kind is Kind.CONV1D or is_flagged
         found.append((parameter, Update(factors, scale, is_transposed)))
     return found
-
-
-def _normalized(structure: Structure) -> set[str]:
-    return {name for key in structure.normalized for name in structure.names_of(key)}
 
 
 def _target(adapter: Adapter, factors: Factors, parameters: EditedWeights) -> tuple[str, EditedWeight]:
@@ -84,7 +82,7 @@ def _target(adapter: Adapter, factors: Factors, parameters: EditedWeights) -> tu
     names = adapter.settings.targeted_parameters(factors.module)
     candidates = [(name, parameter) for name in names if (parameter := parameters.find(name))]
     if not candidates:
-        return factors.module, parameters.require(f"{factors.module}.weight", adapter.origin)
+        return factors.module, parameters.require(f"{factors.module}.weight")
     # peft wraps the module once for each, in the module's order.
     candidates.sort(key=lambda candidate: parameters.order[candidate[1].name], reverse=True)
     fitting = [candidate for candidate in candidates if _orientations(factors, candidate[1])]
@@ -120,15 +118,6 @@ def _orientations(factors: Factors, parameter: EditedWeight) -> list[bool]:
     if len(weight) == 2 and product[::-1] == weight:
         options.append(True)
     return options
-
-
-def _square_is_transposed(
-    adapter: Adapter, factors: Factors, parameters: EditedWeights, parameter: EditedWeight
-) -> bool:
-    """peft corrects `fan_in_fan_out` from the layer's type, so the flag decides only where that is a guess."""
-    if factors.embedding or parameter.kind is Kind.CONV1D:
-        return True
-    return parameters.structure.basis == "names" and adapter.settings.fan_in_fan_out
 
 
 def _stack_is_transposed(adapter: Adapter, parameter: EditedWeight, model: Model, notes: Notes) -> bool:

@@ -31,9 +31,9 @@ class _Place(NamedTuple):
 
 
 class EditedWeight:
-    def __init__(self, weights: Weights, name: str, shape: Shape, kind: Kind | None, places: Sequence[_Place]) -> None:
-        self.name, self.shape, self.kind = name, shape, kind
-        self._weights, self._places = weights, places
+    def __init__(self, of: EditedWeights, name: str, shape: Shape, kind: Kind | None, places: Sequence[_Place]) -> None:
+        self.name, self.shape, self.kind, self.origin = name, shape, kind, of.origin
+        self._weights, self._places = of.weights, places
 
     @cached_property
     def ids(self) -> tuple[TensorId, ...]:
@@ -55,7 +55,7 @@ class EditedWeight:
             dtypes.append(self._tensor(id).dtype)
         return Output(self.name, max(dtypes, key=lambda dtype: dtype.size), shape, tuple(copies))
 
-    def write(self, view: View, origin: object, start: Shape | None = None) -> None:
+    def write(self, view: View, start: Shape | None = None) -> None:
         """From now on, `view` stands for the box at `start`. The tensors keep their dtypes."""
         for id, placed in self._placements(start or (0,) * len(view.shape), view.shape, view.strides):
             tensor = self._weights.tensors[id]
@@ -63,8 +63,12 @@ class EditedWeight:
                 old = tensor.pieces.pop(box)
                 tensor.pieces |= {rest: narrowed(old, rest) for rest in _without(box, placed.box)}
             offset = view.offset + placed.offset
-            piece = Piece(placed.box, view.storage, offset, placed.strides, view.dtype, str(origin), self.name)
+            piece = Piece(placed.box, view.storage, offset, placed.strides, view.dtype, self.origin, self.name)
             tensor.pieces[placed.box] = piece
+
+    def round_to(self, dtype: DType) -> None:
+        for id in self.ids:
+            self._weights.tensors[id].dtype = dtype
 
     def _tensor(self, id: TensorId) -> Tensor:
         return self._weights.tensors[TensorId(self._weights.model.ties.get(id.part, id.part), id.position)]
@@ -116,10 +120,10 @@ def _slots(model: Model, table: Table) -> dict[str, tuple[RankMap, Slot]]:
 
 
 class EditedWeights:
-    """Those of the model that `weights` has now. After a change of the model, make new ones."""
+    """Those of the model that `weights` has now, for `origin` to edit. After a change of the model, make new ones."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights, model = weights, weights.model
+    def __init__(self, weights: Weights, origin: object) -> None:
+        self.weights, self.origin, model = weights, str(origin), weights.model
         released, *others = model.spellings or (model.table,)
         self.structure = structure_of(model)
         self._stored = _slots(model, released)
@@ -142,20 +146,16 @@ class EditedWeights:
         # The adapter, or the checkpoint, may come from a base model, whose names lack the leading component.
         return self._named(_without_first(name)) or self._only(self._by(_without_first).get(name, []))
 
-    def require(self, name: str, origin: object) -> EditedWeight:
+    def require(self, name: str) -> EditedWeight:
         if found := self.find(name):
             return found
         raise FastconvError(
-            f"{origin}: it adapts {name}, which this model does not have, so that part would be lost. "
+            f"{self.origin}: it adapts {name}, which this model does not have, so that part would be lost. "
             "Check that the adapter belongs to this model."
         )
 
-    def stored_shapes(self) -> dict[str, Shape]:
-        """By key, as Hugging Face's files hold them."""
-        return {key: rank_map.shape(slot.row) for key, (rank_map, slot) in self._stored.items() if self.is_stored(key)}
-
     def is_stored(self, key: str) -> bool:
-        return key in self._stored and self._stored[key][1].row.part not in self._weights.model.ties
+        return key in self._stored and self._stored[key][1].row.part not in self.weights.model.ties
 
     def stored_as(self, key: str) -> EditedWeight:
         """A tied copy that the files lack has its own name, and the contents of its original."""
@@ -166,13 +166,13 @@ class EditedWeights:
     def _whole(self, name: str, key: str, rank_map: RankMap, slot: Slot) -> EditedWeight:
         shape = rank_map.shape(slot.row)
         place = _Place(Region.whole(key, shape), rank_map, slot)
-        return EditedWeight(self._weights, name, shape, self.structure.kinds.get(key), [place])
+        return EditedWeight(self, name, shape, self.structure.kinds.get(key), [place])
 
     def _named(self, name: str) -> EditedWeight | None:
         structure = self.structure
         if regions := structure.regions.get(name):
             places = [_Place(region, *self._stored[region.key]) for region in regions]
-            return EditedWeight(self._weights, name, structure.in_memory[name], structure.kinds[regions[0].key], places)
+            return EditedWeight(self, name, structure.in_memory[name], structure.kinds[regions[0].key], places)
         keys = self._keys.get(name) or ([name] if name in structure.kinds else [])
         if keys and keys[0] not in structure.rearranged:
             return self.stored_as(keys[0])

@@ -11,7 +11,7 @@ import torch
 
 from fastconv.errors import FastconvError
 from fastconv.planning.model import Config
-from fastconv.structure.skeleton import CannotBuild, classes_for, plain_config
+from fastconv.structure.skeleton import CannotBuild, classes_for, config_for
 from fastconv.structure.structure import kept_in_fp32
 
 _ADVICE = "Import its class, and pass that as model_class."
@@ -53,12 +53,9 @@ def class_and_config(config: Config, model_class: Any) -> tuple[Any, Any]:
     if model_class is None:
         raise FastconvError(f"transformers has no such model of the type {model_type!r}. {_ADVICE}")
     try:
-        settings = config_class.from_dict(plain_config(config))
+        return model_class, config_for(model_class, config_class, config)
     except CannotBuild as error:
         raise FastconvError(f"this model cannot be built: {error}.") from None
-    if isinstance(settings.get_text_config(), model_class.config_class):  # The text model of a multimodal one.
-        settings = settings.get_text_config()
-    return model_class, settings
 
 
 def transformers_model(config: Config, model_class: Any, dtype: torch.dtype) -> Any:

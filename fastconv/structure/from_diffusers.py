@@ -11,7 +11,7 @@ from fastconv.io.view import Shape
 from fastconv.planning.model import Config
 from fastconv.structure.building import diffusers_class
 from fastconv.structure.skeleton import CannotBuild, asking, plain_config
-from fastconv.structure.structure import Kind, Structure, matrices_among
+from fastconv.structure.structure import Kind, Structure
 
 
 def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
@@ -27,4 +27,4 @@ def ask(config: Config, shapes: Mapping[str, Shape]) -> Structure:
     kinds = {key: Kind.LINEAR if key.removesuffix(".weight") in linears else Kind.OTHER for key in shapes}
     kept = set(model._keep_in_fp32_modules or ())
     fp32 = {key for key in shapes if not kept.isdisjoint(key.split("."))}
-    return Structure("diffusers", kinds, matrices_among(kinds, shapes), fp32=fp32, always_fp32=fp32, linears=linears)
+    return Structure("diffusers", shapes, kinds, fp32=fp32, always_fp32=fp32, linears=linears)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fastconv.io.view import Shape
 from fastconv.planning.model import Config
-from fastconv.structure.structure import Kind, Structure, experts_of, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, experts_of, module_of
 
 _IN_BLOCK = re.compile(r"\.[0-9]+\.")
 _EMBEDDING = re.compile(r"embed|(^|_)emb$|relative_attention_bias|^w[tp]e$", re.IGNORECASE)
@@ -58,4 +58,4 @@ def guess(config: Config, shapes: Mapping[str, Shape], doubt: str) -> Structure:
         ties["lm_head.weight"] = max(embeddings, key=lambda key: shapes[key][0])
         kinds["lm_head.weight"] = Kind.HEAD
     linears = {module_of(key) for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD)}
-    return Structure("names", kinds, matrices_among(kinds, shapes), ties, linears=linears, doubt=doubt)
+    return Structure("names", shapes, kinds, ties, linears=linears, doubt=doubt)

@@ -9,7 +9,7 @@ from fastconv.io.view import Shape
 from fastconv.planning.model import EMBED, Model
 from fastconv.planning.placement import Slot
 from fastconv.planning.table import Row
-from fastconv.structure.structure import Kind, Structure, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, module_of
 
 
 def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape]) -> Structure:
@@ -36,8 +36,8 @@ def from_table(model: Model, slots: Sequence[Slot], shapes: Mapping[str, Shape])
     linears = loaded_modules(key for key, kind in kinds.items() if kind in (Kind.LINEAR, Kind.HEAD))
     return Structure(
         "table",
+        shapes,
         kinds,
-        matrices_among(kinds, shapes),
         model.tied_keys,
         renamed,
         rearranged,

@@ -15,7 +15,7 @@ from fastconv.structure.from_names import is_router
 from fastconv.structure.regions import regions_of
 from fastconv.structure.routes import Route, Routes
 from fastconv.structure.skeleton import CannotBuild, asking, skeletons
-from fastconv.structure.structure import Kind, Structure, experts_of, kept_in_fp32, matrices_among, module_of
+from fastconv.structure.structure import Kind, Structure, experts_of, kept_in_fp32, module_of
 from fastconv.structure.ties import tied_names
 from fastconv.structure.weight_uses import needed_to_load, read_directly
 
@@ -69,8 +69,8 @@ def _read(routes: Routes, found: dict[str, Route], shapes: Mapping[str, Shape]) 
     transposed = {name for name in routes.shapes if getattr(modules.get(module_of(name)), "is_transposed", False)}
     return Structure(
         "transformers",
+        shapes,
         kinds,
-        matrices_among(kinds, shapes),
         ties,
         renamed={key: route.names for key, route in found.items() if route.names != (key,)},
         rearranged={key for key, route in found.items() if route.converter},

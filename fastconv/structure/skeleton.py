@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -64,18 +64,18 @@ def skeletons(config: Config) -> Iterator[Any]:
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise CannotBuild(f"transformers {transformers.__version__} does not know the model type {model_type!r}")
     config_class = transformers.CONFIG_MAPPING[model_type]
+    # Some constructors read the values of a small tensor. Before version 5 they kept those on the CPU.
+    keep_on_cpu = getattr(getattr(transformers, "initialization", None), "meta_device_safe_creation_ops", nullcontext)
     for model_class in classes_for(config, config_class):
-        with ExitStack() as contexts:
-            contexts.enter_context(torch.device("meta"))
-            # Some constructors read the values of a small tensor. Before version 5 they kept those on the CPU.
-            initialization = getattr(transformers, "initialization", None)
-            if keep_on_cpu := getattr(initialization, "meta_device_safe_creation_ops", None):
-                contexts.enter_context(keep_on_cpu())
-            settings = config_class.from_dict(plain_config(config), attn_implementation="eager")
-            if isinstance(settings.get_text_config(), model_class.config_class):  # The text model of a multimodal one.
-                settings = settings.get_text_config()
-            model = model_class(settings)
+        with torch.device("meta"), keep_on_cpu():
+            model = model_class(config_for(model_class, config_class, config, attn_implementation="eager"))
         yield model
+
+
+def config_for(model_class: Any, config_class: Any, config: Config, **overrides: str) -> Any:
+    """As transformers' object. The text model of a multimodal one takes only its own part."""
+    whole = config_class.from_dict(plain_config(config), **overrides)
+    return whole.get_text_config() if isinstance(whole.get_text_config(), model_class.config_class) else whole
 
 
 def classes_for(config: Config, config_class: type) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from fastconv.io.view import Shape
@@ -37,8 +38,8 @@ class Structure:
     """A key is a tensor's name in the files. A name is what transformers calls it in memory, which may differ.
 
     basis: Who gave the answer. Only by "names" is it a guess, and then `doubt` explains why.
-    kinds: For every key, and for each tied copy that the files lack.
-    matrices: The keys of weights with two axes, and of stacked experts.
+    shapes: For every key.
+    kinds: For those, and for each tied copy that the files lack.
     ties: The key of each tied copy, stored or not, and that of the tensor that it shares.
     renamed: The names of the parameters that a key is loaded into, unless that is the key itself.
     rearranged: Keys that are stacked, joined, split or transposed on their way into those parameters.
@@ -60,8 +61,8 @@ class Structure:
     """
 
     basis: Literal["table", "transformers", "diffusers", "names"]
+    shapes: Mapping[str, Shape]
     kinds: Mapping[str, Kind]
-    matrices: Collection[str]
     ties: Mapping[str, str] = field(default_factory=dict)
     renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     rearranged: Collection[str] = ()
@@ -78,6 +79,13 @@ class Structure:
     normalized: Collection[str] = ()
     always_fp32: Collection[str] = ()
     doubt: str = ""
+
+    @cached_property
+    def matrices(self) -> set[str]:
+        """The keys of weights with two axes, and of stacked experts. A key without a shape is a tied copy."""
+        kinds, shapes = self.kinds, self.shapes
+        weights = {key for key in kinds if key.endswith(".weight") and (key not in shapes or len(shapes[key]) == 2)}
+        return weights | {key for key, kind in kinds.items() if kind is Kind.STACKED_EXPERTS}
 
     def names_of(self, key: str) -> tuple[str, ...]:
         return self.renamed.get(key, (key,))
@@ -105,12 +113,6 @@ def experts_of(name: str) -> str | None:
     """The module that holds all of a layer's experts, if the name lies within one."""
     match = _EXPERTS.match(name) if "experts" in name else None
     return match[0] if match else None
-
-
-def matrices_among(kinds: Mapping[str, Kind], shapes: Mapping[str, Shape]) -> set[str]:
-    """A key without a shape is a tied copy."""
-    weights = {key for key in kinds if key.endswith(".weight") and (key not in shapes or len(shapes[key]) == 2)}
-    return weights | {key for key, kind in kinds.items() if kind is Kind.STACKED_EXPERTS}
 
 
 def kept_in_fp32(model: Any, names: Iterable[str], in_fp16: bool) -> set[str]:
