@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import fastconv
 from fastconv.cli.app import app
-from fastconv.formats.gguf.mixes import MIXES, Traits
+from fastconv.formats.gguf.mixes import MIXES, ModelFacts
 from fastconv.formats.gguf.rope import llama3_divisors
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, edit_json, read_hf, read_json
 from tests.support.command import refusal, run
@@ -258,13 +258,13 @@ def test_llama_3s_divisors_scale_the_frequencies_as_transformers_does(channels, 
 @pytest.mark.parametrize(
     ("mix", "name", "traits", "expected"),
     [
-        ("q4_k_m", "blk.13.attn_v.weight", Traits(80, 0, 4, True, False), "q5_k"),
-        ("q4_k_m", "blk.12.attn_v.weight", Traits(80, 0, 4, True, False), "q6_k"),
-        ("q4_0", "blk.1.attn_k.weight", Traits(32, 8, 4, False, False), "q8_0"),
-        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 8, 4, False, False), "q5_k"),
-        ("q4_k_m", "blk.1.attn_output.weight", Traits(32, 128, 4, False, False), "q4_k"),
-        ("q5_k_m", "blk.1.ffn_down_exps.weight", Traits(32, 128, 4, False, False), "q6_k"),
-        ("q4_0", "token_embd.weight", Traits(32, 0, 4, False, False), "q6_k"),
+        ("q4_k_m", "blk.13.attn_v.weight", ModelFacts(80, 0, 4, True, False), "q5_k"),
+        ("q4_k_m", "blk.12.attn_v.weight", ModelFacts(80, 0, 4, True, False), "q6_k"),
+        ("q4_0", "blk.1.attn_k.weight", ModelFacts(32, 8, 4, False, False), "q8_0"),
+        ("q4_k_m", "blk.1.attn_output.weight", ModelFacts(32, 8, 4, False, False), "q5_k"),
+        ("q4_k_m", "blk.1.attn_output.weight", ModelFacts(32, 128, 4, False, False), "q4_k"),
+        ("q5_k_m", "blk.1.ffn_down_exps.weight", ModelFacts(32, 128, 4, False, False), "q6_k"),
+        ("q4_0", "token_embd.weight", ModelFacts(32, 0, 4, False, False), "q6_k"),
     ],
 )
 def test_the_rules_for_large_models(mix, name, traits, expected):

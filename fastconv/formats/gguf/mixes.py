@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from fastconv.formats.gguf.architecture import EMBEDDING, OUTPUT
@@ -17,7 +17,7 @@ _NEVER_QUANTIZED = re.compile(
 _IN_SMALL_BLOCKS = {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, IQ4_XS: IQ4_NL}
 
 
-class Traits(NamedTuple):
+class ModelFacts(NamedTuple):
     """What the rules ask of a model.
 
     group: How many heads of the first layer share keys and values. 0 if it has none.
@@ -31,7 +31,7 @@ class Traits(NamedTuple):
     weighted: bool
 
 
-class Position(NamedTuple):
+class Ordinal(NamedTuple):
     """Of a matrix among the `total` of its kind."""
 
     number: int
@@ -40,13 +40,8 @@ class Position(NamedTuple):
     def in_first(self, share: int) -> bool:
         return self.number < self.total // share
 
-    @property
-    def gets_more_bits(self) -> bool:
-        """The first and last eighth, and every third between them."""
-        return self.in_first(8) or self.number >= 7 * self.total // 8 or (self.number - self.total // 8) % 3 == 2
 
-
-Rule = Callable[[Position, Traits], TensorType | None]  # None stands for the usual type.
+Rule = Callable[[Ordinal, ModelFacts], TensorType | None]  # None stands for the usual type.
 
 
 def _as_usual(*_: object) -> None:
@@ -67,30 +62,31 @@ class Mix(NamedTuple):
     output: TensorType | None = None
     output_with_eight: TensorType | None = None
 
-    def wanted_types(self, names: Collection[str], traits: Traits) -> dict[str, TensorType]:
+    def wanted_types(self, names: Collection[str], model: ModelFacts) -> dict[str, TensorType]:
         """Of the matrices with these GGUF names, if blocks were to divide all rows."""
         wanted = dict.fromkeys(names, self.usual)
         in_order = sorted((name for name in names if name.startswith("blk.")), key=lambda name: (_layer_of(name), name))
         values = [name for name in in_order if name.endswith(_VALUES)]
         for number, name in enumerate(values):
-            wanted[name] = self._values_type(Position(number, len(values)), traits)
+            wanted[name] = self._values_type(Ordinal(number, len(values)), model)
         for number, name in enumerate(name for name in in_order if "ffn_down" in name):
-            position = Position(_layer_of(name) if traits.experts > 1 else number, traits.layers)
-            wanted[name] = self.down(position, traits) or self.usual
+            place = Ordinal(_layer_of(name) if model.experts > 1 else number, model.layers)
+            wanted[name] = self.down(place, model) or self.usual
         for name in in_order:
-            if name.endswith("attn_k.weight") and traits.experts == 8:
+            if name.endswith("attn_k.weight") and model.experts == 8:
                 wanted[name] = Q8_0
             elif name.endswith("attn_output.weight"):
-                wanted[name] = (self.output_with_eight if traits.experts == 8 else self.output) or self.usual
-        for name in _heads(wanted):
+                wanted[name] = (self.output_with_eight if model.experts == 8 else self.output) or self.usual
+        heads = [OUTPUT] if OUTPUT in wanted else [name for name in EMBEDDINGS if name in wanted]
+        for name in heads:
             wanted[name] = Q8_0 if self.usual == Q8_0 else Q6_K
         return wanted
 
-    def _values_type(self, position: Position, traits: Traits) -> TensorType:
-        if traits.experts == 8:
+    def _values_type(self, place: Ordinal, model: ModelFacts) -> TensorType:
+        if model.experts == 8:
             return Q8_0
-        kind = self.values(position, traits) or self.usual
-        return Q5_K if traits.is_70b and kind in (Q3_K, Q4_K) else kind
+        kind = self.values(place, model) or self.usual
+        return Q5_K if model.is_70b and kind in (Q3_K, Q4_K) else kind
 
 
 def is_quantized(name: str, shape: Sequence[int]) -> bool:
@@ -108,20 +104,18 @@ def _layer_of(name: str) -> int:
     return int(name.split(".")[1])
 
 
-def _heads(names: Mapping[str, object]) -> list[str]:
-    return [OUTPUT] if OUTPUT in names else [name for name in EMBEDDINGS if name in names]
-
-
-def _half_in_six_bits(position: Position, _: Traits) -> TensorType | None:
-    return Q6_K if position.gets_more_bits else None
+def _half_in_six_bits(place: Ordinal, _: ModelFacts) -> TensorType | None:
+    """The first and last eighth, and every third between them."""
+    number, total = place
+    return Q6_K if place.in_first(8) or number >= 7 * total // 8 or (number - total // 8) % 3 == 2 else None
 
 
 def _iq4(file_type: int, usual: TensorType) -> Mix:
     return Mix(
         file_type,
         usual,
-        values=lambda _, traits: Q5_K if traits.group >= 4 else None,
-        down=lambda position, traits: Q5_K if position.in_first(8) and not traits.weighted else None,
+        values=lambda _, model: Q5_K if model.group >= 4 else None,
+        down=lambda place, model: Q5_K if place.in_first(8) and not model.weighted else None,
         output_with_eight=Q5_K,
     )
 
@@ -130,7 +124,7 @@ MIXES = {
     "q2_k": Mix(
         10,
         Q2_K,
-        values=lambda _, traits: Q4_K if traits.group >= 4 else Q3_K,
+        values=lambda _, model: Q4_K if model.group >= 4 else Q3_K,
         down=lambda *_: Q3_K,
         output=Q3_K,
         output_with_eight=Q5_K,
@@ -138,19 +132,19 @@ MIXES = {
     "q3_k_m": Mix(
         12,
         Q3_K,
-        values=lambda position, _: Q5_K if position.number < 2 else Q4_K,
-        down=lambda position, _: Q5_K if position.in_first(16) else Q4_K,
+        values=lambda place, _: Q5_K if place.number < 2 else Q4_K,
+        down=lambda place, _: Q5_K if place.in_first(16) else Q4_K,
         output=Q4_K,
         output_with_eight=Q5_K,
     ),
     "iq4_xs": _iq4(30, IQ4_XS),
     "iq4_nl": _iq4(25, IQ4_NL),
-    "q4_0": Mix(2, Q4_0, down=lambda position, traits: Q4_1 if position.in_first(8) and traits.weighted else None),
+    "q4_0": Mix(2, Q4_0, down=lambda place, model: Q4_1 if place.in_first(8) and model.weighted else None),
     "q4_k_s": Mix(
         14,
         Q4_K,
-        values=lambda position, _: Q5_K if position.number < 4 else None,
-        down=lambda position, _: Q5_K if position.in_first(8) else None,
+        values=lambda place, _: Q5_K if place.number < 4 else None,
+        down=lambda place, _: Q5_K if place.in_first(8) else None,
         output_with_eight=Q5_K,
     ),
     "q4_k_m": Mix(15, Q4_K, _half_in_six_bits, _half_in_six_bits, output_with_eight=Q5_K),

@@ -11,7 +11,7 @@ from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Target
 from fastconv.formats.gguf.config import gguf_fields
 from fastconv.formats.gguf.importance import importance_of
-from fastconv.formats.gguf.mixes import MIXES, Mix, Traits, fitting, is_quantized
+from fastconv.formats.gguf.mixes import MIXES, Mix, ModelFacts, fitting, is_quantized
 from fastconv.formats.gguf.rope import Vectors
 from fastconv.io.dtypes import BF16, FP16, FP32
 from fastconv.io.gguf import BY_DTYPE, F16, MXFP4, Entry, TensorType
@@ -68,7 +68,7 @@ def _mixed_types(target: Target, table: Table, mix: Mix, is_70b: bool) -> dict[s
     outputs, left_alone = target.outputs[Rank()], target.notes.unquantized
     slots = {slot.key: slot for slot in RankMap(target.model, table, target.layout, Rank()).slots()}
     matrices = [output.key for output in outputs if is_quantized(output.key, output.shape)]
-    wanted, types = mix.wanted_types(matrices, _traits(target, is_70b)), {}
+    wanted, types = mix.wanted_types(matrices, _facts(target, is_70b)), {}
     fallbacks = defaultdict(list)
     for output in outputs:
         key = output.key
@@ -92,7 +92,7 @@ def _mixed_types(target: Target, table: Table, mix: Mix, is_70b: bool) -> dict[s
     return types
 
 
-def _traits(target: Target, is_70b: bool) -> Traits:
+def _facts(target: Target, is_70b: bool) -> ModelFacts:
     """llama.cpp goes by the file's settings. One that is a list has an entry for each layer."""
     stated = written(gguf_fields(target.model), target.model.settings)
 
@@ -104,7 +104,7 @@ def _traits(target: Target, is_70b: bool) -> Traits:
     shared = in_first_layer("attention.head_count_kv") if "attention.head_count_kv" in stated else heads
     group = heads // shared if shared else 0
     layers, experts = in_first_layer("block_count"), in_first_layer("expert_count")
-    return Traits(layers, experts, group, is_70b, weighted=target.imatrix is not None)
+    return ModelFacts(layers, experts, group, is_70b, weighted=target.imatrix is not None)
 
 
 def _names(target: Target, slot: Slot) -> list[str]:
