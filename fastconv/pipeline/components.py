@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.formats.folders import CONFIG, with_variant
 from fastconv.formats.hf import PIPELINE_INDEX, VARIANTS, WEIGHT_FILES, only_variant
 from fastconv.formats.record import RECORD
 from fastconv.formats.side_files import other_files, side_files
-from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, name_within
 from fastconv.notes import Notes, Risk
 from fastconv.pipeline.links import without_outside_links
@@ -22,24 +22,16 @@ from fastconv.planning.model import HF
 from fastconv.planning.plan import Document, OutputFile
 
 _DENOISERS = ("transformer", "unet")  # How their names begin. --quant applies to these.
-_SCHEMES = ("nf4", "nf4-double")  # Those that diffusers loads.
 _WEIGHTS = re.compile(r"(\w+_)?model[.-](.*\.)?(safetensors|bin|json|msgpack|h5|onnx|onnx_data|xml)")
 _VARIANT = re.compile(rf".*\.({'|'.join((*VARIANTS, 'ema', 'non_ema'))})[.-].*")
 _DEEPEST = 4
 
 
-@dataclass(frozen=True, repr=False)
-class PipelinePlan(Plan):
-    others: Mapping[str, Location]  # The components that are converted beside the main one, by name.
-
-
 def plan_conversion(opened: Opened, request: Request, measure: Measure | None = None) -> Plan:
     """Of the model; or, if it is the main component of a pipeline and the target can hold that, of the whole."""
-    root, folder = opened.root, opened.folder
-    if root is None or folder is None or root == folder or request.format.name != HF:
-        return _plan_model(opened, request, measure)
-    if not (root / PIPELINE_INDEX).exists():
-        return _plan_model(opened, request, measure)
+    root, folder = _pipeline_root(opened), opened.folder
+    if root is None or folder is None or request.format.name != HF:
+        return plan_files(opened, request, measure)
     if request.tokenizer is not None:
         raise FastconvError(f"--tokenizer: a pipeline has folders for its tokenizers. Pass {folder} as SRC.")
     components = {folder.name: folder} | _components(root)
@@ -61,17 +53,24 @@ def plan_conversion(opened: Opened, request: Request, measure: Measure | None = 
             _add_notes(notes, plan.notes, name, {file.name for file in carried})
     used = {root / file.name.partition("/")[0] for file in files}
     notes.dropped = dict.fromkeys(other_files(root, used, (RECORD,)), "no component of the pipeline") | notes.dropped
-    files.append(_record(main, notes))
+    files.append(main.files[-1])  # Its record, which is to list what was accepted for any component.
 
     equalities = [equality for plan in plans.values() for equality in plan.equalities]
     others = {name: components[name] for name, plan in plans.items() if plan is not main}
-    return PipelinePlan(**vars(replace(main, files=files, equalities=equalities, notes=notes)), others=others)
+    whole = replace(main, files=files, equalities=equalities, notes=notes, components=others)
+    return whole.recording({"accepted": notes.accepted})
+
+
+def _pipeline_root(opened: Opened) -> Location | None:
+    """The pipeline's folder, if the user named that rather than the model's own."""
+    root = opened.root
+    return root if root is not None and root != opened.folder and (root / PIPELINE_INDEX).exists() else None
 
 
 def other_models(opened: Opened) -> dict[str, Location] | None:
     """The components with weights beside this one, by name. None unless it was opened as a pipeline."""
-    root = opened.root
-    if root is None or root == opened.folder or not (root / PIPELINE_INDEX).exists():
+    root = _pipeline_root(opened)
+    if root is None:
         return None
     return {name: place for name, place in _components(root).items() if place != opened.folder and _has_weights(place)}
 
@@ -102,45 +101,26 @@ def _outer_files(root: Location) -> list[Document]:
     return [Document(name, root / name) for name in sorted(names)]
 
 
-def _record(main: Plan, notes: Notes) -> Document:
-    """The main component's, with what was accepted for any."""
-    (record,) = [file for file in main.files if isinstance(file, Document) and file.name == RECORD]
-    return Document(RECORD, json_bytes(record.read_json() | {"accepted": notes.accepted}))
-
-
-def _plan_model(opened: Opened, request: Request, measure: Measure | None) -> Plan:
-    if "_class_name" in opened.weights.model.config and request.quant and request.quant.name not in _SCHEMES:
-        opened = replace(opened, notes=opened.notes.copy())
-        opened.notes.refuse_unless_accepted(
-            Risk.UNLOADABLE, f"diffusers cannot load {request.quant.name}. Pass --quant {' or '.join(_SCHEMES)}."
-        )
-    return plan_files(opened, request, measure)
-
-
 def _plan_component(opened: Opened, request: Request, measure: Measure | None) -> Plan:
     """One that had only a variant keeps that name while it is true, so that it is loaded as before."""
     assert opened.folder is not None
     variant = only_variant(opened.folder)
     if variant is not None and (request.dtype is None or request.dtype.name == variant):
         request = replace(request, options={**request.options, "variant": request.options["variant"] or variant})
-    return _plan_model(replace(opened, root=opened.folder), request, measure)
+    return plan_files(replace(opened, root=opened.folder), request, measure)
 
 
 def _components(root: Location) -> dict[str, Location]:
     """The index names each with its library and class, or with nulls if the pipeline lacks it."""
     folders = {path.name: path for path in root.iterdir() if path.is_dir()}
-    names = []
-    for name, entry in read_json(root / PIPELINE_INDEX).items():
-        if name.startswith("_") or not isinstance(entry, list) or len(entry) != 2:
-            continue
-        if not all(isinstance(word, str) for word in entry):
-            continue
-        if name not in folders:
-            raise FastconvError(
-                f"{root / PIPELINE_INDEX}: it lists {name}, which is not here. Copy that folder too, or pass one "
-                "component's folder as SRC."
-            )
-        names.append(name)
+    index = read_json(root / PIPELINE_INDEX)
+    pairs = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+    names = [name for name, pair in pairs.items() if not name.startswith("_") and set(map(type, pair)) == {str}]
+    if missing := [name for name in names if name not in folders]:
+        raise FastconvError(
+            f"{root / PIPELINE_INDEX}: it lists {missing[0]}, which is not here. Copy that folder too, or pass one "
+            "component's folder as SRC."
+        )
     return {name: folders[name] for name in names}
 
 

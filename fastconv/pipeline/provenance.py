@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.formats.record import RECORD
-from fastconv.io.json_files import json_bytes, read_json
+from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, name_within
 from fastconv.io.watch import OpenedFiles
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Plan
-from fastconv.planning.plan import Document
 from fastconv.version import build_identity
 
 _FIELD = "conversion"  # Of the record.
@@ -69,10 +67,7 @@ def provenance_of(plan: Plan, digest: str) -> Provenance:
 
 def stamped(plan: Plan, provenance: Provenance) -> Plan:
     """The same plan, with its provenance in the record."""
-    *files, record = plan.files
-    assert isinstance(record, Document)
-    content = record.read_json() | {_FIELD: provenance._asdict()}
-    return replace(plan, files=[*files, Document(RECORD, json_bytes(content))])
+    return plan.recording({_FIELD: provenance._asdict()})
 
 
 def recorded_provenance(folder: Location) -> Provenance | None:

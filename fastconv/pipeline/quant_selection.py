@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 from fastconv.consumers import consumers_of
 from fastconv.consumers.ignore_list import BITSANDBYTES, BLOCK_FP8
@@ -19,7 +18,7 @@ from fastconv.pipeline import ignore_lists, stacked_experts
 from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
-from fastconv.planning.model import Config, Spellings, TensorId
+from fastconv.planning.model import Config, TensorId
 from fastconv.planning.plan import Output
 from fastconv.quant.fp8 import CompressedFp8Block
 from fastconv.quant.quantization_config import QUANTIZATION
@@ -37,30 +36,23 @@ def choose(weights: Weights, scheme: Scheme, skip: str | None, notes: Notes) -> 
     if scheme.method == BLOCK_FP8 and (in_vllm.misreads_fp8 or needs_experts_apart(model, in_other_method.method)):
         scheme = in_other_method
     if needs_experts_apart(model, scheme.method):
-        choice = Choice(with_experts_apart(weights), scheme, skip)
+        choice = Choice(stacked_experts.apart(weights), scheme, skip)
     else:
         choice = Choice(weights, scheme, skip)
         if choice.stacks and in_vllm.experts_apart and scheme.method != BITSANDBYTES:
-            respelled = Choice(with_experts_apart(weights), scheme, skip, skipped=choice.skipped_stacks())
+            respelled = Choice(stacked_experts.apart(weights), scheme, skip, skipped=choice.skipped_stacks())
             if any(respelled.structure.kinds[key] is Kind.EXPERT for key in respelled.keys) or respelled.is_futile:
                 choice = respelled
     choice.report(notes)
     return choice
 
 
-def with_experts_apart(weights: Weights) -> Weights:
-    model = weights.model
-    if model.untabled:
-        return stacked_experts.apart(weights)
-    return replace(weights, model=replace(model, spellings=Spellings(model.table, model.table)))
-
-
 class Choice:
     """Decides which weights --quant applies to. It works on Hugging Face's names, so every target gets the same.
 
-    tensors: The logical tensors to quantize.
-    keys: The same, as `table` stores them.
-    groups: Those weights again, together with any that a server fuses them with.
+    keys: The weights to quantize, as `table` stores them.
+    groups: The same, together with any that a server fuses them with.
+    group_of: For each logical tensor to quantize, the name of its group.
     reasons: Why each other key is left alone.
     """
 
@@ -89,14 +81,12 @@ class Choice:
         self.is_futile = self._size(self._with_joined(self._misfits)) > self._size(self.keys)
         self.entries = self._settle_entries(weights.main_dtype())
 
-        self.tensors: set[TensorId] = set()
         self.groups: dict[str, list[Output]] = defaultdict(list)
         self.group_of: dict[TensorId, str] = {}
         for key in filter(self.keys.__contains__, outputs):
-            held, group = composer.held(rank_map, slots[key]), self._fused_layer(key)
-            self.tensors.update(held)
+            group = self._fused_layer(key)
             self.groups[group].append(outputs[key])
-            self.group_of |= dict.fromkeys(held, group)
+            self.group_of |= dict.fromkeys(composer.held(rank_map, slots[key]), group)
 
     def config(self, plain: Config, dtype: DType, source: Location | None) -> Config:
         config = {**plain, QUANTIZATION: self.scheme.config(dtype, self.entries)}

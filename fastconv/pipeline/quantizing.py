@@ -13,10 +13,9 @@ from fastconv.consumers.vllm_models import observed
 from fastconv.errors import FastconvError, listed
 from fastconv.formats.base import Format
 from fastconv.io.dtypes import DType
-from fastconv.io.location import Location
 from fastconv.notes import Risk
 from fastconv.pipeline.source import Opened
-from fastconv.pipeline.stacked_experts import stacked
+from fastconv.pipeline.stacked_experts import apart, stacked
 from fastconv.planning.binding import Weights, is_computed
 from fastconv.planning.compose import Composer
 from fastconv.planning.layout import Rank
@@ -47,7 +46,7 @@ class _Planned(NamedTuple):
 
 class Quantizer:
     def __init__(self, opened: Opened, scheme: Scheme | None, skip: str | None, dtype: DType | None) -> None:
-        self.scheme = scheme
+        self.opened = opened
         self.kept = opened.packing if dtype is None else None
         _check_source(opened, scheme, dtype)
         weights = _respelled(opened, self.kept)
@@ -56,7 +55,7 @@ class Quantizer:
             from fastconv.pipeline.quant_selection import choose
 
             self.choice = choose(weights, scheme, skip, opened.notes)
-        self.opened = replace(opened, weights=self.choice.weights if self.choice else weights)
+        self.weights = self.choice.weights if self.choice else weights
         self._largest: dict[str, float] = {}  # By fused group.
 
     def check_target(self, format: Format, place: str) -> None:
@@ -66,21 +65,21 @@ class Quantizer:
             raise FastconvError(
                 f"the source is quantized, and {format.name} cannot hold that. Dequantize it with --dtype bf16."
             )
-        if self.scheme is not None and place not in format.quantized:
+        if self.choice is not None and place not in format.quantized:
             raise FastconvError(f"{format.name} {place} cannot hold quantized weights. Use --to hf with --quant.")
         if self.choice is not None and place == "files":
             self.opened.notes.warnings += self.choice.warnings()
-            if "_class_name" in self.opened.weights.model.config and self.choice.scheme.method != BITSANDBYTES:
-                message = f"diffusers cannot load {self.choice.scheme.name}. Use --quant nf4."
+            if "_class_name" in self.weights.model.config and self.choice.scheme.method != BITSANDBYTES:
+                message = f"diffusers cannot load {self.choice.scheme.name}. Pass --quant nf4 or nf4-double."
                 self.opened.notes.refuse_unless_accepted(Risk.UNLOADABLE, message)
 
     def config(self, plain: Config, dtype: DType) -> Config:
         if self.kept is not None:
-            return self.kept.config_for_copy(self.opened.weights.model.config, plain)
+            return self.kept.config_for_copy(self.weights.model.config, plain)
         plain = {name: value for name, value in plain.items() if name not in GUARD or value != GUARD[name]}
         if self.opened.packing is not None:
             plain.pop("expert_dtype", None)  # DeepSeek-V4 keeps this part of its quantization apart.
-        return self.choice.config(plain, dtype, self.opened.folder) if self.choice and self.choice.tensors else plain
+        return self.choice.config(plain, dtype, self.opened.folder) if self.choice and self.choice.group_of else plain
 
     def outputs(self, composer: Composer, rank: Rank, measure: Measure | None) -> list[Output]:
         """Without `measure`, a placeholder stands in for what a first pass would find."""
@@ -131,20 +130,7 @@ def _respelled(opened: Opened, kept: StoredQuantization | None) -> Weights:
         return weights
     experts = (weights.tensors[id] for id in weights.tensors if id.part.startswith("expert_down."))
     is_apart = needs_experts_apart(weights.model, kept.config.get("quant_method")) or any(map(is_computed, experts))
-    from fastconv.pipeline.quant_selection import with_experts_apart
-
-    return with_experts_apart(weights) if is_apart else weights
-
-
-def settings_files(opened: Opened, dtype: DType | None) -> list[Location]:
-    """The files beside the source's config that describe weights which stay as they are."""
-    if opened.packing is None:
-        return []
-    files = opened.packing.found.files
-    if dtype is None:
-        return files
-    opened.notes.dropped |= {file.name: "it describes the quantized weights" for file in files}
-    return []
+    return apart(weights) if is_apart else weights
 
 
 def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) -> None:
@@ -166,11 +152,10 @@ def _check_source(opened: Opened, scheme: Scheme | None, dtype: DType | None) ->
 
 
 def _is_chosen(choice: Choice, tensor: _Planned) -> bool:
-    if choice.tensors.isdisjoint(tensor.held):
-        return False
-    if not choice.tensors.issuperset(tensor.held):
+    chosen = sum(map(choice.group_of.__contains__, tensor.held))
+    if 0 < chosen < len(tensor.held):
         raise FastconvError(f"{tensor.slot.key} fuses modules of which only some are quantized. Skip them all.")
-    return True
+    return chosen > 0
 
 
 def _cuts_columns(rank_map: RankMap, slot: Slot) -> bool:

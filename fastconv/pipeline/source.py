@@ -32,6 +32,7 @@ from fastconv.quant.quantization_config import find_settings
 from fastconv.quant.stored import StoredQuantization, unpacked
 
 _GIVEN_CONFIG = "the given config"
+_ACTIVATION_SCALE = "a scale of activations, which plain weights do not use"
 
 
 @dataclass(frozen=True)
@@ -150,19 +151,19 @@ def open_shards(
 def _find_model(
     format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, folder: Location | None
 ) -> Opened:
-    checkpoint, packing = _unpacked(checkpoint, folder, source.dtype, source.notes)
-    origin, headers = checkpoint.config_origin, _headers(format, checkpoint)
+    checkpoint = _unpacked(checkpoint, folder, source)
+    origin, packing, headers = checkpoint.config_origin, checkpoint.packing, _headers(format, checkpoint)
     opaque = packing is not None and packing.opaque
     try:
         model = describe(checkpoint.config, origin, headers, opaque)
-        layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
+        layout, table, weights = _bound(format, model, checkpoint, headers, source)
     except Misfit as misfit:
         # A diffusers class that only resembles a family, as Wan's with a control branch does.
         is_lookalike = "_class_name" in checkpoint.config and not any(families_named_by(checkpoint.config))
         if headers.table != HF or not (is_lookalike or may_not_fit(checkpoint.config)):
             raise
         model = untabled.describe(checkpoint.config, headers, f"like this one ({misfit.finding})")
-        layout, table, weights = _bound(format, model, checkpoint, headers, source, packing)
+        layout, table, weights = _bound(format, model, checkpoint, headers, source)
         source.notes.warnings.append(f"{misfit.finding}. So its tensors are carried over as they are, unchecked.")
     _note_unknown_class(model, origin, source.notes)
     widened = {part for row in table.rows if row.dtype == FP32 for part in row.parts}
@@ -175,12 +176,7 @@ def _find_model(
 
 
 def _bound(
-    format: Format,
-    model: Model,
-    checkpoint: Checkpoint,
-    headers: Headers,
-    source: Source,
-    packing: StoredQuantization | None,
+    format: Format, model: Model, checkpoint: Checkpoint, headers: Headers, source: Source
 ) -> tuple[Layout, Table, Weights]:
     format.check(model)
     if model.untabled and (respelled := format.without_table(model, checkpoint, source)) is not checkpoint:
@@ -195,7 +191,7 @@ def _bound(
         if options[name] is None:
             source.notes.refuse_unless_accepted(Risk.GUESSES, f"{headers.origin}: {objection}")
     table = format.stored_table(model, layout, options, replace(checkpoint, shards=shards))
-    if packing is not None and packing.config.get("quant_method") in ("gptq", "awq"):
+    if checkpoint.packing is not None and checkpoint.packing.config.get("quant_method") in ("gptq", "awq"):
         shards = [_without_idle_biases(shard, table, source.notes) for shard in shards]
     model = as_stored(model, table, [shard.tensors for shard in shards], with_copies=headers.table == HF)
     return layout, table, bind(model, table, layout, shards, check_replicas=source.options["replicas"] == "check")
@@ -207,20 +203,19 @@ def _without_idle_biases(shard: Shard, table: Table, notes: Notes) -> Shard:
     return shard._replace(tensors={key: stored for key, stored in shard.tensors.items() if key not in idle})
 
 
-def _unpacked(
-    checkpoint: Checkpoint, folder: Location | None, dtype: DType | None, notes: Notes
-) -> tuple[Checkpoint, StoredQuantization | None]:
+def _unpacked(checkpoint: Checkpoint, folder: Location | None, source: Source) -> Checkpoint:
+    """With its quantized weights as dequantized matrices, and the `packing` that describes them."""
     if checkpoint.packing is not None:
-        return checkpoint, checkpoint.packing
+        return checkpoint
     stored = [shard.tensors for shard in checkpoint.shards]
     found = find_settings(checkpoint.config, checkpoint.config_origin, folder, stored)
     if found is None:
-        return checkpoint, None
+        return checkpoint
     config = found.removed_from(checkpoint.config)
-    tensors, packing = unpacked(stored, found, config, dtype)
-    notes.dropped |= dict.fromkeys(packing.activation_scales, "a scale of activations, which plain weights do not use")
+    tensors, packing = unpacked(stored, found, config, source.dtype)
+    source.notes.dropped |= dict.fromkeys(packing.activation_scales, _ACTIVATION_SCALE)
     shards = [shard._replace(tensors=own) for shard, own in zip(checkpoint.shards, tensors, strict=True)]
-    return replace(checkpoint, config=config, shards=shards), packing
+    return replace(checkpoint, config=config, shards=shards, packing=packing)
 
 
 def _headers(format: Format, checkpoint: Checkpoint) -> Headers:

@@ -1,6 +1,6 @@
 """Some models keep all of a layer's experts in two tensors. Servers take them quantized only as a matrix each.
 
-A family's table knows both spellings. This respells a model that has no table.
+A family's tables know both spellings. A model that has none gets other tensors.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from fastconv.families import untabled
 from fastconv.io.view import Shape
 from fastconv.planning.binding import Weights
 from fastconv.planning.infer_sizes import Headers
-from fastconv.planning.model import HF, TensorId
+from fastconv.planning.model import HF, Spellings, TensorId
 from fastconv.planning.placement import Box, offset_within, overlap
 from fastconv.planning.tensors import Tensor, Tensors
 
@@ -66,7 +66,10 @@ def _matrices(parent: str, ending: str, count: int, width: int, dim: int, transp
 
 
 def apart(weights: Weights) -> Weights:
-    """With a tensor for each expert's matrix. The same object, if nothing is stacked."""
+    """With a tensor for each expert's matrix."""
+    model = weights.model
+    if not model.untabled:
+        return replace(weights, model=replace(model, spellings=Spellings(model.table, model.table)))
     matrices = list(matrices_in(_shapes(weights)))
     made = {}
     for matrix in matrices:
@@ -83,7 +86,7 @@ def apart(weights: Weights) -> Weights:
 
 
 def stacked(weights: Weights, ending: str, transposed: bool) -> Weights:
-    """The inverse of `apart`. `ending` is that of the key of gate and up."""
+    """The inverse of `apart`, for a model without a table. `ending` is that of the key of gate and up."""
     shapes, first = _shapes(weights), "experts.0.gate_proj.weight"
     made: dict[str, tuple[Shape, Tensor]] = {}
     removed = set()

@@ -11,7 +11,7 @@ from typing import Any
 
 from fastconv.errors import listed
 from fastconv.io.view import Shape
-from fastconv.notes import Notes, Objection
+from fastconv.notes import Notes
 from fastconv.planning.inputs import input_files
 from fastconv.planning.plan import Output, OutputFile, TensorFile
 from fastconv.text import one_line, table
@@ -90,8 +90,5 @@ def notes_text(notes: Notes) -> str:
 
 
 def notes_data(notes: Notes) -> dict[str, Any]:
-    return asdict(notes) | {"objections": objections_data(notes.objections)}
-
-
-def objections_data(objections: Iterable[Objection]) -> list[dict[str, str]]:
-    return [{"accept": risk.value, "message": message} for risk, message in dict.fromkeys(objections)]
+    objections = [{"accept": risk.value, "message": message} for risk, message in dict.fromkeys(notes.objections)]
+    return asdict(notes) | {"objections": objections}

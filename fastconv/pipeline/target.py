@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -16,13 +16,13 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD, record_file
 from fastconv.formats.side_files import other_files
 from fastconv.io.dtypes import FP32, DType
+from fastconv.io.json_files import json_bytes
 from fastconv.io.location import Location
 from fastconv.notes import Notes, Risk
-from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer, settings_files
+from fastconv.pipeline.quantizing import REQUANTIZED, Measure, Quantizer
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.summary import file_data, files_table, notes_text, tensors_table
 from fastconv.pipeline.tokenizers import files_to_copy
-from fastconv.planning.binding import Weights
 from fastconv.planning.compose import Composer, check_table
 from fastconv.planning.inputs import input_files
 from fastconv.planning.layout import AXES, Layout, Rank
@@ -71,6 +71,7 @@ class Plan:
     files: list[OutputFile]
     equalities: list[EqualityCheck]
     notes: Notes
+    components: Mapping[str, Location] = field(default_factory=dict)  # A pipeline's other models that are converted.
 
     @property
     def size(self) -> int:
@@ -102,6 +103,12 @@ class Plan:
             "files": list(map(file_data, self.files)),
             **asdict(self.notes),
         }
+
+    def recording(self, entries: Mapping[str, object]) -> Plan:
+        """The same plan, with these entries in its record."""
+        *files, record = self.files
+        assert isinstance(record, Document)
+        return replace(self, files=[*files, Document(RECORD, json_bytes({**record.read_json(), **entries}))])
 
     def inputs(self) -> list[Location]:
         """The files whose contents it reads."""
@@ -172,7 +179,7 @@ def plan_tensors(
     sparing = sparing_fp32(opened.weights, request.dtype, for_hf=request.format.name == HF)
     opened = replace(opened.with_model(sparing), notes=opened.notes.copy())
     quantizer = Quantizer(opened, request.quant, request.skip, request.dtype)
-    weights, notes, format = quantizer.opened.weights, opened.notes, request.format
+    weights, notes, format = quantizer.weights, opened.notes, request.format
     quantizer.check_target(format, "files" if ranks is None else "memory")
     if request.mix is not None and ranks is not None:
         raise FastconvError(f"{request.mix} can only be written to a file. Use convert.")
@@ -181,11 +188,8 @@ def plan_tensors(
     try:
         outputs = {rank: quantizer.outputs(composer, rank, measure) for rank in ranks or layout.ranks()}
     except Unsplittable as error:
-        sizes = [
-            tp
-            for tp in fitting_tp_sizes(format, weights.model, layout, request.options)
-            if _splits(quantizer, request, weights, replace(layout, tp=tp))
-        ]
+        fitting = fitting_tp_sizes(format, weights.model, layout, request.options)
+        sizes = [tp for tp in fitting if _splits(quantizer, request, replace(layout, tp=tp))]
         raise FastconvError(f"{error}\n  These TP sizes would work: {', '.join(map(str, sizes)) or 'none'}.") from None
     if composer.widened:
         keys = listed(list(dict.fromkeys(composer.widened)))
@@ -256,7 +260,8 @@ class _Sampler(Composer):
         return [slots[at] for slots in by_row.values() for at in {0, len(slots) // 2, len(slots) - 1}]
 
 
-def _splits(quantizer: Quantizer, request: Request, weights: Weights, layout: Layout) -> bool:
+def _splits(quantizer: Quantizer, request: Request, layout: Layout) -> bool:
+    weights = quantizer.weights
     composer = _Sampler(weights, request.format.table(weights.model, layout, request.options), layout, request.dtype)
     try:
         for tp in {0, layout.tp - 1}:
@@ -277,11 +282,14 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     target = plan_tensors(opened, request, measure)
     opened = replace(opened.with_model(target.model), notes=target.notes)
     weights, notes, format = opened.weights, opened.notes, request.format
-    layout = target.layout
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.remarks.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")
     copied = files_to_copy(opened, request.tokenizer, unpack=format is not opened.format)
-    copied += [Document(path.name, path) for path in settings_files(opened, request.dtype)]
+    described_in = opened.packing.found.files if opened.packing else []
+    if request.dtype is None:
+        copied += [Document(path.name, path) for path in described_in]
+    else:
+        notes.dropped |= {path.name: "it describes the quantized weights" for path in described_in}
     if request.mix is not None and opened.packing is not None:
         notes.remarks.append(REQUANTIZED)
     target = replace(target, side_files=copied, name=opened.name, source_folder=opened.folder, moved=opened.moved)
@@ -290,6 +298,5 @@ def plan_files(opened: Opened, request: Request, measure: Measure | None = None)
     _note_other_files(opened, copied)
     notes.check_accepted(request.accepted)
     files.append(record_file(format.name, target, weights, request.dtype))
-    return Plan(
-        weights.model.family, opened.format.name, opened.layout, format.name, layout, files, weights.equalities, notes
-    )
+    family, layout = weights.model.family, target.layout
+    return Plan(family, opened.format.name, opened.layout, format.name, layout, files, weights.equalities, notes)

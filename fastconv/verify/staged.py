@@ -9,7 +9,6 @@ from fastconv.arguments import Origin
 from fastconv.errors import Mismatch
 from fastconv.formats import format_named
 from fastconv.io.dtypes import FP32, DType
-from fastconv.pipeline.components import PipelinePlan
 from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document, OutputFile
 from fastconv.quant.quantization_config import QUANTIZATION
@@ -29,7 +28,7 @@ def check_staged(
 ) -> None:
     _check_model(origin, dtype, plan, folder, boxes, progress)
     without_files = replace(plan, files=[])  # Those that were copied have been checked now.
-    for name, component in plan.others.items() if isinstance(plan, PipelinePlan) else ():
+    for name, component in plan.components.items():
         _check_model(Origin(component), dtype, without_files, folder / name, boxes, progress)
 
 
