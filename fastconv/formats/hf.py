@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from fastconv.errors import FastconvError
 from fastconv.families.untabled import is_base_model
@@ -54,14 +54,14 @@ class HuggingFace(Format):
         return file is not None or any((self.model_folder(folder) / name).exists() for name in (CONFIG, *WEIGHT_FILES))
 
     def model_folder(self, folder: Location) -> Location:
-        if any((folder / name).exists() for name in WEIGHT_FILES):
+        if weights_file(folder):
             return folder
         names = _PIPELINE_MODELS if (folder / PIPELINE_INDEX).exists() else _PIPELINE_MODELS[:1]
         return next((folder / name for name in names if (folder / name).is_dir()), folder)
 
     def open(self, source: Source) -> Checkpoint:
         config = optional_config(source)
-        shard = read_shard(source.file or _weights_file(source.folder, config))
+        shard = read_shard(source.file or _file_to_read(source.folder, config))
         return Checkpoint(Layout(), [shard], config, str(source.folder / CONFIG))
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
@@ -93,27 +93,28 @@ def _inferred_config(target: Target) -> Config:
 
 def only_variant(folder: Location) -> str | None:
     """The variant that stands in for a folder's weights, if it has no plain ones."""
-    if any((folder / name).exists() for name in WEIGHT_FILES):
+    if weights_file(folder):
         return None
-    found = [variant for variant in VARIANTS if any(_files_of_variant(folder, variant))]
+    found = [variant for variant in VARIANTS if weights_file(folder, variant)]
     if len(found) > 1:
         raise FastconvError(f"{folder}: it has only the variants {' and '.join(found)}. Pass the file of one as SRC.")
     return found[0] if found else None
 
 
-def _files_of_variant(folder: Location, variant: str) -> Iterator[Location]:
+def weights_file(folder: Location, variant: str | None = None) -> Location | None:
+    """The one that transformers or diffusers would load by its name."""
     paths = (folder / with_variant(name, variant) for name in WEIGHT_FILES)
-    return (path for path in paths if path.exists())
+    return next((path for path in paths if path.exists()), None)
 
 
-def _weights_file(folder: Location, config: Config) -> Location:
+def _file_to_read(folder: Location, config: Config) -> Location:
     if named := config.get("transformers_weights"):
         return inside(folder, named, folder / CONFIG)
     for name in WEIGHT_FILES:
         if is_listed(folder / name):
             return folder / name
-    if variant := only_variant(folder):
-        return next(_files_of_variant(folder, variant))
+    if variant := weights_file(folder, only_variant(folder)):
+        return variant
     if (folder / POINTER).exists():
         raise FastconvError(f"{folder}: this is a stub, without weights. Pass the src that its {POINTER} names.")
     raise FastconvError(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeGuard
 from fastconv.errors import FastconvError
 from fastconv.formats.base import Option, Target
 from fastconv.formats.folders import torch_file
-from fastconv.formats.ranks import check_ranks
+from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.io.json_files import read_marker
 from fastconv.io.location import Location, is_listed
 from fastconv.io.pickle_reader import Instance, mapping_of
@@ -80,24 +80,20 @@ def iteration_folder(folder: Location, iteration: int | str | None = None) -> Lo
         except ValueError as error:
             raise FastconvError(f"{folder / TRACKER}: expected {error}, found {text!r}.") from None
     if iteration is None and (folder / _BRIDGE_TRACKER).exists():
-        return _only_iteration(folder)
+        if len(present := iteration_folders(folder)) != 1:
+            raise _no_iteration(folder, f"{folder}: there is no {TRACKER}")
+        return present[0]
     if iteration is None or (folder.name == iteration_name(iteration) and not (folder / TRACKER).exists()):
         return folder
     chosen = folder / iteration_name(iteration)
     if not chosen.is_dir():
-        present = ", ".join(path.name for path in iteration_folders(folder)) or "none"
-        raise FastconvError(
-            f"{chosen}: this folder is missing. Choose another with --src-opt iteration=N. Present: {present}."
-        )
+        raise _no_iteration(folder, f"{chosen}: this folder is missing")
     return chosen
 
 
-def _only_iteration(folder: Location) -> Location:
-    present = iteration_folders(folder)
-    if len(present) != 1:
-        names = ", ".join(path.name for path in present) or "none"
-        raise FastconvError(f"{folder}: there is no {TRACKER}. Choose with --src-opt iteration=N. Present: {names}.")
-    return present[0]
+def _no_iteration(folder: Location, fault: str) -> FastconvError:
+    present = ", ".join(path.name for path in iteration_folders(folder)) or "none"
+    return FastconvError(f"{fault}. Choose one with --src-opt iteration=N. Present: {present}.")
 
 
 def iteration_folders(folder: Location) -> list[Location]:
@@ -147,19 +143,19 @@ def read_ranks(folder: Location, notes: Notes, expert_key: str | None = None) ->
 
     expert_key: Text that only the keys of experts have, if the framework has expert parallelism.
     """
-    names = [path.name for path in sorted(folder.iterdir()) if _RANK_NAME.fullmatch(path.name)]
+    names = [match[0] for match in names_matching(folder, _RANK_NAME)]
     if not names:
         raise FastconvError(f"{folder}: there is no mp_rank_* folder. Pass the folder that holds {TRACKER}.")
     files = {name: read_rank_file(folder / name / RANK_FILE) for name in names}
     leader = _leader(list(files.values()))
-    sizes = _stated_sizes(leader) or _sizes_from_names(files, expert_key)
-    layout = Layout(sizes.tp, sizes.pp, len(leader.chunks), sizes.ep)
-    _check_complete(folder, layout, names)
+    layout = replace(_stated_layout(leader) or _layout_from_names(files, expert_key), vpp=len(leader.chunks))
+    expected = (rank_name(layout, rank) for rank in layout.ranks())
+    check_ranks(expected, names, lambda name: folder / name / RANK_FILE, f"the checkpoint is {layout}")
     for file in files.values():
         _check_saved_together(file, leader)
         note_training_state(file.entries, notes)
         if file.path.with_name("distrib_optim.pt").exists():
-            note_training_state({"optimizer": True}, notes)
+            notes.dropped["optimizer"] = OPTIMIZER_STATE
     shards = []
     for rank in layout.ranks():
         file = files[rank_name(layout, rank)]
@@ -167,18 +163,12 @@ def read_ranks(folder: Location, notes: Notes, expert_key: str | None = None) ->
     return Ranks(layout, shards, saved_args(leader.entries), leader.path)
 
 
-class _Sizes(NamedTuple):
-    tp: int
-    pp: int = 1
-    ep: int = 1
-
-
-def _stated_sizes(file: RankFile) -> _Sizes | None:
+def _stated_layout(file: RankFile) -> Layout | None:
     args = saved_args(file.entries) or {}
     tp, pp, ep = (args.get(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline", "expert"))
     if not _is_count(tp) or not _is_count(pp):
         return None
-    return _Sizes(tp, pp, ep if _is_count(ep) else 1)
+    return Layout(tp, pp, ep=ep if _is_count(ep) else 1)
 
 
 def _is_count(value: object) -> TypeGuard[int]:
@@ -187,18 +177,19 @@ def _is_count(value: object) -> TypeGuard[int]:
 
 def _leader(files: Sequence[RankFile]) -> RankFile:
     """The first file that states the layout which most state. One left over from another layout must not decide."""
-    stated = [_stated_sizes(file) for file in files]
+    stated = [_stated_layout(file) for file in files]
     [(commonest, _)] = Counter(stated).most_common(1)
     return files[stated.index(commonest)]
 
 
-def _sizes_from_names(files: Mapping[str, RankFile], expert_key: str | None) -> _Sizes:
+def _layout_from_names(files: Mapping[str, RankFile], expert_key: str | None) -> Layout:
     """For files without `args`. A name with two numbers may give a pipeline rank or an expert rank."""
     numbers = [map(int, re.findall("[0-9]+", name)) for name in files]
     counts = [max(column) + 1 for column in zip(*numbers, strict=False)]
     if len(counts) == 2 and expert_key and _differ_in_experts_only(list(files.values()), expert_key):
-        return _Sizes(tp=counts[0], ep=counts[1])
-    return _Sizes(*counts)
+        return Layout(tp=counts[0], ep=counts[1])
+    tp, pp, ep = (*counts, 1, 1)[:3]
+    return Layout(tp, pp, ep=ep)
 
 
 def _differ_in_experts_only(files: Sequence[RankFile], expert_key: str) -> bool:
@@ -221,11 +212,6 @@ def _check_saved_together(file: RankFile, leader: RankFile) -> None:
 def rank_name(layout: Layout, rank: Rank) -> str:
     name = f"mp_rank_{rank.tp:02d}"
     return name + (f"_{rank.pp:03d}" if layout.pp > 1 else "") + (f"_{rank.ep:03d}" if layout.ep > 1 else "")
-
-
-def _check_complete(folder: Location, layout: Layout, names: Sequence[str]) -> None:
-    expected = (rank_name(layout, rank) for rank in layout.ranks())
-    check_ranks(expected, names, lambda name: folder / name / RANK_FILE, f"the checkpoint is {layout}")
 
 
 def with_counted_layers(ranks: Ranks, prefix: str, total: int | None = None, halves: bool = False) -> Layout:

@@ -10,8 +10,6 @@ from fastconv.families.llama import LLAMA
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target
 from fastconv.formats.folders import read_shard, torch_file
 from fastconv.formats.meta.params import (
-    BY_TOKEN,
-    BY_WIDTH,
     FIELDS,
     PARAMS,
     VERSIONS,
@@ -20,7 +18,6 @@ from fastconv.formats.meta.params import (
     parse_version,
     read_params,
     settings_from,
-    unknown_params,
 )
 from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.io.json_files import json_bytes
@@ -63,16 +60,15 @@ class Consolidated(Format):
     rows: Sequence[Row]  # All but the embedding's, which the generations split along different axes.
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        return self._table(model, layout, VERSIONS[options.get("llama_version") or "3"].embedding)
+        embedding = Row(_EMBEDDING, EMBED, VERSIONS[options.get("llama_version") or "3"].embedding)
+        sizes = {"kv_copy": max(layout.tp // model.size("kv_head"), 1)}
+        return self.dialect(model).applied(Table((embedding, *self.rows), _DROPS, sizes))
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
+        """An embedding that is narrower than the model is split as it was up to Llama 2."""
         tensors = checkpoint.shards[0].tensors
         widths = {tensors[key].shape[1:] for key in (_EMBEDDING, _QUERY) if key in tensors}
-        return self._table(model, layout, BY_WIDTH if len(widths) > 1 else BY_TOKEN)
-
-    def _table(self, model: Model, layout: Layout, embedding: str) -> Table:
-        sizes = {"kv_copy": max(layout.tp // model.size("kv_head"), 1)}
-        return self.dialect(model).applied(Table((Row(_EMBEDDING, EMBED, embedding), *self.rows), _DROPS, sizes))
+        return self.table(model, layout, {"llama_version": "2" if len(widths) > 1 else "3"})
 
 
 class Meta(Consolidated):
@@ -98,7 +94,7 @@ class Meta(Consolidated):
             _all_shard_files(source.folder, dim // query.shape[0])
         config, params = source.config, {}
         if config is None:
-            params = read_params(path)
+            params = read_params(source)
             vocab, ffn = (_matrix(shards[0], key).shape[0] * len(shards) for key in (OUTPUT, _GATE))
             ranks = [{key: stored.first for key, stored in shard.tensors.items()} for shard in shards]
             params["n_kv_heads"] //= _kv_copies(source, ranks) if params["n_kv_heads"] == len(ranks) else 1
@@ -106,9 +102,8 @@ class Meta(Consolidated):
                 shards = list(map(_without_head, shards))
             config = LLAMA.config_for(settings_from(params, source, vocab, ffn, tied, query.dtype))
         elif path.exists():
-            params = read_params(path)
+            params = read_params(source)
             check_head_count(config, params["n_heads"], f"{path}: n_heads")
-        source.warn_of_unknown(path, unknown_params(params))
         return Checkpoint(Layout(tp=len(shards)), shards, config, str(path), settings=params)
 
     def lost_settings(self, model: Model) -> list[Difference]:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastconv.errors import FastconvError, naming
 from fastconv.formats.base import Options, Source, Target
 from fastconv.io.dtypes import FP16, DType
 from fastconv.io.json_files import read_json
-from fastconv.io.location import Location
 from fastconv.notes import Risk
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, number_field, size_field
+from fastconv.settings.checks import Config, Entries, flag_field, number_field, size_field
 from fastconv.settings.fields import Field, Fields, field, names_in, read, write_only, written
 from fastconv.settings.rope import llama3_scaling, scaling_of
 from fastconv.settings.unknown import Names, switched_on
 from fastconv.settings.values import Settings, Values
 
 PARAMS = "params.json"
-BY_TOKEN, BY_WIDTH = "[vocab] dim", "vocab [dim]"  # The ways to split the embedding.
 
 
 class Version(NamedTuple):
@@ -32,21 +30,17 @@ class Version(NamedTuple):
 
 _SINCE_2 = ("n_kv_heads", "ffn_dim_multiplier")
 VERSIONS = {
-    "1": Version(BY_WIDTH, 2048, 8.0, ()),
-    "2": Version(BY_WIDTH, 4096, 8.0, _SINCE_2),
-    "code": Version(BY_WIDTH, 16384, 8.0, (*_SINCE_2, "rope_theta")),
-    "3": Version(BY_TOKEN, 8192, 8.0, (*_SINCE_2, "rope_theta")),
-    "3.1": Version(BY_TOKEN, 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
-    "3.2": Version(BY_TOKEN, 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
-    "3.3": Version(BY_TOKEN, 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "1": Version("vocab [dim]", 2048, 8.0, ()),
+    "2": Version("vocab [dim]", 4096, 8.0, _SINCE_2),
+    "code": Version("vocab [dim]", 16384, 8.0, (*_SINCE_2, "rope_theta")),
+    "3": Version("[vocab] dim", 8192, 8.0, (*_SINCE_2, "rope_theta")),
+    "3.1": Version("[vocab] dim", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "3.2": Version("[vocab] dim", 131072, 32.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
+    "3.3": Version("[vocab] dim", 131072, 8.0, (*_SINCE_2, "rope_theta", "use_scaled_rope")),
 }
 _HARMLESS = Names("head_dim vision_* max_batch_size max_seq_len")  # The tensors confirm them, or they size a cache.
 _BUILT_IN_SCALING = llama3_scaling(8.0)
 _BASE_SINCE_3 = 500_000
-
-
-def unknown_params(params: Options) -> list[str]:
-    return switched_on(params, names_in(FIELDS), _HARMLESS)
 
 
 def parse_version(value: object) -> str:
@@ -59,10 +53,6 @@ def parse_version(value: object) -> str:
 def _mlp_width(dim: int, multiple_of: int, multiplier: float | None) -> int:
     width = int((multiplier or 1) * (8 * dim // 3))
     return width + -width % multiple_of
-
-
-def _stated_width(params: Options) -> object:
-    return params.get("hidden_dim") or _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
 
 
 def _write_width(settings: Settings) -> Entries:
@@ -95,8 +85,9 @@ FIELDS = (
 )  # fmt: skip
 
 
-def read_params(path: Location) -> dict[str, Any]:
+def read_params(source: Source) -> Config:
     """Checked, and with every default filled in."""
+    path = source.folder / PARAMS
     if not path.exists():
         raise FastconvError(f"{path}: this file is missing. Restore it, or pass a Hugging Face config with --config.")
     found = read_json(path)
@@ -113,10 +104,11 @@ def read_params(path: Location) -> dict[str, Any]:
         for name in ("norm_eps", "rope_theta", "ffn_dim_multiplier"):
             number_field(params, name)
         params["use_scaled_rope"] = flag_field(params, "use_scaled_rope")
+    source.warn_of_unknown(path, switched_on(params, names_in(FIELDS), _HARMLESS))
     return params
 
 
-def _guess_version(params: dict[str, Any], tied: bool, dtype: DType) -> str:
+def _guess_version(params: Config, tied: bool, dtype: DType) -> str:
     if params["use_scaled_rope"]:
         return "3.2" if tied else "3.1"
     if params["rope_theta"] != 10000:
@@ -124,9 +116,9 @@ def _guess_version(params: dict[str, Any], tied: bool, dtype: DType) -> str:
     return "1" if dtype == FP16 and params["n_kv_heads"] == params["n_heads"] else "2"
 
 
-def settings_from(params: dict[str, Any], source: Source, vocab: int, ffn: int, tied: bool, dtype: DType) -> Settings:
+def settings_from(params: Config, source: Source, vocab: int, ffn: int, tied: bool, dtype: DType) -> Settings:
     """`vocab` and `ffn` are the sizes that the tensors have."""
-    stated = _stated_width(params)
+    stated = params.get("hidden_dim") or _mlp_width(params["dim"], params["multiple_of"], params["ffn_dim_multiplier"])
     if stated != ffn or params["vocab_size"] not in (-1, vocab):
         raise FastconvError(
             f"{source.folder / PARAMS}: it gives an MLP width of {stated} and vocab_size {params['vocab_size']}, "
@@ -165,7 +157,7 @@ def is_like_llama_3_2(settings: Settings) -> bool:
     return settings[known.TIED] and settings[known.ROPE_SCALING] == llama3_scaling(VERSIONS["3.2"].rope_factor)
 
 
-def params_for(target: Target, fields: Fields) -> dict[str, Any]:
+def params_for(target: Target, fields: Fields) -> Config:
     params, name = written(fields, target.model.settings), target.options["llama_version"]
     params["n_kv_heads"] = max(params["n_kv_heads"], target.layout.tp)
     accepted = VERSIONS[name or "3.1"].fields

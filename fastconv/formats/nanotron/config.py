@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from fastconv.errors import FastconvError, naming
 from fastconv.families.llama import LLAMA
 from fastconv.families.qwen import QWEN2
-from fastconv.formats.base import Options, Target
+from fastconv.formats.base import Options, Source, Target
+from fastconv.formats.record import RECORD
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.view import File
 from fastconv.notes import Notes, Risk
 from fastconv.planning.model import Config
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, number_field
+from fastconv.settings.checks import Entries, check_head_count, flag_field, number_field
 from fastconv.settings.fields import Field, Fields, field, named, read, written
 from fastconv.settings.rope import scaling_of
 from fastconv.settings.unknown import Names, switched_on
@@ -53,11 +53,38 @@ _KNOWN = Names(f"""
 """)
 
 
-def unknown_fields(stored: Options) -> list[str]:
-    return switched_on(stored, DEFAULTS, _KNOWN)
+def read_config(folder: Location, source: Source, has_biases: bool) -> tuple[Config, Config, Options]:
+    """The model's config, the entries of nanotron's own, and the options that the tensors are to be read with."""
+    path, config, interleaved = folder / MODEL_CONFIG, source.config, source.options["rope_interleaved"]
+    if not path.exists() and (config is None or interleaved is None):
+        raise FastconvError(
+            f"{path}: this file is missing. Restore it, or pass --config and --src-opt rope_interleaved=true|false."
+        )
+    stored = _read_entries(path) if path.exists() else {}
+    source.warn_of_unknown(path, switched_on(stored, DEFAULTS, _KNOWN))
+    if config is None:
+        config = _config_from(stored, has_biases, source.notes)
+    elif stored:
+        check_head_count(config, stored["num_attention_heads"], f"{path}: num_attention_heads")
+    if interleaved is None:
+        _check_rotary_order(folder, stored, source)
+        interleaved = stored["rope_interleaved"]
+    return config, stored, {"rope_interleaved": interleaved}
 
 
-def read_model_config(path: Location) -> dict[str, Any]:
+def _check_rotary_order(folder: Location, stored: Config, source: Source) -> None:
+    """A trainer's files say what it computed with. Those of an importer that wrote Llama's class may not."""
+    imported = not any((folder / name).exists() for name in (RECORD, "checkpoint_metadata.json", "config.yaml"))
+    if imported and stored.get("is_llama_config") and not stored["rope_interleaved"]:
+        source.notes.refuse_unless_accepted(
+            Risk.GUESSES,
+            f"{folder / MODEL_CONFIG}: rope_interleaved is false, but from September 2024 to March 2025 nanotron's "
+            "importer wrote that for interleaved weights. Pass --src-opt rope_interleaved=true if it made this folder "
+            "then, and otherwise false.",
+        )
+
+
+def _read_entries(path: Location) -> Config:
     """With nanotron's defaults filled in. Releases that lacked `rope_interleaved` always interleaved."""
     found = DEFAULTS | {"rope_interleaved": True} | read_json(path)
     if name := next((name for name in _UNSUPPORTED if found.get(name) is not None), None):
@@ -104,7 +131,7 @@ FIELDS = (
 )
 
 
-def config_from(stored: dict[str, Any], has_biases: bool, notes: Notes) -> Config:
+def _config_from(stored: Config, has_biases: bool, notes: Notes) -> Config:
     """The Qwen2 class also serves for Llama models, so the biases decide the family."""
     qwen2 = has_biases or (stored.get("is_qwen2_config") and stored.get("attention_bias"))
     settings = read(FIELDS, stored, {known.KV_HEADS: stored["num_attention_heads"]})
@@ -119,7 +146,7 @@ def config_from(stored: dict[str, Any], has_biases: bool, notes: Notes) -> Confi
     return config | {"rope_scaling": stored["rope_scaling"]}
 
 
-def model_config_for(target: Target, fields: Fields) -> dict[str, Any]:
+def model_config_for(target: Target, fields: Fields) -> Config:
     stored = written(fields, target.model.settings)
     stored |= {name: target.config[name] for name in ("initializer_range", "use_cache") if name in target.config}
     if isinstance(ends := target.config.get("eos_token_id"), list) and len(ends) > 1:

@@ -11,7 +11,6 @@ from fastconv.formats.base import Checkpoint, Source
 from fastconv.formats.chunks import Placed, as_output, within_key
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Model
-from fastconv.structure.structure import Region
 
 _ADVICE = "Check that the checkpoint is complete and that the config belongs to it."
 
@@ -41,7 +40,7 @@ def as_saved_by_transformers(model: Model, checkpoint: Checkpoint, source: Sourc
     chunks: dict[str, list[Placed]] = defaultdict(list)
     for name, stored in tensors.items():
         for region in saving.regions[name]:
-            chunks[region.key] += _within(region, stored)
+            chunks[region.key] += filter(None, (within_key(region, start, view) for start, view in stored.chunks))
     saved = {key: Stored(shard.origin, saving.shapes[key], held) for key, held in chunks.items()}
     return replace(checkpoint, shards=[shard._replace(tensors=saved)])
 
@@ -75,7 +74,3 @@ def _without_tied_copies(tensors: Mapping[str, Stored], ties: Mapping[str, str],
                 "A server that goes by the config may use only one."
             )
     return kept
-
-
-def _within(region: Region, parameter: Stored) -> list[Placed]:
-    return [found for start, view in parameter.chunks if (found := within_key(region, start, view))]
