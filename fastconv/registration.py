@@ -15,7 +15,7 @@ from fastconv.families.base import Family
 from fastconv.families.blocks.block import Block, joined
 from fastconv.families.decoder import Blocks, Decoder, RopeSpelling
 from fastconv.families.measured import Measured
-from fastconv.formats import all_formats, format_named
+from fastconv.formats import all_formats
 from fastconv.planning.dialect import Dialect, merged
 from fastconv.planning.infer_sizes import ANY_SHAPE
 from fastconv.planning.model import HF, MINDSPEED_MM, Config
@@ -107,7 +107,7 @@ def _language_model(
         if format not in known:
             raise FastconvError(f"{format} takes no rows for a language model. These do: {', '.join(sorted(known))}.")
         if isinstance(entries, Dialect):
-            _check_settings(format, entries)
+            _check_dialect(format, entries)
             dialects[format] = entries
             continue
         table = _table(format, list(entries))
@@ -145,13 +145,13 @@ def _with_kind(row: Row) -> Row:
     return row
 
 
-def _check_settings(format: str, dialect: Dialect) -> None:
-    if not dialect.settings:
-        return
-    traits = format_named(format, "tables").traits
-    if traits is None:
-        raise FastconvError(f"{format} has no settings for a Dialect, so not {', '.join(dialect.settings)}.")
-    dialect.traits(traits)
+def _check_dialect(format: str, dialect: Dialect) -> None:
+    kind = type(dialect)
+    if kind.format not in ("", format):
+        raise FastconvError(f"{kind.__name__} is a dialect for {kind.format}, not for {format}.")
+    for name, default in vars(kind()).items():
+        if isinstance(default, bool | str) and not isinstance(value := getattr(dialect, name), type(default)):
+            raise FastconvError(f"{name} of {kind.__name__} is {value!r}, but must be a {type(default).__name__}.")
 
 
 def _measured(

@@ -47,7 +47,7 @@ FAMILIES = {
     "gpt_oss": "gpt_oss:GPT_OSS",
     "gemma2": "gemma:GEMMA2",
     "gemma3_text": "gemma:GEMMA3_TEXT",
-    "gemma3": "gemma:GEMMA3",
+    "gemma3": "gemma_vl:GEMMA3",
     "gemma4_text": "gemma4:GEMMA4_TEXT",
     "gemma4": "gemma4:GEMMA4",
     "phi3": "phi3:PHI3",

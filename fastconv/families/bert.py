@@ -7,12 +7,14 @@ from math import prod
 
 from fastconv.families import untabled
 from fastconv.families.base import Family, blaming
-from fastconv.families.blocks.block import GGUF_LAYER, Block
-from fastconv.families.blocks.gguf import shown
+from fastconv.families.blocks.block import Block
 from fastconv.families.decoder import SAMPLE, assemble, through_plug_in
+from fastconv.families.dialects import (
+    InGguf,
+    gguf,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
-from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import EMBED, HF, Config, Model
 from fastconv.planning.table import Kind, Row, linear
@@ -26,14 +28,14 @@ _WORDS = "embeddings.word_embeddings.weight"
 # Each module's key, its name in GGUF, its part and its axes.
 _MODULES = (
     ("embeddings.LayerNorm",                 "token_embd_norm",                 "embed_norm",     "dim", ""),
-    (f"{_LAYER}.attention.self.query",       f"{GGUF_LAYER}.attn_q",            "q",              "inner", "dim"),
-    (f"{_LAYER}.attention.self.key",         f"{GGUF_LAYER}.attn_k",            "k",              "inner", "dim"),
-    (f"{_LAYER}.attention.self.value",       f"{GGUF_LAYER}.attn_v",            "v",              "inner", "dim"),
-    (f"{_LAYER}.attention.output.dense",     f"{GGUF_LAYER}.attn_output",       "attn_out",       "dim", "inner"),
-    (f"{_LAYER}.attention.output.LayerNorm", f"{GGUF_LAYER}.attn_output_norm",  "attn_post_norm", "dim", ""),
-    (f"{_LAYER}.intermediate.dense",         f"{GGUF_LAYER}.ffn_up",            "up",             "ffn", "dim"),
-    (f"{_LAYER}.output.dense",               f"{GGUF_LAYER}.ffn_down",          "down",           "dim", "ffn"),
-    (f"{_LAYER}.output.LayerNorm",           f"{GGUF_LAYER}.layer_output_norm", "mlp_post_norm",  "dim", ""),
+    (f"{_LAYER}.attention.self.query",       f"{gguf.LAYER}.attn_q",            "q",              "inner", "dim"),
+    (f"{_LAYER}.attention.self.key",         f"{gguf.LAYER}.attn_k",            "k",              "inner", "dim"),
+    (f"{_LAYER}.attention.self.value",       f"{gguf.LAYER}.attn_v",            "v",              "inner", "dim"),
+    (f"{_LAYER}.attention.output.dense",     f"{gguf.LAYER}.attn_output",       "attn_out",       "dim", "inner"),
+    (f"{_LAYER}.attention.output.LayerNorm", f"{gguf.LAYER}.attn_output_norm",  "attn_post_norm", "dim", ""),
+    (f"{_LAYER}.intermediate.dense",         f"{gguf.LAYER}.ffn_up",            "up",             "ffn", "dim"),
+    (f"{_LAYER}.output.dense",               f"{gguf.LAYER}.ffn_down",          "down",           "dim", "ffn"),
+    (f"{_LAYER}.output.LayerNorm",           f"{gguf.LAYER}.layer_output_norm", "mlp_post_norm",  "dim", ""),
 )  # fmt: skip
 _ROWS = (
     Row(_WORDS,                                    EMBED,             "vocab dim",      kind=Kind.EMBEDDING),
@@ -53,20 +55,22 @@ _FIELDS = (
     field("is_decoder", known.CAUSAL, default=False),
     Field("tie_word_embeddings attention_probs_dropout_prob hidden_dropout_prob"),
 )
-_GGUF = Dialect(
+_GGUF = InGguf(
     (
         Row("position_embd.weight", "position.weight", "position dim", dtype=FP32),
         Row("token_types.weight", "type.weight", "token_type dim", dtype=FP32),
         *(row for _, key, part, rows, columns in _MODULES for row in linear(key, part, rows, columns)),
     ),
-    settings={"name": "bert", "rope": False, "biases": [part for _, _, part, _, _ in _MODULES]},
+    name="bert",
+    rope=False,
+    biases=[part for _, _, part, _, _ in _MODULES],
     fields=(
         Field(holds=(known.KV_HEADS, known.HEAD_SIZE)),  # llama.cpp derives them.
         field("attention.layer_norm_epsilon", known.EPSILON),
         field("attention.causal", known.CAUSAL),
         fixed(known.ACTIVATION, "gelu"),
         write_only("tokenizer.ggml.token_type_count", lambda settings: settings[_TYPES]),
-        shown(_TYPES, lambda shapes: prod(shapes.get("token_types.weight", ())[:-1])),
+        gguf.shown(_TYPES, lambda shapes: prod(shapes.get("token_types.weight", ())[:-1])),
     ),
 )
 _DEFAULTS = {

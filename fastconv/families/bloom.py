@@ -6,6 +6,9 @@ from fastconv.errors import FastconvError
 from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.attention import head_sizes
 from fastconv.families.decoder import SAMPLE
+from fastconv.families.dialects import (
+    InRtpLlm,
+)
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
@@ -38,10 +41,8 @@ _DEFAULTS = {
 # The second spelling wins in transformers.
 _SPELLINGS = {"hidden_size": "n_embed", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
 _ALIBI = Setting("alibi", flag_field, False)
-_RTP_LLM = Dialect(settings={"alibi": True}, fields=[fixed(_ALIBI, True), fixed(known.EPSILON, 1e-5)])
-_IGNORED_RESIDUAL = Dialect(
-    refusal="RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
-)
+_RTP_LLM = InRtpLlm(alibi=True, fields=[fixed(_ALIBI, True), fixed(known.EPSILON, 1e-5)])
+_IGNORED_RESIDUAL = "RTP-LLM ignores apply_residual_connection_post_layernorm, and would compute another model."
 
 
 class Bloom(Family):
@@ -65,7 +66,9 @@ def _model(config: Config) -> Model:
         **head_sizes(heads, heads, dim // heads),
     }
     ties = {HEAD: EMBED} if flag_field(config, "tie_word_embeddings") else {}
-    rtp_llm = _RTP_LLM | _IGNORED_RESIDUAL if config["apply_residual_connection_post_layernorm"] else _RTP_LLM
+    rtp_llm = _RTP_LLM | Dialect(
+        refusal=_IGNORED_RESIDUAL if config["apply_residual_connection_post_layernorm"] else ""
+    )
     settings: Values = {known.LAYERS: sizes["layer"], known.EPSILON: config["layer_norm_epsilon"], _ALIBI: True}
     dialects, statement = {"rtp-llm": rtp_llm}, Statement({}, (), settings)
     return Model("bloom", config, sizes, Table(_ROWS), ties, "transformer.", dialects=dialects, statement=statement)

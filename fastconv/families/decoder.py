@@ -8,7 +8,10 @@ from dataclasses import fields as dataclass_fields
 from typing import Any
 
 from fastconv.families.base import Family, blaming
-from fastconv.families.blocks.block import LOADED, Block, joined
+from fastconv.families.blocks.block import Block, joined
+from fastconv.families.dialects import (
+    LOADED,
+)
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
@@ -16,7 +19,7 @@ from fastconv.planning.model import EMBED, HEAD, HF, Config, Model, Spellings
 from fastconv.planning.table import Drop, Kind, Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field, number_field, size_field, with_defaults
-from fastconv.settings.fields import Field, Statement, named
+from fastconv.settings.fields import Field, Fields, Statement, named
 from fastconv.settings.rope import with_both_rope_spellings
 
 # Given a copy of the config, in which it may spell out what it derives.
@@ -54,6 +57,7 @@ class Decoder(Family):
 
     theta, defaults: Those of the family's config class in transformers.
     rope: Spells out a config's rope settings, given `theta`. Without `theta` they are left as they are.
+    fields: Those of its config that its blocks do not bring.
     others: The renames of any other spelling that transformers reads.
     asks_transformers: See `Model`. vLLM gets such a family through the plug-in, and has no rank files for it.
     """
@@ -62,6 +66,7 @@ class Decoder(Family):
     defaults: Mapping[str, Any]
     theta: float | None = None
     rope: RopeSpelling = with_both_rope_spellings
+    fields: Fields = ()
     others: Sequence[Mapping[str, str]] = ()
     asks_transformers: bool = False
 
@@ -105,7 +110,7 @@ class Decoder(Family):
             Row("model.norm.weight", "final_norm.weight", "dim"),
             Row("lm_head.weight", HEAD, "vocab dim", unless_tied=True, kind=Kind.HEAD),
         ]
-        return config, joined([first, layers, Block(last, dialects=self.dialects)])
+        return config, joined([first, layers, Block(last, dialects=self.dialects, fields=self.fields)])
 
 
 def through_plug_in(model: Model) -> Model:

@@ -9,16 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import (
-    Block,
-    Dialect,
-    corrected_router,
-    experts,
-    latent_attention,
-    megatron,
-    mixed_mlps,
-    norms,
-)
+from fastconv.families.blocks import Block, Dialect, corrected_router, experts, latent_attention, mixed_mlps, norms
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.indexer import indexer
 from fastconv.families.blocks.latent import EITHER_EPSILON
@@ -26,6 +17,11 @@ from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    megatron,
+)
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config, Model
 from fastconv.settings import known
@@ -57,15 +53,10 @@ def _read_gguf_mixture(entries: Entries, settings: Settings) -> Values:
     }
 
 
-def _write_gguf_mixture(settings: Settings) -> Entries:
-    return {"leading_dense_block_count": _dense_layers(settings), "expert_shared_count": _shared_experts(settings)}
-
-
-_GGUF_MIXTURE = Field(
-    "leading_dense_block_count expert_shared_count",
-    _read_gguf_mixture,
-    _write_gguf_mixture,
-    (known.SPARSE, known.SHARED_WIDTH),
+_GGUF_MIXTURE = (
+    Field(read=_read_gguf_mixture, holds=(known.SPARSE, known.SHARED_WIDTH)),
+    write_only("leading_dense_block_count", _dense_layers),
+    write_only("expert_shared_count", _shared_experts),
 )
 
 
@@ -83,7 +74,7 @@ def mixture_layers(config: Config, attention: Block, predicting_attention: Block
         attention,
         mixed_mlps(config, sparse, mixture),
         *prediction_layers(config, [norms(), predicting_attention or attention, *mixture]),
-        Block(fields=_MIXTURE_FIELDS, dialects={"gguf": Dialect(fields=[_GGUF_MIXTURE])}),
+        Block(fields=_MIXTURE_FIELDS, dialects={"gguf": Dialect(fields=_GGUF_MIXTURE)}),
     ]
 
 
@@ -124,11 +115,9 @@ def _bridge_entries(model: Model, args: Entries) -> Config:
 
 
 _BRIDGE = megatron.Bridge(spec=_SPEC, entries=_bridge_entries)
-_GGUF = Dialect(settings={"name": "deepseek2"})
-_DIALECTS = {
-    "megatron": Dialect(settings={"bridge": _BRIDGE}, fields=[Field("mtp_layer_spec_transform")]),
-    "gguf": _GGUF,
-}
+_GGUF = InGguf(name="deepseek2")
+_DIALECTS = {"megatron": InMegatron(bridge=_BRIDGE, fields=[Field("mtp_layer_spec_transform")]), "gguf": _GGUF}
+
 DEEPSEEK_DEFAULTS: Config = {
     "theta": 1e4,
     "hidden_act": "silu",
@@ -180,7 +169,7 @@ _KIMI_BRIDGE = megatron.Bridge(
     "kimi_vl.kimi_k25_vl_builder.KimiK25VLModelBuilder",
     entries=_kimi_entries,
 )
-_KIMI_DIALECTS = {"megatron": Dialect(settings={"bridge": _KIMI_BRIDGE}, fields=[EITHER_EPSILON]), "gguf": _GGUF}
+_KIMI_DIALECTS = {"megatron": InMegatron(bridge=_KIMI_BRIDGE, fields=[EITHER_EPSILON]), "gguf": _GGUF}
 _KIMI_TOWER = Carried(("vision_tower.", "mm_projector."), "deepseek_v3")
 KIMI_K25 = Multimodal(
     "kimi_k25",

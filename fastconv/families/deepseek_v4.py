@@ -9,11 +9,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.families import deepseek_v4_settings as own
-from fastconv.families.blocks import Block, Dialect, corrected_router, experts, megatron, shared_expert
-from fastconv.families.blocks.block import LAYER, LOADED, joined
+from fastconv.families.blocks import Block, Dialect, corrected_router, experts, shared_expert
+from fastconv.families.blocks.block import LAYER, joined
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.blocks.prediction import prediction_layer
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    LOADED,
+    InMegatron,
+    megatron,
+)
 from fastconv.io.dtypes import INT32, INT64
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row, rekeyed
@@ -22,7 +27,7 @@ from fastconv.settings.checks import size_field
 from fastconv.settings.values import Values
 
 _INNER = f"{megatron.LAYER}.inner_layer"
-_SA, _CORE = "self_attention", "self_attention.core_attention"
+_SA, _CORE, _LOADED = "self_attention", "self_attention.core_attention", "self_attn.compressor"
 
 
 def _block(*entries: tuple[str, str, str, str]) -> Block:
@@ -30,7 +35,7 @@ def _block(*entries: tuple[str, str, str, str]) -> Block:
     rows = [Row(f"{LAYER}.{name}", name, pattern) for name, _, _, pattern in entries]
     loaded = [Row(f"{LAYER}.{key}", name, pattern) for name, key, _, pattern in entries]
     in_megatron = [Row(f"{_INNER}.{key}", name, pattern) for name, _, key, pattern in entries]
-    return Block(rows, dialects={LOADED: Dialect(loaded), megatron.PLAIN: Dialect(in_megatron)})
+    return Block(rows, dialects={LOADED: Dialect(loaded), "megatron": Dialect(in_megatron)})
 
 
 def _weight(name: str, loaded: str, in_megatron: str, pattern: str) -> tuple[str, str, str, str]:
@@ -60,32 +65,21 @@ def _compressor(name: str, loaded: str, tokens: str, rows: str, channel: str) ->
         _weight(f"{released}.wgate", f"{loaded}.gate_proj", f"{in_megatron}.linear_wgate", f"{rows} dim"),
         _weight(f"{released}.norm", f"{loaded}.kv_norm", f"{in_megatron}.norm", channel),
     )
-
-    def marked(rows: Sequence[Row]) -> list[Row]:  # The two kinds of layer share keys, but not shapes.
-        return [replace(row, part=f"{tokens}.{row.part}") for row in rows]
-
-    return Block(marked(block.rows), dialects={to: Dialect(marked(its.rows)) for to, its in block.dialects.items()})
+    return block.prefixed(f"{tokens}.")  # The two kinds of layer share keys, but not shapes.
 
 
-_LOADED, _INDEXER = "self_attn.compressor", f"{_CORE}.indexer"
+def _of_indexer(name: str, loaded: str, pattern: str) -> tuple[str, str, str, str]:
+    return _weight(f"attn.indexer.{name}", f"{_LOADED}.indexer.{loaded}", f"{_CORE}.indexer.linear_{name}", pattern)
+
+
 _COMPRESSION = {
     own.HEAVY: [_compressor("compressor", _LOADED, "heavy", "channel", "channel")],
     own.SPARSE: [
         _compressor("compressor", _LOADED, "sparse", "(overlap channel)", "channel"),
         _compressor("indexer.compressor", f"{_LOADED}.indexer", "sparse", "(overlap index_channel)", "index_channel"),
         _block(
-            _weight(
-                "attn.indexer.wq_b",
-                f"{_LOADED}.indexer.q_b_proj",
-                f"{_INDEXER}.linear_wq_b",
-                "(index_head index_channel) q_rank",
-            ),
-            _weight(
-                "attn.indexer.weights_proj",
-                f"{_LOADED}.indexer.scorer.weights_proj",
-                f"{_INDEXER}.linear_weights_proj",
-                "index_head dim",
-            ),
+            _of_indexer("wq_b", "q_b_proj", "(index_head index_channel) q_rank"),
+            _of_indexer("weights_proj", "scorer.weights_proj", "index_head dim"),
         ),
     ],
 }
@@ -103,7 +97,7 @@ def _hyper_connection(half: str, numbering: tuple[int, int]) -> Block:
     loaded = [Row(f"{LAYER}.{half}_hc.{end}", parts[end], patterns[end]) for end in parts]
     return Block(
         [Row(f"{LAYER}.{name}_{end}", parts[end], patterns[end]) for end in parts],
-        dialects={LOADED: Dialect(loaded), megatron.PLAIN: Dialect(in_megatron)},
+        dialects={LOADED: Dialect(loaded), "megatron": Dialect(in_megatron)},
     )
 
 
@@ -115,7 +109,7 @@ def _stream_head(module: str, in_megatron: str) -> Block:
         return [Row(f"{start}{end}", f"hc_head_{end}", pattern) for end, pattern in patterns.items()]
 
     last = [replace(row, stage="last") for row in rows(f"{in_megatron}.hc_head_")]
-    dialects = {LOADED: Dialect(rows(f"{module}.hc_head.hc_")), megatron.PLAIN: Dialect(last)}
+    dialects = {LOADED: Dialect(rows(f"{module}.hc_head.hc_")), "megatron": Dialect(last)}
     return Block(rows(f"{module}.hc_head_"), dialects=dialects)
 
 
@@ -123,15 +117,15 @@ def _as_released(block: Block) -> Block:
     """DeepSeek-V3's mixture, under this family's names."""
     names = {".mlp.": ".ffn.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
     rows = rekeyed(block.rows, names | {".e_score_correction_bias": ".bias"})
-    inner = rekeyed(block.dialects[megatron.PLAIN].rows, {megatron.LAYER: _INNER})
+    inner = rekeyed(block.dialects["megatron"].rows, {megatron.LAYER: _INNER})
     loaded = Dialect(block.rows) | block.dialects.get(LOADED, Dialect())
-    return replace(block, rows=rows, dialects={LOADED: loaded, megatron.PLAIN: Dialect(inner)})
+    return replace(block, rows=rows, dialects={LOADED: loaded, "megatron": Dialect(inner)})
 
 
 _CHOICES = Row(f"{MLP}.gate.tid2eid", "token_experts", "vocab choice", dtype=INT64, kind=Kind.OTHER)
 _HASHING = Block(
     [_CHOICES],
-    dialects={megatron.PLAIN: Dialect([replace(_CHOICES, key=f"{megatron.MLP}.router.tid2eid", dtype=INT32)])},
+    dialects={"megatron": Dialect([replace(_CHOICES, key=f"{megatron.MLP}.router.tid2eid", dtype=INT32)])},
 )
 _CONNECTIONS = [_hyper_connection("attn", megatron.FIRST_HALF), _hyper_connection("ffn", megatron.SECOND_HALF)]
 
@@ -144,9 +138,7 @@ def _prediction(layer: Sequence[Block], dim: int) -> Block:
         Row(f"{LAYER}.e_proj.weight", "e_proj.weight",      "dim hidden"),
         Row(f"{LAYER}.h_proj.weight", "h_proj.weight",      "dim hidden"),
     )  # fmt: skip
-    joins = Block(
-        dialects={megatron.PLAIN: Dialect([replace(row, key=f"mtp.layers.0.{row.part}") for row in rows[3:]])}
-    )
+    joins = Block(dialects={"megatron": Dialect([replace(row, key=f"mtp.layers.0.{row.part}") for row in rows[3:]])})
     return prediction_layer(0, "mtp.0", [*layer, joins, _stream_head(LAYER, "mtp.layers.0")], rows, dim)
 
 
@@ -193,19 +185,21 @@ def _blocks(config: Config) -> list[Block]:
 
 
 _BRIDGE = "deepseek.deepseek_v4_config.DeepSeekV4"
-_TRAITS = {
-    "model_class": megatron.HYBRID,
-    "sole_class": True,
-    "irregular": True,
-    "whole_attention": True,
-    "older_names": {".linear_o_group_proj": ".linear_o_group_proj.weight"},  # With Transformer Engine's own layer.
-    "bridge": megatron.Bridge(
+_MEGATRON = InMegatron(
+    fields=own.MEGATRON_FIELDS,
+    needs_te=True,
+    model_class=megatron.HYBRID,
+    sole_class=True,
+    irregular=True,
+    whole_attention=True,
+    older_names={".linear_o_group_proj": ".linear_o_group_proj.weight"},  # With Transformer Engine's own layer.
+    bridge=megatron.Bridge(
         f"{_BRIDGE}ModelConfig",
         f"{_BRIDGE}ModelBuilder",
         f"{_BRIDGE}TransformerConfig",
         entries=lambda model, args: {"dsa_indexer_loss_coeff": 0.0, "dsa_kernel_backend": "none"},
     ),
-}
+)
 _RELEASED = {"model.embed_tokens.": "embed.", "lm_head.": "head.", "model.": ""}
 _SAVED_BY_TRANSFORMERS = {
     "lm_head.": "head.",
@@ -217,11 +211,7 @@ DEEPSEEK_V4 = decoder(
     "deepseek_v4",
     "DeepseekV4ForCausalLM",
     _blocks,
-    {
-        HF: Dialect(renames=_RELEASED),
-        megatron.PLAIN: Dialect(settings=_TRAITS, fields=own.MEGATRON_FIELDS),
-        megatron.LOCAL: megatron.TE_ONLY,
-    },
+    {HF: Dialect(renames=_RELEASED), "megatron": _MEGATRON},
     others=[_SAVED_BY_TRANSFORMERS],
     asks_transformers=True,
     num_key_value_heads=1,

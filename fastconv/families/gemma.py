@@ -1,29 +1,32 @@
-"""Gemma 2 and 3: four norms in a layer, all of which store their weight less one. Gemma 3 may have a SigLIP tower."""
+"""Gemma 2 and 3: four norms in a layer, all of which store their weight less one."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from math import isclose
 
-from fastconv.families.blocks import Block, Dialect, attention, megatron, mlp, sandwich_norms, towers
+from fastconv.families.blocks import Block, attention, mlp, sandwich_norms
 from fastconv.families.blocks.attention import layer_types
-from fastconv.families.blocks.two_ropes import GEGLU, TWO_ROPES, bridge_entries
 from fastconv.families.decoder import decoder
-from fastconv.families.gemma_mmproj import siglip_in_gguf
-from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    InVllm,
+    megatron,
+)
 from fastconv.planning.model import Config, Model
-from fastconv.planning.table import Kind, Row, rekeyed
+from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, number_field, size_field, with_defaults
+from fastconv.settings.checks import Entries, flag_field, number_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named
-from fastconv.settings.rope import with_two_ropes
+from fastconv.settings.rope import ROPE, scaling_of, with_two_ropes
 from fastconv.settings.values import Setting, Settings, Values
-from fastconv.settings.windows import SLIDING, stored_window, window
+from fastconv.settings.windows import FULL, SLIDING, stored_window, window
 
-_GELU = "gelu_pytorch_tanh"
+GELU = "gelu_pytorch_tanh"
 _QUERY_SCALAR = Setting("query_pre_attn_scalar", number_field)
 _BIDIRECTIONAL = Setting("use_bidirectional_attention", flag_field, False)
+_FACTOR = "rotary_seq_len_interpolation_factor"  # For the global layers alone.
 _DEFAULTS: Config = {
     "rms_norm_eps": 1e-6,
     "hidden_size": 2304,
@@ -32,8 +35,8 @@ _DEFAULTS: Config = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
-    "hidden_act": "gelu_pytorch_tanh",
-    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_act": GELU,
+    "hidden_activation": GELU,
     "attention_bias": False,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
@@ -73,8 +76,8 @@ def _scalar_in_llama_cpp(layers_of_27b: int, entries: Entries, settings: Setting
     return {_QUERY_SCALAR: settings[known.HEAD_SIZE]}
 
 
-_GGUF_FIELDS = (Field(read=_built_in), fixed(known.ACTIVATION, _GELU))
-_GGUF_2 = Dialect(
+_GGUF_FIELDS = (Field(read=_built_in), fixed(known.ACTIVATION, GELU))
+_GGUF_2 = InGguf(
     fields=(
         *_GGUF_FIELDS,
         Field(read=partial(_scalar_in_llama_cpp, 46)),
@@ -82,9 +85,11 @@ _GGUF_2 = Dialect(
         field("attn_logit_softcapping", known.SCORE_CAP, 50.0),
         field("final_logit_softcapping", known.LOGIT_CAP, 30.0),
     ),
-    settings={"name": "gemma2", "rope_types": (), "norm_shift": 1.0},
+    name="gemma2",
+    rope_types=(),
+    norm_shift=1.0,
 )
-_GGUF_3 = Dialect(
+_GGUF_3 = InGguf(
     fields=(
         *_GGUF_FIELDS,
         Field(read=partial(_scalar_in_llama_cpp, 62)),
@@ -92,7 +97,9 @@ _GGUF_3 = Dialect(
         field("rope.freq_base_swa", known.LOCAL_ROPE_BASE, 1e4),
         field("final_logit_softcapping", known.LOGIT_CAP, quiet=True),
     ),
-    settings={"name": "gemma3", "rope_types": ("linear",), "norm_shift": 1.0},
+    name="gemma3",
+    rope_types=["linear"],
+    norm_shift=1.0,
 )
 
 
@@ -101,26 +108,61 @@ def _read_scale(args: Entries, settings: Settings) -> Values:
     return {_QUERY_SCALAR: round(scalar) if isclose(scalar, round(scalar)) else scalar}
 
 
+def _read_activation(args: Entries, settings: Settings) -> Values:
+    return {known.ACTIVATION: GELU if args["geglu"] and not args["swiglu"] else "silu"}
+
+
+def _read_ropes(args: Entries, settings: Settings) -> Values:
+    scaling = {"rope_type": "linear", "factor": args[_FACTOR]} if args[_FACTOR] else None
+    bases = {known.ROPE_BASE: args["rotary_base"], known.LOCAL_ROPE_BASE: args["rotary_base_local"]}
+    return {**bases, known.ROPE_SCALING: scaling}
+
+
+def _write_ropes(settings: Settings) -> Entries:
+    return {
+        "position_embedding_type": "rope",
+        "rotary_base": settings[known.ROPE_BASE],
+        "rotary_base_local": settings[known.LOCAL_ROPE_BASE],
+        _FACTOR: scaling_of(settings, "linear").get("factor"),
+    }
+
+
+def bridge_entries(model: Model, args: Entries) -> Config:
+    """Megatron-Bridge has words of its own for these."""
+    windows = model.settings.each(known.WINDOW)
+    return {
+        "rotary_base": [args["rotary_base_local"], args["rotary_base"]],
+        "rope_scaling_factor": args.get(_FACTOR) or 1.0,
+        "seq_len_interpolation_factor": None,
+        "window_size": model.settings[known.WINDOW] or args["max_position_embeddings"],
+        "window_attn_skip_freq": None,
+        "interleaved_attn_pattern": [SLIDING if size else FULL for size in windows],
+    }
+
+
+GEGLU = Field("swiglu geglu", _read_activation, lambda _: {"swiglu": False, "geglu": True}, [known.ACTIVATION])
 _MEGATRON_NORMS = {
     "attn_norm": "input_layernorm",
     "attn_post_norm": "self_attention.linear_proj.post_layernorm",
     "mlp_norm": "pre_mlp_layernorm",
     "mlp_post_norm": "mlp.linear_fc2.post_layernorm",
 }
-_BRIDGE = megatron.Bridge(
+BRIDGE = megatron.Bridge(
     provider="gemma.gemma3_provider.Gemma3ModelProvider",
     spec="gemma.gemma3_provider.gemma3_layer_spec",
     entries=bridge_entries,
 )
-_MEGATRON = Dialect(
+_MEGATRON = InMegatron(
     [Row(f"{megatron.LAYER}.{name}.weight", f"{part}.weight", "dim") for part, name in _MEGATRON_NORMS.items()],
-    settings={"sole_class": True, "bridge": _BRIDGE},
+    needs_te=True,
+    sole_class=True,
+    bridge=BRIDGE,
     fields=(
         Field(read=_built_in),
         field("layernorm_zero_centered_gamma apply_layernorm_1p", known.CENTERED_NORMS),
         Field("softmax_scale", _read_scale, lambda settings: {"softmax_scale": settings[_QUERY_SCALAR] ** -0.5}),
         GEGLU,
-        TWO_ROPES,
+        Field(f"rotary_base rotary_base_local {_FACTOR}", _read_ropes, _write_ropes, ROPE.holds),
     ),
 )
 
@@ -128,7 +170,7 @@ GEMMA2 = decoder(
     "gemma2",
     "Gemma2ForCausalLM",
     _gemma2,
-    {"vllm": Dialect(settings={"has_head": False, "on_every_stage": ("embed", "norm")}), "gguf": _GGUF_2},
+    {"vllm": InVllm(has_head=False, on_every_stage=("embed", "norm")), "gguf": _GGUF_2},
     **_DEFAULTS,
     theta=1e4,
     vocab_size=256000,
@@ -140,94 +182,10 @@ GEMMA3_TEXT = decoder(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _gemma3,
-    {"gguf": _GGUF_3, megatron.PLAIN: _MEGATRON, megatron.LOCAL: megatron.TE_ONLY},
+    {"gguf": _GGUF_3, "megatron": _MEGATRON},
     theta=1e6,
     rope=with_two_ropes,
     **_DEFAULTS,
     vocab_size=262208,
     max_position_embeddings=131072,
-)
-
-_TOWER = "vision_tower.vision_model"
-_LAYER = f"{_TOWER}.encoder.layers.{{vision_layer}}"
-_PATCH = "vision_in vision_patch_h vision_patch_w"
-_SIGLIP_DEFAULTS = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "num_channels": 3,
-    "image_size": 224,
-    "patch_size": 16,
-}
-
-
-def _siglip(config: Config, vision: Config) -> list[Block]:
-    vision = with_defaults(vision, _SIGLIP_DEFAULTS)
-    side = size_field(vision, "image_size") // size_field(vision, "patch_size")
-    sizes = towers.tower_sizes(vision) | {"vision_in": size_field(vision, "num_channels"), "vision_position": side**2}
-    rows = [
-        *towers.module(f"{_TOWER}.embeddings.patch_embedding", "vision_dim", _PATCH),
-        towers.tensor(f"{_TOWER}.embeddings.position_embedding.weight", "vision_position vision_dim", Kind.EMBEDDING),
-        *towers.module(f"{_TOWER}.post_layernorm", "vision_dim"),
-        towers.tensor("multi_modal_projector.mm_soft_emb_norm.weight", "vision_dim"),
-        towers.tensor("multi_modal_projector.mm_input_projection_weight", "vision_dim dim"),
-        *towers.module(f"{_LAYER}.layer_norm1", "vision_dim"),
-        *towers.module(f"{_LAYER}.layer_norm2", "vision_dim"),
-        *towers.plain_mlp(f"{_LAYER}.mlp.fc1", f"{_LAYER}.mlp.fc2"),
-        *towers.module(f"{_LAYER}.self_attn.out_proj", "vision_dim", f"({towers.HEADS})"),
-    ]
-    qkv = towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)
-    # SigLIP's initializer touches the weight of every linear layer.
-    rows = [replace(row, needed_to_load=True) for row in rows]
-    qkv = replace(qkv, rows=[replace(row, needed_to_load=True) for row in qkv.rows])
-    every_row = [*rows, *qkv.rows]
-    in_gguf = siglip_in_gguf(config, vision, every_row, sizes)
-    return [towers.alike_in_vllm(rows, sizes), qkv, _siglip_in_megatron(every_row), in_gguf]
-
-
-def _siglip_entries(model: Model, args: Entries) -> Config:
-    vision = with_defaults(model.config.get("vision_config") or {}, _SIGLIP_DEFAULTS) | {"vision_use_head": False}
-    tokens = model.config.get("mm_tokens_per_image", 256)
-    projector = {
-        "_target_": "megatron.bridge.models.gemma_vl.modeling_gemma3_vl.Gemma3VLMultimodalProjectorConfig",
-        "input_size": vision["hidden_size"],
-        "hidden_size": args["hidden_size"],
-        "image_size": vision["image_size"],
-        "patch_dim": vision["patch_size"],
-        "tokens_per_image": size_field({"mm_tokens_per_image": tokens}, "mm_tokens_per_image"),
-    }
-    ids = {"image_token_id": model.config.get("image_token_index"), **model.config}
-    return bridge_entries(model, args) | {
-        "vision_config": megatron.transformers_config("siglip", "SiglipVisionConfig", vision),
-        "vision_projector_config": projector,
-        "mm_tokens_per_image": tokens,
-        **megatron.token_ids(ids, "image"),
-    }
-
-
-def _siglip_in_megatron(rows: list[Row]) -> Block:
-    """The tower is transformers' own. Only the projector is Megatron's."""
-    own = rekeyed((row for row in rows if row.key.startswith(_TOWER)), {_TOWER: "vision_tower"})
-    projector = "multi_modal_projector"
-    projection = [
-        Row(f"{projector}.mm_soft_embed_norm.weight", f"{projector}.mm_soft_emb_norm.weight", "vision_dim"),
-        Row(f"{projector}.proj.weight", f"{projector}.mm_input_projection_weight", "[dim] vision_dim"),
-    ]
-    bridge = _BRIDGE._replace(provider="gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider", entries=_siglip_entries)
-    plain = Dialect(settings={"bridge": bridge}, fields=[Field("mm_tokens_per_image")])
-    return Block(dialects={megatron.PLAIN: plain, **megatron.tower([*megatron.uncut(own), *projection])})
-
-
-_PROJECTOR_INSIDE = {"multi_modal_projector.": "model.multi_modal_projector."}
-
-GEMMA3 = Multimodal(
-    "gemma3",
-    [GEMMA3_TEXT],
-    _siglip,
-    released=OUTSIDE,
-    loaded={**INSIDE, f"{_TOWER}.": "model.vision_tower.", **_PROJECTOR_INSIDE},
-    # What transformers 5 saves for a new model, and what transformers 4 holds.
-    others=[{f"{_TOWER}.": "vision_tower."}, {f"{_TOWER}.": f"model.{_TOWER}."}],
-    sample={"mm_tokens_per_image": 49},
 )

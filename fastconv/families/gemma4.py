@@ -6,30 +6,21 @@ and one model has experts beside the MLP of every layer.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, experts, mlp, sandwich_norms, towers
-from fastconv.families.blocks.attention import ATTENTION, head_sizes, layer_types, norm, stated_head_sizes
-from fastconv.families.blocks.block import LAYER, LOADED, joined
+from fastconv.families import gemma4_settings as own
+from fastconv.families.blocks import Block, Dialect, attention, experts, mlp, sandwich_norms, towers
+from fastconv.families.blocks.attention import head_sizes, layer_types, norm
+from fastconv.families.blocks.block import LAYER, joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    LOADED,
+)
 from fastconv.families.gemma4_gguf import GGUF
 from fastconv.families.gemma4_megatron import in_megatron
-from fastconv.families.gemma4_settings import (
-    DOUBLE_WIDE,
-    GLOBAL_HEAD_SIZE,
-    GLOBAL_KV_HEADS,
-    GLOBAL_ROTARY_SHARE,
-    HAS_EXPERTS,
-    KEYS_AS_VALUES,
-    LAYER_INPUT,
-    LAYER_VOCABULARY,
-    SHARING_LAYERS,
-    UNUSED,
-    built_in,
-)
 from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row, rekeyed
@@ -54,27 +45,27 @@ def _global_heads(config: Entries) -> tuple[int, int]:
     usual = {"head_dim": config["head_dim"], "num_key_value_heads": config["num_key_value_heads"]}
     stated = config.get("per_layer_config")
     if stated is None:
-        own = usual | {"head_dim": config.get("global_head_dim", 512)}
-        if config.get("attention_k_eq_v") and config.get(GLOBAL_KV_HEADS.name):
-            own["num_key_value_heads"] = config[GLOBAL_KV_HEADS.name]
-        return size_field(own, "head_dim"), size_field(own, "num_key_value_heads")
+        sizes = usual | {"head_dim": config.get("global_head_dim", 512)}
+        if config.get("attention_k_eq_v") and config.get(own.GLOBAL_KV_HEADS.name):
+            sizes["num_key_value_heads"] = config[own.GLOBAL_KV_HEADS.name]
+        return size_field(sizes, "head_dim"), size_field(sizes, "num_key_value_heads")
     if not isinstance(stated, dict) or not all(str(n).isdecimal() and isinstance(stated[n], dict) for n in stated):
         raise FastconvError("per_layer_config must give an object for each layer number.")
     numbered = {int(layer): usual | entries for layer, entries in stated.items()}
-    own = numbered.get(len(config["layer_types"]) - 1, usual)
-    expected = [own if kind == FULL else usual for kind in config["layer_types"]]
-    if own.keys() != usual.keys() or any(numbered.get(layer, usual) != one for layer, one in enumerate(expected)):
+    sizes = numbered.get(len(config["layer_types"]) - 1, usual)
+    expected = [sizes if kind == FULL else usual for kind in config["layer_types"]]
+    if sizes.keys() != usual.keys() or any(numbered.get(layer, usual) != one for layer, one in enumerate(expected)):
         raise FastconvError("fastconv has no table for a per_layer_config that does more than size the global heads.")
-    return size_field(own, "head_dim"), size_field(own, "num_key_value_heads")
+    return size_field(sizes, "head_dim"), size_field(sizes, "num_key_value_heads")
 
 
 def _read_global_heads(config: Entries, settings: Settings) -> Values:
     size, count = _global_heads(config)
-    return {GLOBAL_HEAD_SIZE: size, GLOBAL_KV_HEADS: count}
+    return {own.GLOBAL_HEAD_SIZE: size, own.GLOBAL_KV_HEADS: count}
 
 
 def _write_global_heads(settings: Settings) -> Entries:
-    return {setting.name: settings[setting] for setting in (GLOBAL_HEAD_SIZE, GLOBAL_KV_HEADS)}
+    return {setting.name: settings[setting] for setting in (own.GLOBAL_HEAD_SIZE, own.GLOBAL_KV_HEADS)}
 
 
 def _read_ropes(config: Entries, settings: Settings) -> Values:
@@ -89,14 +80,14 @@ def _read_ropes(config: Entries, settings: Settings) -> Values:
         known.ROPE_SCALING: normalized(full, context),
         known.LOCAL_ROPE_BASE: number_field(local, "rope_theta"),
         known.LOCAL_ROPE_SCALING: normalized(local, context),
-        GLOBAL_ROTARY_SHARE: share,
+        own.GLOBAL_ROTARY_SHARE: share,
     }
 
 
 def _write_ropes(settings: Settings) -> Entries:
     full = {"rope_type": "default", "rope_theta": settings[known.ROPE_BASE]} | (settings[known.ROPE_SCALING] or {})
-    if settings[GLOBAL_ROTARY_SHARE] != 1:
-        full |= {"rope_type": _PROPORTIONAL, "partial_rotary_factor": settings[GLOBAL_ROTARY_SHARE]}
+    if settings[own.GLOBAL_ROTARY_SHARE] != 1:
+        full |= {"rope_type": _PROPORTIONAL, "partial_rotary_factor": settings[own.GLOBAL_ROTARY_SHARE]}
     local = {"rope_type": "default", "rope_theta": settings[known.LOCAL_ROPE_BASE] or 1e4}
     return {"rope_parameters": {FULL: full, SLIDING: local | (settings[known.LOCAL_ROPE_SCALING] or {})}}
 
@@ -107,41 +98,33 @@ def _read_causal(config: Entries, settings: Settings) -> Values:
 
 _FIELDS = (
     *named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE, known.LOGIT_CAP, _BIDIRECTIONAL),
-    *named(KEYS_AS_VALUES, DOUBLE_WIDE, HAS_EXPERTS, SHARING_LAYERS, LAYER_INPUT, LAYER_VOCABULARY),
+    *named(
+        own.KEYS_AS_VALUES, own.DOUBLE_WIDE, own.HAS_EXPERTS, own.SHARING_LAYERS, own.LAYER_INPUT, own.LAYER_VOCABULARY
+    ),
     field("hidden_activation", known.ACTIVATION),
     window(lambda _, layer: (layer + 1) % 6 > 0),
     Field(
-        f"per_layer_config {GLOBAL_HEAD_SIZE.name} {GLOBAL_KV_HEADS.name}",
+        f"per_layer_config {own.GLOBAL_HEAD_SIZE.name} {own.GLOBAL_KV_HEADS.name}",
         _read_global_heads,
         _write_global_heads,
-        (GLOBAL_HEAD_SIZE, GLOBAL_KV_HEADS),
+        (own.GLOBAL_HEAD_SIZE, own.GLOBAL_KV_HEADS),
     ),
     Field("rope_parameters", _read_ropes, _write_ropes, (known.ROPE_BASE, known.ROPE_SCALING)),
-    Field(read=built_in),
+    Field(read=own.built_in),
     Field("is_causal", _read_causal),
     Field("num_experts top_k_experts moe_intermediate_size expert_intermediate_size"),  # Idle without experts.
 )
 
 
-def _attention(kind: str, layers: Collection[int], first_sharing: int, has_values: bool) -> Block:
-    """`kind` is what the names of its parts and axes begin with."""
-    heads, kv_heads = f"({kind}head {kind}channel)", f"({kind}kv_head {kind}channel)"
-    queries = [
-        Row(f"{ATTENTION}.q_proj.weight", f"{kind}q.weight",        f"{heads} dim"),
-        Row(f"{ATTENTION}.q_norm.weight", f"{kind}q_norm.weight",   f"{kind}channel"),
-        Row(f"{ATTENTION}.o_proj.weight", f"{kind}attn_out.weight", f"dim {heads}"),
-    ]  # fmt: skip
-    keys = [
-        Row(f"{ATTENTION}.k_proj.weight", f"{kind}k.weight", f"{kv_heads} dim"),
-        Row(f"{ATTENTION}.k_norm.weight", f"{kind}k_norm.weight", f"{kind}channel"),
-    ]
-    if has_values:
-        keys.append(Row(f"{ATTENTION}.v_proj.weight", f"{kind}v.weight", f"{kv_heads} dim"))
-    unused = Block([replace(row, part=UNUSED + row.part) for row in keys], optional={UNUSED: "keys that nothing uses"})
+def _attention(block: Block, layers: Collection[int], first_sharing: int, has_values: bool = True) -> Block:
+    """From `first_sharing` on, a layer has no use for keys and values of its own."""
+    queries = [row for row in block.rows if ".q_" in row.key or ".o_" in row.key]
+    keys = Block([row for row in block.rows if ".k_" in row.key or (".v_" in row.key and has_values)])
+    unused = replace(keys.prefixed(own.UNUSED), optional={own.UNUSED: "keys that nothing uses"})
     return joined(
         [
-            Block(queries).on(layers),
-            Block(keys).on(layer for layer in layers if layer < first_sharing),
+            Block(queries, dialects={"gguf": block.dialects["gguf"]}).on(layers),
+            keys.on(layer for layer in layers if layer < first_sharing),
             unused.on(layer for layer in layers if layer >= first_sharing),
         ]
     )
@@ -152,30 +135,25 @@ def _attentions(config: Config, first_sharing: int) -> list[Block]:
         raise FastconvError("fastconv has no table for Gemma 4 with attention_bias=true.")
     kinds = layer_types(config, SLIDING, 6)
     kinds = config["layer_types"] = [*kinds[:-1], FULL]  # As transformers has it, whatever the config says.
-    sizes = stated_head_sizes(config)
+    usual = attention(config, qk_norm=True)
     size, count = _global_heads(config)
-    own = head_sizes(size_field(config, "num_attention_heads"), count, size)
-    sizes |= {f"global_{axis}": own[axis] for axis in ("kv_head", "group")}
-    sizes |= {"global_head": "global_kv_head global_group", "global_channel": size}
+    heads = head_sizes(size_field(config, "num_attention_heads"), count, size)
+    sizes = {**usual.sizes, "global_kv_head": count, "global_group": heads["group"], "global_channel": size}
     local, full = ([layer for layer, kind in enumerate(kinds) if kind == wanted] for wanted in (SLIDING, FULL))
+    has_values = not flag_field(config, own.KEYS_AS_VALUES.name)
     return [
-        Block(sizes=sizes, settings={known.QK_NORM: True}),
-        _attention("", local, first_sharing, has_values=True),
-        _attention("global_", full, first_sharing, has_values=not flag_field(config, KEYS_AS_VALUES.name)),
+        Block(sizes=sizes | {"global_head": "global_kv_head global_group"}, settings={known.QK_NORM: True}),
+        _attention(usual, local, first_sharing),
+        _attention(usual.prefixed("global_", "head", "kv_head", "channel"), full, first_sharing, has_values),
     ]
-
-
-def _widened(rows: Sequence[Row]) -> list[Row]:
-    return [replace(row, part=f"wide_{row.part}", pattern=row.pattern.replace("ffn", "wide_ffn")) for row in rows]
 
 
 def _mlps(config: Config, first_sharing: int) -> list[Block]:
     """The layers that save on keys and values may spend it on an MLP of twice the width."""
     usual = mlp(config)
-    if not flag_field(config, DOUBLE_WIDE.name):
+    if not flag_field(config, own.DOUBLE_WIDE.name):
         return [usual]
-    dialects = {name: Dialect(_widened(dialect.rows)) for name, dialect in usual.dialects.items()}
-    wide = Block(_widened(usual.rows), {"wide_ffn": 2 * size_field(config, "intermediate_size")}, dialects)
+    wide = replace(usual.prefixed("wide_", "ffn"), sizes={"wide_ffn": 2 * size_field(config, "intermediate_size")})
     return [usual.on(range(first_sharing)), wide.on(range(first_sharing, config["num_hidden_layers"]))]
 
 
@@ -207,23 +185,23 @@ def _layer_inputs(config: Config) -> list[Block]:
         Row(f"{LAYER}.per_layer_projection.weight",    "input_out.weight",         "dim layer_input"),
     )  # fmt: skip
     sizes = {
-        "layer_vocab": size_field(config, LAYER_VOCABULARY.name),
-        "layer_input": size_field(config, LAYER_INPUT.name),
+        "layer_vocab": size_field(config, own.LAYER_VOCABULARY.name),
+        "layer_input": size_field(config, own.LAYER_INPUT.name),
         "input_layer": size_field(config, "num_hidden_layers"),
     }
     return [Block(rows, sizes), norm("input_post_norm", "post_per_layer_input_norm", "post_norm")]
 
 
 def _blocks(config: Config) -> list[Block]:
-    first_sharing = size_field(config, "num_hidden_layers") - count_field(config, SHARING_LAYERS.name)
+    first_sharing = size_field(config, "num_hidden_layers") - count_field(config, own.SHARING_LAYERS.name)
     if first_sharing < 1:
         raise FastconvError("fastconv has no table for a Gemma 4 in which no layer has keys of its own.")
     blocks = [sandwich_norms(), *_attentions(config, first_sharing), *_mlps(config, first_sharing)]
-    if flag_field(config, HAS_EXPERTS.name):
+    if flag_field(config, own.HAS_EXPERTS.name):
         blocks += _experts(config)
-    if count_field(config, LAYER_INPUT.name):
+    if count_field(config, own.LAYER_INPUT.name):
         blocks += _layer_inputs(config)
-    return [*blocks, Block([Row(f"{LAYER}.layer_scalar", "layer_scale", "1")], fields=_FIELDS), in_megatron(config)]
+    return [*blocks, Block([Row(f"{LAYER}.layer_scalar", "layer_scale", "1")], {}, {"megatron": in_megatron(config)})]
 
 
 GEMMA4_TEXT = decoder(
@@ -231,6 +209,7 @@ GEMMA4_TEXT = decoder(
     "Gemma4ForCausalLM",
     _blocks,
     {"megatron": Dialect(), "gguf": GGUF},
+    fields=_FIELDS,
     others=[INSIDE],
     asks_transformers=True,
     vocab_size=262144,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from fastconv.errors import FastconvError
 from fastconv.families import gemma4_settings as own
-from fastconv.families.blocks.block import GGUF_LAYER
-from fastconv.families.blocks.gguf import in_each_layer, shown
+from fastconv.families.dialects import (
+    InGguf,
+    gguf,
+)
 from fastconv.io.dtypes import FP32
-from fastconv.planning.dialect import Dialect
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, size_field
@@ -19,28 +20,14 @@ _KV_HEADS, _WIDTHS, _DIVISORS = "attention.head_count_kv", "feed_forward_length"
 _UNROTATED = 1e30  # A frequency that is divided by this turns nothing.
 
 
-def _attention(kind: str) -> list[Row]:
-    heads, kv_heads = f"({kind}head {kind}channel)", f"({kind}kv_head {kind}channel)"
-    return [
-        Row(f"{GGUF_LAYER}.attn_q.weight",      f"{kind}q.weight",        f"{heads} dim"),
-        Row(f"{GGUF_LAYER}.attn_k.weight",      f"{kind}k.weight",        f"{kv_heads} dim"),
-        Row(f"{GGUF_LAYER}.attn_v.weight",      f"{kind}v.weight",        f"{kv_heads} dim"),
-        Row(f"{GGUF_LAYER}.attn_output.weight", f"{kind}attn_out.weight", f"dim {heads}"),
-        Row(f"{GGUF_LAYER}.attn_q_norm.weight", f"{kind}q_norm.weight",   f"{kind}channel"),
-        Row(f"{GGUF_LAYER}.attn_k_norm.weight", f"{kind}k_norm.weight",   f"{kind}channel"),
-    ]  # fmt: skip
-
-
 _GATE_UP = "expert (gate: expert_ffn | up: expert_ffn) dim"
 _ROWS = (
-    *_attention(""),
-    *_attention("global_"),
-    Row(f"{GGUF_LAYER}.ffn_gate_inp.scale",        "router_input_scale",       "dim"),
-    Row(f"{GGUF_LAYER}.ffn_gate_up_exps.weight",   "expert_*.weight",          _GATE_UP),
-    Row(f"{GGUF_LAYER}.ffn_down_exps.scale",       "expert_scale",             "route"),
-    Row(f"{GGUF_LAYER}.inp_gate.weight",           "input_gate.weight",        "layer_input dim"),
-    Row(f"{GGUF_LAYER}.proj.weight",               "input_out.weight",         "dim layer_input"),
-    Row(f"{GGUF_LAYER}.layer_output_scale.weight", "layer_scale",              "1", dtype=FP32),
+    Row(f"{gguf.LAYER}.ffn_gate_inp.scale",        "router_input_scale",       "dim"),
+    Row(f"{gguf.LAYER}.ffn_gate_up_exps.weight",   "expert_*.weight",          _GATE_UP),
+    Row(f"{gguf.LAYER}.ffn_down_exps.scale",       "expert_scale",             "route"),
+    Row(f"{gguf.LAYER}.inp_gate.weight",           "input_gate.weight",        "layer_input dim"),
+    Row(f"{gguf.LAYER}.proj.weight",               "input_out.weight",         "dim layer_input"),
+    Row(f"{gguf.LAYER}.layer_output_scale.weight", "layer_scale",              "1", dtype=FP32),
     Row("per_layer_token_embd.weight",             "layer_embed.weight",       "layer_vocab (input_layer layer_input)"),
     Row("per_layer_model_proj.weight",             "layer_inputs.weight",      "(input_layer layer_input) dim"),
     Row("per_layer_proj_norm.weight",              "layer_inputs_norm.weight", "layer_input"),
@@ -65,7 +52,7 @@ def _write_layers(settings: Settings) -> Entries:
 
 
 def _read_layers(entries: Entries, settings: Settings) -> Values:
-    local, heads, widths = (in_each_layer(entries, name, settings) for name in (_PATTERN, _KV_HEADS, _WIDTHS))
+    local, heads, widths = (gguf.in_each_layer(entries, name, settings) for name in (_PATTERN, _KV_HEADS, _WIDTHS))
     window = size_field(entries, _WINDOW)
     return {
         known.WINDOW: by_layer(window if is_local else None for is_local in local),
@@ -97,9 +84,11 @@ def _lacks_values(shapes: Entries) -> bool:
 
 _SIZES = "attention.key_length{0} attention.value_length{0} rope.dimension_count{0}"
 _WITH_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
-GGUF = Dialect(
+GGUF = InGguf(
     _ROWS,
-    settings={"name": "gemma4", "rope": False, "samples": {True: _WITH_EXPERTS}},
+    name="gemma4",
+    rope=False,
+    samples={True: _WITH_EXPERTS},
     fields=(
         Field(
             f"{_PATTERN} {_WINDOW} {_KV_HEADS} {_WIDTHS}",
@@ -118,6 +107,6 @@ GGUF = Dialect(
         field("final_logit_softcapping", known.LOGIT_CAP, quiet=True),
         fixed(known.ACTIVATION, "gelu_pytorch_tanh"),
         Field(read=own.built_in),
-        shown(own.KEYS_AS_VALUES, _lacks_values),
+        gguf.shown(own.KEYS_AS_VALUES, _lacks_values),
     ),
 )

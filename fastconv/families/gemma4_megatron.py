@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fastconv.families import gemma4_settings as own
-from fastconv.families.blocks import Block, Dialect, megatron
-from fastconv.families.blocks.megatron import ATTENTION, LAYER, MLP
+from fastconv.families.blocks.attention import MEGATRON_NORM
 from fastconv.families.blocks.mlp import megatron_mlp
-from fastconv.families.blocks.two_ropes import GEGLU, bridge_entries
+from fastconv.families.dialects import (
+    InMegatron,
+    megatron,
+)
+from fastconv.families.dialects.megatron import ATTENTION, LAYER, MLP
+from fastconv.families.gemma import GEGLU, bridge_entries
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -159,7 +163,7 @@ def _bridge(is_sparse: bool) -> megatron.Bridge:
     )
 
 
-def with_towers(bridge: megatron.Bridge) -> megatron.Bridge:
+def _with_towers(bridge: megatron.Bridge) -> megatron.Bridge:
     def renamed(path: str) -> str:
         path = path.replace("gemma.gemma4_", "gemma_vl.gemma4_vl_")
         return path.replace("Model", "VLModel").replace("Transformer", "VLTransformer")
@@ -169,7 +173,7 @@ def with_towers(bridge: megatron.Bridge) -> megatron.Bridge:
     )
 
 
-def in_megatron(config: Config) -> Block:
+def in_megatron(config: Config) -> InMegatron:
     is_sparse = flag_field(config, own.HAS_EXPERTS.name)
     shares_keys = bool(config.get(own.SHARING_LAYERS.name))
     refusal = "Megatron-Bridge cannot share keys among layers with experts." if is_sparse and shares_keys else ""
@@ -179,27 +183,25 @@ def in_megatron(config: Config) -> Block:
         *(Row(f"{LAYER}.{name}.weight", f"{part}.weight", "dim") for part, name in norms.items()),
         *(_SPARSE_ROWS if is_sparse else _DENSE_ROWS),
     ]
-    traits = {
-        "sole_class": True,
-        "irregular": True,
-        "norms_apart": () if is_sparse else ("input_layernorm", "pre_mlp_layernorm"),
-        "rows": lambda model, reading: list(_attention_rows(model, reading)),
-        "config": _config,
-        "bridge": _bridge(is_sparse),
-        "with_tower": with_towers,
-        "whole_pipeline": not is_sparse,
-        "filled": own.UNUSED if shares_keys else "",
-    }
     kinds = {
         name: [layer for layer, its in enumerate(config["layer_types"]) if its == kind]
         for kind, (_, name) in _KINDS.items()
     }
-    is_numbered = flag_field(config, own.DOUBLE_WIDE.name)
-    return Block(
-        dialects={
-            megatron.PLAIN: Dialect(rows, settings=traits, refusal=refusal, fields=_FIELDS),
-            megatron.TE: megatron.fused_norms({"self_attention.linear_qkv": "input_layernorm"}),
-            megatron.LOCAL: megatron.TE_ONLY,
-            megatron.DIST: Dialect(settings={"attention_names": kinds, "numbers_layers": is_numbered}),
-        }
+    return InMegatron(
+        rows,
+        rows_for=_attention_rows,
+        refusal=refusal,
+        fields=_FIELDS,
+        fused_norms=MEGATRON_NORM,
+        norms_apart=() if is_sparse else ("input_layernorm", "pre_mlp_layernorm"),
+        needs_te=True,
+        sole_class=True,
+        irregular=True,
+        whole_pipeline=not is_sparse,
+        filled=own.UNUSED if shares_keys else "",
+        attention_names=kinds,
+        numbers_layers=flag_field(config, own.DOUBLE_WIDE.name),
+        config=_config,
+        bridge=_bridge(is_sparse),
+        with_tower=_with_towers,
     )

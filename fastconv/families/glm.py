@@ -6,12 +6,16 @@ GLM-5 is a DeepSeek-V3.2 in which layers may share an indexer.
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention
-from fastconv.families.blocks.gguf import POST_ATTENTION_NORM, has_tensor
 from fastconv.families.blocks.indexer import TOKENS, indexed_layers
 from fastconv.families.blocks.latent import gguf_departures
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.decoder import decoder
 from fastconv.families.deepseek import DEEPSEEK_DEFAULTS, indexed_mixture_layers, mixture_layers
+from fastconv.families.dialects import (
+    InGguf,
+    InVllm,
+    gguf,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
@@ -24,25 +28,26 @@ _VLLM_ROUTER = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{EXPERTS}.routed_experts.e_score_correction_bias", "router_correction", "route", dtype=FP32),
 )
-_FIELDS = (field("attention_bias", known.QKV_BIAS), *named(known.QK_NORM, known.ROTARY_SHARE))
-
-_GGUF = POST_ATTENTION_NORM | Dialect(
-    settings={"name": "glm4moe", "partial_rotary": True, "biases": ("q", "k", "v")},
-    fields=(has_tensor(known.QKV_BIAS, "attn_q.bias"), has_tensor(known.QK_NORM, "attn_q_norm.weight")),
+_GGUF = InGguf(
+    name="glm4moe",
+    partial_rotary=True,
+    biases=("q", "k", "v"),
+    renames=gguf.POST_ATTENTION_NORM,
+    fields=(gguf.has_tensor(known.QKV_BIAS, "attn_q.bias"), gguf.has_tensor(known.QK_NORM, "attn_q_norm.weight")),
 )
 
 
 def _blocks(config: Config) -> list[Block]:
     bias, qk_norm = flag_field(config, "attention_bias"), flag_field(config, "use_qk_norm")
-    layers = mixture_layers(config, attention(config, qkv_bias=bias, qk_norm=qk_norm))
-    return [*layers, Block(fields=_FIELDS)]
+    return mixture_layers(config, attention(config, qkv_bias=bias, qk_norm=qk_norm))
 
 
 GLM4_MOE = decoder(
     "glm4_moe",
     "Glm4MoeForCausalLM",
     _blocks,
-    {"vllm": Dialect(_VLLM_ROUTER, settings={"router": "gate"}), "megatron": Dialect(), "gguf": _GGUF},
+    {"vllm": InVllm(_VLLM_ROUTER, router="gate"), "megatron": Dialect(), "gguf": _GGUF},
+    fields=(field("attention_bias", known.QKV_BIAS), *named(known.QK_NORM, known.ROTARY_SHARE)),
     sample={"n_routed_experts": 8},
     max_position_embeddings=131072,
     theta=1e4,
@@ -93,7 +98,7 @@ GLM_MOE_DSA = decoder(
     "glm_moe_dsa",
     "GlmMoeDsaForCausalLM",
     _glm5,
-    {"megatron": Dialect(), "gguf": Dialect(settings={"name": "glm-dsa", "departures": _departures})},
+    {"megatron": Dialect(), "gguf": InGguf(name="glm-dsa", departures=_departures)},
     sample={"n_routed_experts": 8},
     asks_transformers=True,
     **_GLM5_DEFAULTS,

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.attention import ATTENTION, layer_types
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED, OLDER_TITAN, TITAN, TITAN_ATTENTION
-from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
+from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import EXPERTS, MLP, TITAN_EXPERTS, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    LOADED,
+    TITAN_ATTENTION,
+    InGguf,
+    InMegatron,
+    InTorchtitan,
+    InVllm,
+    gguf,
+    megatron,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Row, linear
+from fastconv.planning.table import Row, linear, rekeyed
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, any_field, flag_field, number_field
+from fastconv.settings.checks import flag_field, number_field
 from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.rope import with_rope_default
-from fastconv.settings.values import Setting, Settings, Values
+from fastconv.settings.values import Setting, Settings
 from fastconv.settings.windows import SLIDING, stored_window, window
 
 _ALTERNATING = "([expert_ffn] (gate: 1 | up: 1))"
@@ -38,7 +47,7 @@ _STORED = Dialect(
     ),
     renames={f"{MLP}.gate.": f"{MLP}.router."},
 )  # fmt: skip
-_VLLM = Dialect(
+_VLLM = InVllm(
     rows=(
         *linear(f"{ATTENTION}.qkv_proj", "*", _WHOLE_HEADS, "dim"),
         _SINKS,
@@ -49,7 +58,7 @@ _VLLM = Dialect(
         Row(f"{_ROUTED}.w2_bias",    "expert_down.bias", "expert [dim | _: other_ranks dim]"),
     ),
     renames={f"{ATTENTION}.": f"{LAYER}.attn.", "model.embed_tokens.": "model.embedding."},
-    settings={"router": "router"},
+    router="router",
 )  # fmt: skip
 _OLDER_TITAN = (
     Row(f"{TITAN_EXPERTS}.inner_experts.mlp1_weight_EGD", "expert_*.weight",    f"expert {_ALTERNATING} dim"),
@@ -59,7 +68,6 @@ _OLDER_TITAN = (
 )  # fmt: skip
 
 _LIMIT, _ALPHA = Setting("swiglu_limit", number_field), Setting("swiglu_alpha", number_field, 1.702)
-_UNUSUAL = Setting("args that differ from those of gpt-oss", any_field)
 _CLAMPED = "clamped swiglu"
 _FIELDS = (
     window(lambda config, layer: layer % 2 == 0),
@@ -69,21 +77,10 @@ _FIELDS = (
     Field("hidden_act experts_per_token initial_context_length"),  # The release has them, and nothing reads them.
 )
 _ARGS = {"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0, "softmax_type": "learnable"}
-
-
-def _read_activation(args: Entries, settings: Settings) -> Values:
-    return {
-        known.ACTIVATION: _CLAMPED,
-        _UNUSUAL: [name for name, value in _ARGS.items() if args[name] != value] or None,
-    }
-
-
-_MEGATRON = Dialect(
-    fields=(
-        Field(" ".join(_ARGS), _read_activation, lambda _: _ARGS, [known.ACTIVATION]),
-        field("activation_func_clamp_value", _LIMIT),
-    ),
-    settings={"whole_experts": True},
+_MEGATRON_FIELDS = (
+    fixed(known.ACTIVATION, _CLAMPED),
+    megatron.expected("gpt-oss", _ARGS),
+    field("activation_func_clamp_value", _LIMIT),
 )
 
 
@@ -93,25 +90,24 @@ def _gguf_departures(settings: Settings) -> list[str]:
     return ["llama.cpp ignores the rope's truncate=false, which shifts a few frequencies slightly."]
 
 
-_GGUF = POST_ATTENTION_NORM | Dialect(
+_GGUF = InGguf(
     (
-        Row(f"{GGUF_LAYER}.attn_sinks.weight",  "sinks",            "head"),
-        Row(f"{GGUF_LAYER}.ffn_gate_inp.bias",  "router.bias",      "route", dtype=FP32),
-        Row(f"{GGUF_LAYER}.ffn_gate_exps.bias", "expert_gate.bias", "expert expert_ffn", dtype=FP32),
-        Row(f"{GGUF_LAYER}.ffn_up_exps.bias",   "expert_up.bias",   "expert expert_ffn", dtype=FP32),
-        Row(f"{GGUF_LAYER}.ffn_down_exps.bias", "expert_down.bias", "expert dim", dtype=FP32),
+        Row(f"{gguf.LAYER}.attn_sinks.weight",  "sinks",            "head"),
+        Row(f"{gguf.LAYER}.ffn_gate_inp.bias",  "router.bias",      "route", dtype=FP32),
+        Row(f"{gguf.LAYER}.ffn_gate_exps.bias", "expert_gate.bias", "expert expert_ffn", dtype=FP32),
+        Row(f"{gguf.LAYER}.ffn_up_exps.bias",   "expert_up.bias",   "expert expert_ffn", dtype=FP32),
+        Row(f"{gguf.LAYER}.ffn_down_exps.bias", "expert_down.bias", "expert dim", dtype=FP32),
     ),
     fields=(
         stored_window("attention.sliding_window", period=2),
         fixed(known.ACTIVATION, _CLAMPED),
         fixed(_LIMIT, 7.0),
     ),
-    settings={
-        "name": "gpt-oss",
-        "biases": ("q", "k", "v", "attn_out"),
-        "unstated_rope_details": {"truncate": False},
-        "departures": _gguf_departures,
-    },
+    renames=gguf.POST_ATTENTION_NORM,
+    name="gpt-oss",
+    biases=("q", "k", "v", "attn_out"),
+    unstated_rope_details={"truncate": False},
+    departures=_gguf_departures,
 )  # fmt: skip
 _YARN = {
     "rope_type": "yarn",
@@ -145,9 +141,10 @@ GPT_OSS = decoder(
         LOADED: _STORED,
         "vllm": _VLLM,
         "gguf": _GGUF,
-        "megatron": _MEGATRON,
-        TITAN: Dialect([Row(f"{TITAN_ATTENTION}.sinks", "sinks", "head")], settings={"rotary": "channel"}),
-        OLDER_TITAN: Dialect(_OLDER_TITAN),
+        "megatron": InMegatron(fields=_MEGATRON_FIELDS, whole_experts=True),
+        "torchtitan": InTorchtitan(
+            rekeyed([_SINKS], {ATTENTION: TITAN_ATTENTION}), older_rows=_OLDER_TITAN, rotary="channel"
+        ),
     },
     theta=150000.0,
     rope=with_rope_default(_YARN),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+)
 from fastconv.families.llama import GGUF_LLAMA, llama_blocks
-from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import number_field
 from fastconv.settings.fields import field, named
@@ -15,8 +16,10 @@ _RESIDUAL, _LOGITS = (Setting(name, number_field, 1.0) for name in ("residual_mu
 # It replaces the usual division by the root of the head size.
 _ATTENTION = Setting("attention_multiplier", number_field)
 _FIELDS = (*named(known.EMBEDDING_SCALE, _RESIDUAL, _LOGITS), field(_ATTENTION.name, _ATTENTION, 1.0))
-_GGUF = GGUF_LLAMA | Dialect(
-    settings={"name": "granite", "rope_types": ("linear", "yarn"), "is_70b": lambda _: False},
+_GGUF = InGguf(
+    name="granite",
+    interleaved=True,
+    biases=GGUF_LLAMA.biases,
     fields=(
         field("embedding_scale", known.EMBEDDING_SCALE),
         field("residual_scale", _RESIDUAL),
@@ -25,16 +28,12 @@ _GGUF = GGUF_LLAMA | Dialect(
     ),
 )
 
-
-def _blocks(config: Config) -> list[Block]:
-    return [*llama_blocks(config), Block(fields=_FIELDS)]
-
-
 GRANITE = decoder(
     "granite",
     "GraniteForCausalLM",
-    _blocks,
+    llama_blocks,
     {"gguf": _GGUF},
+    fields=_FIELDS,
     theta=1e4,
     hidden_act="silu",
     rms_norm_eps=1e-6,

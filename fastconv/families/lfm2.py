@@ -7,10 +7,14 @@ from dataclasses import replace
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, Dialect, attention, mlp
 from fastconv.families.blocks.attention import ATTENTION, layer_types, norm
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, LOADED
-from fastconv.families.blocks.gguf import in_each_layer
+from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    LOADED,
+    InGguf,
+    gguf,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row
@@ -88,12 +92,11 @@ def _blocks(config: Config) -> list[Block]:
         Block(_ROWS, sizes, settings={_CONVOLVES: True}).on(layer for layer, kind in enumerate(kinds) if kind != FULL),
         norm("mlp_norm", "ffn_norm", "ffn_norm"),
         mlp({"intermediate_size": _mlp_width(config)}),
-        Block(fields=_FIELDS),
     ]
 
 
 def _read_layers(entries: Entries, settings: Settings) -> Values:
-    heads = in_each_layer(entries, _KV_HEADS, settings)
+    heads = gguf.in_each_layer(entries, _KV_HEADS, settings)
     return {known.KV_HEADS: max(heads), _CONVOLVES: by_layer(count == 0 for count in heads)}
 
 
@@ -101,14 +104,15 @@ def _write_layers(settings: Settings) -> Entries:
     return {_KV_HEADS: [0 if convolves else settings[known.KV_HEADS] for convolves in settings.each(_CONVOLVES)]}
 
 
-_GGUF = Dialect(
+_GGUF = InGguf(
     (
-        replace(_ROWS[0], key=f"{GGUF_LAYER}.shortconv.in_proj.weight"),
-        Row(f"{GGUF_LAYER}.shortconv.conv.weight", "conv.weight", "conv_channel conv_width", dtype=FP32),
-        replace(_ROWS[2], key=f"{GGUF_LAYER}.shortconv.out_proj.weight"),
+        replace(_ROWS[0], key=f"{gguf.LAYER}.shortconv.in_proj.weight"),
+        Row(f"{gguf.LAYER}.shortconv.conv.weight", "conv.weight", "conv_channel conv_width", dtype=FP32),
+        replace(_ROWS[2], key=f"{gguf.LAYER}.shortconv.out_proj.weight"),
     ),
     renames={"output_norm.": "token_embd_norm."},
-    settings={"name": "lfm2", "derives_head_size": True},
+    name="lfm2",
+    derives_head_size=True,
     fields=(Field(_KV_HEADS, _read_layers, _write_layers, [known.KV_HEADS]), field("shortconv.l_cache", _KERNEL_SIZE)),
 )
 
@@ -117,6 +121,7 @@ LFM2 = decoder(
     "Lfm2ForCausalLM",
     _blocks,
     {HF: _NAMES, LOADED: _NAMES, "gguf": _GGUF},
+    fields=_FIELDS,
     sample={"full_attn_idxs": [2, 5]},
     asks_transformers=True,
     theta=1e6,

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InTorchtitan,
+    InTorchtune,
+)
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import flag_field
@@ -17,14 +22,12 @@ def _is_70b(settings: Settings) -> bool:
     return settings[known.LAYERS] == 80 and settings[known.KV_HEADS] != settings[known.HEADS]
 
 
-GGUF_LLAMA = Dialect(
-    settings={
-        "name": "llama",
-        "interleaved": True,
-        "rope_types": ("linear", "yarn", "llama3"),
-        "biases": ("q", "k", "v", "attn_out", "gate", "up", "down"),
-        "is_70b": _is_70b,
-    }
+GGUF_LLAMA = InGguf(
+    name="llama",
+    interleaved=True,
+    rope_types=("linear", "yarn", "llama3"),
+    biases=("q", "k", "v", "attn_out", "gate", "up", "down"),
+    is_70b=_is_70b,
 )
 
 
@@ -34,20 +37,15 @@ def llama_blocks(config: Config) -> list[Block]:
     return [norms(), attention(config, bias, bias), mlp(config, bias=flag_field(config, "mlp_bias")), switches]
 
 
-def _mistral(config: Config) -> list[Block]:
-    """With layer_types, transformers builds a Ministral from the config."""
-    return [norms(), attention(config), mlp(config), Block(fields=[window()])]
+def mistral_blocks(config: Config) -> list[Block]:
+    return [norms(), attention(config), mlp(config)]
 
 
 LLAMA = decoder(
     "llama",
     "LlamaForCausalLM",
     llama_blocks,
-    {
-        "megatron": Dialect(),
-        "gguf": GGUF_LLAMA,
-        "torchtitan": Dialect(settings={"rotary": "freq pair", "llama3_rope": True}),
-    },
+    {"megatron": Dialect(), "gguf": GGUF_LLAMA, "torchtitan": InTorchtitan(rotary="freq pair", llama3_rope=True)},
     exhaustive=True,
     theta=1e4,
     hidden_act="silu",
@@ -59,12 +57,9 @@ LLAMA = decoder(
 MISTRAL = decoder(
     "mistral",
     "MistralForCausalLM",
-    _mistral,
-    {
-        "torchtune": Dialect(settings={"ties": False}, fields=[UNSCALED_ROPE]),
-        "megatron": Dialect(),
-        "gguf": GGUF_LLAMA,
-    },
+    mistral_blocks,
+    {"megatron": Dialect(), "gguf": GGUF_LLAMA, "torchtune": InTorchtune(ties=False, fields=[UNSCALED_ROPE])},
+    fields=[window()],  # With layer_types, transformers builds a Ministral from the config.
     exhaustive=True,
     theta=1e4,
     hidden_act="silu",

@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, norms, shared_expert, towers
-from fastconv.families.blocks.block import LAYER, LOADED
-from fastconv.families.blocks.gguf import tower_left_out
+from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    LOADED,
+    InGguf,
+    InVllm,
+)
 from fastconv.families.multimodal import OUTSIDE, Multimodal
 from fastconv.families.smollm3 import GGUF_ROPE_LAYERS, ROPE_LAYERS
 from fastconv.planning.model import HF, Config
@@ -73,8 +77,10 @@ def _write_step(settings: Settings) -> Entries:
     return {"interleave_moe_layer_step": min(_expert_layers(settings), default=settings[known.LAYERS]) + 1}
 
 
-_GGUF = Dialect(
-    settings={"name": "llama4", "interleaved": True, "rope_types": ("llama3",)},
+_GGUF = InGguf(
+    name="llama4",
+    interleaved=True,
+    rope_types=["llama3"],
     fields=(GGUF_ROPE_LAYERS, Field("interleave_moe_layer_step", _built_into_llama_cpp, _write_step)),
 )
 
@@ -115,7 +121,7 @@ LLAMA4_TEXT = decoder(
     {
         HF: Dialect(transposed_rows(), _FEED_FORWARD),
         LOADED: Dialect(transposed_rows(), _FEED_FORWARD),
-        "vllm": Dialect(renames=_FEED_FORWARD, settings={"router": "router"}),
+        "vllm": InVllm(renames=_FEED_FORWARD, router="router"),
         "gguf": _GGUF,
     },
     theta=500000.0,
@@ -170,11 +176,8 @@ def _tower(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_LAYER}.mlp.fc1", f"{_LAYER}.mlp.fc2"),
         *towers.module(f"{_LAYER}.self_attn.o_proj", "vision_dim", f"({towers.HEADS})"),
     ]
-    return [
-        towers.alike_in_vllm(rows, sizes),
-        towers.separate_qkv(f"{_LAYER}.self_attn", bias=True),
-        tower_left_out("vision_model.*", "multi_modal_projector.*", text_family="llama4_text"),
-    ]
+    in_gguf = InGguf(tower=("vision_model.*", "multi_modal_projector.*"), text_family="llama4_text")
+    return [towers.alike_in_vllm(rows, sizes, gguf=in_gguf), towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)]
 
 
 LLAMA4 = Multimodal("llama4", [LLAMA4_TEXT], _tower, released=OUTSIDE, loaded=OUTSIDE)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, megatron, norms
+from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, norms
 from fastconv.families.blocks.attention import whole_qk_norms
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    InVllm,
+    megatron,
+)
 from fastconv.families.mixtral import SPARSE_MOE
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
@@ -22,9 +28,8 @@ _VLLM_ROWS = (
     Row(f"{MLP}.gate.weight", "router.weight", "route dim", dtype=FP32),
     Row(f"{MLP}.e_score_correction_bias", "router_correction", "route", dtype=FP32),
 )
-_GGUF = Dialect(
-    fields=(fixed(known.NORMALIZED, True), fixed(known.ROUTER_SCALE, 1.0)),
-    settings={"name": "minimax-m2", "partial_rotary": True},
+_GGUF = InGguf(
+    name="minimax-m2", partial_rotary=True, fields=(fixed(known.NORMALIZED, True), fixed(known.ROUTER_SCALE, 1.0))
 )
 
 
@@ -36,15 +41,14 @@ def _read_rotary_share(config: Entries, settings: Settings) -> Values:
 
 
 _ROTARY_SHARE = field("partial_rotary_factor", known.ROTARY_SHARE)._replace(read=_read_rotary_share)
-_MEGATRON = Dialect(
+_MEGATRON = InMegatron(
     [
         Row(f"{megatron.ATTENTION}.q_layernorm.weight", _Q_NORM.part, "[head channel]"),
         Row(f"{megatron.ATTENTION}.k_layernorm.weight", _K_NORM.part, "[kv_head channel]"),
     ],
-    settings={
-        "sole_class": True,
-        "bridge": megatron.Bridge(spec="minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"),
-    },
+    needs_te=True,
+    sole_class=True,
+    bridge=megatron.Bridge(spec="minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"),
     fields=[write_only("qk_layernorm", lambda settings: True)],
 )
 
@@ -61,7 +65,6 @@ def _blocks(config: Config) -> list[Block]:
         whole_qk_norms(),
         experts(config, "intermediate_size", ("w1", "w3", "w2")),
         corrected_router("e_score_correction_bias"),
-        Block(fields=[_ROTARY_SHARE, fixed(known.NORMALIZED, True), Field("rotary_dim use_routing_bias")]),
     ]
 
 
@@ -71,11 +74,11 @@ MINIMAX_M2 = decoder(
     _blocks,
     {
         HF: Dialect(renames=SPARSE_MOE),
-        "vllm": Dialect(_VLLM_ROWS, SPARSE_MOE, {"router": "gate"}),
+        "vllm": InVllm(_VLLM_ROWS, SPARSE_MOE, router="gate"),
         "gguf": _GGUF,
-        megatron.PLAIN: _MEGATRON,
-        megatron.LOCAL: megatron.TE_ONLY,
+        "megatron": _MEGATRON,
     },
+    fields=[_ROTARY_SHARE, fixed(known.NORMALIZED, True), Field("rotary_dim use_routing_bias")],
     theta=5e6,
     hidden_act="silu",
     rms_norm_eps=1e-6,

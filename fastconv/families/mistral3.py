@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, mlp, norms, towers
-from fastconv.families.blocks.gguf import tower_left_out
+from fastconv.families.blocks import Block, towers
 from fastconv.families.decoder import decoder
-from fastconv.families.llama import MISTRAL
+from fastconv.families.dialects import (
+    InGguf,
+)
+from fastconv.families.llama import MISTRAL, mistral_blocks
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config
 from fastconv.settings.checks import flag_field, size_field, with_defaults
@@ -23,28 +25,18 @@ _YARN = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.1,
 }
-
-
-def _ministral3(config: Config) -> list[Block]:
-    return [norms(), attention(config), mlp(config), Block(fields=[window(reads_layer_types=False)])]
-
-
-_GGUF = {
-    "name": "mistral3",
-    "interleaved": True,
-    "mscale_unit": 1.0,
-    "rope_details": {
-        "beta_fast": "rope.scaling.yarn_beta_fast",
-        "beta_slow": "rope.scaling.yarn_beta_slow",
-        "llama_4_scaling_beta": "attention.temperature_scale",
-    },
+_ROPE_DETAILS = {
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "llama_4_scaling_beta": "attention.temperature_scale",
 }
 
 MINISTRAL3 = decoder(
     "ministral3",
     "Ministral3ForCausalLM",
-    _ministral3,
-    {"gguf": Dialect(settings=_GGUF)},
+    mistral_blocks,
+    {"gguf": InGguf(name="mistral3", interleaved=True, mscale_unit=1.0, rope_details=_ROPE_DETAILS)},
+    fields=[window(reads_layer_types=False)],
     rope=with_rope_default(_YARN),
     max_position_embeddings=262144,
     theta=1e4,
@@ -85,13 +77,13 @@ def _pixtral(config: Config, vision: Config) -> list[Block]:
         towers.tensor(f"{_LAYER}.ffn_norm.weight", "vision_dim"),
         towers.tensor(f"{_LAYER}.attention.o_proj.weight", f"vision_dim ({towers.HEADS})"),
     ]
+    text_family = config["text_config"].get("model_type", "mistral")
     return [
-        towers.alike_in_vllm(rows, sizes),
+        towers.alike_in_vllm(
+            rows, sizes, gguf=InGguf(tower=("vision_tower.*", f"{_PROJECTOR}.*"), text_family=text_family)
+        ),
         towers.separate_qkv(f"{_LAYER}.attention", bias=False),
         towers.gated_mlp(f"{_LAYER}.feed_forward", bias=False),
-        tower_left_out(
-            "vision_tower.*", f"{_PROJECTOR}.*", text_family=config["text_config"].get("model_type", "mistral")
-        ),
     ]
 
 

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from fastconv.errors import FastconvError
 from fastconv.families.base import Family, blaming
-from fastconv.families.blocks.block import LOADED, Block, joined
+from fastconv.families.blocks.block import Block, joined
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
+from fastconv.families.dialects import (
+    LOADED,
+)
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import HF, Config, Model

@@ -7,34 +7,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, megatron
-from fastconv.families.blocks.attention import ATTENTION
-from fastconv.families.blocks.block import LAYER, LOADED, joined, projection
-from fastconv.families.blocks.mamba import MIXER, mamba
-from fastconv.families.blocks.mlp import MLP, expert_count
+from fastconv.families.blocks import Block, Dialect, attention, corrected_router, experts, mlp, shared_expert
+from fastconv.families.blocks.attention import ATTENTION, norm
+from fastconv.families.blocks.block import LAYER, joined, projection
+from fastconv.families.blocks.mamba import MAMBA, MIXER, mamba
+from fastconv.families.blocks.mlp import MEGATRON_EXPERT, MLP, VLLM_SHARED, expert_count
 from fastconv.families.blocks.prediction import JOIN, prediction_layer
 from fastconv.families.decoder import decoder
-from fastconv.families.nemotron_h_gguf import GGUF, in_gguf
-from fastconv.families.nemotron_h_megatron import (
-    LATENT_WIDTH,
-    LETTERS,
-    MEGATRON,
-    PREDICTION_LETTERS,
-    expert_rows,
-    in_prediction_layer,
-    mlp_rows,
+from fastconv.families.dialects import (
+    LOADED,
+    InGguf,
+    InMegatron,
+    gguf,
+    megatron,
 )
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.model import HF, Config
-from fastconv.planning.table import Kind, Row
+from fastconv.planning.table import Kind, Row, rekeyed
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, size_field
-from fastconv.settings.fields import Field, field, named
-from fastconv.settings.values import Settings
+from fastconv.settings.checks import Entries, any_field, flag_field, size_field
+from fastconv.settings.fields import Field, field, fixed, named, write_only
+from fastconv.settings.values import Role, Setting, Settings, Values, by_layer
 
+_PATTERN = Setting("hybrid_override_pattern", any_field, role=Role.SHOWN)
+_PREDICTION_PATTERN = Setting("mtp_hybrid_override_pattern", any_field, role=Role.SHOWN)
+_LATENT_WIDTH = known.size("moe_latent_size", None)
 # Each kind of layer is a letter in the releases, and one of these words in what transformers saves.
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 _OLD_NAMES = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias"}
@@ -59,106 +60,114 @@ def _pattern(config: Config, prefix: str = "", default: str = "") -> str:
     return pattern
 
 
-def _norm(part: str, in_megatron: str) -> Block:
-    row = Row(f"{LAYER}.norm.weight", f"{part}.weight", "dim")
-    moved = replace(row, key=f"{megatron.LAYER}.{in_megatron}.weight")
-    return Block([row], dialects={"vllm": Dialect([row]), megatron.PLAIN: Dialect([moved])})
+def _layer(norm_part: str, norm_in_megatron: str, mixer: Block) -> Block:
+    first = norm(norm_part, "norm", "attn_norm", norm_in_megatron)
+    return joined([first.amended(first.rows, {"vllm": Dialect(first.rows)}), mixer])
 
 
-def _plain_mlp(module: str, kind: str, bias: bool = False, side: str = "dim") -> list[Row]:
+def _ungated(module: str, kind: str, bias: bool = False, names: Sequence[str] = ("up_proj", "down_proj")) -> list[Row]:
     """`kind` is what the names of its parts and of its width begin with."""
+    up, down = names
+    side = "expert_dim" if kind == "expert_" else "dim"
     return [
-        *projection(f"{module}.up_proj", f"{kind}up", f"[{kind}ffn]", side, bias),
-        *projection(f"{module}.down_proj", f"{kind}down", side, f"[{kind}ffn]", bias),
+        *projection(f"{module}.{up}", f"{kind}up", f"[{kind}ffn]", side, bias),
+        *projection(f"{module}.{down}", f"{kind}down", side, f"[{kind}ffn]", bias),
     ]
 
 
-def _mamba_layer(config: Config) -> list[Block]:
+def _in_megatron(module: str, kind: str) -> list[Row]:
+    return _ungated(module, kind, bias=True, names=("linear_fc1", "linear_fc2"))
+
+
+def _mamba_layer(config: Config) -> Block:
     config.update({new: config[old] for old, new in _OLD_NAMES.items() if old in config})
-    return [_norm("mamba_norm", "norm"), mamba(config)]
+    return _layer("mamba_norm", "norm", mamba(config))
 
 
-def _attention_layer(config: Config) -> list[Block]:
-    block = attention(config, rope=False)
-    rows = [replace(row, key=row.key.replace(ATTENTION, MIXER)) for row in block.rows]
-    return [_norm("attn_norm", "input_layernorm"), replace(block, rows=rows)]
+def _attention_layer(config: Config) -> Block:
+    usual = attention(config, rope=False)
+    return _layer("attn_norm", "input_layernorm", replace(usual, rows=rekeyed(usual.rows, {ATTENTION: MIXER})))
 
 
-def _mlp_layer(config: Config) -> list[Block]:
-    rows = _plain_mlp(MIXER, "", flag_field(config, "mlp_bias"))
-    dialects = {"vllm": Dialect(rows), megatron.PLAIN: Dialect(mlp_rows(megatron.MLP, ""))}
+def _mlp_layer(config: Config) -> Block:
+    rows = _ungated(MIXER, "", flag_field(config, "mlp_bias"))
+    dialects = {"vllm": Dialect(rows), "megatron": Dialect(_in_megatron(megatron.MLP, ""))}
+    return _layer("mlp_norm", "pre_mlp_layernorm", mlp(config).amended(rows, dialects))
+
+
+def _latent(down: str, up: str, bias: bool = False) -> list[Row]:
+    """The projections into the width in which the routed experts work, and out of it."""
     return [
-        _norm("mlp_norm", "pre_mlp_layernorm"),
-        Block(rows, {"ffn": size_field(config, "intermediate_size")}, dialects),
+        *projection(down, "latent_in", "expert_dim", "dim", bias),
+        *projection(up, "latent_out", "dim", "expert_dim", bias),
     ]
 
 
-def _expert_layer(config: Config) -> list[Block]:
+def _stacked(up: str, down: str) -> list[Row]:
+    return [
+        Row(up, "expert_up.weight", "expert [expert_ffn] expert_dim"),
+        Row(down, "expert_down.weight", "expert expert_dim [expert_ffn]"),
+    ]
+
+
+_ROUTER = Row(f"{MIXER}.gate.weight", "router.weight", "route dim", kind=Kind.ROUTER)
+_CORRECTION = Row(f"{MIXER}.gate.e_score_correction_bias", "router_correction", "route")
+_VLLM_EXPERTS = (
+    replace(_ROUTER, dtype=FP32),
+    replace(_CORRECTION, key=f"{_EXPERTS}.routed_experts.e_score_correction_bias", dtype=FP32),
+    *_stacked(f"{_EXPERTS}.routed_experts.w13_weight", f"{_EXPERTS}.routed_experts.w2_weight"),
+    *_ungated(VLLM_SHARED, "shared_"),
+    *_latent(f"{_EXPERTS}.routed_input_transform", f"{_EXPERTS}.routed_output_transform", bias=True),
+)
+_MEGATRON_EXPERTS = (
+    *_latent(f"{megatron.MLP}.fc1_latent_proj", f"{megatron.MLP}.fc2_latent_proj"),
+    *_in_megatron(MEGATRON_EXPERT, "expert_"),
+    *_in_megatron(f"{megatron.MLP}.shared_experts", "shared_"),
+)
+_GGUF_EXPERTS = InGguf(
+    [
+        *_stacked(f"{gguf.LAYER}.ffn_up_exps.weight", f"{gguf.LAYER}.ffn_down_exps.weight"),
+        *_latent(f"{gguf.LAYER}.ffn_latent_down", f"{gguf.LAYER}.ffn_latent_up"),
+    ],
+    fields=(*named(_LATENT_WIDTH), write_only("expert_shared_count", lambda _: 1)),
+)
+
+
+def _expert_layer(config: Config) -> Block:
     config["n_routed_experts"] = expert_count(config)
-    bias, is_latent = flag_field(config, "mlp_bias"), config.get("moe_latent_size") is not None
-    side = "expert_dim" if is_latent else "dim"
-    router = Row(f"{MIXER}.gate.weight", "router.weight", "route dim", kind=Kind.ROUTER)
-    correction = Row(f"{MIXER}.gate.e_score_correction_bias", "router_correction", "route")
+    bias, width = flag_field(config, "mlp_bias"), "moe_shared_expert_intermediate_size"
     rows = [
-        router,
-        correction,
-        *_plain_mlp(f"{_EXPERTS}.{{expert}}", "expert_", side=side),
-        *_plain_mlp(f"{MIXER}.shared_experts", "shared_", bias),
+        _ROUTER,
+        _CORRECTION,
+        *_ungated(f"{_EXPERTS}.{{expert}}", "expert_"),
+        *_ungated(f"{MIXER}.shared_experts", "shared_", bias),
     ]
-    loaded = [
-        Row(f"{_EXPERTS}.up_proj", "expert_up.weight", f"expert expert_ffn {side}"),
-        Row(f"{_EXPERTS}.down_proj", "expert_down.weight", f"expert {side} expert_ffn"),
-    ]
-    in_vllm = [
-        replace(router, dtype=FP32),
-        replace(correction, key=f"{_EXPERTS}.routed_experts.e_score_correction_bias", dtype=FP32),
-        Row(f"{_EXPERTS}.routed_experts.w13_weight", "expert_up.weight", f"expert [expert_ffn] {side}"),
-        Row(f"{_EXPERTS}.routed_experts.w2_weight", "expert_down.weight", f"expert {side} [expert_ffn]"),
-        *_plain_mlp(f"{_EXPERTS}._shared_experts._layer", "shared_"),
-    ]
-    shared_width = size_field(config, "moe_shared_expert_intermediate_size")
-    sizes = {"shared_ffn": shared_width}
-    if is_latent:
-        sizes["expert_dim"] = size_field(config, "moe_latent_size")
-        rows += projection(f"{MIXER}.fc1_latent_proj", "latent_in", side, "dim", bias)
-        rows += projection(f"{MIXER}.fc2_latent_proj", "latent_out", "dim", side, bias)
-        in_vllm += projection(f"{_EXPERTS}.routed_input_transform", "latent_in", side, "dim", bias)
-        in_vllm += projection(f"{_EXPERTS}.routed_output_transform", "latent_out", "dim", side, bias)
-    refusal = "" if config.get("n_shared_experts", 1) == 1 else _ONE_SHARED
-    usual = joined(
-        [
-            experts(config),
-            corrected_router(),
-            Block(sizes=sizes, fields=[field("moe_shared_expert_intermediate_size", known.SHARED_WIDTH)]),
-        ]
-    )
+    sizes: dict[str, int | str] = {"expert_dim": "dim"}
+    if config.get(_LATENT_WIDTH.name) is not None:
+        sizes["expert_dim"] = size_field(config, _LATENT_WIDTH.name)
+        rows += _latent(f"{MIXER}.fc1_latent_proj", f"{MIXER}.fc2_latent_proj", bias)
+    own = Block(sizes=sizes, fields=[field(width, known.SHARED_WIDTH), *named(_LATENT_WIDTH)])
+    usual = joined([shared_expert(size_field(config, width)), experts(config), corrected_router(), own])
     dialects = {
-        LOADED: Dialect(loaded),
-        "vllm": Dialect(in_vllm, refusal=refusal),
-        megatron.PLAIN: Dialect(expert_rows(side)),
+        LOADED: Dialect(_stacked(f"{_EXPERTS}.up_proj", f"{_EXPERTS}.down_proj")),
+        "vllm": Dialect(_VLLM_EXPERTS, refusal="" if config.get("n_shared_experts", 1) == 1 else _ONE_SHARED),
+        "megatron": Dialect(_MEGATRON_EXPERTS),
+        "gguf": _GGUF_EXPERTS,
     }
-    fields = [*usual.fields, field("moe_shared_expert_intermediate_size", known.SHARED_WIDTH), *named(LATENT_WIDTH)]
-    return [_norm("moe_norm", "pre_mlp_layernorm"), replace(usual, rows=rows, dialects=dialects, fields=fields)]
+    return _layer("moe_norm", "pre_mlp_layernorm", usual.amended(rows, dialects))
 
 
 _LAYERS = {"M": _mamba_layer, "*": _attention_layer, "-": _mlp_layer, "E": _expert_layer}
 
 
-def _prediction(config: Config) -> Block:
+def _prediction(config: Config, pattern: str) -> Block:
     """One prediction layer is several of these layers, with the join in the first and the last norm in the last."""
-    pattern = _pattern(config, "mtp_", "*E")
     if len(set(pattern)) < len(pattern):
         raise FastconvError("fastconv has no table for a prediction layer that has one kind of layer twice.")
     blocks = []
     for number, letter in enumerate(pattern):
-        layer = joined(_LAYERS[letter](config))
-
-        def moved(rows: Sequence[Row], key: str = f"mtp.layers.{number}") -> list[Row]:
-            return [replace(row, key=row.key.replace(LAYER, key)) for row in rows]
-
-        loaded = moved(layer.dialects.get(LOADED, Dialect()).rows)
-        dialects = {LOADED: Dialect(loaded), **in_prediction_layer(layer, number)}
-        blocks.append(replace(layer, rows=moved(layer.rows), dialects=dialects))
+        keys = {LAYER: f"mtp.layers.{number}", megatron.LAYER: f"mtp.layers.0.mtp_model_layer.layers.{number}"}
+        blocks.append(_LAYERS[letter](config).with_rows(partial(rekeyed, replacements=keys)))
     own = (
         Row("mtp.layers.0.enorm.weight", "embed_norm.weight", "dim"),
         Row("mtp.layers.0.hnorm.weight", "hidden_norm.weight", "dim"),
@@ -166,10 +175,6 @@ def _prediction(config: Config) -> Block:
         Row(f"mtp.layers.{len(pattern) - 1}.final_layernorm.weight", "final_norm.weight", "dim"),
     )
     return prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
-
-
-def _write_pattern(settings: Settings) -> Entries:
-    return {"hybrid_override_pattern": settings[LETTERS]}
 
 
 def _blocks(config: Config) -> list[Block]:
@@ -180,22 +185,103 @@ def _blocks(config: Config) -> list[Block]:
     blocks = []
     for letter in dict.fromkeys(pattern):
         layers = [layer for layer, own in enumerate(pattern) if own == letter]
-        blocks.append(joined(_LAYERS[letter](config)).on(layers))
-    if config.get("num_nextn_predict_layers"):
-        blocks.append(_prediction(config))
-    fields = [
-        field("layer_norm_epsilon", known.EPSILON),
-        field("mlp_hidden_act", known.ACTIVATION),
-        Field("layers_block_type hybrid_override_pattern num_hidden_layers", write=_write_pattern),
-        Field(_IDLE),
-        *named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE),  # Megatron wants them even without attention.
-    ]
+        blocks.append(_LAYERS[letter](config).on(layers))
     prediction = _pattern(config, "mtp_", "*E") if config.get("num_nextn_predict_layers") else None
-    settings = {LETTERS: pattern, PREDICTION_LETTERS: prediction, LATENT_WIDTH: config.get("moe_latent_size")}
-    gguf = in_gguf(pattern, has_latent=settings[LATENT_WIDTH] is not None)
-    return [*blocks, Block(sizes={"layer": len(pattern)}, fields=fields, settings=settings), gguf]
+    if prediction:
+        blocks.append(_prediction(config, prediction))
+    settings = {_PATTERN: pattern, _PREDICTION_PATTERN: prediction, _LATENT_WIDTH: config.get(_LATENT_WIDTH.name)}
+    in_gguf = InGguf(name="nemotron_h_moe" if "E" in pattern else "nemotron_h")
+    return [*blocks, Block(sizes={"layer": len(pattern)}, dialects={"gguf": in_gguf}, settings=settings)]
 
 
+_FIELDS = (
+    field("layer_norm_epsilon", known.EPSILON),
+    field("mlp_hidden_act", known.ACTIVATION),
+    write_only(_PATTERN.name, lambda settings: settings[_PATTERN]),
+    Field(f"layers_block_type num_hidden_layers {_IDLE}"),
+    *named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE),  # Megatron wants them even without attention.
+)
+_KV_HEADS, _WIDTHS = "attention.head_count_kv", "feed_forward_length"
+
+
+def _write_gguf_layers(settings: Settings) -> Entries:
+    widths = {"-": known.MLP_WIDTH, "E": known.EXPERT_WIDTH}
+    return {
+        _KV_HEADS: [settings[known.KV_HEADS] if letter == "*" else 0 for letter in settings[_PATTERN]],
+        _WIDTHS: [settings.values[widths[letter]] if letter in widths else 0 for letter in settings[_PATTERN]],
+    }
+
+
+def _read_gguf_layers(entries: Entries, settings: Settings) -> Values:
+    """A layer with neither heads nor a width is a Mamba mixer. With experts, llama.cpp has no plain MLPs."""
+    heads, widths = gguf.in_each_layer(entries, _KV_HEADS, settings), gguf.in_each_layer(entries, _WIDTHS, settings)
+    letters = ["*" if count else "M" for count in heads]
+    wide = "E" if entries.get("expert_count") else "-"
+    letters = [wide if width else letter for width, letter in zip(widths, letters, strict=True)]
+    return {
+        _PATTERN: "".join(letters),
+        known.KV_HEADS: max(heads),
+        known.MLP_WIDTH: max(widths) or settings[known.WIDTH],
+        known.SPARSE: by_layer(letter == "E" for letter in letters),
+        MAMBA: by_layer(letter == "M" for letter in letters),
+    }
+
+
+_GGUF = InGguf(
+    also_reads=("nemotron_h", "nemotron_h_moe"),
+    rope=False,
+    biases=("up", "down"),
+    samples={False: {_PATTERN.name: "M-*"}},
+    fields=(
+        Field(
+            f"{_KV_HEADS} {_WIDTHS}",
+            _read_gguf_layers,
+            _write_gguf_layers,
+            (known.KV_HEADS, known.MLP_WIDTH, known.SPARSE),
+        ),
+        Field("rope.dimension_count rope.scaling.finetuned attention.layer_norm_epsilon"),  # It has no use for these.
+        fixed(known.ACTIVATION, "relu2"),
+    ),
+)
+
+
+def _read_activation(args: Entries, settings: Settings) -> Values:
+    return {known.ACTIVATION: "relu2" if args["squared_relu"] else "another than relu2"}
+
+
+def _rebuilt_config(args: Entries) -> Config:
+    """A config has the sizes of experts even if no layer has any."""
+    own = {
+        "mtp_hybrid_override_pattern": args["mtp_hybrid_override_pattern"],
+        "num_nextn_predict_layers": args["mtp_num_layers"] or 0,
+        "n_routed_experts": args.get("num_experts"),
+        "n_shared_experts": 1,
+        "num_experts_per_tok": args.get("moe_router_topk"),
+        "moe_intermediate_size": args.get("moe_ffn_hidden_size"),
+        "moe_shared_expert_intermediate_size": args.get("moe_shared_expert_intermediate_size"),
+        "moe_latent_size": args.get("moe_latent_size"),
+        "routed_scaling_factor": args.get("moe_router_topk_scaling_factor"),
+        "use_conv_bias": True,
+    }
+    return {name: value for name, value in own.items() if value is not None}
+
+
+_SQUARED_RELU = {"swiglu": False, "squared_relu": True}
+_MEGATRON = InMegatron(
+    fields=(
+        field("hybrid_layer_pattern", _PATTERN),
+        *named(_PREDICTION_PATTERN, _LATENT_WIDTH, quiet=True),
+        write_only("is_hybrid_model", lambda _: True),
+        Field("swiglu squared_relu", _read_activation, lambda _: _SQUARED_RELU, [known.ACTIVATION]),
+    ),
+    fused_norms={"self_attention.linear_qkv": "input_layernorm", "mlp.linear_fc1": "pre_mlp_layernorm"},
+    needs_te=True,
+    model_class=megatron.HYBRID,
+    sole_class=True,
+    whole_layers=True,
+    irregular=True,
+    config=_rebuilt_config,
+)
 _OUTER = {"model.embed_tokens.": "model.embeddings.", "model.norm.": "model.norm_f."}
 _IN_VLLM = {f"{ATTENTION}.": f"{MIXER}.", f"{MLP}.": f"{MIXER}.", "model.norm.": "model.norm_f."}
 
@@ -207,9 +293,10 @@ NEMOTRON_H = decoder(
         HF: Dialect(renames={**_OUTER, "model.": "backbone."}),
         LOADED: Dialect(renames=_OUTER),
         "vllm": Dialect(renames=_IN_VLLM),
-        "gguf": GGUF,
-        **MEGATRON,
+        "gguf": _GGUF,
+        "megatron": _MEGATRON,
     },
+    fields=_FIELDS,
     sample={
         "hybrid_override_pattern": "MEM*MEME",
         "max_position_embeddings": 4096,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect, attention, mlp
+from fastconv.families.blocks import Block, attention, mlp
 from fastconv.families.blocks.attention import layer_types, norm, whole_qk_norms
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+)
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, flag_field
@@ -25,13 +28,9 @@ def _write_ropes(settings: Settings) -> Entries:
     return {"rope_parameters": ROPE.write(settings)["rope_parameters"]}
 
 
-def _layer_types(settings: Settings) -> list[str]:
-    return [SLIDING if size else FULL for size in settings.each(known.WINDOW)]
-
-
 _FIELDS = (
     window(lambda config, layer: (layer + 1) % 4 > 0),
-    write_only("layer_types", _layer_types),
+    write_only("layer_types", lambda settings: [SLIDING if size else FULL for size in settings.each(known.WINDOW)]),
     ROPE._replace(read=_read_ropes, write=_write_ropes),
 )
 
@@ -45,7 +44,6 @@ def _blocks(config: Config) -> list[Block]:
         norm("attn_post_norm", "post_attention_layernorm", "post_attention_norm"),
         mlp(config),
         norm("mlp_post_norm", "post_feedforward_layernorm", "post_ffw_norm"),
-        Block(fields=_FIELDS),
     ]
 
 
@@ -54,8 +52,9 @@ def _read_local_base(entries: Entries, settings: Settings) -> Values:
 
 
 _LOCAL_BASE = field("rope.freq_base_swa", known.LOCAL_ROPE_BASE)
-_GGUF = Dialect(
-    settings={"name": "olmo2", "derives_head_size": True},
+_GGUF = InGguf(
+    name="olmo2",
+    derives_head_size=True,
     fields=(
         stored_window("attention.sliding_window", period=4),
         _LOCAL_BASE._replace(read=_read_local_base),
@@ -68,6 +67,7 @@ OLMO3 = decoder(
     "Olmo3ForCausalLM",
     _blocks,
     {"gguf": _GGUF},
+    fields=_FIELDS,
     asks_transformers=True,
     hidden_act="silu",
     rms_norm_eps=1e-5,

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
+from fastconv.families.blocks import Block, attention, mlp, norms
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InRtpLlm,
+    InTorchtune,
+    InVllm,
+    gguf,
+)
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -26,31 +33,27 @@ _ROWS = (
     Row(f"{MLP}.down_proj.weight",      "down.weight",     "dim ffn"),
 )  # fmt: skip
 _TRAINED = Setting(ORIGINAL, size_field, role=Role.ADVISORY)
-_GGUF = Dialect(
+_GGUF = InGguf(
     (
-        Row("blk.{layer}.attn_qkv.weight", "*.weight", f"{_QKV} dim"),
-        Row("blk.{layer}.ffn_up.weight", "*.weight", "(gate: ffn | up: ffn) dim"),
+        Row(f"{gguf.LAYER}.attn_qkv.weight", "*.weight", f"{_QKV} dim"),
+        Row(f"{gguf.LAYER}.ffn_up.weight", "*.weight", "(gate: ffn | up: ffn) dim"),
     ),
     fields=(
         stored_window("attention.sliding_window"),
         field("rope.scaling.original_context_length", _TRAINED, quiet=True),
     ),
-    settings={
-        "name": "phi3",
-        "ignores_window": True,
-        "rope_types": ("longrope",),
-        "partial_rotary": True,
-        "derives_head_size": True,
-        "literal_tokens": True,
-    },
+    name="phi3",
+    ignores_window=True,
+    rope_types=["longrope"],
+    partial_rotary=True,
+    derives_head_size=True,
+    literal_tokens=True,
 )
 _NO_LOADER = "RTP-LLM has no Phi-3 loader. The tensors are laid out as for its llama model type."
 
 
 def _blocks(config: Config) -> list[Block]:
-    fused = replace(joined([attention(config), mlp(config)]), rows=_ROWS)
-    fields = [window(reads_layer_types=False), *named(known.ROTARY_SHARE, _TRAINED, quiet=True)]
-    return [norms(), fused, Block(fields=fields)]
+    return [norms(), replace(joined([attention(config), mlp(config)]), rows=_ROWS)]
 
 
 def _with_long_rope(config: Config, theta: float) -> Config:
@@ -74,11 +77,12 @@ PHI3 = decoder(
     "Phi3ForCausalLM",
     _blocks,
     {
-        "vllm": Dialect(settings={"whole_gate_up_since": (0, 35)}),
-        "torchtune": Dialect(settings={"interleaved": False, "ties": False}, fields=[UNSCALED_ROPE]),
-        "rtp-llm": Dialect(settings={"warning": _NO_LOADER}),
+        "vllm": InVllm(whole_gate_up_since=(0, 35)),
+        "torchtune": InTorchtune(interleaved=False, ties=False, fields=[UNSCALED_ROPE]),
+        "rtp-llm": InRtpLlm(warning=_NO_LOADER),
         "gguf": _GGUF,
     },
+    fields=[window(reads_layer_types=False), *named(known.ROTARY_SHARE, _TRAINED, quiet=True)],
     rope=_with_long_rope,
     exhaustive=True,
     max_position_embeddings=4096,

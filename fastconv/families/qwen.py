@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
-from fastconv.families.blocks.gguf import has_tensor
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InTorchtitan,
+    InTorchtune,
+    gguf,
+)
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -18,23 +23,23 @@ from fastconv.settings.windows import window
 QWEN_DEFAULTS: Config = {"theta": 1e4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 _DEFAULTS: Config = QWEN_DEFAULTS | {"use_sliding_window": False}
 _DENSE = {
-    "torchtune": Dialect(settings={"interleaved": False}, fields=[UNSCALED_ROPE]),
+    "torchtune": InTorchtune(interleaved=False, fields=[UNSCALED_ROPE]),
     "rtp-llm": Dialect(fields=[UNSCALED_ROPE]),
 }
-IN_TITAN = {"torchtitan": Dialect(settings={"rotary": "channel"})}
-_GGUF_QWEN2 = {
-    "name": "qwen2",
-    "also_reads": ("qwen2vl",),
-    "biases": ("q", "k", "v"),
-    "derives_head_size": True,
-    "is_70b": lambda settings: settings[known.LAYERS] == 80,
-}
-_GGUF_QWEN2_MOE = Dialect(
-    settings={"name": "qwen2moe", "biases": ("q", "k", "v"), "derives_head_size": True},
-    fields=(fixed(known.NORMALIZED, False), has_tensor(known.QKV_BIAS, "attn_q.bias")),
+IN_TITAN = {"torchtitan": InTorchtitan(rotary="channel")}
+_GGUF_QWEN2 = InGguf(
+    name="qwen2",
+    also_reads=["qwen2vl"],
+    biases=("q", "k", "v"),
+    derives_head_size=True,
+    is_70b=lambda settings: settings[known.LAYERS] == 80,
 )
-_GGUF_QWEN3 = Dialect(settings={"name": "qwen3", "also_reads": ("qwen3vl",)})
-_GGUF_QWEN3_MOE = Dialect(settings={"name": "qwen3moe", "also_reads": ("qwen3vlmoe",)})
+_GGUF_QWEN2_MOE = InGguf(
+    name="qwen2moe",
+    biases=("q", "k", "v"),
+    derives_head_size=True,
+    fields=(fixed(known.NORMALIZED, False), gguf.has_tensor(known.QKV_BIAS, "attn_q.bias")),
+)
 _IGNORED_BIASES = {
     "vllm": Dialect(
         refusal="vLLM's Qwen3 has no self_attn.o_proj.bias, so with attention_bias=true it computes another model."
@@ -94,12 +99,7 @@ def _qwen3(config: Config) -> list[Block]:
 
 def _qwen2_moe(config: Config) -> list[Block]:
     mlps = mixed_mlps(config, sparse_layers(config), gated_mixture(config, 60))
-    return [
-        norms(),
-        attention(config, qkv_bias=flag_field(config, "qkv_bias")),
-        mlps,
-        Block(fields=[_FIRST, DENSE_LAYERS, *named(known.QKV_BIAS)]),
-    ]
+    return [norms(), attention(config, qkv_bias=flag_field(config, "qkv_bias")), mlps]
 
 
 def qwen3_moe_blocks(config: Config) -> list[Block]:
@@ -113,7 +113,7 @@ QWEN2 = decoder(
     "qwen2",
     "Qwen2ForCausalLM",
     _qwen2,
-    _DENSE | {"megatron": Dialect(), "gguf": Dialect(settings=_GGUF_QWEN2)},
+    _DENSE | {"megatron": Dialect(), "gguf": _GGUF_QWEN2},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -122,7 +122,7 @@ QWEN3 = decoder(
     "qwen3",
     "Qwen3ForCausalLM",
     _qwen3,
-    _DENSE | IN_TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3},
+    _DENSE | IN_TITAN | {"megatron": Dialect(), "gguf": InGguf(name="qwen3", also_reads=["qwen3vl"])},
     exhaustive=True,
     **_DEFAULTS,
     num_key_value_heads=32,
@@ -133,11 +133,8 @@ QWEN2_MOE = decoder(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
     _qwen2_moe,
-    {
-        "vllm": Dialect(_VLLM_QWEN2_SHARED),
-        "gguf": _GGUF_QWEN2_MOE,
-        "megatron": Dialect(),
-    },
+    {"vllm": Dialect(_VLLM_QWEN2_SHARED), "gguf": _GGUF_QWEN2_MOE, "megatron": Dialect()},
+    fields=[_FIRST, DENSE_LAYERS, *named(known.QKV_BIAS)],
     **_DEFAULTS,
     num_key_value_heads=16,
     qkv_bias=True,
@@ -150,7 +147,7 @@ QWEN3_MOE = decoder(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     qwen3_moe_blocks,
-    IN_TITAN | {"megatron": Dialect(), "gguf": _GGUF_QWEN3_MOE},
+    IN_TITAN | {"megatron": Dialect(), "gguf": InGguf(name="qwen3moe", also_reads=["qwen3vlmoe"])},
     sample={"norm_topk_prob": True},  # As in every release.
     exhaustive=True,
     **_DEFAULTS,

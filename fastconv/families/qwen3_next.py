@@ -6,15 +6,21 @@ Every norm but the delta net's stores its weight less one.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, megatron, mixed_mlps, mlp, norms
+from fastconv.families.blocks import Block, Dialect, delta_net, gated_attention, mixed_mlps, mlp, norms
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.delta_net import DELTA_NET
-from fastconv.families.blocks.gguf import POST_ATTENTION_NORM
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    gguf,
+    megatron,
+)
 from fastconv.families.multimodal import INSIDE
 from fastconv.families.qwen import DENSE_LAYERS, IN_TITAN, QWEN_DEFAULTS, gated_mixture, sparse_layers
 from fastconv.planning.model import Config
@@ -61,12 +67,10 @@ def _sparse(config: Config) -> list[Block]:
     return _layers(config, joined(mixture), mixture, by_head=False)
 
 
-def _gguf(name: str, **more: object) -> Dialect:
-    traits = {"name": name, "norm_shift": 1.0, "partial_rotary": True, **more}
-    return POST_ATTENTION_NORM | Dialect(settings=traits, fields=[fixed(known.CENTERED_NORMS, True)])
-
-
-_MROPE = {"sections": (11, 11, 10), "unstated_rope_details": {"mrope_interleaved": True}}
+_GGUF = InGguf(
+    renames=gguf.POST_ATTENTION_NORM, fields=[fixed(known.CENTERED_NORMS, True)], norm_shift=1.0, partial_rotary=True
+)
+_GGUF_MROPE = replace(_GGUF, sections=(11, 11, 10), unstated_rope_details={"mrope_interleaved": True})
 _NET_SIZES = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -81,12 +85,12 @@ _BRIDGE = megatron.Bridge(
     f"{_HYBRID}.model_config.Qwen35HybridModelBuilder",
     spec=f"{_HYBRID}.hybrid.qwen35_hybrid_stack_spec",
 )
-_AS_HYBRID = {
-    "model_class": megatron.HYBRID,
-    "bridge": _BRIDGE,
-    "config": lambda args: {"mtp_num_hidden_layers": args["mtp_num_layers"] or 0},
-}
-_QWEN3_5 = {"megatron": _MEGATRON | Dialect(settings=_AS_HYBRID), **IN_TITAN}
+_AS_HYBRID = InMegatron(
+    model_class=megatron.HYBRID,
+    bridge=_BRIDGE,
+    config=lambda args: {"mtp_num_hidden_layers": args["mtp_num_layers"] or 0},
+)
+_QWEN3_5 = {"megatron": _MEGATRON | _AS_HYBRID, **IN_TITAN}
 _DEFAULTS: Config = {**QWEN_DEFAULTS, "head_dim": 256, "partial_rotary_factor": 0.25, **_NET_SIZES}
 _EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
@@ -94,7 +98,7 @@ QWEN3_NEXT = decoder(
     "qwen3_next",
     "Qwen3NextForCausalLM",
     _next,
-    {"megatron": _MEGATRON, "gguf": _gguf("qwen3next")},
+    {"megatron": _MEGATRON, "gguf": replace(_GGUF, name="qwen3next")},
     **_DEFAULTS,
     **_EXPERTS,
     num_experts_per_tok=10,
@@ -105,7 +109,7 @@ QWEN3_5_TEXT = decoder(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     _dense,
-    _QWEN3_5 | {"gguf": _gguf("qwen35", **_MROPE)},
+    _QWEN3_5 | {"gguf": replace(_GGUF_MROPE, name="qwen35")},
     others=[INSIDE],
     **_DEFAULTS,
     num_key_value_heads=4,
@@ -114,7 +118,7 @@ QWEN3_5_MOE_TEXT = decoder(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
     _sparse,
-    _QWEN3_5 | {"gguf": _gguf("qwen35moe", **_MROPE)},
+    _QWEN3_5 | {"gguf": replace(_GGUF_MROPE, name="qwen35moe")},
     others=[INSIDE],
     **_DEFAULTS,
     **_EXPERTS,

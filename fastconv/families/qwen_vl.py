@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from math import isqrt
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import Block, megatron, towers
-from fastconv.families.blocks.block import TITAN, joined
+from fastconv.families.blocks import Block, towers
 from fastconv.families.blocks.mlp import STACKED, transposed_rows
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    megatron,
+)
 from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
 from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
-from fastconv.families.qwen_vl_gguf import QWEN2_5_IN_GGUF, qwen3_in_gguf
+from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.table import Kind, Row, rekeyed
+from fastconv.settings import known
 from fastconv.settings.checks import Entries, layers_field, size_field, with_defaults
 from fastconv.settings.fields import Field, write_only
+from fastconv.settings.values import Settings
 
 _BLOCK = "visual.blocks.{vision_layer}"
 _PATCH = "vision_in vision_patch_t vision_patch_h vision_patch_w"
@@ -62,6 +70,12 @@ def _merger(up: str, down: str) -> list[Row]:
     ]
 
 
+def _ignored_epsilon(settings: Settings) -> list[str]:
+    """At the releases' value it makes less difference than rounding does."""
+    epsilon = settings[known.EPSILON]
+    return [f"llama.cpp b9222 ignores rms_norm_eps={epsilon} in this family."] if epsilon > 1e-6 else []
+
+
 def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
     rows = [
         towers.tensor("visual.patch_embed.proj.weight", f"vision_dim {_PATCH}"),
@@ -72,9 +86,20 @@ def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
         *_ATTENTION,
     ]
     sizes = _sizes(with_defaults(vision, _QWEN2_5))
-    return [towers.alike_in_vllm(rows, sizes), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True), QWEN2_5_IN_GGUF]
+    in_gguf = InGguf(
+        name="qwen2vl", sections=(16, 24, 24), departures=_ignored_epsilon, tower=["visual.*"], text_family="qwen2"
+    )
+    return [towers.alike_in_vllm(rows, sizes, gguf=in_gguf), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True)]
 
 
+# Of each Qwen3 with a tower: what the names of its classes begin with, and the family that is left without the tower.
+_KINDS = {
+    "qwen3_vl": ("Qwen3VL", "qwen3"),
+    "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_moe"),
+    "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
+}
+_TAP = "visual.deepstack_merger_list.{vision_tap}"
 # In order, what the keys of Qwen3's tower hold, and what Megatron-Bridge has for it.
 _MEGATRON_NAMES = {
     "visual.blocks.": "vision_model.decoder.layers.",
@@ -97,14 +122,6 @@ def _with_axes(rows: Sequence[Row], old: str, new: str) -> list[Row]:
     return [replace(row, pattern=row.pattern.replace(old, new)) for row in rows]
 
 
-def _tower_block(rows: list[Row], sizes: dict[str, int]) -> Block:
-    """Megatron keeps each head's q, k and v together. In torchtitan, the patches pass through a linear layer."""
-    by_head = _with_axes(rows, f"vision_qkv {towers.HEADS}", "[vision_head] vision_qkv vision_channel")
-    dialects = megatron.tower(rekeyed(by_head, _MEGATRON_NAMES), stacked=True)
-    dialects[TITAN] = Dialect(rekeyed(_with_axes(rows, _PATCH, f"({_PATCH})"), _TITAN_NAMES))
-    return joined([towers.alike_in_vllm(rows, sizes), Block(dialects=dialects)])
-
-
 def _qwen3_5_tower(config: Config, vision: Config, taps: Sequence[int] = ()) -> list[Block]:
     """The layers in `taps` also feed the language model, each through a merger of its own."""
     vision = with_defaults(vision, _QWEN3 | {"num_position_embeddings": 2304})
@@ -119,17 +136,14 @@ def _qwen3_5_tower(config: Config, vision: Config, taps: Sequence[int] = ()) -> 
         *towers.plain_mlp(f"{_BLOCK}.mlp.linear_fc1", f"{_BLOCK}.mlp.linear_fc2"),
     ]
     sizes = _sizes(vision) | {"vision_position": size_field(vision, "num_position_embeddings")}
-    merger = "visual.deepstack_merger_list.{vision_tap}"
     if taps:
-        rows += towers.module(f"{merger}.norm", "vision_merged")
-        rows += _merger(f"{merger}.linear_fc1", f"{merger}.linear_fc2")
+        rows += towers.module(f"{_TAP}.norm", "vision_merged")
+        rows += _merger(f"{_TAP}.linear_fc1", f"{_TAP}.linear_fc2")
         sizes["vision_tap"] = len(taps)
-    tower = _tower_block(rows, sizes)
-    return [
-        tower,
-        Block(dialects={megatron.PLAIN: _megatron_dialect(config)}),
-        qwen3_in_gguf(config, vision, tower, taps),
-    ]
+    # In torchtitan, the patches pass through a linear layer.
+    in_titan = Dialect(rekeyed(_with_axes(rows, _PATCH, f"({_PATCH})"), _TITAN_NAMES))
+    tower = towers.alike_in_vllm(rows, sizes, megatron=_in_megatron(config["model_type"], rows), torchtitan=in_titan)
+    return [tower, _in_gguf(config, vision, tower, taps)]
 
 
 def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
@@ -137,11 +151,9 @@ def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
     return _qwen3_5_tower(config, vision, taps)
 
 
-def _megatron_dialect(config: Config) -> Dialect:
+def _in_megatron(kind: str, rows: Sequence[Row]) -> InMegatron:
     """Megatron-Bridge builds Qwen3.5 as a `HybridModel`, and Qwen3-VL from a provider."""
-    kind = config["model_type"]
-    name = {"qwen3_vl": "Qwen3VL", "qwen3_5": "Qwen3_5"}[kind.removesuffix("_moe")] + "Moe" * kind.endswith("_moe")
-    is_hybrid = kind.startswith("qwen3_5")
+    name, is_hybrid = _KINDS[kind][0], kind.startswith("qwen3_5")
 
     def entries(model: Model, args: Entries) -> Config:
         vision = model.config.get("vision_config") or {}
@@ -159,10 +171,93 @@ def _megatron_dialect(config: Config) -> Dialect:
     bridge = _QWEN3_5_BRIDGE
     if not is_hybrid:
         bridge = megatron.Bridge(provider=f"qwen_vl.qwen3_vl_provider.{name.replace('Moe', 'MoE')}ModelProvider")
-    return Dialect(
-        settings={"bridge": bridge._replace(entries=entries), "rebuilt": True},
+    by_head = _with_axes(rows, f"vision_qkv {towers.HEADS}", "[vision_head] vision_qkv vision_channel")
+    return InMegatron(
+        tower=rekeyed(by_head, _MEGATRON_NAMES),
+        stacks_tower=True,
+        bridge=bridge._replace(entries=entries),
+        rebuilt=True,
         fields=[write_only("position_embedding_type", lambda settings: "mrope"), _REPEATED],
     )
+
+
+_GGUF_NAMES = {"qwen3_vl": "qwen3vl", "qwen3_vl_moe": "qwen3vlmoe"}  # Qwen3.5 has the same with and without its tower.
+_GELU, _GGUF_BLOCK = "gelu_pytorch_tanh", "v.blk.{vision_layer}"
+_MODULES = {
+    "visual.merger.norm": "v.post_ln",
+    "visual.merger.linear_fc1": "mm.0",
+    "visual.merger.linear_fc2": "mm.2",
+    f"{_BLOCK}.norm1": f"{_GGUF_BLOCK}.ln1",
+    f"{_BLOCK}.norm2": f"{_GGUF_BLOCK}.ln2",
+    f"{_BLOCK}.attn.qkv": f"{_GGUF_BLOCK}.attn_qkv",
+    f"{_BLOCK}.attn.proj": f"{_GGUF_BLOCK}.attn_out",
+    f"{_BLOCK}.mlp.linear_fc1": f"{_GGUF_BLOCK}.ffn_up",
+    f"{_BLOCK}.mlp.linear_fc2": f"{_GGUF_BLOCK}.ffn_down",
+}
+_FRAMES = {"first_frame": "vision_patch_t[0:1]", "second_frame": "vision_patch_t[1:2]"}
+_FRAME = "vision_dim (vision_in {}) vision_patch_h vision_patch_w"
+_EMBEDDINGS = (
+    Row("v.patch_embd.weight",    "visual.patch_embed.proj.weight", _FRAME.format("first_frame"), dtype=FP32),
+    Row("v.patch_embd.weight.1",  "visual.patch_embed.proj.weight", _FRAME.format("second_frame"), dtype=FP32),
+    Row("v.patch_embd.bias",      "visual.patch_embed.proj.bias",   "vision_dim"),
+    Row("v.position_embd.weight", "visual.pos_embed.weight",        "vision_position vision_dim", dtype=FP32),
+)  # fmt: skip
+
+
+def _in_gguf(config: Config, vision: Config, tower: Block, taps: Sequence[int]) -> Block:
+    """A tower changes the language model's file too. One that llama.cpp would compute differently gets no rows."""
+    kind = config["model_type"]
+    dialect = InGguf(tower=["model.visual.*"], text_family=_KINDS[kind][1])
+    if kind in _GGUF_NAMES:
+        dialect = replace(
+            dialect, name=_GGUF_NAMES[kind], fields=[write_only("n_deepstack_layers", lambda _: len(taps))]
+        )
+        dialect = replace(dialect, sections=(24, 20, 20), unstated_rope_details={"mrope_interleaved": True})
+    has_usual_patches = vision["temporal_patch_size"] == vision["spatial_merge_size"] == 2
+    if not has_usual_patches or vision.get("hidden_act", _GELU) != _GELU or list(taps) != sorted(set(taps)):
+        return Block(dialects={"gguf": dialect})
+    side = isqrt(size_field(vision, "num_position_embeddings"))
+    settings = towers.mmproj_settings(config["text_config"], tower.sizes, "qwen3vl_merger", side, 1e-6)
+    settings["vision.spatial_merge_size"] = 2
+    settings["vision.is_deepstack_layers"] = [layer in taps for layer in range(size_field(vision, "depth"))]
+    rows = [*_EMBEDDINGS, *towers.in_mmproj(tower.rows, _MODULES)]
+    for number, layer in enumerate(taps):
+        rows += _tap(tower.rows, number, layer)
+    ranges = {f"tap_{number}": f"vision_tap[{number}:{number + 1}]" for number in range(len(taps))}
+    own = InGguf(rows, projector=settings, tower_config=partial(_tower_config, kind), image_processor=_image_processor)
+    return Block(sizes=_FRAMES | ranges, dialects={"gguf": dialect | own})
+
+
+def _tap(rows: Sequence[Row], number: int, layer: int) -> list[Row]:
+    """The release counts the mergers, and llama.cpp names each after its layer."""
+    names = {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
+    own = towers.in_mmproj(rows, {f"{_TAP}.{old}": f"v.deepstack.{layer}.{new}" for old, new in names.items()})
+    patterns = [row.pattern.partition(" ") for row in own]
+    return [
+        replace(row, pattern=f"(tap_{number} {first}) {rest}")
+        for row, (first, _, rest) in zip(own, patterns, strict=True)
+    ]
+
+
+def _tower_config(kind: str, clip: Entries) -> Config:
+    vision = towers.mmproj_sizes(clip, "depth", "num_heads") | {
+        "out_hidden_size": size_field(clip, "vision.projection_dim"),
+        "spatial_merge_size": size_field({"vision.spatial_merge_size": 2, **clip}, "vision.spatial_merge_size"),
+    }
+    vision["num_position_embeddings"] = (size_field(clip, "vision.image_size") // vision["patch_size"]) ** 2
+    tapped = clip.get("vision.is_deepstack_layers")
+    taps = [layer for layer, is_tapped in enumerate(tapped) if is_tapped] if isinstance(tapped, list) else []
+    architectures = [f"{_KINDS[kind][0]}ForConditionalGeneration"]
+    return {"architectures": architectures, "vision_config": vision | {"deepstack_visual_indexes": taps}}
+
+
+def _image_processor(clip: Entries) -> Config:
+    return {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen3VLProcessor",
+        "patch_size": size_field(clip, "vision.patch_size"),
+        "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},  # In pixels, as in the releases.
+    }
 
 
 def _stacked_moe(config: Config) -> list[Block]:

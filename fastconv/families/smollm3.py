@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import Block, Dialect
 from fastconv.families.decoder import decoder
+from fastconv.families.dialects import (
+    InGguf,
+)
 from fastconv.families.llama import llama_blocks
-from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, layers_field, size_field
 from fastconv.settings.fields import Field
@@ -27,16 +28,12 @@ ROPE_LAYERS = Field("no_rope_layers no_rope_layer_interval", _read_rope_layers, 
 # llama.cpp has the usual interval built in.
 GGUF_ROPE_LAYERS = Field(read=lambda entries, settings: _read_rope_layers({}, settings))
 
-
-def _blocks(config: Config) -> list[Block]:
-    return [*llama_blocks(config), Block(fields=[ROPE_LAYERS])]
-
-
 SMOLLM3 = decoder(
     "smollm3",
     "SmolLM3ForCausalLM",
-    _blocks,
-    {"gguf": Dialect(settings={"name": "smollm3", "interleaved": True}, fields=[GGUF_ROPE_LAYERS])},
+    llama_blocks,
+    {"gguf": InGguf(name="smollm3", interleaved=True, fields=[GGUF_ROPE_LAYERS])},
+    fields=[ROPE_LAYERS],
     theta=2e6,
     hidden_act="silu",
     rms_norm_eps=1e-6,

@@ -199,7 +199,6 @@ class Format(ABC):
     own_files: Sequence[str] = ()  # Wildcards for the names of those that are read, but not for their tensors.
     owns_config = True  # Whether it keeps a config.json, which then beats the record.
     fields: Fields | None = None  # The settings that its consumer heeds. None for all: it runs the family's config.
-    traits: type[NamedTuple] | None = None  # What a dialect's `settings` may say of its consumer.
 
     @abstractmethod
     def recognizes(self, folder: Location, file: Location | None) -> bool: ...

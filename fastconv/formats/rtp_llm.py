@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fastconv.errors import FastconvError
+from fastconv.families.dialects import InRtpLlm
 from fastconv.formats.base import Checkpoint, Format, Options, Source, Target
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, read_indexed, safetensors_file
 from fastconv.io.dtypes import FP32
@@ -67,13 +67,6 @@ def _applied_scaling(settings: Settings) -> Entries | None:
 _FIELDS = (*named(known.EPSILON, known.ROPE_BASE, known.ROPE_SCALING), write_only("rope_scaling", _applied_scaling))
 
 
-class Serving(NamedTuple):
-    """What the server does for a family."""
-
-    alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
-    warning: str = ""
-
-
 class RtpLlm(Format):
     name = "rtp-llm"
     summary = "RTP-LLM's pre-converted weights, one set of files per rank"
@@ -81,7 +74,6 @@ class RtpLlm(Format):
     shards_by_size = True
     own_files = (_INDEX, "done")
     fields = _FIELDS
-    traits = Serving
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         if file is not None and file.name != _INDEX:
@@ -114,7 +106,7 @@ class RtpLlm(Format):
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        sharded, alibi = layout.tp > 1, self.dialect(model).traits(Serving).alibi
+        sharded, alibi = layout.tp > 1, InRtpLlm.among(model.dialects).alibi
         rows = [
             *_ROWS,
             Row(f"{_A}query_weight.bias", "*.bias", f"1 {_QKV}" if sharded else _QKV),
@@ -132,7 +124,7 @@ class RtpLlm(Format):
         return self.dialect(model).applied(Table(rows, sizes=sizes))
 
     def files(self, target: Target) -> list[OutputFile]:
-        _warn(target, self.dialect(target.model).traits(Serving))
+        _warn(target, InRtpLlm.among(target.model.dialects))
         files: list[TensorFile] = []
         for rank, outputs in target.outputs.items():
             # The server's expert rank equals its tensor rank by default, even for a dense model.
@@ -171,7 +163,7 @@ def _alibi(heads: int) -> list[float]:
     return [2 ** (-8 * (h + 1) / power if h < power else -4 * (2 * (h - power) + 1) / power) for h in range(heads)]
 
 
-def _warn(target: Target, server: Serving) -> None:
+def _warn(target: Target, server: InRtpLlm) -> None:
     warnings = target.notes.warnings
     if server.warning:
         warnings.append(server.warning)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.dialects import InTorchtune
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_shard, torch_file
 from fastconv.formats.hf import WEIGHT_FILES
@@ -30,13 +31,6 @@ _UNKNOWN_ORDER = (
     "the rotary order of q and k depends on whether triton_kernel is on, which the tensors do not show. "
     "Pass --src-opt triton_kernel=false for torchtune's own builders, or true if that option was on."
 )
-
-
-class Builder(NamedTuple):
-    """What a family's builder does."""
-
-    interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
-    ties: bool = True  # Otherwise a tied model gets a copy of its embedding as a head.
 
 
 def _parse_modules(value: Any) -> list[str]:
@@ -82,7 +76,6 @@ class Torchtune(Format):
     name = "torchtune"
     summary = "torchtune: one state dict, and config.json"
     fields = _FIELDS
-    traits = Builder
     options = (
         Option("triton_kernel", None, "q and k keep the rotary order of transformers; false when writing", flag),
         Option(
@@ -112,7 +105,7 @@ class Torchtune(Format):
         return Checkpoint(Layout(), [shard], folder_config(source), str(source.folder / CONFIG))
 
     def needed_options(self, model: Model, layout: Layout) -> dict[str, str]:
-        return {"triton_kernel": _UNKNOWN_ORDER} if self.dialect(model).traits(Builder).interleaved else {}
+        return {"triton_kernel": _UNKNOWN_ORDER} if InTorchtune.among(model.dialects).interleaved else {}
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         """The record must state the order, for the way back."""
@@ -122,7 +115,7 @@ class Torchtune(Format):
         return {key: re.sub(r"\.base(\.weight|\.bias)$", r"\1", key) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        builder = self.dialect(model).traits(Builder)
+        builder = InTorchtune.among(model.dialects)
         interleaved = builder.interleaved and not options["triton_kernel"]
         return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel", builder.ties)))
 

@@ -2,56 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from fastconv.errors import FastconvError
 from fastconv.planning.table import Row, Table
 from fastconv.settings.fields import Fields
 
-Traits = TypeVar("Traits", bound=NamedTuple)
+Own = TypeVar("Own", bound="Dialect")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
-    """What a family, or one of its blocks, brings to a format.
+    """What a family, or one of its blocks, brings to a format. `fastconv.families.dialects` has kinds that say more.
 
     rows: They replace the format's own rows for the same parts.
     renames: Then, in order, a key that begins with one of these gets the other beginning.
-    settings: What the format's consumer does for it: values for the format's `traits`.
     features: Those of its blocks that the format's consumer has built in. Short for `fixed` fields.
     refusal: Why the format's consumer would compute another model from these weights, if it would.
     fields: They are added to the format's table of settings, and replace those that hold the same.
     """
 
+    format: ClassVar[str] = ""  # The only one for which a subclass is meant.
     rows: Sequence[Row] = ()
     renames: Mapping[str, str] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
     features: Collection[str] = ()
     refusal: str = ""
     fields: Fields = ()
 
-    def __or__(self, later: Dialect) -> Dialect:
-        """Both together. Where they differ, the later one wins."""
-        return Dialect(
-            overlaid(self.rows, later.rows),
-            {**self.renames, **later.renames},
-            {**self.settings, **later.settings},
-            (*self.features, *later.features),
-            self.refusal or later.refusal,
-            (*self.fields, *later.fields),
-        )
+    @classmethod
+    def among(cls: type[Own], dialects: Mapping[str, Dialect]) -> Own:
+        """The dialect of this class's format, with the defaults for whatever it does not say."""
+        found = dialects.get(cls.format, Dialect())
+        return found if isinstance(found, cls) else cls(**vars(found))
 
-    def traits(self, kind: type[Traits]) -> Traits:
-        """Its `settings`, as the type that the format declares for them."""
-        for name, value in self.settings.items():
-            if name not in kind._fields:
-                raise FastconvError(f"a Dialect has the setting {name}, but its format has {list(kind._fields)}.")
-            default = kind._field_defaults.get(name)
-            if isinstance(default, bool | str) and not isinstance(value, type(default)):
-                raise FastconvError(f"a Dialect's setting {name} is {value!r}, but must be a {type(default).__name__}.")
-        return kind._make(self.settings.get(name, kind._field_defaults.get(name)) for name in kind._fields)
+    def __or__(self, later: Dialect) -> Dialect:
+        """Both together. Where they differ, the later one wins, unless it has only the default."""
+        both, defaults = dict(vars(self)), vars(type(later)())
+        for name, value in vars(later).items():
+            if value != defaults[name]:
+                both[name] = _combined(name, both.get(name, defaults[name]), value)
+        return type(later if later.format else self)(**both)
+
+    def with_rows(self: Own, change: Callable[[Sequence[Row]], Sequence[Row]]) -> Own:
+        """Nothing but its rows, of every kind, after a change."""
+        changed: dict[str, Any] = {name: change(rows) for name, rows in vars(self).items() if name.endswith("rows")}
+        return type(self)(**changed)
 
     def applied(self, table: Table) -> Table:
         return replace(table, rows=[self._renamed(row) for row in overlaid(table.rows, self.rows, place=1)])
@@ -62,6 +58,14 @@ class Dialect:
             if key.startswith(old):
                 key = new + key.removeprefix(old)
         return row if key == row.key else replace(row, key=key)
+
+
+def _combined(name: str, earlier: Any, later: Any) -> Any:
+    if name.endswith("rows"):
+        return overlaid(earlier, later)
+    if name in ("features", "fields"):
+        return (*earlier, *later)
+    return {**earlier, **later} if isinstance(later, Mapping) else later
 
 
 def overlaid(usual: Sequence[Row], own: Sequence[Row], place: int | None = None) -> list[Row]:
@@ -81,5 +85,5 @@ def merged(*groups: Mapping[str, Dialect]) -> dict[str, Dialect]:
     found: dict[str, Dialect] = {}
     for group in groups:
         for format_name, dialect in group.items():
-            found[format_name] = found.get(format_name, Dialect()) | dialect
+            found[format_name] = found[format_name] | dialect if format_name in found else dialect
     return found

@@ -1,5 +1,6 @@
 """The blocks that language models are composed of. Public as `fastconv.blocks`."""
 
+from fastconv.families import dialects
 from fastconv.families.blocks import towers
 from fastconv.families.blocks.attention import attention, gated_attention, norms, sandwich_norms
 from fastconv.families.blocks.block import Block
@@ -18,6 +19,6 @@ from fastconv.settings.windows import window
 
 __all__ = [
     "Block", "Dialect", "Field", "Kind", "Setting", "Transform", "attention", "by_layer", "corrected_router",
-    "delta_net", "experts", "field", "fixed", "gated_attention", "latent_attention", "mamba", "mixed_mlps", "mlp",
-    "norms", "sandwich_norms", "settings", "shared_expert", "towers", "window", "with_two_ropes",
+    "delta_net", "dialects", "experts", "field", "fixed", "gated_attention", "latent_attention", "mamba", "mixed_mlps",
+    "mlp", "norms", "sandwich_norms", "settings", "shared_expert", "towers", "window", "with_two_ropes",
 ]  # fmt: skip

@@ -9,23 +9,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import (
-    GGUF_LAYER,
-    LAYER,
-    OLDER_TITAN,
-    TITAN,
+from fastconv.families.blocks.block import LAYER, Block, joined, projection
+from fastconv.families.dialects import (
     TITAN_ATTENTION,
-    Block,
-    joined,
-    projection,
+    InMegatron,
+    InTorchtitan,
+    gguf,
+    megatron,
 )
-from fastconv.planning.dialect import Dialect, merged
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
 from fastconv.planning.table import Row, linear, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import size_field
-from fastconv.settings.fields import Field, named
+from fastconv.settings.fields import named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Values
 from fastconv.settings.windows import FULL
@@ -35,21 +32,20 @@ ATTENTION = f"{LAYER}.self_attn"
 # Each KV head follows its own queries. Megatron's ranks cut this order evenly, even through a head.
 _QKV = "[kv_head (q: group channel | k: channel | v: channel)]"
 _GATED_QKV = "[kv_head (q: group channel | q_gate: group channel | k: channel | v: channel)]"
-MEGATRON_OUT = linear(f"{megatron.ATTENTION}.linear_proj", "attn_out", "dim", "([head] channel)")
 _MEGATRON = (
     *linear(f"{megatron.ATTENTION}.linear_qkv",                "*",             _QKV, "dim"),
     Row(f"{megatron.ATTENTION}.q_layernorm.weight",            "q_norm.weight", "channel"),
     Row(f"{megatron.ATTENTION}.k_layernorm.weight",            "k_norm.weight", "channel"),
     Row(f"{megatron.ATTENTION}.core_attention.softmax_offset", "sinks",         "[head]"),
-    *MEGATRON_OUT,
+    *linear(f"{megatron.ATTENTION}.linear_proj",               "attn_out",      "dim", "([head] channel)"),
 )  # fmt: skip
 _GGUF = (
-    *linear(f"{GGUF_LAYER}.attn_q",         "q",             "(head channel)", "dim"),
-    *linear(f"{GGUF_LAYER}.attn_k",         "k",             "(kv_head channel)", "dim"),
-    *linear(f"{GGUF_LAYER}.attn_v",         "v",             "(kv_head channel)", "dim"),
-    *linear(f"{GGUF_LAYER}.attn_output",    "attn_out",      "dim", "(head channel)"),
-    Row(f"{GGUF_LAYER}.attn_q_norm.weight", "q_norm.weight", "channel"),
-    Row(f"{GGUF_LAYER}.attn_k_norm.weight", "k_norm.weight", "channel"),
+    *linear(f"{gguf.LAYER}.attn_q",         "q",             "(head channel)", "dim"),
+    *linear(f"{gguf.LAYER}.attn_k",         "k",             "(kv_head channel)", "dim"),
+    *linear(f"{gguf.LAYER}.attn_v",         "v",             "(kv_head channel)", "dim"),
+    *linear(f"{gguf.LAYER}.attn_output",    "attn_out",      "dim", "(head channel)"),
+    Row(f"{gguf.LAYER}.attn_q_norm.weight", "q_norm.weight", "channel"),
+    Row(f"{gguf.LAYER}.attn_k_norm.weight", "k_norm.weight", "channel"),
 )  # fmt: skip
 _TITAN_QKV = "(kv_head (q: group pair freq | k: pair freq | v: channel))"
 _TITAN = (
@@ -63,12 +59,11 @@ _OLDER_TITAN = (
     *linear(f"{TITAN_ATTENTION}.qkv_linear.wk", "k", "(kv_head pair freq)", "dim"),
     *linear(f"{TITAN_ATTENTION}.qkv_linear.wv", "v", "(kv_head channel)", "dim"),
 )
+MEGATRON_NORM = {"self_attention.linear_qkv": "input_layernorm"}
 _DIALECTS = {
-    "megatron": Dialect(_MEGATRON),
-    megatron.TE: megatron.fused_norms({"self_attention.linear_qkv": "input_layernorm"}),
+    "megatron": InMegatron(_MEGATRON, fused_norms=MEGATRON_NORM),
     "gguf": Dialect(_GGUF),
-    TITAN: Dialect(_TITAN),
-    OLDER_TITAN: Dialect(_OLDER_TITAN),
+    "torchtitan": InTorchtitan(_TITAN, older_rows=_OLDER_TITAN),
 }
 
 
@@ -103,10 +98,10 @@ def attention(
     if qk_norm:
         rows += [Row(f"{ATTENTION}.{name}.weight", f"{name}.weight", "channel") for name in ("q_norm", "k_norm")]
     fields = [*named(known.HEADS, known.KV_HEADS, known.HEAD_SIZE), *named(known.CAUSAL, quiet=True)]
+    if rope:
+        fields.append(ROPE)
     settings: Values = {known.QKV_BIAS: qkv_bias, known.OUT_BIAS: out_bias, known.QK_NORM: qk_norm}
-    return Block(
-        rows, stated_head_sizes(config), _DIALECTS, fields=[*fields, ROPE] if rope else fields, settings=settings
-    )
+    return Block(rows, stated_head_sizes(config), _DIALECTS, fields=fields, settings=settings)
 
 
 def norm(part: str, name: str, in_gguf: str, in_megatron: str = "", in_titan: str = "") -> Block:
@@ -116,9 +111,9 @@ def norm(part: str, name: str, in_gguf: str, in_megatron: str = "", in_titan: st
         return [Row(f"{layer}.{module}.weight", f"{part}.weight", "dim")] if module else []
 
     dialects = {
-        "gguf": Dialect(rows(GGUF_LAYER, in_gguf)),
+        "gguf": Dialect(rows(gguf.LAYER, in_gguf)),
         "megatron": Dialect(rows(megatron.LAYER, in_megatron)),
-        TITAN: Dialect(rows("layers.{layer}", in_titan)),
+        "torchtitan": Dialect(rows("layers.{layer}", in_titan)),
     }
     return Block(rows(LAYER, name), dialects=dialects)
 
@@ -134,7 +129,7 @@ def whole_qk_norms() -> Block:
     """A norm of q and one of k, each across all heads."""
     axes = {"q": "([head] channel)", "k": "(kv_head channel)"}
     rows = [Row(f"{ATTENTION}.{name}_norm.weight", f"whole_{name}_norm.weight", axes[name]) for name in axes]
-    return Block(rows, dialects={"gguf": Dialect(rekeyed(rows, {f"{ATTENTION}.": f"{GGUF_LAYER}.attn_"}))})
+    return Block(rows, dialects={"gguf": Dialect(rekeyed(rows, {f"{ATTENTION}.": f"{gguf.LAYER}.attn_"}))})
 
 
 def gated_attention(config: Config) -> Block:
@@ -144,7 +139,7 @@ def gated_attention(config: Config) -> Block:
     fused = f"([head] {gated} | k: [kv_head kv_copy] channel | v: [kv_head kv_copy] channel) dim"
     plain = attention(config, qk_norm=True)
     rows = [query, *(row for row in plain.rows if row.part != "q.weight")]
-    switch = Field("attention_output_gate", write=lambda _: {"attention_output_gate": True})
+    switch = write_only("attention_output_gate", lambda _: True)
     in_titan = [
         replace(query, key=f"{TITAN_ATTENTION}.wq.weight"),
         *(Row(f"{TITAN_ATTENTION}.w{name}.weight", f"{name}.weight", "(kv_head channel) dim") for name in "kv"),
@@ -152,11 +147,10 @@ def gated_attention(config: Config) -> Block:
     dialects = {
         "vllm": Dialect([Row(f"{ATTENTION}.qkv_proj.weight", "*.weight", fused)]),
         "megatron": Dialect(linear(f"{megatron.ATTENTION}.linear_qkv", "*", _GATED_QKV, "dim"), fields=[switch]),
-        "gguf": Dialect([replace(query, key=f"{GGUF_LAYER}.attn_q.weight")]),
-        TITAN: Dialect(in_titan),
-        OLDER_TITAN: Dialect(in_titan),
+        "gguf": Dialect([replace(query, key=f"{gguf.LAYER}.attn_q.weight")]),
+        "torchtitan": InTorchtitan(in_titan, older_rows=in_titan),
     }
-    return replace(plain, rows=rows, dialects=merged(plain.dialects, dialects))
+    return plain.amended(rows, dialects)
 
 
 def sandwich_norms() -> Block:
@@ -169,7 +163,7 @@ def sandwich_norms() -> Block:
             norm("mlp_post_norm",  "post_feedforward_layernorm", "post_ffw_norm"),
         ]
     )  # fmt: skip
-    return replace(four, dialects={**four.dialects, "vllm": Dialect(four.rows)})
+    return four.amended(four.rows, {"vllm": Dialect(four.rows)})
 
 
 def layer_types(config: Config, usual: str, period: int) -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,15 +13,6 @@ from fastconv.settings.fields import Field, Fields
 from fastconv.settings.values import ByLayer, Setting, Values
 
 LAYER = "model.layers.{layer}"
-GGUF_LAYER = "blk.{layer}"
-
-# The dialect of a model that transformers has loaded, where that differs from its files.
-LOADED = "transformers"
-
-# A block names its tensors as torchtitan 0.4 does. Older releases fuse nothing, so it may have other rows for those.
-# The axes of a rotary head are written `pair freq`, and the format puts the family's order in their place.
-TITAN, OLDER_TITAN = "torchtitan", "torchtitan: before 0.4"
-TITAN_ATTENTION, TITAN_MLP = "layers.{layer}.attention", "layers.{layer}.feed_forward"
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,24 @@ class Block:
             for setting, value in self.settings.items()
         }
         return replace(self, rows=[replace(row, layers=chosen) for row in self.rows], settings=settings)
+
+    def with_rows(self, change: Callable[[Sequence[Row]], Sequence[Row]]) -> Block:
+        """With its rows changed, and those of its dialects, which then say nothing else."""
+        dialects = {format: dialect.with_rows(change) for format, dialect in self.dialects.items()}
+        return replace(self, rows=change(self.rows), dialects=dialects)
+
+    def prefixed(self, start: str, *axes: str) -> Block:
+        """A second block of its kind: the names of its parts, and of these `axes`, begin with `start`."""
+
+        def changed(row: Row) -> Row:
+            pattern = re.sub(r"\w+", lambda word: start + word[0] if word[0] in axes else word[0], row.pattern)
+            return replace(row, part=start + row.part, pattern=pattern)
+
+        return self.with_rows(lambda rows: list(map(changed, rows)))
+
+    def amended(self, rows: Sequence[Row], dialects: Mapping[str, Dialect]) -> Block:
+        """With other `rows`, and with these `dialects` on top of its own."""
+        return replace(self, rows=rows, dialects=merged(self.dialects, dialects))
 
 
 def joined(blocks: Sequence[Block]) -> Block:

@@ -8,8 +8,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import GGUF_LAYER, LAYER, TITAN, TITAN_ATTENTION, Block
+from fastconv.families.blocks.block import LAYER, Block
+from fastconv.families.dialects import (
+    TITAN_ATTENTION,
+    InGguf,
+    InMegatron,
+    gguf,
+    megatron,
+)
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import Config
@@ -28,11 +34,10 @@ _QKV = f"q: {_KEYS} | k: {_KEYS} | v: {_VALUES}"
 
 _DECAY = Row(f"{_NET}.A_log", "delta_decay", f"({_HEADS})")
 _CONVOLUTION = Row(f"{_NET}.conv1d.weight", "conv_*.weight", f"({_QKV}) 1 conv_width")
-_COMMON = (
-    Row(f"{_NET}.dt_bias",         "delta_step",        f"({_HEADS})"),
-    Row(f"{_NET}.norm.weight",     "delta_norm.weight", "value_channel"),
-    Row(f"{_NET}.out_proj.weight", "delta_out.weight",  f"dim ({_VALUES})"),
-)  # fmt: skip
+_STEP = Row(f"{_NET}.dt_bias", "delta_step", f"({_HEADS})")
+_NORM = Row(f"{_NET}.norm.weight", "delta_norm.weight", "value_channel")
+_OUT = Row(f"{_NET}.out_proj.weight", "delta_out.weight", f"dim ({_VALUES})")
+_COMMON = (_STEP, _NORM, _OUT)
 
 # vLLM gives the next two the same names and shapes, but not the same order of rows.
 _WITHIN_HEAD = "q: key_channel | k: key_channel | v: delta_group value_channel | z: delta_group value_channel"
@@ -67,26 +72,26 @@ def _write_args(settings: Settings) -> Entries:
     return {"experimental_attention_variant": "gated_delta_net", "linear_attention_freq": layers}
 
 
-_MEGATRON_FIELDS = (*_SIZES, Field("experimental_attention_variant linear_attention_freq", _read_args, _write_args))
 _CONVOLVED = {"q": ("query", _KEYS), "k": ("key", _KEYS), "v": ("value", _VALUES)}
 _PROJECTED = {**_CONVOLVED, "z": ("z", _VALUES), "b": ("beta", _HEADS), "a": ("alpha", _HEADS)}
 _IN, _IN_APART = megatron.pieces(f"{megatron.ATTENTION}.in_proj.weight", "delta_*.weight", _PROJECTED, "dim")
 _CONV, _CONV_APART = megatron.pieces(f"{megatron.ATTENTION}.conv1d.weight", "conv_*.weight", _CONVOLVED, "1 conv_width")
-_MEGATRON_ROWS = (
-    _IN,
-    _CONV,
-    Row(f"{megatron.ATTENTION}.dt_bias",         "delta_step",        f"({_HEADS})"),
-    Row(f"{megatron.ATTENTION}.A_log",           "delta_decay",       f"({_HEADS})"),
-    # Megatron centres every norm on zero or none. transformers centres all but this one.
-    Row(f"{megatron.ATTENTION}.out_norm.weight", "delta_norm.weight", "value_channel", shift=-1.0),
-    Row(f"{megatron.ATTENTION}.out_proj.weight", "delta_out.weight",  f"dim ({_VALUES})"),
-)  # fmt: skip
-_MEGATRON = {
-    "megatron": Dialect(_MEGATRON_ROWS, fields=_MEGATRON_FIELDS),
-    megatron.TE: megatron.fused_norms({"self_attention.in_proj": "input_layernorm"}),
-    megatron.LOCAL: megatron.TE_ONLY,
-    megatron.DIST: Dialect([*_IN_APART, *_CONV_APART], settings={"numbers_layers": True, "prefers_te": True}),
-}
+_MEGATRON = InMegatron(
+    [
+        _IN,
+        _CONV,
+        *rekeyed([_STEP, _DECAY], {_NET: megatron.ATTENTION}),
+        # Megatron centres every norm on zero or none. transformers centres all but this one.
+        replace(_NORM, key=f"{megatron.ATTENTION}.out_norm.weight", shift=-1.0),
+        replace(_OUT, key=f"{megatron.ATTENTION}.out_proj.weight"),
+    ],
+    fields=[*_SIZES, Field("experimental_attention_variant linear_attention_freq", _read_args, _write_args)],
+    dist_rows=[*_IN_APART, *_CONV_APART],
+    fused_norms={"self_attention.in_proj": "input_layernorm"},
+    needs_te=True,
+    prefers_te=True,
+    numbers_layers=True,
+)
 
 
 def _read_gguf_layers(entries: Entries, settings: Settings) -> Values:
@@ -123,20 +128,20 @@ def _gguf(by_head: bool) -> Dialect:
     values = f"{heads} value_channel"
     qkv = f"(q: delta_head key_channel | k: delta_head key_channel | v: {values})"
     rows = [
-        Row(f"{GGUF_LAYER}.attn_qkv.weight",   "delta_*.weight",    f"{qkv} dim"),
-        Row(f"{GGUF_LAYER}.attn_gate.weight",  "delta_z.weight",    f"({values}) dim"),
-        Row(f"{GGUF_LAYER}.ssm_conv1d.weight", "conv_*.weight",     f"{qkv} conv_width", dtype=FP32),
-        Row(f"{GGUF_LAYER}.ssm_dt.bias",       "delta_step",        f"({heads})"),
-        Row(f"{GGUF_LAYER}.ssm_a",             "delta_decay",       f"({heads})", transform=NEGATED_EXP),
-        Row(f"{GGUF_LAYER}.ssm_norm.weight",   "delta_norm.weight", "value_channel", dtype=FP32),
-        Row(f"{GGUF_LAYER}.ssm_out.weight",    "delta_out.weight",  f"dim ({values})"),
+        Row(f"{gguf.LAYER}.attn_qkv.weight",   "delta_*.weight",    f"{qkv} dim"),
+        Row(f"{gguf.LAYER}.attn_gate.weight",  "delta_z.weight",    f"({values}) dim"),
+        Row(f"{gguf.LAYER}.ssm_conv1d.weight", "conv_*.weight",     f"{qkv} conv_width", dtype=FP32),
+        Row(f"{gguf.LAYER}.ssm_dt.bias",       "delta_step",        f"({heads})"),
+        Row(f"{gguf.LAYER}.ssm_a",             "delta_decay",       f"({heads})", transform=NEGATED_EXP),
+        Row(f"{gguf.LAYER}.ssm_norm.weight",   "delta_norm.weight", "value_channel", dtype=FP32),
+        Row(f"{gguf.LAYER}.ssm_out.weight",    "delta_out.weight",  f"dim ({values})"),
     ]  # fmt: skip
     if by_head:
-        rows.append(replace(_BY_HEAD[1], key=f"{GGUF_LAYER}.ssm_ba.weight"))
+        rows.append(replace(_BY_HEAD[1], key=f"{gguf.LAYER}.ssm_ba.weight"))
     else:
-        rows.append(Row(f"{GGUF_LAYER}.ssm_beta.weight", "delta_b.weight", f"({heads}) dim"))
-        rows.append(Row(f"{GGUF_LAYER}.ssm_alpha.weight", "delta_a.weight", f"({heads}) dim"))
-    return Dialect(rows, fields=_GGUF_FIELDS, settings={"departures": _gguf_departures})
+        rows.append(Row(f"{gguf.LAYER}.ssm_beta.weight", "delta_b.weight", f"({heads}) dim"))
+        rows.append(Row(f"{gguf.LAYER}.ssm_alpha.weight", "delta_a.weight", f"({heads}) dim"))
+    return InGguf(rows, fields=_GGUF_FIELDS, departures=_gguf_departures)
 
 
 def _torchtitan() -> Dialect:
@@ -163,5 +168,5 @@ def delta_net(config: Config, by_head: bool) -> Block:
     }
     vllm = Dialect([*(_BY_HEAD if by_head else _END_TO_END), _CONVOLUTION, *_COMMON, replace(_DECAY, dtype=FP32)])
     rows = [*(_BY_HEAD if by_head else _APART), _CONVOLUTION, *_COMMON, _DECAY]
-    dialects = {"vllm": vllm, "gguf": _gguf(by_head), TITAN: _torchtitan(), **_MEGATRON}
+    dialects = {"vllm": vllm, "gguf": _gguf(by_head), "torchtitan": _torchtitan(), "megatron": _MEGATRON}
     return Block(rows, sizes, dialects, full_precision=[_DECAY.part], fields=_SIZES, settings={DELTA_NET: True})

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron
 from fastconv.families.blocks.attention import ATTENTION
-from fastconv.families.blocks.block import GGUF_LAYER, Block
+from fastconv.families.blocks.block import Block
 from fastconv.families.blocks.latent import EITHER_EPSILON
-from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import Config, Model
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+    gguf,
+    megatron,
+)
+from fastconv.planning.model import Config
 from fastconv.planning.table import Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, size_field
@@ -28,14 +32,8 @@ _ROWS = (
     Row(f"{_MODULE}.k_norm.bias",         "index_k_norm.bias",   "index_channel"),
     Row(f"{_MODULE}.weights_proj.weight", "index_mix.weight",    "index_head dim"),
 )  # fmt: skip
-_GGUF = Dialect(
-    (
-        Row(f"{GGUF_LAYER}.indexer.attn_q_b.weight", "index_q.weight",      "(index_head index_channel) q_rank"),
-        Row(f"{GGUF_LAYER}.indexer.attn_k.weight",   "index_k.weight",      "index_channel dim"),
-        Row(f"{GGUF_LAYER}.indexer.k_norm.weight",   "index_k_norm.weight", "index_channel"),
-        Row(f"{GGUF_LAYER}.indexer.k_norm.bias",     "index_k_norm.bias",   "index_channel"),
-        Row(f"{GGUF_LAYER}.indexer.proj.weight",     "index_mix.weight",    "index_head dim"),
-    ),
+_GGUF = InGguf(
+    rekeyed(_ROWS, {ATTENTION: gguf.LAYER, ".wq_b.": ".attn_q_b.", ".wk.": ".attn_k.", ".weights_proj.": ".proj."}),
     fields=(
         field("attention.indexer.head_count", HEADS),
         field("attention.indexer.key_length", HEAD_SIZE),
@@ -43,8 +41,8 @@ _GGUF = Dialect(
         fixed(INDEXER, True),
         fixed(INTERLEAVED, True),
     ),
-    settings={"biases": ("index_k_norm",)},
-)  # fmt: skip
+    biases=["index_k_norm"],
+)
 _OWN, _SHARED = "full", "shared"
 
 
@@ -83,14 +81,6 @@ def _write_schedule(settings: Settings) -> Entries:
     return {_PERIOD: has_one.index(True, first) - first + 1, _OFFSET: first}
 
 
-def _bridge_entries(model: Model, args: Entries) -> Config:
-    return {
-        "dsa_indexer_loss_coeff": 0.001,
-        "dsa_indexer_use_sparse_loss": True,
-        "dsa_indexer_rotate_activation": False,
-    }
-
-
 MEGATRON_SIZES = (
     field("dsa_indexer_n_heads", HEADS),
     field("dsa_indexer_head_dim", HEAD_SIZE),
@@ -103,15 +93,20 @@ _BUILT_IN = {
     "dsa_indexer_scoring_relu": True,
     "dsa_indexer_kpool": 1,
 }
+_TRAINING = {
+    "dsa_indexer_loss_coeff": 0.001,
+    "dsa_indexer_use_sparse_loss": True,
+    "dsa_indexer_rotate_activation": False,
+}
 _GLM5 = "glm_moe_dsa.glm5_config.GLM5Model"
-_MEGATRON = Dialect(
+_MEGATRON = InMegatron(
     rekeyed(_ROWS, {f"{_MODULE}.w": f"{_MODULE}.linear_w", _MODULE: _IN_MEGATRON}),
-    settings={
-        "model_class": megatron.HYBRID,
-        "irregular": True,
-        "norms_apart": ("self_attention.q_layernorm", "self_attention.kv_layernorm"),
-        "bridge": megatron.Bridge(f"{_GLM5}Config", f"{_GLM5}Builder", entries=_bridge_entries),
-    },
+    model_class=megatron.HYBRID,
+    irregular=True,
+    needs_te=True,
+    numbers_layers=True,
+    norms_apart=("self_attention.q_layernorm", "self_attention.kv_layernorm"),
+    bridge=megatron.Bridge(f"{_GLM5}Config", f"{_GLM5}Builder", entries=lambda model, args: _TRAINING),
     fields=(
         *MEGATRON_SIZES,
         field("dsa_indexer_rope_interleaved", INTERLEAVED),
@@ -120,11 +115,6 @@ _MEGATRON = Dialect(
         EITHER_EPSILON,
     ),
 )
-_DIALECTS = {
-    megatron.PLAIN: _MEGATRON,
-    megatron.LOCAL: megatron.TE_ONLY,
-    megatron.DIST: Dialect(settings={"numbers_layers": True}),
-}
 
 
 def indexer(config: Config, interleaved: bool) -> Block:
@@ -132,7 +122,7 @@ def indexer(config: Config, interleaved: bool) -> Block:
     size_field(config, "q_lora_rank")
     sizes = {"index_head": size_field(config, HEADS.name), "index_channel": size_field(config, HEAD_SIZE.name)}
     settings = {INDEXER: True, INTERLEAVED: interleaved}
-    dialects = {**_DIALECTS, "gguf": _GGUF}
+    dialects = {"megatron": _MEGATRON, "gguf": _GGUF}
     return Block(_ROWS, sizes, dialects, full_precision=["index_mix.weight"], fields=_FIELDS, settings=settings)
 
 

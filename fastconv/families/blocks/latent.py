@@ -5,67 +5,59 @@
 
 from __future__ import annotations
 
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.attention import ATTENTION, MEGATRON_OUT, head_sizes
-from fastconv.families.blocks.block import GGUF_LAYER, TITAN, TITAN_ATTENTION, Block
-from fastconv.planning.dialect import Dialect
+from dataclasses import replace
+
+from fastconv.families.blocks.attention import ATTENTION, head_sizes
+from fastconv.families.blocks.block import Block
+from fastconv.families.dialects import (
+    TITAN_ATTENTION,
+    InGguf,
+    InMegatron,
+    InTorchtitan,
+    InVllm,
+    gguf,
+    megatron,
+)
+from fastconv.planning.dialect import overlaid
 from fastconv.planning.model import Config
-from fastconv.planning.table import Row
+from fastconv.planning.table import Row, rekeyed
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, count_field, flag_field, number_field, size_field
-from fastconv.settings.fields import Field, field, fixed, named
+from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Setting, Settings, Values
 
-_INNER = f"{ATTENTION}.mla_attn"
-
-_KV = (
+_DIRECT_Q = (Row(f"{ATTENTION}.q_proj.weight", "q_direct.weight", "([head] qk_channel) dim"),)
+_LATENT_Q = (
+    Row(f"{ATTENTION}.q_a_proj.weight",           "q_down.weight",       "q_rank dim"),
+    Row(f"{ATTENTION}.q_a_layernorm.weight",      "q_down_norm.weight",  "q_rank"),
+    Row(f"{ATTENTION}.q_b_proj.weight",           "q_up.weight",         "([head] qk_channel) q_rank"),
+)  # fmt: skip
+_OTHERS = (
     Row(f"{ATTENTION}.kv_a_proj_with_mqa.weight", "kv_down.weight",      "kv_latent dim"),
     Row(f"{ATTENTION}.kv_a_layernorm.weight",     "kv_down_norm.weight", "kv_rank"),
     Row(f"{ATTENTION}.kv_b_proj.weight",          "kv_up.weight",        "([head] kv_channel) kv_rank"),
+    Row(f"{ATTENTION}.o_proj.weight",             "attn_out.weight",     "dim ([head] channel)"),
 )  # fmt: skip
-_OUT = Row(f"{ATTENTION}.o_proj.weight", "attn_out.weight", "dim (head channel)")
-_VLLM_OUT = Row(f"{_INNER}.o_proj.weight", "attn_out.weight", "dim ([head] channel)")
-
-_DIRECT_Q = Row(f"{ATTENTION}.q_proj.weight", "q_direct.weight", "(head qk_channel) dim")
-_VLLM_DIRECT_Q = Row(f"{_INNER}.q_proj.weight", "q_direct.weight", "([head] qk_channel) dim")
-
-_LATENT_Q = (
-    Row(f"{ATTENTION}.q_a_proj.weight",      "q_down.weight",      "q_rank dim"),
-    Row(f"{ATTENTION}.q_a_layernorm.weight", "q_down_norm.weight", "q_rank"),
-    Row(f"{ATTENTION}.q_b_proj.weight",      "q_up.weight",        "(head qk_channel) q_rank"),
+# Each module's name in transformers, in GGUF, in Megatron and in torchtitan.
+_NAMES = (
+    ("q_proj",             "attn_q",         "linear_q_proj",       "wq"),
+    ("q_a_proj",           "attn_q_a",       "linear_q_down_proj",  "wq_a"),
+    ("q_a_layernorm",      "attn_q_a_norm",  "q_layernorm",         "q_norm"),
+    ("q_b_proj",           "attn_q_b",       "linear_q_up_proj",    "wq_b"),
+    ("kv_a_proj_with_mqa", "attn_kv_a_mqa",  "linear_kv_down_proj", "wkv_a"),
+    ("kv_a_layernorm",     "attn_kv_a_norm", "kv_layernorm",        "kv_norm"),
+    ("kv_b_proj",          "attn_kv_b",      "linear_kv_up_proj",   "inner_attention.wkv_b"),
+    ("o_proj",             "attn_output",    "linear_proj",         "wo"),
 )  # fmt: skip
-_VLLM_LATENT_Q = (
-    Row(f"{ATTENTION}.fused_qkv_a_proj.weight", "*_down.weight",      "(q: q_rank | kv: kv_latent) dim"),
-    Row(f"{_INNER}.q_a_layernorm.weight",       "q_down_norm.weight", "q_rank"),
-    Row(f"{_INNER}.q_b_proj.weight",            "q_up.weight",        "([head] qk_channel) q_rank"),
-)  # fmt: skip
-
-_MEGATRON = (
-    Row(f"{megatron.ATTENTION}.linear_q_proj.weight",       "q_direct.weight",     "([head] qk_channel) dim"),
-    Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight",  "q_down.weight",       "q_rank dim"),
-    Row(f"{megatron.ATTENTION}.q_layernorm.weight",         "q_down_norm.weight",  "q_rank"),
-    Row(f"{megatron.ATTENTION}.linear_q_up_proj.weight",    "q_up.weight",         "([head] qk_channel) q_rank"),
-    Row(f"{megatron.ATTENTION}.linear_kv_down_proj.weight", "kv_down.weight",      "kv_latent dim"),
-    Row(f"{megatron.ATTENTION}.kv_layernorm.weight",        "kv_down_norm.weight", "kv_rank"),
-    Row(f"{megatron.ATTENTION}.linear_kv_up_proj.weight",   "kv_up.weight",        "([head] kv_channel) kv_rank"),
-    *MEGATRON_OUT,
-)  # fmt: skip
-_CUT = (
-    Row(f"{megatron.ATTENTION}.linear_kv_down_proj.weight", "kv_down.weight",      "[kv_latent] dim"),
-    Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight",  "q_down.weight",       "[q_rank] dim"),
-)  # fmt: skip
-_HOSTS = {f"self_attention.linear_{name}_up_proj": f"self_attention.{name}_layernorm" for name in ("q", "kv")}
-_TITAN = (
-    Row(f"{TITAN_ATTENTION}.wq.weight",                    "q_direct.weight",     "(head qk_channel) dim"),
-    Row(f"{TITAN_ATTENTION}.wq_a.weight",                  "q_down.weight",       "q_rank dim"),
-    Row(f"{TITAN_ATTENTION}.q_norm.weight",                "q_down_norm.weight",  "q_rank"),
-    Row(f"{TITAN_ATTENTION}.wq_b.weight",                  "q_up.weight",         "(head qk_channel) q_rank"),
-    Row(f"{TITAN_ATTENTION}.wkv_a.weight",                 "kv_down.weight",      "kv_latent dim"),
-    Row(f"{TITAN_ATTENTION}.kv_norm.weight",               "kv_down_norm.weight", "kv_rank"),
-    Row(f"{TITAN_ATTENTION}.inner_attention.wkv_b.weight", "kv_up.weight",        "(head kv_channel) kv_rank"),
-    Row(f"{TITAN_ATTENTION}.wo.weight",                    "attn_out.weight",     "dim (head channel)"),
-)  # fmt: skip
+_GGUF_ROWS, _MEGATRON_ROWS, _TITAN_ROWS = (
+    rekeyed(
+        [*_DIRECT_Q, *_LATENT_Q, *_OTHERS], {f"{ATTENTION}.{names[0]}": f"{module}.{names[column]}" for names in _NAMES}
+    )
+    for column, module in enumerate((gguf.LAYER, megatron.ATTENTION, TITAN_ATTENTION), 1)
+)
+_VLLM_NAMES = {".q_": ".mla_attn.q_", ".o_proj.": ".mla_attn.o_proj."}
+_VLLM_FUSED = Row(f"{ATTENTION}.fused_qkv_a_proj.weight", "*_down.weight", "(q: q_rank | kv: kv_latent) dim")
 
 _HALVES = "vLLM ignores rope_interleave=false, and would pair the rotary channels wrongly."
 _TITAN_HALVES = "torchtitan trains with interleaved rotary channels. Set rope_interleave to true in the config."
@@ -76,12 +68,6 @@ INTERLEAVED = Setting("rope_interleave", flag_field, True)
 INNER_EPSILON = Setting("the epsilon of the norms inside latent attention", number_field)
 
 
-def _derived_sizes(settings: Settings) -> Entries:
-    rotary = settings[ROTARY_SIZE]
-    sizes = {"qk_head_dim": settings[PLAIN_SIZE] + rotary, "head_dim": rotary}
-    return sizes | {"num_key_value_heads": settings[known.HEADS]}
-
-
 def _inner_epsilon(args: Entries, settings: Settings) -> Values:
     name = "attention_latent_norm_epsilon"
     return {INNER_EPSILON: number_field(args, name) if args.get(name) else settings[known.EPSILON]}
@@ -90,16 +76,27 @@ def _inner_epsilon(args: Entries, settings: Settings) -> Values:
 _FIELDS = (
     *named(known.HEADS, Q_RANK, KV_RANK, VALUE_SIZE, PLAIN_SIZE, ROTARY_SIZE, INTERLEAVED),
     *named(known.CAUSAL, quiet=True),
-    Field("qk_head_dim head_dim num_key_value_heads", write=_derived_sizes),
+    write_only("qk_head_dim", lambda settings: settings[PLAIN_SIZE] + settings[ROTARY_SIZE]),
+    write_only("head_dim", lambda settings: settings[ROTARY_SIZE]),
+    write_only("num_key_value_heads", lambda settings: settings[known.HEADS]),
     fixed(INNER_EPSILON, 1e-6),
     ROPE,
 )
-_MEGATRON_FIELDS = (
-    *named(Q_RANK, KV_RANK, VALUE_SIZE),
-    field("qk_head_dim", PLAIN_SIZE),
-    field("qk_pos_emb_head_dim", ROTARY_SIZE),
-    field("multi_latent_attention qk_layernorm", known.LATENT),
-    Field("attention_latent_norm_epsilon", _inner_epsilon),
+_MEGATRON = InMegatron(
+    _MEGATRON_ROWS,
+    fields=(
+        *named(Q_RANK, KV_RANK, VALUE_SIZE),
+        field("qk_head_dim", PLAIN_SIZE),
+        field("qk_pos_emb_head_dim", ROTARY_SIZE),
+        field("multi_latent_attention qk_layernorm", known.LATENT),
+        Field("attention_latent_norm_epsilon", _inner_epsilon),
+    ),
+    local_rows=(
+        Row(f"{megatron.ATTENTION}.linear_kv_down_proj.weight", "kv_down.weight", "[kv_latent] dim"),
+        Row(f"{megatron.ATTENTION}.linear_q_down_proj.weight", "q_down.weight", "[q_rank] dim"),
+    ),
+    fused_norms={f"self_attention.linear_{name}_up_proj": f"self_attention.{name}_layernorm" for name in ("q", "kv")},
+    prefers_te=True,
 )
 
 
@@ -111,27 +108,10 @@ def _either_epsilon(args: Entries, settings: Settings) -> Values:
 EITHER_EPSILON = Field(read=_either_epsilon)  # For the families whose releases have an epsilon of 1e-5.
 
 
-_GGUF_ROWS = (
-    Row(f"{GGUF_LAYER}.attn_q.weight",         "q_direct.weight",     "(head qk_channel) dim"),
-    Row(f"{GGUF_LAYER}.attn_q_a.weight",       "q_down.weight",       "q_rank dim"),
-    Row(f"{GGUF_LAYER}.attn_q_a_norm.weight",  "q_down_norm.weight",  "q_rank"),
-    Row(f"{GGUF_LAYER}.attn_q_b.weight",       "q_up.weight",         "(head qk_channel) q_rank"),
-    Row(f"{GGUF_LAYER}.attn_kv_a_mqa.weight",  "kv_down.weight",      "kv_latent dim"),
-    Row(f"{GGUF_LAYER}.attn_kv_a_norm.weight", "kv_down_norm.weight", "kv_rank"),
-    Row(f"{GGUF_LAYER}.attn_k_b.weight",       "kv_up.weight",        "head kv_rank kv_channel_of_k"),
-    Row(f"{GGUF_LAYER}.attn_v_b.weight",       "kv_up.weight",        "head kv_channel_of_v kv_rank"),
-    Row(f"{GGUF_LAYER}.attn_output.weight",    "attn_out.weight",     "dim (head channel)"),
-)  # fmt: skip
-_GGUF_NAMES = (
-    "head_count_kv", "key_length", "value_length", "key_length_mla", "value_length_mla", "q_lora_rank", "kv_lora_rank",
-)  # fmt: skip
-
-
-def _write_gguf_sizes(settings: Settings) -> Entries:
-    """llama.cpp attends within the bottleneck, as if that were a single head."""
-    rank, rotary = settings[KV_RANK], settings[ROTARY_SIZE]
-    sizes = (1, rank + rotary, rank, settings[PLAIN_SIZE] + rotary, settings[VALUE_SIZE], settings[Q_RANK] or 0, rank)
-    return {f"attention.{name}": size for name, size in zip(_GGUF_NAMES, sizes, strict=True)}
+_GGUF_APART = (
+    Row(f"{gguf.LAYER}.attn_k_b.weight", "kv_up.weight", "head kv_rank kv_channel_of_k"),
+    Row(f"{gguf.LAYER}.attn_v_b.weight", "kv_up.weight", "head kv_channel_of_v kv_rank"),
+)
 
 
 def _read_gguf_sizes(entries: Entries, settings: Settings) -> Values:
@@ -154,32 +134,26 @@ def gguf_departures(settings: Settings) -> list[str]:
     ]
 
 
-_GGUF = Dialect(
-    _GGUF_ROWS,
+_GGUF = InGguf(
+    overlaid(_GGUF_ROWS, _GGUF_APART),
     fields=(
-        Field(
-            " ".join(f"attention.{name}" for name in _GGUF_NAMES),
-            _read_gguf_sizes,
-            _write_gguf_sizes,
-            (known.KV_HEADS, known.HEAD_SIZE),
-        ),
+        # llama.cpp attends within the bottleneck, as if that were a single head.
+        Field(read=_read_gguf_sizes, holds=(known.KV_HEADS, known.HEAD_SIZE)),
+        write_only("attention.head_count_kv",    lambda own: 1),
+        write_only("attention.key_length",       lambda own: own[KV_RANK] + own[ROTARY_SIZE]),
+        write_only("attention.value_length",     lambda own: own[KV_RANK]),
+        write_only("attention.key_length_mla",   lambda own: own[PLAIN_SIZE] + own[ROTARY_SIZE]),
+        write_only("attention.value_length_mla", lambda own: own[VALUE_SIZE]),
+        write_only("attention.q_lora_rank",      lambda own: own[Q_RANK] or 0),
+        write_only("attention.kv_lora_rank",     lambda own: own[KV_RANK]),
         fixed(INNER_EPSILON, 1e-6),
     ),
-    settings={
-        "rotary_size": ROTARY_SIZE,
-        "rope_types": ("yarn",),
-        "rope_details": {name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow")},
-        "mscale_unit": 0.1,
-        "departures": gguf_departures,
-    },
-)
-_DIALECTS = {
-    "gguf": _GGUF,
-    megatron.PLAIN: Dialect(_MEGATRON, fields=_MEGATRON_FIELDS),
-    megatron.TE: megatron.fused_norms(_HOSTS),
-    megatron.LOCAL: Dialect(_CUT),
-    megatron.DIST: Dialect(settings={"prefers_te": True}),
-}
+    rotary_size=ROTARY_SIZE,
+    rope_types=["yarn"],
+    rope_details={name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow")},
+    mscale_unit=0.1,
+    departures=gguf_departures,
+)  # fmt: skip
 
 
 def latent_attention(config: Config) -> Block:
@@ -191,15 +165,14 @@ def latent_attention(config: Config) -> Block:
     sizes |= {"kv_rank": kv_rank, "kv_latent": kv_rank + rotary}
     sizes |= {"qk_channel": plain + rotary, "kv_channel": plain + value}
     sizes |= {"kv_channel_of_k": f"kv_channel[0:{plain}]", "kv_channel_of_v": f"kv_channel[{plain}:{plain + value}]"}
-    query, vllm_query = [_DIRECT_Q], [_VLLM_DIRECT_Q]
+    rows, fused = [*_DIRECT_Q, *_OTHERS], []
     if config.get("q_lora_rank") is not None:
         sizes["q_rank"] = size_field(config, "q_lora_rank")
-        query, vllm_query = list(_LATENT_Q), list(_VLLM_LATENT_Q)
-    vllm = Dialect([*_KV, _VLLM_OUT], settings={"kernel": "mla_attn.mla_attn"}) | Dialect(vllm_query)
-    titan = Dialect(_TITAN, settings={"rotary": "channel"})
+        rows, fused = [*_LATENT_Q, *_OTHERS], [_VLLM_FUSED]
+    vllm = InVllm(overlaid(rekeyed(rows, _VLLM_NAMES), fused), kernel="mla_attn.mla_attn")
+    titan = InTorchtitan(_TITAN_ROWS, rotary="channel")
     if not config.get("rope_interleave", True):
-        vllm |= Dialect(refusal=_HALVES)
-        titan |= Dialect(refusal=_TITAN_HALVES)
+        vllm, titan = replace(vllm, refusal=_HALVES), replace(titan, refusal=_TITAN_HALVES)
     settings: Values = {known.LATENT: True, known.KV_HEADS: heads, known.HEAD_SIZE: value}
-    dialects = {"vllm": vllm, TITAN: titan, **_DIALECTS}
-    return Block([*query, *_KV, _OUT], sizes, dialects, fields=_FIELDS, settings=settings)
+    dialects = {"vllm": vllm, "torchtitan": titan, "gguf": _GGUF, "megatron": _MEGATRON}
+    return Block(rows, sizes, dialects, fields=_FIELDS, settings=settings)

@@ -9,17 +9,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import (
-    GGUF_LAYER,
-    LAYER,
+from fastconv.families.blocks.block import LAYER, Block, joined, projection
+from fastconv.families.dialects import (
     LOADED,
-    OLDER_TITAN,
-    TITAN,
     TITAN_MLP,
-    Block,
-    joined,
-    projection,
+    InMegatron,
+    InTorchtitan,
+    gguf,
+    megatron,
 )
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
@@ -44,50 +41,52 @@ STACKED = (
 )
 
 
-def megatron_mlp(module: str, kind: str) -> list[Row]:
-    """`kind` is what the names of its parts and of its width begin with."""
+def _apart(key: str, kind: str, bias: bool = False, names: Sequence[str] = ("gate", "up", "down")) -> list[Row]:
+    """`key` has a `*` for each of the `names`. `kind` is what the names of its parts and of its width begin with."""
+    gate, up, down = (key.replace("*", name) for name in names)
     return [
-        *linear(f"{module}.linear_fc1", f"{kind}*", f"(gate: [{kind}ffn] | up: [{kind}ffn])", "dim"),
-        *linear(f"{module}.linear_fc2", f"{kind}down", "dim", f"[{kind}ffn]"),
+        *projection(gate, f"{kind}gate", f"{kind}ffn", "dim", bias),
+        *projection(up, f"{kind}up", f"{kind}ffn", "dim", bias),
+        *projection(down, f"{kind}down", "dim", f"{kind}ffn", bias),
     ]
 
 
-def _in_titan(module: str, kind: str) -> dict[str, Dialect]:
-    down = Row(f"{module}.w2.weight", f"{kind}down.weight", f"dim {kind}ffn")
+def fused_mlp(gate_up: str, down: str, kind: str, bias: bool = True) -> list[Row]:
+    """As Megatron and vLLM hold it: each rank has its share of the gate, and then its share of up."""
+    return [
+        *projection(gate_up, f"{kind}*", f"(gate: [{kind}ffn] | up: [{kind}ffn])", "dim", bias),
+        *projection(down, f"{kind}down", "dim", f"[{kind}ffn]", bias),
+    ]
+
+
+def megatron_mlp(module: str, kind: str) -> list[Row]:
+    return fused_mlp(f"{module}.linear_fc1", f"{module}.linear_fc2", kind)
+
+
+def vllm_shared_rows(module: str) -> list[Row]:
+    return fused_mlp(f"{module}.gate_up_proj", f"{module}.down_proj", "shared_", bias=False)
+
+
+def _in_titan(module: str, kind: str) -> Dialect:
+    gate, up, down = _apart(f"{module}.*", kind, names=("w1", "w3", "w2"))
     fused = Row(f"{module}.w13.weight", f"{kind}*.weight", f"(gate: 1 | up: 1) {kind}ffn dim")
-    gate = Row(f"{module}.w1.weight", f"{kind}gate.weight", f"{kind}ffn dim")
-    up = Row(f"{module}.w3.weight", f"{kind}up.weight", f"{kind}ffn dim")
-    return {TITAN: Dialect([fused, down]), OLDER_TITAN: Dialect([gate, up])}
+    return InTorchtitan([fused, down], older_rows=[gate, up])
 
 
-_GGUF_DENSE = (
-    *linear(f"{GGUF_LAYER}.ffn_gate", "gate", "ffn", "dim"),
-    *linear(f"{GGUF_LAYER}.ffn_up",   "up",   "ffn", "dim"),
-    *linear(f"{GGUF_LAYER}.ffn_down", "down", "dim", "ffn"),
-)  # fmt: skip
 _GGUF_SPARSE = (
-    Row(f"{GGUF_LAYER}.ffn_gate_inp.weight",  "router.weight",      "route dim", dtype=FP32),
-    Row(f"{GGUF_LAYER}.ffn_gate_exps.weight", "expert_gate.weight", "expert expert_ffn dim"),
-    Row(f"{GGUF_LAYER}.ffn_up_exps.weight",   "expert_up.weight",   "expert expert_ffn dim"),
-    Row(f"{GGUF_LAYER}.ffn_down_exps.weight", "expert_down.weight", "expert dim expert_ffn"),
+    Row(f"{gguf.LAYER}.ffn_gate_inp.weight",  "router.weight",      "route dim", dtype=FP32),
+    Row(f"{gguf.LAYER}.ffn_gate_exps.weight", "expert_gate.weight", "expert expert_ffn dim"),
+    Row(f"{gguf.LAYER}.ffn_up_exps.weight",   "expert_up.weight",   "expert expert_ffn dim"),
+    Row(f"{gguf.LAYER}.ffn_down_exps.weight", "expert_down.weight", "expert dim expert_ffn"),
 )  # fmt: skip
-GGUF_EXPERTS = (
+_GGUF_EXPERTS = (
     field("expert_count", known.EXPERTS),
     field("expert_used_count", known.EXPERTS_PER_TOKEN),
     field("expert_feed_forward_length", known.EXPERT_WIDTH),
     fixed(known.SPARSE, True),
 )
-_GGUF_SHARED = (
-    Row(f"{GGUF_LAYER}.ffn_gate_shexp.weight",     "shared_gate.weight",   "shared_ffn dim"),
-    Row(f"{GGUF_LAYER}.ffn_up_shexp.weight",       "shared_up.weight",     "shared_ffn dim"),
-    Row(f"{GGUF_LAYER}.ffn_down_shexp.weight",     "shared_down.weight",   "dim shared_ffn"),
-    Row(f"{GGUF_LAYER}.ffn_gate_inp_shexp.weight", "shared_router.weight", "1 dim", dtype=FP32),
-)  # fmt: skip
-GGUF_SHARED = Dialect(_GGUF_SHARED, fields=[field("expert_shared_feed_forward_length", known.SHARED_WIDTH)])
-_MEGATRON_SPARSE = (
-    *linear(f"{megatron.MLP}.router", "router", "route", "dim"),
-    *megatron_mlp(f"{megatron.MLP}.experts.{megatron.ONE_EXPERT}", "expert_"),
-)
+MEGATRON_EXPERT = f"{megatron.MLP}.experts.{megatron.ONE_EXPERT}"
+_MEGATRON_ROUTER = linear(f"{megatron.MLP}.router", "router", "route", "dim")
 TITAN_EXPERTS = f"{TITAN_MLP}.routed_experts"
 _TITAN_SPARSE = (
     *linear(f"{TITAN_MLP}.router.gate", "router",      "route", "dim"),
@@ -100,27 +99,21 @@ _OLDER_TITAN_SPARSE = (
     Row(f"{TITAN_EXPERTS}.inner_experts.w2_EDF", "expert_down.weight", "expert dim expert_ffn"),
 )  # fmt: skip
 _DENSE = {
-    "megatron": Dialect(megatron_mlp(megatron.MLP, "")),
-    megatron.TE: megatron.fused_norms({"mlp.linear_fc1": "pre_mlp_layernorm"}),
-    "gguf": Dialect(_GGUF_DENSE),
-    **_in_titan(TITAN_MLP, ""),
+    "megatron": InMegatron(megatron_mlp(megatron.MLP, ""), fused_norms={"mlp.linear_fc1": "pre_mlp_layernorm"}),
+    "gguf": Dialect(_apart(f"{gguf.LAYER}.ffn_*", "", bias=True)),
+    "torchtitan": _in_titan(TITAN_MLP, ""),
 }
 _SPARSE = {
     LOADED: Dialect(STACKED),
-    "megatron": Dialect(_MEGATRON_SPARSE),
-    "gguf": Dialect(_GGUF_SPARSE, fields=GGUF_EXPERTS),
-    TITAN: Dialect(_TITAN_SPARSE),
-    OLDER_TITAN: Dialect(_OLDER_TITAN_SPARSE),
+    "megatron": Dialect([*_MEGATRON_ROUTER, *megatron_mlp(MEGATRON_EXPERT, "expert_")]),
+    "gguf": Dialect(_GGUF_SPARSE, fields=_GGUF_EXPERTS),
+    "torchtitan": InTorchtitan(_TITAN_SPARSE, older_rows=_OLDER_TITAN_SPARSE),
 }
 
 
 def mlp(config: Config, width: str = "intermediate_size", bias: bool = False) -> Block:
     """`width` names the config's field."""
-    rows = [
-        *projection(f"{MLP}.gate_proj", "gate", "ffn", "dim", bias),
-        *projection(f"{MLP}.up_proj", "up", "ffn", "dim", bias),
-        *projection(f"{MLP}.down_proj", "down", "dim", "ffn", bias),
-    ]
+    rows = _apart(f"{MLP}.*_proj", "", bias)
     fields = [field(width, known.MLP_WIDTH), *named(known.ACTIVATION)]
     return Block(rows, {"ffn": size_field(config, width)}, _DENSE, fields=fields, settings={known.MLP_BIAS: bias})
 
@@ -143,13 +136,8 @@ def experts(
     """A router, and experts that files keep apart under `names` and a loaded model keeps stacked."""
     count = expert_count(config)
     size_field(config, "num_experts_per_tok", count)
-    gate, up, down = (f"{EXPERTS}.{{expert}}.{name}.weight" for name in names)
-    rows = [
-        Row(f"{MLP}.gate.weight", "router.weight", "route dim", kind=Kind.ROUTER),
-        Row(gate, "expert_gate.weight", "expert_ffn dim"),
-        Row(up, "expert_up.weight", "expert_ffn dim"),
-        Row(down, "expert_down.weight", "dim expert_ffn"),
-    ]
+    router = Row(f"{MLP}.gate.weight", "router.weight", "route dim", kind=Kind.ROUTER)
+    rows = [router, *_apart(f"{EXPERTS}.{{expert}}.*", "expert_", names=names)]
     sizes = {"expert_ffn": size_field(config, width), "expert": count, "route": count}
     fields = [
         field(" ".join(name for name in _COUNT_NAMES if name in config), known.EXPERTS),
@@ -179,16 +167,13 @@ def _read_gating(entries: Entries, settings: Settings) -> Values:
 
 
 _SIGMOID = 2
-GGUF_CORRECTED = Dialect(
-    [Row(f"{GGUF_LAYER}.exp_probs_b.bias", "router_correction", "route")],
-    fields=(
-        Field("expert_gating_func", _read_gating, lambda _: {"expert_gating_func": _SIGMOID}),
-        field("expert_weights_scale", known.ROUTER_SCALE),
-        field("expert_weights_norm", known.NORMALIZED, default=False),
-        field("expert_group_count", known.GROUPS),
-        field("expert_group_used_count", known.CHOSEN_GROUPS),
-        Field(read=_read_groups),
-    ),
+_GGUF_ROUTER = (
+    Field("expert_gating_func", _read_gating, lambda _: {"expert_gating_func": _SIGMOID}),
+    field("expert_weights_scale", known.ROUTER_SCALE),
+    field("expert_weights_norm", known.NORMALIZED, default=False),
+    field("expert_group_count", known.GROUPS),
+    field("expert_group_used_count", known.CHOSEN_GROUPS),
+    Field(read=_read_groups),
 )
 
 
@@ -200,8 +185,8 @@ def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
         dialects={
             "vllm": Dialect([replace(row, key=f"{EXPERTS}.gate.e_score_correction_bias", dtype=FP32)]),
             "megatron": Dialect([replace(row, key=f"{megatron.MLP}.router.expert_bias")]),
-            "gguf": GGUF_CORRECTED,
-            TITAN: Dialect([replace(row, key=f"{TITAN_MLP}.expert_bias_E")]),
+            "gguf": Dialect([replace(row, key=f"{gguf.LAYER}.exp_probs_b.bias")], fields=_GGUF_ROUTER),
+            "torchtitan": Dialect([replace(row, key=f"{TITAN_MLP}.expert_bias_E")]),
         },
         full_precision=["router_correction", "router.weight"],
         fields=[
@@ -213,38 +198,27 @@ def corrected_router(key: str = "gate.e_score_correction_bias") -> Block:
     )
 
 
-def vllm_shared_rows(module: str) -> list[Row]:
-    return [
-        Row(f"{module}.gate_up_proj.weight", "shared_*.weight", "(gate: [shared_ffn] | up: [shared_ffn]) dim"),
-        Row(f"{module}.down_proj.weight", "shared_down.weight", "dim [shared_ffn]"),
-    ]
-
-
+_GGUF_SHARED_WIDTH = field("expert_shared_feed_forward_length", known.SHARED_WIDTH)
 _SHARED = {
     "vllm": Dialect(vllm_shared_rows(VLLM_SHARED)),
     "megatron": Dialect(megatron_mlp(f"{megatron.MLP}.shared_experts", "shared_")),
-    "gguf": GGUF_SHARED,
-    **_in_titan(f"{TITAN_MLP}.shared_experts", "shared_"),
+    "gguf": Dialect(_apart(f"{gguf.LAYER}.ffn_*_shexp", "shared_"), fields=[_GGUF_SHARED_WIDTH]),
+    "torchtitan": _in_titan(f"{TITAN_MLP}.shared_experts", "shared_"),
 }
-_SHARED_GATE = Block(
-    [Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim", kind=Kind.ROUTER)],
-    dialects={
-        "vllm":     Dialect([Row(f"{VLLM_SHARED}.expert_gate.weight",          "shared_router.weight", "1 dim")]),
-        "megatron": Dialect([Row(f"{megatron.MLP}.shared_experts.gate_weight", "shared_router.weight", "1 dim")]),
-        TITAN:      Dialect([Row(f"{TITAN_MLP}.shared_experts.gate.weight",    "shared_router.weight", "1 dim")]),
-    },
-)  # fmt: skip
+_GATE = Row(f"{MLP}.shared_expert_gate.weight", "shared_router.weight", "1 dim", kind=Kind.ROUTER)
+_GATE_DIALECTS = {
+    "vllm": Dialect([replace(_GATE, key=f"{VLLM_SHARED}.expert_gate.weight")]),
+    "megatron": Dialect([replace(_GATE, key=f"{megatron.MLP}.shared_experts.gate_weight")]),
+    "gguf": Dialect([replace(_GATE, key=f"{gguf.LAYER}.ffn_gate_inp_shexp.weight", dtype=FP32)]),
+    "torchtitan": Dialect([replace(_GATE, key=f"{TITAN_MLP}.shared_experts.gate.weight")]),
+}
 
 
 def shared_expert(width: int, name: str = "shared_experts", gated: bool = False) -> Block:
     """An MLP that every token passes through. `gated`: its output is scaled by a router of its own."""
-    rows = [
-        Row(f"{MLP}.{name}.gate_proj.weight", "shared_gate.weight", "shared_ffn dim"),
-        Row(f"{MLP}.{name}.up_proj.weight", "shared_up.weight", "shared_ffn dim"),
-        Row(f"{MLP}.{name}.down_proj.weight", "shared_down.weight", "dim shared_ffn"),
-    ]
+    rows = _apart(f"{MLP}.{name}.*_proj", "shared_")
     block = Block(rows, {"shared_ffn": width}, _SHARED, settings={known.SHARED_WIDTH: width, known.SHARED_GATE: gated})
-    return joined([block, _SHARED_GATE]) if gated else block
+    return block.amended([*rows, _GATE], _GATE_DIALECTS) if gated else block
 
 
 def mixed_mlps(

@@ -8,9 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import LAYER, LOADED, Block, joined
-from fastconv.planning.dialect import Dialect, merged
+from fastconv.families.blocks.block import LAYER, Block, joined
+from fastconv.families.dialects import (
+    LOADED,
+    InMegatron,
+    megatron,
+)
+from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Config
 from fastconv.planning.table import Kind, Row, Stage
 from fastconv.settings.checks import flag_field, size_field
@@ -36,10 +40,13 @@ def prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequen
         ]
 
     around = Dialect([replace(row, key=f"{module}.{row.key}") for row in _MEGATRON])
-    inner = merged({megatron.PLAIN: around}, layer.dialects)
-    dialects = {LOADED: Dialect(moved(inner.get(LOADED, Dialect()).rows))}
-    for name in inner.keys() & {megatron.PLAIN, megatron.LOCAL, megatron.DIST}:
-        dialects[name] = Dialect(moved(inner[name].rows, megatron.LAYER, f"{module}.transformer_layer", "last"))
+    in_megatron = around | InMegatron.among(layer.dialects)
+    dialects = {
+        LOADED: layer.dialects.get(LOADED, Dialect()).with_rows(moved),
+        "megatron": in_megatron.with_rows(
+            lambda rows: moved(rows, megatron.LAYER, f"{module}.transformer_layer", "last")
+        ),
+    }
     return Block(
         moved([*layer.rows, *own]),
         {**layer.sizes, "mtp_input": 2, "hidden": dim},

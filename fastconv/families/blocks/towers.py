@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron
-from fastconv.families.blocks.block import Block, joined, projection
-from fastconv.families.blocks.gguf import tower_left_out
+from fastconv.families.blocks.block import Block, projection
+from fastconv.families.dialects import (
+    InGguf,
+    InMegatron,
+)
 from fastconv.families.untabled import rows_as_found
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
@@ -45,7 +47,8 @@ class Carried:
         own = {key: shape for key, shape in stored.items() if key.startswith(self.modules)}
         rows, sizes = rows_as_found(own, headers.origin)
         keys = [f"{start}{module}*" for module in self.modules for start in ("", "model.")]
-        return joined([Block(rows, sizes, megatron.tower(rows)), tower_left_out(*keys, text_family=self.text_family)])
+        in_gguf = InGguf(tower=keys, text_family=self.text_family)
+        return Block(rows, sizes, {"megatron": InMegatron(tower=rows), "gguf": in_gguf})
 
 
 def tower_sizes(
@@ -103,8 +106,9 @@ def plain_mlp(up: str, down: str) -> list[Row]:
     return [*module(up, "[vision_ffn]", "vision_dim"), *module(down, "vision_dim", "[vision_ffn]")]
 
 
-def alike_in_vllm(rows: Sequence[Row], sizes: Mapping[str, int]) -> Block:
-    return Block(rows, sizes, {"vllm": _in_vllm(rows)})
+def alike_in_vllm(rows: Sequence[Row], sizes: Mapping[str, int], **others: Dialect) -> Block:
+    """`others` are its dialects for other formats."""
+    return Block(rows, sizes, {"vllm": _in_vllm(rows), **others})
 
 
 def in_mmproj(rows: Sequence[Row], modules: Mapping[str, str]) -> list[Row]:
@@ -113,7 +117,7 @@ def in_mmproj(rows: Sequence[Row], modules: Mapping[str, str]) -> list[Row]:
     return [replace(row, key=names[row.key]) for row in rows if row.key in names]
 
 
-def mmproj_settings(config: Config, sizes: Mapping[str, int], kind: str, side: int, epsilon: float) -> Config:
+def mmproj_settings(config: Config, sizes: Entries, kind: str, side: int, epsilon: float) -> Config:
     """Those of every `kind` of tower. `side` is that of an image, in patches."""
     return {
         "projector_type": kind,

@@ -9,7 +9,8 @@ from typing import Any
 from fastconv.errors import FastconvError
 from fastconv.families import describe, each_family, family_named
 from fastconv.families.base import Family
-from fastconv.formats.gguf.architecture import EMBEDDING, NAME, OUTPUT, Architecture, architecture_of
+from fastconv.families.dialects import InGguf
+from fastconv.formats.gguf.architecture import EMBEDDING, OUTPUT, architecture_of
 from fastconv.formats.gguf.rope import rope_field, shortest
 from fastconv.io.gguf import Array, Entry, Value
 from fastconv.limits import MAX_LAYERS
@@ -61,9 +62,8 @@ FIELDS = (
 
 
 def gguf_fields(model: Model) -> Fields:
-    dialect = model.dialects[NAME]
-    architecture = dialect.traits(Architecture)
-    return (*FIELDS, *([rope_field(architecture)] if architecture.rope else []), *dialect.fields)
+    architecture = architecture_of(model)
+    return (*FIELDS, *([rope_field(architecture)] if architecture.rope else []), *architecture.fields)
 
 
 def stored_values(architecture: str, entries: Entries) -> dict[str, Value]:
@@ -128,9 +128,8 @@ def wrapper_for(metadata: Mapping[str, Value], clip: Entries) -> Family | None:
 
 def _architectures() -> Iterator[tuple[Family, str]]:
     for family in each_family():
-        if NAME in family.dialects:
-            architecture = family.dialects[NAME].traits(Architecture)
-            yield from ((family, name) for name in (architecture.name, *architecture.also_reads) if name)
+        architecture = InGguf.among(family.dialects)
+        yield from ((family, name) for name in (architecture.name, *architecture.also_reads) if name)
 
 
 def settings_from(family: Family, stored: Entries, tensors: Mapping[str, Entry]) -> Settings:

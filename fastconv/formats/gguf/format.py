@@ -20,7 +20,7 @@ from fastconv.formats.base import (
     positive,
 )
 from fastconv.formats.gguf import projector, rope
-from fastconv.formats.gguf.architecture import NAME, Architecture, architecture_of, is_tower, table_for
+from fastconv.formats.gguf.architecture import NAME, architecture_of, is_tower, table_for
 from fastconv.formats.gguf.config import (
     ARCHITECTURE,
     CONTEXT,
@@ -66,7 +66,6 @@ class Gguf(Format):
     owns_config = False
     shards_by_size = True
     fields = FIELDS
-    traits = Architecture
     options = (
         *TOKENIZER_OPTIONS,
         Option(CONTEXT, None, "to limit the model to fewer tokens than its config", positive, reading=False),
@@ -119,7 +118,7 @@ class Gguf(Format):
             check_derived_head_size(model, f"llama.cpp's {architecture.name}")
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        return table_for(self.dialect(model), options.get(_MMPROJ, True))
+        return table_for(architecture_of(model), options.get(_MMPROJ, True))
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         """llama-quantize drops a leading axis of length one."""

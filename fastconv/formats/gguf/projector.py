@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.architecture import Architecture, architecture_of
+from fastconv.families.dialects import InGguf
+from fastconv.formats.gguf.architecture import architecture_of
 from fastconv.formats.gguf.config import ARCHITECTURE, own_entries, stored_values, wrapper_for
 from fastconv.formats.gguf.parts import STEM, TOWER, Metadata, metadata_in
 from fastconv.io.gguf import BY_DTYPE, SUFFIX, Entry, frame_gguf
@@ -22,7 +23,7 @@ _USUAL = [0.5, 0.5, 0.5]  # For both, in every release that has such a file here
 
 
 def projector_file(
-    architecture: Architecture, outputs: Sequence[Output], side_files: Mapping[str, Document], notes: Notes
+    architecture: InGguf, outputs: Sequence[Output], side_files: Mapping[str, Document], notes: Notes
 ) -> TensorFile:
     """--quant leaves a tower alone: it is small, and sensitive."""
     processor = _image_processor(side_files, notes)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.gguf.architecture import Architecture
+from fastconv.families.dialects import InGguf
 from fastconv.planning.model import Config
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, layers_field, number_field, size_field
@@ -40,7 +40,7 @@ def shortest(value: Any) -> Any:
     return next((number for number in rounded if as_fp32(number) == value), value)
 
 
-def rope_field(architecture: Architecture) -> Field:
+def rope_field(architecture: InGguf) -> Field:
     """Its entries include the vectors."""
     names = [_CHANNELS, _BASE, _TYPE, _FACTOR, _ATTENTION, _ORIGINAL, *VECTORS, *architecture.rope_details.values()]
     names += [_SECTIONS] if architecture.sections else []
@@ -49,7 +49,7 @@ def rope_field(architecture: Architecture) -> Field:
     return Field(" ".join(names), partial(_read, architecture), partial(_write, architecture), holds)
 
 
-def _write(architecture: Architecture, settings: Settings) -> Entries:
+def _write(architecture: InGguf, settings: Settings) -> Entries:
     head_size, scaling = settings[architecture.rotary_size], scaling_of(settings, *architecture.rope_types)
     channels = int(head_size * settings[known.ROTARY_SHARE]) if architecture.partial_rotary else head_size
     if channels % 2 or not 0 < channels <= head_size:
@@ -69,7 +69,7 @@ def _write(architecture: Architecture, settings: Settings) -> Entries:
     return entries | _write_details(architecture, whole or {})
 
 
-def _write_details(architecture: Architecture, scaling: Entries) -> Config:
+def _write_details(architecture: InGguf, scaling: Entries) -> Config:
     entries: Config = {
         key: number_field(scaling, name) for name, key in architecture.rope_details.items() if scaling.get(name)
     }
@@ -81,7 +81,7 @@ def _write_details(architecture: Architecture, scaling: Entries) -> Config:
     return entries
 
 
-def _read_details(architecture: Architecture, stored: Entries, settings: Settings, kind: str | None) -> Config:
+def _read_details(architecture: InGguf, stored: Entries, settings: Settings, kind: str | None) -> Config:
     """What a file leaves open is taken from the model at hand, if `settings` come from one."""
     own = (settings[known.ROPE_SCALING] or {}) if known.ROPE_SCALING in settings else None
     details: Config = {name: stored[key] for name, key in architecture.rope_details.items() if key in stored}
@@ -110,7 +110,7 @@ def _factors(scaling: Entries, name: str, channels: int) -> list[float]:
     return [as_fp32(number_field({name: factor}, name)) for factor in factors]
 
 
-def _read(architecture: Architecture, stored: Entries, settings: Settings) -> Values:
+def _read(architecture: InGguf, stored: Entries, settings: Settings) -> Values:
     head_size = settings.values.get(architecture.rotary_size) or size_field(stored, _CHANNELS)
     context = settings.values.get(known.CONTEXT)
     entries = {_CHANNELS: head_size, _BASE: 1e4, _TYPE: "linear", _ATTENTION: 1.0, **stored}  # llama.cpp's defaults.

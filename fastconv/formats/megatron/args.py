@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from fastconv.families.blocks.megatron import HYBRID
+from fastconv.families.dialects.megatron import HYBRID
 from fastconv.formats.base import Target
 from fastconv.formats.megatron.bridge import SPEC
 from fastconv.formats.megatron.fields import FIELDS
 from fastconv.formats.megatron.hybrid import PATTERN, paired, staged
 from fastconv.formats.megatron.rank_files import CHECKPOINT_VERSION
-from fastconv.formats.megatron.rows import model_class, prediction_layers, traits_of
+from fastconv.formats.megatron.rows import dialect_of, model_class, prediction_layers
 from fastconv.formats.megatron.stated import USUAL, given_names, plain_args, spelled_out, stated
 from fastconv.io.dtypes import BF16, FP16
 from fastconv.io.pickle_reader import Global, Instance
-from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import Model
 from fastconv.settings.checks import Entries, any_field
@@ -33,7 +32,7 @@ def padded_vocab(vocab: int, multiple: int, tp: int) -> int:
 
 
 def megatron_fields(model: Model) -> Fields:
-    return (*FIELDS, *model.dialects.get(MEGATRON, Dialect()).fields)
+    return (*FIELDS, *dialect_of(model).fields)
 
 
 def model_args(model: Model) -> dict[str, Any]:
@@ -60,16 +59,16 @@ def settings_in(args: Entries, model: Model) -> Settings:
 def written_args(target: Target, spec: str, layout: Layout) -> dict[str, Any]:
     """All arguments, for the class that is written and for this layout."""
     model, multiple = target.model, target.options["make_vocab_size_divisible_by"]
-    traits, args = traits_of(model), model_args(model)
-    if model_class(model, target.options) == HYBRID and not traits.whole_layers:
+    dialect, args = dialect_of(model), model_args(model)
+    if model_class(model, target.options) == HYBRID and not dialect.whole_layers:
         args = paired(args, stated_args(model))
     if PATTERN in args:
         args |= {PATTERN: staged(args, layout), **_stage_counts(layout)}
     else:
         args |= _pipeline_args(layout, len(prediction_layers(model)))
-    if traits.bridge.spec:
-        args[SPEC] = traits.bridge.spec.rpartition(".")[2]
-    if traits.filled and traits.filled not in model.optional:
+    if dialect.bridge.spec:
+        args[SPEC] = dialect.bridge.spec.rpartition(".")[2]
+    if dialect.filled and dialect.filled not in model.optional:
         args[FILLED] = True
     return args | {
         "make_vocab_size_divisible_by": multiple,
@@ -79,7 +78,7 @@ def written_args(target: Target, spec: str, layout: Layout) -> dict[str, Any]:
         "transformer_impl": "local" if spec == "local" else "transformer_engine",
         "tensor_model_parallel_size": layout.tp,
         "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": 1 if traits.whole_experts else layout.tp,
+        "expert_tensor_parallel_size": 1 if dialect.whole_experts else layout.tp,
     }
 
 

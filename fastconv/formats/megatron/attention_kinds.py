@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.megatron.rows import dist_traits
+from fastconv.formats.megatron.rows import dialect_of
 from fastconv.io.view import Shape
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Model
@@ -31,17 +31,17 @@ class LayerPlace(NamedTuple):
 
 class Places:
     def __init__(self, model: Model) -> None:
-        self.traits, self.layers = dist_traits(model), range(model.size("layer"))
+        self.dialect, self.layers = dialect_of(model), range(model.size("layer"))
 
     def __call__(self, key: str) -> LayerPlace:
-        match = _KEY.fullmatch(key) if self.traits.attention_names else None
+        match = _KEY.fullmatch(key) if self.dialect.attention_names else None
         if match is None:
             return LayerPlace(key)
         layer, module = int(match["layer"]), match["module"]
         peers: Sequence[int] = self.layers
         if module == _ATTENTION:
-            module, peers = next(kind for kind in self.traits.attention_names.items() if layer in kind[1])
-        if self.traits.numbers_layers:
+            module, peers = next(kind for kind in self.dialect.attention_names.items() if layer in kind[1])
+        if self.dialect.numbers_layers:
             return LayerPlace(f"{match['start']}{layer}.{module}{match['end']}")
         return LayerPlace(f"{match['start']}{module}{match['end']}", (peers.index(layer),), (len(peers),))
 
@@ -52,7 +52,7 @@ def names_kinds(tensors: Mapping[str, Stored]) -> bool:
 
 def by_layer(tensors: Mapping[str, Stored], model: Model) -> dict[str, Stored]:
     """Each layer's tensors by themselves, with the usual name for its attention."""
-    kinds, found = dist_traits(model).attention_names, {}
+    kinds, found = dialect_of(model).attention_names, {}
     for key, stored in tensors.items():
         match = _KEY.fullmatch(key)
         if match is None:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from fastconv.errors import FastconvError, listed
 from fastconv.families import each_family, families_named_by, family_named
 from fastconv.families.base import Family
-from fastconv.families.blocks.megatron import HYBRID, Traits
+from fastconv.families.dialects.megatron import HYBRID, InMegatron
 from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG, folder_config
 from fastconv.formats.megatron.args import BUILT_IN_ROPE_FACTOR, MEGATRON, megatron_fields, padded_vocab, stated_args
 from fastconv.formats.megatron.bridge import RUN_CONFIG, SPEC, RunConfig, read_run_config
 from fastconv.formats.megatron.hybrid import is_hybrid
-from fastconv.formats.megatron.rows import has_tower, traits_of
+from fastconv.formats.megatron.rows import dialect_of, has_tower
 from fastconv.formats.megatron.stated import given_names, plain_args, spelled_out, stated, unknown_args
 from fastconv.io.location import Location, is_listed
 from fastconv.notes import Notes, Risk
@@ -89,9 +89,9 @@ def _model_of(config: Config) -> Model | None:
         return None
 
 
-def family_traits(config: Config) -> Traits:
+def family_dialect(config: Config) -> InMegatron:
     model = _model_of(config)
-    return traits_of(model) if model else Traits()
+    return dialect_of(model) if model else InMegatron()
 
 
 def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Config, Settings | None]:
@@ -120,27 +120,27 @@ def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Conf
     if saved.args.get("num_attention_heads") is not None:
         check_head_count(text_config(config), saved.args["num_attention_heads"], f"{saved.origin}.num_attention_heads")
     if model := _model_of(config):
-        named = names_in(megatron_fields(model)) | ({SPEC} if _has_spec(traits_of(model), saved.args) else set())
+        named = names_in(megatron_fields(model)) | ({SPEC} if _has_spec(dialect_of(model), saved.args) else set())
         source.warn_of_unknown(saved.origin, unknown_args(saved.args, named))
     return config, settings
 
 
-def _has_spec(traits: Traits, args: Entries) -> bool:
-    return bool((args.get(SPEC) or "") == traits.bridge.spec.rpartition(".")[2])
+def _has_spec(dialect: InMegatron, args: Entries) -> bool:
+    return bool((args.get(SPEC) or "") == dialect.bridge.spec.rpartition(".")[2])
 
 
 def _wrapper(saved: SavedArgs) -> Family | None:
     """transformers keeps the class of a tower's config in a module that is named for the whole model."""
     modules = saved.run.vision_class.split(".") if saved.run else []
     family = family_named(modules[2]) if len(modules) > 2 else None
-    return family if family and family.sample and traits_of(family.sample_model).rebuilt else None
+    return family if family and family.sample and dialect_of(family.sample_model).rebuilt else None
 
 
 def _config_for(family: Family, settings: Settings, saved: SavedArgs) -> Config:
     model, idle = family.sample_model, {}
     if not settings[known.EXPERTS]:
         idle = {name: value for name, value in saved.args.items() if name.startswith(("moe_", "num_experts"))}
-    config = family.config_for(settings) | traits_of(model).config(spelled_out(saved.args) | idle)
+    config = family.config_for(settings) | dialect_of(model).config(spelled_out(saved.args) | idle)
     if saved.run is None or not has_tower(model):
         return config
     ids = {name: value for name, value in saved.args.items() if name.endswith("_token_id") and type(value) is int}
@@ -198,10 +198,10 @@ def _first_family(families: Iterable[Family], args: Entries, saved: SavedArgs) -
         if misfit:
             misfits.append((family.name, misfit))
             continue
-        traits = traits_of(model)
+        dialect = dialect_of(model)
         if not args["num_experts"] and "expert" in model.counts:  # In its prediction layer.
             continue
-        flaws = not _has_spec(traits, saved.args), bool(lost), is_hybrid(saved.args) != (traits.model_class == HYBRID)
+        flaws = not _has_spec(dialect, saved.args), bool(lost), is_hybrid(saved.args) != (dialect.model_class == HYBRID)
         if not any(flaws):
             return config, settings
         fits.append((flaws, (config, settings)))

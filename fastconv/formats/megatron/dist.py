@@ -8,7 +8,7 @@ from typing import Any
 
 from fastconv.errors import FastconvError
 from fastconv.families import describe
-from fastconv.families.blocks import megatron as names
+from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Checkpoint, Options, Source, Target
 from fastconv.formats.folders import CONFIG, inside, torch_file
 from fastconv.formats.megatron.args import common_entries, written_args
@@ -26,7 +26,7 @@ from fastconv.formats.megatron.format import (
     tokenizer_folder,
 )
 from fastconv.formats.megatron.fsdp_dtensor import as_torch_dist, saved_common
-from fastconv.formats.megatron.other_names import joined_twins, local_dist_name
+from fastconv.formats.megatron.other_names import joined_twins
 from fastconv.formats.megatron.rank_files import (
     ITERATION,
     OPTIMIZER_STATE,
@@ -38,7 +38,7 @@ from fastconv.formats.megatron.rank_files import (
     saved_args,
     tracker_file,
 )
-from fastconv.formats.megatron.rows import LAYERS, Spelling, dist_traits, layer_rows, model_class, variant
+from fastconv.formats.megatron.rows import LAYERS, Spelling, dialect_of, layer_rows, local_dist_name, model_class
 from fastconv.formats.megatron.run_config import run_config_files
 from fastconv.formats.training.steps import BESIDE_WEIGHTS, PathToWeights, find_way, first_with
 from fastconv.io.distcp import INDEX, Index, Item, check_volume, index_bytes, read_chunks, read_index, read_item
@@ -117,21 +117,18 @@ class MegatronDist(MegatronCore):
         )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        traits, is_local = dist_traits(model), _layer_spec(model, options) == "local"
+        dialect = dialect_of(model)
         is_uniform = all(len(layers) == model.size("layer") for layers in layer_rows(model).values())
-        is_numbered = traits.numbers_layers or traits.attention_names or model_class(model, options) == names.HYBRID
+        is_numbered = dialect.numbers_layers or dialect.attention_names or model_class(model, options) == names.HYBRID
         return Spelling(
-            padded,
-            [names.DIST] if is_local else [names.DIST, names.TE],
-            "stacked" if is_uniform and not is_numbered else "numbered",
-            renames_norms=is_local and not traits.prefers_te,
+            padded, _layer_spec(model, options), "stacked" if is_uniform and not is_numbered else "numbered"
         )
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shard = checkpoint.shards[0]
         first = f"{key_prefix(shard.tensors)}{LAYERS}0."
         numbered = any(key.startswith(first) for key in shard.tensors)
-        return Spelling(stored_vocab(shard, 1), [names.DIST], "numbered" if numbered else "stacked")
+        return Spelling(stored_vocab(shard, 1), layers="numbered" if numbered else "stacked")
 
     def files(self, target: Target) -> list[OutputFile]:
         model, iteration = target.model, target.options["iteration"]
@@ -164,14 +161,14 @@ class MegatronDist(MegatronCore):
 
 
 def _layer_spec(model: Model, options: Options) -> str:
-    is_local = dist_traits(model).prefers_local and model_class(model, options) == names.GPT
+    is_local = dialect_of(model).prefers_local and model_class(model, options) == names.GPT
     return str(options["norm_names"] or ("local" if is_local else "te"))
 
 
 def _suits_both_specs(model: Model, options: Options) -> bool:
     """Whether they differ in no more than the name of the norm before experts."""
-    has_local = not variant(model, names.LOCAL).refusal and model_class(model, options) == names.GPT
-    return has_local and not dist_traits(model).prefers_te
+    has_local = dialect_of(model).has_local_spec and model_class(model, options) == names.GPT
+    return has_local and not dialect_of(model).prefers_te
 
 
 def _verl_way(folder: Location) -> PathToWeights | None:

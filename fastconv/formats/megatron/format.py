@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from fastconv.errors import FastconvError, listed
-from fastconv.families.blocks import megatron as names
+from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, one_of, positive
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.args import (
@@ -23,7 +23,7 @@ from fastconv.formats.megatron.bridge import RUN_CONFIG
 from fastconv.formats.megatron.config import (
     check_vocabulary,
     check_weight_layout,
-    family_traits,
+    family_dialect,
     read_saved,
     source_config,
     text_config,
@@ -47,13 +47,12 @@ from fastconv.formats.megatron.rows import (
     OUTPUT,
     WRAPPED,
     Spelling,
+    dialect_of,
     irregular_parts,
     layer_rows,
     megatron_table,
     model_class,
     predicts_like_last_layer,
-    traits_of,
-    variant,
 )
 from fastconv.io.location import Location
 from fastconv.planning.binding import Shard
@@ -112,7 +111,7 @@ class MegatronCore(Format):
 
     def check(self, model: Model) -> None:
         super().check(model)
-        if not traits_of(model).irregular and (irregular := irregular_parts(model)):
+        if not dialect_of(model).irregular and (irregular := irregular_parts(model)):
             raise FastconvError(
                 f"{self.name} cannot hold {listed(irregular)} in only some layers. Choose another format."
             )
@@ -130,18 +129,20 @@ class MegatronCore(Format):
             raise FastconvError(
                 f"Megatron has virtual stages only in a pipeline: --vpp {layout.vpp} needs --pp 2 or more."
             )
-        if layout.pp > 1 and traits_of(model).whole_pipeline:
+        if layout.pp > 1 and dialect_of(model).whole_pipeline:
             raise FastconvError(f"Megatron-Bridge cannot split this {model.family} model into stages. Leave out --pp.")
         return super().arrange(model, layout)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        if layout.tp > 1 and traits_of(model).whole_attention:
+        if layout.tp > 1 and dialect_of(model).whole_attention:
             raise FastconvError(f"Megatron cannot cut the attention of {model.family}. Use --ep or --pp, not --tp.")
         groups = model.size("kv_head") if "kv_head" in model.sizes else 1
         if groups % layout.tp and layout.tp % groups:
             raise Indivisible(f"the kv_head axis, whose length is {groups}")
-        if options.get("norm_names") == "local" and (refusal := variant(model, names.LOCAL).refusal):
-            raise FastconvError(f"--opt norm_names=local: {refusal}")
+        if options.get("norm_names") == "local" and not dialect_of(model).has_local_spec:
+            raise FastconvError(
+                "--opt norm_names=local: Megatron has this model's layers only with Transformer Engine."
+            )
         hybrid = model_class(model, options) == names.HYBRID
         if hybrid and options.get("norm_names") == "local":
             raise FastconvError("--opt norm_names=local: Megatron has a HybridModel only with Transformer Engine.")
@@ -153,8 +154,8 @@ class MegatronCore(Format):
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         if checkpoint.settings:
             check_weight_layout(checkpoint.settings, model, checkpoint.settings_origin)
-        if traits_of(model).filled and (checkpoint.settings or {}).get(FILLED):
-            model = model.without(traits_of(model).filled)
+        if dialect_of(model).filled and (checkpoint.settings or {}).get(FILLED):
+            model = model.without(dialect_of(model).filled)
         spelling, hybrid = self.stored_spelling(model, checkpoint), holds(checkpoint.shards[-1], HYBRID_NORM)
         return megatron_table(model, spelling._replace(hybrid=hybrid, reading=True))
 
@@ -199,7 +200,7 @@ class Megatron(MegatronCore):
         _check_expert_layout(ranks.shards, saved.args, tp)
         check_vocabulary(saved.args, config, stored_vocab(first, tp), tp, source.notes)
         layers = text_config(config).get("num_hidden_layers")
-        halves = holds(ranks.shards[-1], HYBRID_NORM) and not family_traits(config).whole_layers
+        halves = holds(ranks.shards[-1], HYBRID_NORM) and not family_dialect(config).whole_layers
         layout = with_counted_layers(ranks, prefix + LAYERS, layers if type(layers) is int else None, halves)
         return Checkpoint(
             layout,
@@ -213,31 +214,32 @@ class Megatron(MegatronCore):
         )
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
-        if layout.tp > 1 and traits_of(model).whole_experts:
+        if layout.tp > 1 and dialect_of(model).whole_experts:
             raise FastconvError(
                 "Megatron cannot cut experts that have biases, and its torch format needs them cut like the rest. "
                 "Use --ep instead of --tp, or --to megatron-dist."
             )
-        spec = names.LOCAL if options["norm_names"] == "local" else names.TE
-        return Spelling(padded, [spec], copies_head=layout.pp > 1, copies_embedding=layout.pp > 1)
+        return Spelling(
+            padded, options["norm_names"] or "te", copies_head=layout.pp > 1, copies_embedding=layout.pp > 1
+        )
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shards, args = checkpoint.shards, checkpoint.settings or {}
         return Spelling(
             stored_vocab(shards[0], checkpoint.layout.tp),
-            [names.LOCAL] if _has_local_cuts(model, shards) else [],
+            "local" if _has_local_cuts(model, shards) else "",
             copies_head=holds(shards[-1], OUTPUT) and not args.get("untie_embeddings_and_output_weights"),
             copies_embedding=checkpoint.layout.pp > 1 and holds(shards[-1], EMBEDDING),
         )
 
     def files(self, target: Target) -> list[OutputFile]:
         common = common_entries(target, target.options["norm_names"])
-        return rank_files(target, common, partial(rank_names, target.model, target.options))
+        return rank_files(target, common, partial(rank_names, dialect_of(target.model), target.options))
 
 
 def _has_local_cuts(model: Model, shards: Sequence[Shard]) -> bool:
     """Transformer Engine's spec made them too at first. So the names do not tell."""
-    for row in variant(model, names.LOCAL).rows[:1]:
+    for row in dialect_of(model).local_rows[:1]:
         end, whole = row.key.removeprefix(names.LAYER), extents(row.pattern, model.sizes)[0].size
         shapes = (stored.shape for shard in shards for key, stored in shard.tensors.items() if key.endswith(end))
         return next(shapes, ())[:1] != (whole,)

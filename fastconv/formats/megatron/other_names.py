@@ -9,9 +9,18 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from fastconv.families.blocks import megatron as names
+from fastconv.families.dialects import InMegatron
 from fastconv.formats.base import Options
-from fastconv.formats.megatron.rows import INNER, LOCAL_NORMS, NEWER_INNER, WRAPPED, has_tower, traits_of, variant
+from fastconv.formats.megatron.rows import (
+    INNER,
+    LOCAL_NORMS,
+    NEWER_INNER,
+    WRAPPED,
+    dialect_of,
+    fused_names,
+    has_tower,
+    local_dist_name,
+)
 from fastconv.planning.binding import Stored
 from fastconv.planning.model import Model
 
@@ -23,9 +32,9 @@ _OF_GPT_MODEL = re.compile(re.escape(NEWER_INNER) + r"(?!layers\.)")
 
 def canonical_keys(model: Model, keys: Collection[str]) -> dict[str, str]:
     """The names that a table for reading has for stored tensors."""
-    norms = {**LOCAL_NORMS, **variant(model, names.TE).renames}
-    older, start = traits_of(model).older_names, WRAPPED if has_tower(model) else ""
-    return {key: _canonical(key, norms, older) for key in keys if key.startswith(start)}
+    dialect, start = dialect_of(model), WRAPPED if has_tower(model) else ""
+    norms = LOCAL_NORMS | fused_names(dialect.fused_norms)
+    return {key: _canonical(key, norms, dialect.older_names) for key in keys if key.startswith(start)}
 
 
 def _canonical(key: str, norms: Mapping[str, str], older: Mapping[str, str]) -> str:
@@ -43,27 +52,19 @@ def _with_norm_apart(key: str, norms: Mapping[str, str]) -> str:
     return key
 
 
-def rank_names(model: Model, options: Options, key: str) -> Iterator[str]:
+def rank_names(dialect: InMegatron, options: Options, key: str) -> Iterator[str]:
     """All that a rank's file has for a key of its table."""
     keys = [key]
-    if options["norm_names"] is None and not variant(model, names.LOCAL).refusal:
-        keys.append(_with_norm_apart(key, variant(model, names.TE).renames))
+    if options["norm_names"] is None and dialect.has_local_spec and _FUSED in key:
+        keys.append(_with_norm_apart(key, fused_names(dialect.fused_norms)))
     experts = options["expert_names"] or ("sequential" if options["norm_names"] == "local" else None)
     if experts != "sequential" and (grouped := _SEQUENTIAL.sub(r".experts.\2\1", key)) != key:
         keys = [grouped] if experts == "grouped" else [key, grouped]
-    older: Mapping[str, str] = variant(model, names.PLAIN).settings.get("older_names", {})
-    keys += [key.removesuffix(new) + old for new, old in older.items() if key.endswith(new)]
+    keys += [key.removesuffix(new) + old for new, old in dialect.older_names.items() if key.endswith(new)]
     for own in dict.fromkeys(keys):
         yield own
         if INNER in own:
             yield own.replace(INNER, NEWER_INNER)
-
-
-def local_dist_name(key: str) -> str:
-    """In `torch_dist`, the local spec names the norm before experts as if it were fused."""
-    for fused, plain in LOCAL_NORMS.items():
-        key = key.replace(f".{plain}", f".{fused}")
-    return key
 
 
 def joined_twins(tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.families.blocks import megatron as names
+from fastconv.families.dialects import InMegatron
+from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Options
-from fastconv.planning.dialect import Dialect
+from fastconv.planning.dialect import Dialect, overlaid
 from fastconv.planning.model import EMBED, HEAD, Model
-from fastconv.planning.table import Row, Table, rekeyed
+from fastconv.planning.table import Row, Table
 
 LAYERS = "decoder.layers."
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -32,71 +34,81 @@ class Spelling(NamedTuple):
     """What varies among the checkpoints of one model. A writer chooses it, and a reader finds it in the tensors.
 
     padded_vocab: The embedding's rows on all ranks together.
-    variants: The dialects that apply beside the plain one. Reading needs no `TE`: it renames the fused norms.
+    spec: The layer spec whose cuts or fused norms it has. Reading needs no `te`: it renames the fused norms.
     layers: Counted on each rank; or as in `torch_dist`, which also stacks experts, counted throughout or stacked.
     hybrid: Whether it is a `HybridModel`.
-    renames_norms: Whether both norms of every layer are named as if they were fused.
     copies_head: Whether the last stage keeps a tied embedding again, as its head.
     copies_embedding: Whether the last stage keeps the embedding again, for its prediction layers.
     """
 
     padded_vocab: int
-    variants: Sequence[str] = ()
+    spec: str = ""
     layers: Literal["local", "numbered", "stacked"] = "local"
     hybrid: bool = False
     reading: bool = False
-    renames_norms: bool = False
     copies_head: bool = False
     copies_embedding: bool = False
 
 
-def variant(model: Model, name: str) -> Dialect:
-    return model.dialects.get(name, Dialect())
-
-
-def traits_of(model: Model) -> names.Traits:
-    return variant(model, names.PLAIN).traits(names.Traits)
-
-
-def dist_traits(model: Model) -> names.DistTraits:
-    return variant(model, names.DIST).traits(names.DistTraits)
+def dialect_of(model: Model) -> InMegatron:
+    return InMegatron.among(model.dialects)
 
 
 def has_tower(model: Model) -> bool:
-    return names.TOWER in model.dialects
+    return dialect_of(model).tower is not None
+
+
+def fused_names(hosts: Mapping[str, str]) -> dict[str, str]:
+    """What the keys of some `fused_norms` hold inside their linear layers, and what they hold apart."""
+    return {f"{host}.layer_norm_": f"{norm}." for host, norm in hosts.items()}
+
+
+def local_dist_name(key: str) -> str:
+    for fused, plain in LOCAL_NORMS.items():
+        key = key.replace(f".{plain}", f".{fused}")
+    return key
 
 
 def model_class(model: Model, options: Options) -> str:
     """The one to write."""
-    traits = traits_of(model)
-    chosen = str(options.get("model_class") or traits.model_class)
-    if chosen != traits.model_class and traits.sole_class:
-        raise FastconvError(f"--opt model_class={chosen}: Megatron builds {model.family} only as {traits.model_class}.")
+    dialect = dialect_of(model)
+    chosen = str(options.get("model_class") or dialect.model_class)
+    if chosen != dialect.model_class and dialect.sole_class:
+        raise FastconvError(
+            f"--opt model_class={chosen}: Megatron builds {model.family} only as {dialect.model_class}."
+        )
     return chosen
 
 
 def megatron_table(model: Model, spelling: Spelling) -> Table:
-    dialect = variant(model, names.PLAIN)
-    for name in spelling.variants:
-        dialect |= Dialect(variant(model, name).rows)
-    traits, outer = traits_of(model), Table(_outer_rows(model, spelling))
-    rows = _present(model, [*dialect.applied(outer).rows, *traits.rows(model, spelling.reading)])
-    for fused, plain in variant(model, names.TE).renames.items() if names.TE in spelling.variants else ():
-        if plain.removesuffix(".") not in traits.norms_apart:
+    dialect, is_dist = dialect_of(model), spelling.layers != "local"
+    own = dialect.rows
+    if is_dist:
+        own = overlaid(own, dialect.dist_rows)
+    elif spelling.spec == "local":
+        own = overlaid(own, dialect.local_rows)
+    table = Dialect(own, dialect.renames).applied(Table(_outer_rows(model, spelling)))
+    rows = _present(model, [*table.rows, *dialect.rows_for(model, spelling.reading)])
+    for fused, plain in fused_names(dialect.fused_norms).items() if spelling.spec == "te" else ():
+        if plain.removesuffix(".") not in dialect.norms_apart:
             rows = list(_with_fused_norm(model, rows, fused, plain))
-    if spelling.renames_norms:
-        rows = rekeyed(rows, {f".{plain}": f".{fused}" for fused, plain in LOCAL_NORMS.items()})
-    if spelling.hybrid and not traits.whole_layers:
+    if is_dist and spelling.spec == "local" and not dialect.prefers_te:
+        rows = [replace(row, key=local_dist_name(row.key)) for row in rows]
+    if spelling.hybrid and not dialect.whole_layers:
         rows = list(map(_in_its_half, rows))
-    if spelling.layers != "local":
+    if is_dist:
         rows = [_global(row, spelling.layers == "stacked") for row in rows]
-    if has_tower(model):
-        tower = variant(model, names.TOWER)
-        if spelling.layers != "local":
-            tower |= variant(model, names.TOWER_DIST)
-        rows = [*_present(model, tower.rows), *(replace(row, key=WRAPPED + row.key) for row in rows)]
+    if dialect.tower is not None:
+        tower = [_in_tower(row, is_dist and dialect.stacks_tower) for row in _present(model, dialect.tower)]
+        rows = [*tower, *(replace(row, key=WRAPPED + row.key) for row in rows)]
     padding = max(spelling.padded_vocab - model.size("vocab"), 0)
     return Table(rows, sizes={"padding": padding})
+
+
+def _in_tower(row: Row, stacked: bool) -> Row:
+    if stacked:
+        row = replace(row, key=re.sub(r"\.\{\w+\}", "", row.key), pattern=" ".join([*row.fields, row.pattern]))
+    return replace(row, stage="first")
 
 
 def _is_mlp(key: str) -> bool:
@@ -164,7 +176,7 @@ def _global(row: Row, stacks_layers: bool) -> Row:
 
 def layer_rows(model: Model) -> dict[Row, frozenset[int]]:
     """The plain rows within the layers, and which layers have each."""
-    rows = _present(model, variant(model, names.PLAIN).rows)
+    rows = _present(model, dialect_of(model).rows)
     return {row: _layers_of(model, row) for row in rows if "layer" in row.fields}
 
 
@@ -190,7 +202,7 @@ def prediction_layers(model: Model) -> list[str]:
 
 def predicts_like_last_layer(model: Model, hybrid: bool) -> bool:
     """A `HybridModel` has a pattern for them, in which only the MLP is taken from there."""
-    if traits_of(model).irregular:
+    if dialect_of(model).irregular:
         return True
     last = model.size("layer") - 1
     rows = [(row, layers) for row, layers in layer_rows(model).items() if not hybrid or _is_mlp(row.key)]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 
-from fastconv.families.blocks import megatron as names
+from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Target
 from fastconv.formats.megatron.args import FILLED
 from fastconv.formats.megatron.bridge import ACTIVATIONS, ARGS_NAMES, RUN_CONFIG, SPEC
 from fastconv.formats.megatron.hybrid import PATTERN, is_hybrid
-from fastconv.formats.megatron.rows import has_tower, traits_of
+from fastconv.formats.megatron.rows import dialect_of, has_tower
 from fastconv.planning.plan import Document
 from fastconv.settings.checks import Config, Entries
 from fastconv.settings.unknown import Names
@@ -37,9 +37,9 @@ def run_config_files(folder: str, target: Target, args: Entries) -> list[Documen
     """`args` are those of a model with one stage."""
     import yaml  # Importing it would slow every start.
 
-    traits, stock = traits_of(target.model), _STOCK_HYBRID if is_hybrid(args) else _STOCK_GPT
-    own = traits.with_tower(traits.bridge) if has_tower(target.model) else traits.bridge
-    if is_hybrid(args) != (traits.model_class == names.HYBRID):
+    dialect, stock = dialect_of(target.model), _STOCK_HYBRID if is_hybrid(args) else _STOCK_GPT
+    own = dialect.with_tower(dialect.bridge) if has_tower(target.model) else dialect.bridge
+    if is_hybrid(args) != (dialect.model_class == names.HYBRID):
         own = names.Bridge()
         if has_tower(target.model):
             target.notes.remarks.append(f"Megatron-Bridge 0.8 builds another class, so there is no {RUN_CONFIG}.")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from fastconv.errors import TargetMismatch, listed
 from fastconv.families import describe
-from fastconv.families.blocks.block import OLDER_TITAN, TITAN
+from fastconv.families.dialects import InTorchtitan
 from fastconv.formats.base import Checkpoint, Option, Options, Source, one_of
 from fastconv.formats.chunks import as_output, end_to_end
 from fastconv.formats.spellings import stored_spelling
@@ -19,7 +18,7 @@ from fastconv.io.location import Location
 from fastconv.limits import MAX_PICKLE_BYTES
 from fastconv.notes import Risk
 from fastconv.planning.binding import Shard
-from fastconv.planning.dialect import Dialect
+from fastconv.planning.dialect import overlaid
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.plan import filled
@@ -51,18 +50,10 @@ _BEFORE_0_3 = {
 }
 
 
-class Flavors(NamedTuple):
-    """What torchtitan's code for a family does. A family that states nothing has no such code."""
-
-    rotary: str = ""  # The axes of a head of q or k: "freq pair" as in Meta's code, or "channel" as in transformers.
-    llama3_rope: bool = False  # Whether all its flavors have Llama 3.1's theta and scaling.
-
-
 class Torchtitan(Dcp):
-    name = TITAN
+    name = InTorchtitan.format
     summary = "torchtitan's checkpoint/step-N folders, of releases 0.2 to 0.4. Read only"
     family_table = ""
-    traits = Flavors
     options = (
         *Dcp.options,
         Option(
@@ -82,7 +73,7 @@ class Torchtitan(Dcp):
         (shard,) = checkpoint.shards
         model = describe(checkpoint.config, checkpoint.config_origin if source.config is None else "--config")
         self.check(model)
-        if self.dialect(model).traits(Flavors).llama3_rope:
+        if InTorchtitan.among(model.dialects).llama3_rope:
             _check_rope(model, source)
         if "router_correction" not in model.parts:
             shard = _without_expert_biases(shard, source)
@@ -90,7 +81,7 @@ class Torchtitan(Dcp):
 
     def check(self, model: Model) -> None:
         super().check(model)
-        if not self.dialect(model).traits(Flavors).rotary:
+        if not InTorchtitan.among(model.dialects).rotary:
             raise TargetMismatch(
                 f"{self.name} does not hold {model.family} models: fastconv does not know their rotary order there. "
                 "`fastconv formats` lists those that it holds."
@@ -116,12 +107,11 @@ class Torchtitan(Dcp):
 
     def _tables(self, model: Model) -> list[Table]:
         """Those of 0.4, 0.3 and 0.2."""
-        dialect, outer = self.dialect(model), Table(_OUTER_ROWS)
-        in_0_4 = dialect.applied(outer).rows
-        in_0_3 = rekeyed((dialect | model.dialects.get(OLDER_TITAN, Dialect())).applied(outer).rows, _BEFORE_0_4)
-        rotary = dialect.traits(Flavors).rotary
+        dialect = InTorchtitan.among(model.dialects)
+        in_0_4 = dialect.applied(Table(_OUTER_ROWS)).rows
+        in_0_3 = rekeyed(overlaid(in_0_4, dialect.older_rows), _BEFORE_0_4)
         return [
-            Table([replace(row, pattern=row.pattern.replace("pair freq", rotary)) for row in rows], _DROPS)
+            Table([replace(row, pattern=row.pattern.replace("pair freq", dialect.rotary)) for row in rows], _DROPS)
             for rows in (in_0_4, in_0_3, rekeyed(in_0_3, _BEFORE_0_3))
         ]
 

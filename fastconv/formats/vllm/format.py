@@ -11,13 +11,14 @@ from fastconv.consumers import sglang, vllm
 from fastconv.consumers.server import RankFiles
 from fastconv.consumers.vllm import NEWEST
 from fastconv.errors import FastconvError
+from fastconv.families.dialects import InVllm
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, in_shards, safetensors_file
 from fastconv.formats.ranks import check_ranks, names_matching
 from fastconv.formats.vllm.moe_backends import MOE_BACKEND, check_kernel_order, check_padding
 from fastconv.formats.vllm.quantized import as_parameters, from_parameters
 from fastconv.formats.vllm.serving import INDEX, default_loader_guard, serve_command
-from fastconv.formats.vllm.table import ROUTED, Build, Variant, table_for
+from fastconv.formats.vllm.table import ROUTED, Variant, table_for
 from fastconv.io.location import Location
 from fastconv.io.weights import read_with_metadata
 from fastconv.notes import Risk
@@ -53,7 +54,6 @@ def _rank_files(version: str | None = None) -> RankFiles:
 class VllmFormat(Format):
     name = "vllm"
     summary = "vLLM's per-rank parameters; on disk, its sharded_state files"
-    traits = Build
     axes = ("tp", "pp")
     shards_by_size = True
     own_files = (INDEX,)
@@ -114,7 +114,7 @@ class VllmFormat(Format):
 
     def _cut_varies(self, model: Model, layout: Layout) -> bool:
         """Whether releases cut the model in different ways that give the same names and shapes."""
-        return layout.tp > 1 and self.dialect(model).traits(Build).whole_gate_up_since is not None
+        return layout.tp > 1 and InVllm.among(model.dialects).whole_gate_up_since is not None
 
     def requested(self, layout: Layout, options: Options) -> tuple[Layout, Options]:
         if layout.ep == 1:
@@ -131,7 +131,7 @@ class VllmFormat(Format):
 
     def canonical_keys(self, model: Model, keys: Collection[str]) -> dict[str, str]:
         """Gives every release's tensors their newest names."""
-        router = f".mlp.{self.dialect(model).traits(Build).router}."
+        router = f".mlp.{InVllm.among(model.dialects).router}."
         return {key: key.replace(".experts.w", f"{ROUTED}w").replace(".mlp.gate.", router) for key in keys}
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
@@ -139,11 +139,11 @@ class VllmFormat(Format):
         if options["enable_expert_parallel"] and "expert" not in model.counts:
             raise FastconvError("--opt enable_expert_parallel: this model has no experts. Leave it out.")
         variant = Variant(files, files, options["enable_expert_parallel"])
-        return table_for(model, layout, self.dialect(model), variant)
+        return table_for(model, layout, variant)
 
     def stored_table(self, model: Model, layout: Layout, options: Options, checkpoint: Checkpoint) -> Table:
         variant = Variant(_rank_files(options["version"]), _rank_files(), tied_embedding_stored=True)
-        with_both = table_for(model, layout, self.dialect(model), variant)
+        with_both = table_for(model, layout, variant)
         embedding = next(row.key for row in with_both.rows if row.part == EMBED)
         tensors = [item for shard in checkpoint.shards if shard.rank.tp == 0 for item in shard.tensors.items()]
         stacks = {stored.shape[0] for key, stored in tensors if key.endswith(f"{ROUTED}w2_weight") and stored.shape}
@@ -151,7 +151,7 @@ class VllmFormat(Format):
             expert_parallel=layout.tp > 1 and {count * layout.tp for count in stacks} == {model.counts.get("expert")},
             tied_embedding_stored=embedding in checkpoint.shards[0].tensors,
         )
-        return table_for(model, layout, self.dialect(model), found)
+        return table_for(model, layout, found)
 
     def check_settings(self, target: Target) -> None:
         super().check_settings(target)
@@ -191,7 +191,7 @@ class VllmFormat(Format):
         metadata = {"tp": str(layout.tp), "pp": str(layout.pp), "version": version}
         files: list[OutputFile] = []
         settings = declared_in(target.config)
-        whole_gate_up = self.dialect(target.model).traits(Build).has_whole_gate_up(_rank_files(version))
+        whole_gate_up = InVllm.among(target.model.dialects).has_whole_gate_up(_rank_files(version).vllm_release)
         for rank, outputs in target.outputs.items():
             if settings is not None:
                 outputs = as_parameters(outputs, settings, target.dtype, _rank_files(version), whole_gate_up)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastconv.consumers.server import RankFiles, Release
+from fastconv.consumers.server import RankFiles
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP
+from fastconv.families.dialects import InVllm
 from fastconv.io.dtypes import FP32
-from fastconv.planning.dialect import Dialect
 from fastconv.planning.layout import Layout
 from fastconv.planning.model import EMBED, HEAD, Model
 from fastconv.planning.table import Row, Stage, Table, linear
@@ -37,20 +36,6 @@ _EXPERT_ROWS = (
 )  # fmt: skip
 
 
-class Build(NamedTuple):
-    """How vLLM builds a family. Where it has several names for a tensor, it saves the first in the alphabet."""
-
-    on_every_stage: Collection[str] = ()  # Of "embed", "norm" and "head".
-    has_head: bool = True  # Otherwise it computes the logits with the embedding.
-    router: str = "experts.gate"  # Within the MLP.
-    kernel: str = "attn"  # The module, within the attention, that keeps the scales of the KV cache.
-    whole_gate_up_since: Release | None = None  # It cuts gate_up_proj as one matrix, which no name or shape reveals.
-
-    def has_whole_gate_up(self, files: RankFiles) -> bool:
-        release, since = files.vllm_release, self.whole_gate_up_since
-        return release is not None and since is not None and release >= since
-
-
 class Variant(NamedTuple):
     """Which of vLLM's layouts: chosen by options when writing, and found in the tensors when reading."""
 
@@ -60,22 +45,22 @@ class Variant(NamedTuple):
     tied_embedding_stored: bool = False  # A live model has it under both names.
 
 
-def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) -> Table:
-    settings = dialect.traits(Build)
-    whole = settings.has_whole_gate_up(variant.cuts)
+def table_for(model: Model, layout: Layout, variant: Variant) -> Table:
+    dialect = InVllm.among(model.dialects)
+    whole = dialect.has_whole_gate_up(variant.cuts.vllm_release)
     gate_up = "[gate: ffn | up: ffn]" if whole else "(gate: [ffn] | up: [ffn])"
-    router = settings.router if variant.names.routed_experts else "gate"
-    embedding, *last = _outer_rows(model, layout, settings)
+    router = dialect.router if variant.names.routed_experts else "gate"
+    embedding, *last = _outer_rows(model, layout, dialect)
     rows = [
         *_LAYER_ROWS,
         *linear(f"{MLP}.gate_up_proj", "*", gate_up, "dim"),
         Row(f"{MLP}.{router}.weight", "router.weight", "route dim"),
         *_EXPERT_ROWS,
-        *(_scales(model, settings.kernel) if variant.names.cache_scales else ()),
+        *(_scales(model, dialect.kernel) if variant.names.cache_scales else ()),
         *last,
     ]
-    beside_head = layout.pp == 1 or "head" in settings.on_every_stage
-    if model.tied and settings.has_head and beside_head and not variant.tied_embedding_stored:
+    beside_head = layout.pp == 1 or "head" in dialect.on_every_stage
+    if model.tied and dialect.has_head and beside_head and not variant.tied_embedding_stored:
         rows[-1] = replace(rows[-1], part=EMBED)
     else:
         rows.insert(0, embedding)
@@ -88,15 +73,15 @@ def table_for(model: Model, layout: Layout, dialect: Dialect, variant: Variant) 
     return replace(table, rows=[_in_variant(row, variant) for row in table.rows])
 
 
-def _outer_rows(model: Model, layout: Layout, settings: Build) -> list[Row]:
+def _outer_rows(model: Model, layout: Layout, dialect: InVllm) -> list[Row]:
     def stage(name: str, usual: Stage) -> Stage | None:
-        return None if name in settings.on_every_stage else usual
+        return None if name in dialect.on_every_stage else usual
 
     rows = [
         Row("model.embed_tokens.weight", EMBED, _VOCAB, stage("embed", "first")),
         Row("model.norm.weight", "final_norm.weight", "dim", stage("norm", "last")),
     ]
-    if settings.has_head:
+    if dialect.has_head:
         rows.append(Row("lm_head.weight", HEAD, _VOCAB, stage("head", "last")))
     return rows
 

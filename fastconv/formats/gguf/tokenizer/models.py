@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fastconv.errors import FastconvError, listed
-from fastconv.formats.gguf.architecture import Architecture
+from fastconv.families.dialects import InGguf
 from fastconv.formats.gguf.parts import Metadata
 from fastconv.formats.gguf.tokenizer.saved import SavedTokenizer, optional_json
 from fastconv.formats.gguf.tokenizer.splitting import SPLITTINGS, Step, pre_tokenizer_name
@@ -35,7 +35,7 @@ class Listing:
 
     saved: SavedTokenizer
     vocabulary: Vocabulary
-    architecture: Architecture
+    architecture: InGguf
     pre: str | None
     notes: Notes
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fastconv.errors import FastconvError, listed
+from fastconv.families.dialects import InGguf
 from fastconv.formats.base import Option, Target, flag, matching
-from fastconv.formats.gguf.architecture import Architecture
 from fastconv.formats.gguf.labels import (
     GENERATION,
     NAME,
@@ -38,13 +38,13 @@ TOKENIZER_OPTIONS = (
 )
 
 
-def tokenizer_settings(target: Target, config: Config, architecture: Architecture, stored: Metadata) -> Metadata:
+def tokenizer_settings(target: Target, config: Config, architecture: InGguf, stored: Metadata) -> Metadata:
     """With the labels, since llama.cpp tokenizes some models by their name. `stored` are those of a GGUF source."""
     settings = _tokenizer(target, config, architecture, stored)
     return settings | label_settings(target, stored, swallows_spaces(settings))
 
 
-def _tokenizer(target: Target, config: Config, architecture: Architecture, stored: Metadata) -> Metadata:
+def _tokenizer(target: Target, config: Config, architecture: InGguf, stored: Metadata) -> Metadata:
     if target.options["no_vocab"]:
         return {f"{PREFIX}model": "no_vocab"}
     files = {file.name: file.source for file in target.side_files if file.source}

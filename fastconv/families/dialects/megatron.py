@@ -1,14 +1,13 @@
 """The words in which a block states its rows for Megatron.
 
 A block spells them as a rank's file of a `GPTModel` does, under `LAYER`, with every norm apart. Each kind of checkpoint
-then gives them its own prefix, numbers and stacking. What else differs goes into one of the further dialects.
+then gives them its own prefix, numbers and stacking.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastconv.planning.dialect import Dialect
@@ -18,18 +17,11 @@ from fastconv.settings.checks import Entries, any_field
 from fastconv.settings.fields import Field
 from fastconv.settings.values import Setting, Settings, Values
 
-PLAIN = "megatron"  # Its settings are `Traits`.
-TE = "megatron: Transformer Engine"  # Its layer spec. See `fused_norms`.
-LOCAL = "megatron: local"  # The other layer spec: rows that it cuts in another way, or a refusal.
-DIST = "megatron-dist"  # Rows that `torch_dist` stores in another way, and `DistTraits`.
-TOWER, TOWER_DIST = "megatron: tower", "megatron-dist: tower"  # What lies beside a language model. See `tower`.
-
 GPT, HYBRID = "gpt", "hybrid"
 LAYER = "decoder.layers.{local_layer}"
 ATTENTION, MLP = f"{LAYER}.self_attention", f"{LAYER}.mlp"
 ONE_EXPERT = "local_experts.{local_expert}"
 FIRST_HALF, SECOND_HALF = (2, 0), (2, 1)  # The numbering of a `HybridModel`'s rows.
-TE_ONLY = Dialect(refusal="Megatron has this model's layers only with Transformer Engine.")
 
 
 class Bridge(NamedTuple):
@@ -49,9 +41,21 @@ class Bridge(NamedTuple):
     entries: Callable[[Model, Entries], Config] = lambda model, args: {}
 
 
-class Traits(NamedTuple):
-    """How Megatron builds a family.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InMegatron(Dialect):
+    """How Megatron builds a block or a family, in either kind of checkpoint.
 
+    rows_for: Further rows, given the model and whether they are for reading.
+    local_rows: Those that the local layer spec cuts in another way.
+    dist_rows: Those that `torch_dist` stores in another way.
+    tower: The rows beside the language model, which the first stage holds.
+    stacks_tower: Whether `torch_dist` stacks the tower's layers.
+    fused_norms: Linear layers, each with the norm that Transformer Engine keeps inside it. Both within a layer.
+    needs_te: Whether only Transformer Engine's spec has its layers.
+    prefers_te: It is trained with Transformer Engine, and in `torch_dist` the local spec keeps its own names.
+    prefers_local: Unless told, only the local spec's names are written to `torch_dist`.
+    numbers_layers: Whether `torch_dist` does so even if all are alike.
+    attention_names: Kinds of attention that `torch_dist` stores apart, and their layers.
     model_class: The one that Megatron-Bridge uses.
     sole_class: Whether the other cannot hold it.
     whole_layers: Whether a layer is one block already, so that a `HybridModel` does not count its halves.
@@ -60,14 +64,25 @@ class Traits(NamedTuple):
     whole_attention: Nor its attention, so that TP must be 1.
     whole_pipeline: Whether PP must be 1.
     norms_apart: Those that its spec does not fuse, although Transformer Engine's does.
-    rows: Further ones, given the model and whether they are for reading.
-    filled: An optional group of parts that Megatron insists on, so that `rows` fill in for it if it is absent.
+    filled: An optional group of parts that Megatron insists on, so that `rows_for` fills in for it if it is absent.
     older_names: How some keys end, and how they ended in earlier versions.
     with_tower: Makes the `bridge` of a model with a tower from that of the language model alone.
     config: Given the arguments, those entries of a rebuilt config that its sample's fields do not write.
     rebuilt: For a model with a tower, whether run_config.yaml says all that its config needs.
     """
 
+    format = "megatron"
+    rows_for: Callable[[Model, bool], Iterable[Row]] = lambda model, reading: ()
+    local_rows: Sequence[Row] = ()
+    dist_rows: Sequence[Row] = ()
+    tower: Sequence[Row] | None = None
+    stacks_tower: bool = False
+    fused_norms: Mapping[str, str] = field(default_factory=dict)
+    needs_te: bool = False
+    prefers_te: bool = False
+    prefers_local: bool = False
+    numbers_layers: bool = False
+    attention_names: Mapping[str, Sequence[int]] = field(default_factory=dict)
     model_class: str = GPT
     sole_class: bool = False
     whole_layers: bool = False
@@ -76,20 +91,16 @@ class Traits(NamedTuple):
     whole_attention: bool = False
     whole_pipeline: bool = False
     norms_apart: Collection[str] = ()
-    rows: Callable[[Model, bool], Sequence[Row]] = lambda model, reading: ()
     filled: str = ""
-    older_names: Mapping[str, str] = {}
-    bridge: Bridge = Bridge()
+    older_names: Mapping[str, str] = field(default_factory=dict)
+    bridge: Bridge = field(default_factory=Bridge)
     with_tower: Callable[[Bridge], Bridge] = lambda bridge: bridge
     config: Callable[[Entries], Config] = lambda args: {}
     rebuilt: bool = False
 
-
-class DistTraits(NamedTuple):
-    numbers_layers: bool = False  # Even if all are alike.
-    prefers_te: bool = False  # It is trained with Transformer Engine, and the local spec keeps its own names.
-    prefers_local: bool = False  # Unless told, only the local spec's names are written.
-    attention_names: Mapping[str, Sequence[int]] = {}  # Kinds of attention that are stored apart, and their layers.
+    @property
+    def has_local_spec(self) -> bool:
+        return not self.needs_te and self.tower is None
 
 
 def imported(path: str) -> Config:
@@ -125,30 +136,6 @@ def expected(name: str, args: Mapping[str, Any]) -> Field:
         return {unusual: [arg for arg, value in args.items() if stored.get(arg, value) != value] or None}
 
     return Field(" ".join(args), read, lambda _: args)
-
-
-def tower(rows: Sequence[Row], stacked: bool = False) -> dict[str, Dialect]:
-    """The first stage holds `rows`, beside `language_model`. `stacked`: `torch_dist` stacks the tower's layers."""
-    rows = [replace(row, stage="first") for row in rows]
-    dialects = {TOWER: Dialect(rows), LOCAL: TE_ONLY}
-    if stacked:
-        dialects[TOWER_DIST] = Dialect(
-            [
-                replace(row, key=re.sub(r"\.\{\w+\}", "", row.key), pattern=" ".join([*row.fields, row.pattern]))
-                for row in rows
-            ]
-        )
-    return dialects
-
-
-def uncut(rows: Sequence[Row]) -> list[Row]:
-    """For a tower that Megatron-Bridge takes from transformers, and so holds whole on every rank."""
-    return [replace(row, pattern=row.pattern.replace("[", "(").replace("]", ")")) for row in rows]
-
-
-def fused_norms(hosts: dict[str, str]) -> Dialect:
-    """`hosts` are linear layers, each with the norm that it keeps inside. Both are named within a layer."""
-    return Dialect(renames={f"{host}.layer_norm_": f"{norm}." for host, norm in hosts.items()})
 
 
 def pieces(key: str, part: str, parts: dict[str, tuple[str, str]], columns: str = "") -> tuple[Row, list[Row]]:
