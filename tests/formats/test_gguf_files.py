@@ -70,6 +70,18 @@ def test_a_part_is_read_with_its_models_tower(tmp_path):
     assert len(report.files) > 2 and "vision_config" in read_json(tmp_path / "back/config.json")
 
 
+def test_a_tower_whose_name_sorts_first_is_not_taken_for_the_model(tmp_path):
+    write_specimen("gemma3", tmp_path / "hf")
+    fastconv.convert(tmp_path / "hf", tmp_path / "named/a.q8_0.gguf", "gguf", options=NO_VOCAB, sync=False)
+    (tmp_path / "named/mmproj-a.q8_0.gguf").rename(tmp_path / "named/a.mmproj-f16.gguf")
+
+    fastconv.convert(tmp_path / "named", tmp_path / "back", "hf", sync=False)
+    fastconv.convert(tmp_path / "named", tmp_path / "again", "gguf", sync=False)
+
+    assert (tmp_path / "back/preprocessor_config.json").exists()
+    assert reader(tmp_path / "again/model.gguf").fields["tokenizer.ggml.model"].contents() == "no_vocab"
+
+
 def test_overwrite_replaces_the_whole_model_and_nothing_else(tmp_path):
     file = tmp_path / "a.gguf"
     first = tmp_path / write(file, max_shard_size=LIMIT).files[0]

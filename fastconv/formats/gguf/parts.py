@@ -88,7 +88,7 @@ def tower_file(folder: Location, file: Location | None) -> Location | None:
 def settings_file(paths: Iterable[Location]) -> Location | None:
     """Of the files that were read, if they are GGUF: the model's first part."""
     own = [path for path in paths if path.suffix == SUFFIX]
-    file = min(own, key=lambda path: (path.name.startswith(TOWER), path.name), default=None)
+    file = min(own, key=lambda path: (is_projector(path), path.name.startswith(TOWER), path.name), default=None)
     return None if file is None else model_files(file.parent, file)[0]
 
 
