@@ -280,7 +280,7 @@ def _note_other_files(opened: Opened, copied: Sequence[Document]) -> None:
 
 def plan_files(opened: Opened, request: Request, measure: Measure | None = None) -> Plan:
     target = plan_tensors(opened, request, measure)
-    opened = replace(opened.with_model(target.model), notes=target.notes)
+    opened = replace(opened, notes=target.notes)
     weights, notes, format = opened.weights, opened.notes, request.format
     if request.max_shard_size is not None and not format.shards_by_size:
         notes.remarks.append(f"--max-shard-size has no effect: the layout alone decides {format.name}'s files.")

@@ -192,6 +192,17 @@ def test_stacked_experts_are_quantized_apart_and_stacked_again_when_dequantized(
             assert torch.equal(dequantized, dequantize(want, torch.bfloat16))
 
 
+def test_stacked_experts_in_a_dtype_of_their_own_are_quantized_apart(tmp_path):
+    parent, gate_up, down, _ = stacks_of_granite(tmp_path / "hf")
+    tensors = read_hf(tmp_path / "hf")
+    tensors |= {key: tensors[key].half() for key in (gate_up, down)}
+    save_hf(tmp_path / "mixed", read_json(tmp_path / "hf/config.json"), tensors)
+
+    convert(tmp_path / "mixed", tmp_path / "out", "hf", quant="fp8", verify=True)
+
+    assert f"{parent}.experts.0.gate_proj" in quantized(tmp_path / "out")
+
+
 def test_transformers_stops_at_experts_that_it_cannot_stack_and_the_warning_names_a_way(tmp_path):
     stacks_of_granite(tmp_path / "hf")
     (warning,) = fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", quant="fp8").warnings
