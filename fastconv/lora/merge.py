@@ -20,6 +20,7 @@ from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HEAD
 from fastconv.planning.plan import Output
 from fastconv.structure import Kind, module_of
+from fastconv.structure.precision import sparing_fp32
 
 
 @dataclass
@@ -65,22 +66,23 @@ def merge(opened: Opened, adapter: Adapter, dtype: DType | None) -> None:
         _replace(parameter, change)
     if weights.model is not original:
         check_filled(weights, adapter.origin)
+    spared = sparing_fp32(weights, dtype, for_hf=False).full_precision
     written = [parameter for parameter, _ in targets]
     for parameter, change in targets:
         for update in change.updates:
-            written += _add(parameters, parameter, update, _result_dtype(opened, parameter, dtype))
+            written += _add(parameters, parameter, update, _result_dtype(parameter, dtype, spared))
     # Only now, so that no weight is rounded before its update is added.
-    for parameter, result in [(parameter, _result_dtype(opened, parameter, dtype)) for parameter in written]:
+    for parameter, result in [(parameter, _result_dtype(parameter, dtype, spared)) for parameter in written]:
         parameter.round_to(result)
 
     factors = [(u.factors.b, u.factors.a, u.scale) for _, change in targets for u in change.updates]
     note_idle(opened, adapter.origin, factors, adapter.settings.alpha_is_given)
 
 
-def _result_dtype(opened: Opened, parameter: EditedWeight, dtype: DType | None) -> DType:
+def _result_dtype(parameter: EditedWeight, dtype: DType | None, spared: Collection[str]) -> DType:
     own = parameter.dtype
-    spared = own == FP32 and any(id.part in opened.weights.model.full_precision for id in parameter.ids)
-    return own if dtype is None or spared or own not in CASTABLE else dtype
+    is_spared = own == FP32 and any(id.part in spared for id in parameter.ids)
+    return own if dtype is None or is_spared or own not in CASTABLE else dtype
 
 
 def _vocabulary_sizes(adapter: Adapter, parameters: EditedWeights) -> tuple[int, int] | None:

@@ -319,3 +319,16 @@ def test_the_limit_holds_for_all_patterns_together_and_plain_names_do_not_count(
 def test_a_pattern_without_end_meets_a_limit(pattern, plain, tmp_path):
     edit_json(plain / "adapter_config.json", rank_pattern={pattern: 2})
     assert "limit" in refusal(tmp_path / "hf", lora=plain)
+
+
+def test_a_cast_spares_an_adapted_weight_that_transformers_keeps_in_fp32(tmp_path):
+    config = transformers.T5Config(vocab_size=64, d_model=32, d_ff=48, d_kv=16, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "hf")
+    want = trained(model, tmp_path / "adapter", target_modules=["wi", "wo"]).merge_and_unload().state_dict()
+
+    fastconv.convert(tmp_path / "hf", tmp_path / "out", "hf", lora=tmp_path / "adapter", dtype="fp16", verify=True)
+
+    got, mlp = read_hf(tmp_path / "out"), "encoder.block.0.layer.1.DenseReluDense"
+    assert got[f"{mlp}.wi.weight"].dtype == torch.float16
+    torch.testing.assert_close(got[f"{mlp}.wo.weight"], want[f"{mlp}.wo.weight"])
