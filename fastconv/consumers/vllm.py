@@ -22,10 +22,8 @@ _TOWER_MLP = re.compile(r"vis(ion|ual).*\.mlp\.")
 _USUAL_PARTS = {"qkv": "qkv", "qkv_proj": "qkv", "gate_up_proj": "halves"}
 # By model type: modules whose loader takes only a plain weight, and the formats under which that matters.
 _LOADED_PLAIN = {
-    "bloom": (
-        r"\.query_key_value$",
-        "^(fp8|blocks|pack|nvfp4)",
-    ),  # It reorders each tensor as if that had the weight's rows.
+    # It reorders each tensor as if that had the weight's rows.
+    "bloom": (r"\.query_key_value$", "^(fp8|blocks|pack|nvfp4)"),
     "glmasr": (r"audio_tower\..*\.k_proj$", "pack"),  # It makes up a bias only on seeing `weight`.
     **dict.fromkeys(("llama4", "llama4_text"), (r"\.[qk]_proj$", "blocks")),  # It reorders scales as it does rows.
     "minimax_m3_vl": (r"\.index_[qk]_proj$", "nvfp4"),  # Their fused layer has too few global scales.

@@ -22,6 +22,7 @@ _OPTIONAL = {
     "lora": list, "lora_alpha": float, "dtype": str, "quant": str, "skip": str, "accept": list,
     "source_config": dict, "overruled": list, "files": list,
 }  # fmt: skip
+_UNSET: Sequence[object] = (None, (), [], {})
 _ADVICE = "Write the stub again with `fastconv stub`."
 
 
@@ -47,7 +48,7 @@ class Pointer(NamedTuple):
     files: Sequence[str] = ()
 
     def document(self) -> Document:
-        used = {name: value for name, value in self._asdict().items() if name in _REQUIRED or _is_set(value)}
+        used = {name: value for name, value in self._asdict().items() if name in _REQUIRED or value not in _UNSET}
         return Document(POINTER, json_bytes(used))
 
     def __str__(self) -> str:
@@ -60,10 +61,6 @@ class Pointer(NamedTuple):
         earlier = self.source_config or {}  # A field that the conversion adds is null there.
         config = {name: value for name, value in (config | earlier).items() if value is not None or name not in earlier}
         return config if given else Expected(config, str(stub / CONFIG), _ADVICE, overruled=self.overruled)
-
-
-def _is_set(value: object) -> bool:
-    return value not in (None, (), [], {})
 
 
 def read_pointer(folder: Location) -> Pointer | None:

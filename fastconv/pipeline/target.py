@@ -206,7 +206,6 @@ def plan_tensors(
     if weights.model.left_out_by(table):
         config = declaring_at_most(config, 0)
     target = Target(weights.model, config, dtype, layout, request.options, outputs, request.max_shard_size, notes)
-    notes.warnings += format.caveats(target)
     if ranks is None or format.fields is None:  # Tensors in memory come without the format's own settings.
         format.check_settings(target)
     return target

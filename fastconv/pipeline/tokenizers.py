@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, malformed_as
 from fastconv.formats.side_files import TOKENIZER_FILES, side_files
 from fastconv.io.json_files import json_bytes, read_json
 from fastconv.io.location import Location, matches
@@ -118,7 +118,7 @@ def _end_token(files: Mapping[str, Document]) -> str | None:
 
 def _id_of(token: str, files: Mapping[str, Document]) -> int | None:
     """The small files are asked first."""
-    try:
+    with malformed_as(f"the new tokenizer's files are malformed where they list {token!r}", "Save it again."):
         for number, added in json_in(files, _SETTINGS).get("added_tokens_decoder", {}).items():
             if added["content"] == token:
                 return int(number)
@@ -131,10 +131,6 @@ def _id_of(token: str, files: Mapping[str, Document]) -> int | None:
             vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
         found = (vocabulary | json_in(files, "added_tokens.json")).get(token)
         return None if found is None else int(found)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise FastconvError(
-            f"the new tokenizer's files are malformed where they list {token!r}. Save it again."
-        ) from None
 
 
 def _outdated(present: Collection[str], taken: Collection[str], folder: Location) -> set[str]:

@@ -94,10 +94,8 @@ class Model:
     @cached_property
     def settings(self) -> Settings:
         """They are read only when asked for, so a format that keeps the config takes one whose settings are odd."""
-        edited: Values = {
-            known.TIED: self.tied,
-            known.VOCABULARY: self.sizes.get("vocab"),
-        }  # An adapter may change them.
+        # An adapter may change these.
+        edited: Values = {known.TIED: self.tied, known.VOCABULARY: self.sizes.get("vocab")}
         return self.statement.settings() | self.beyond_config | edited
 
     @property
