@@ -22,7 +22,7 @@ from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, s
 from fastconv.pipeline.quantizing import Measure
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Plan, Request
-from fastconv.planning.layout import Layout, PipelineLayers
+from fastconv.planning.layout import PipelineLayers
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.machine import Machine
@@ -187,9 +187,8 @@ def plan(
     accept: Accept = None,
 ) -> Plan:
     """Works out from headers alone what `convert` would write, or raises what it would refuse."""
-    layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-    request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept, imatrix)
-    origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
+    arguments = dict(locals())
+    origin, request = Origin.of(arguments), make_request(arguments)
     with translated_os_errors():
         origin, request = following_stub(origin, request, download=False)
         _, planned, _ = _open_and_plan(origin, request, None, None, None)
@@ -239,13 +238,12 @@ def convert(
     with the bytes written and the total, and `verify_progress` with those compared. With `distributed`, every rank
     of the torch.distributed job must make the same call, and they divide the files.
     """
+    arguments = dict(locals())
     with translated_os_errors(), _join_group(distributed) as group:
-        layout = Layout.requested(tp, pp, vpp, ep, pp_layers)
-        request = make_request(to, layout, options, dtype, quant, skip, max_shard_size, tokenizer, accept, imatrix)
+        origin, request = Origin.of(arguments), make_request(arguments)
         machine = Machine.choose(device, threads, max_memory)
         destination = destination_at(dst, overwrite)
         destination.check_demands(Demands(request.format.name, verify, resume, distributed))
-        origin = Origin(src, source, config, src_options, lora, lora_alpha, revision)
         origin, request = following_stub(origin, request)
         started = time.perf_counter()
         with Runner(machine) as runner, conversion_to(destination, runner, group, sync, resume) as conversion:

@@ -1,4 +1,8 @@
-"""Checks the keywords that the public functions share, and turns them into the engine's types."""
+"""Checks the keywords that the public functions share, and turns them into the engine's types.
+
+Each function hands over its arguments by name, and only this file reads those that say what to convert. So a new
+keyword is added here, and to the signatures that offer it.
+"""
 
 from __future__ import annotations
 
@@ -57,6 +61,12 @@ class Origin(NamedTuple):
     lora_alpha: float | None = None
     revision: str | None = None
     stubs: int = 0  # How many have led here.
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Origin:
+        get = arguments.get
+        src, options = arguments["src"], get("src_options")
+        return cls(src, get("source"), get("config"), options, get("lora"), get("lora_alpha"), get("revision"))
 
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
         """`dtype` is what computed weights, dequantized or merged, are rounded to."""
@@ -136,7 +146,7 @@ def following_stub(origin: Origin, request: Request, download: bool = True) -> t
                 f"{path} is a stub that quantizes to {pointer.quant}, which {request.format.name} cannot hold. "
                 "Pass --dtype bf16 for its weights as they are before that."
             )
-        own = make_request(HF, Layout(), None, None, pointer.quant, pointer.skip)
+        own = make_request({"to": HF, "quant": pointer.quant, "skip": pointer.skip})
         request = replace(request, quant=own.quant, skip=own.skip)
     if pointer.dtype and not request.dtype:
         request = replace(request, dtype=castable(pointer.dtype))
@@ -145,19 +155,13 @@ def following_stub(origin: Origin, request: Request, download: bool = True) -> t
     return origin, replace(request, accepted=request.accepted | risks_named(pointer.accept))
 
 
-def make_request(
-    to: str,
-    layout: Layout,
-    options: Mapping[str, Any] | None,
-    dtype: object,
-    quant: str | None,
-    skip: str | None,
-    max_shard_size: int | str | None = None,
-    tokenizer: StrPath | None = None,
-    accept: Accept = None,
-    imatrix: StrPath | None = None,
-) -> Request:
-    format = format_named(to, "--to")
+def make_request(arguments: Mapping[str, Any]) -> Request:
+    """`arguments` has `to`, and any of the other keywords of `plan`."""
+    get = arguments.get
+    layout = Layout.requested(get("tp", 1), get("pp"), get("vpp"), get("ep", 1), get("pp_layers"))
+    format = format_named(arguments["to"], "--to")
+    quant, skip, imatrix = get("quant"), get("skip"), get("imatrix")
+    dtype, max_shard_size, tokenizer = get("dtype"), get("max_shard_size"), get("tokenizer")
     if quant is not None:
         quant = str(quant).lower()  # llama.cpp writes its types in capitals.
         _check_mix(format, quant)
@@ -171,7 +175,7 @@ def make_request(
         raise FastconvError(f"--skip {skip}: not a regular expression: {error}.") from None
     return Request(
         format,
-        *format.requested(layout, format.parsed_options(options or {}, reading=False)),
+        *format.requested(layout, format.parsed_options(get("options") or {}, reading=False)),
         None if dtype is None else castable(dtype),
         None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
         None if quant is None or format.mixes else scheme_named(quant),
@@ -179,7 +183,7 @@ def make_request(
         mix=quant if format.mixes else None,
         imatrix=None if imatrix is None else _imatrix_file(imatrix),
         tokenizer=None if tokenizer is None else tokenizer_folder(tokenizer),
-        accepted=risks_named(accept),
+        accepted=risks_named(get("accept")),
     )
 
 

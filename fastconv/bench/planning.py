@@ -17,7 +17,7 @@ from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.pipeline.target import plan_tensors
-from fastconv.planning.layout import Layout, Rank
+from fastconv.planning.layout import Rank
 from fastconv.planning.model import Config
 
 _TP = 8
@@ -61,7 +61,7 @@ def _header(path: Path) -> bytes:
 
 
 def _plan(folder: Path, tp: int = _TP) -> int:
-    request = make_request("vllm", Layout(tp), None, None, None, None)
+    request = make_request({"to": "vllm", "tp": tp})
     return len(plan_tensors(Origin(folder).open(None, None), request, None, [Rank()]).outputs[Rank()])
 
 

@@ -62,6 +62,11 @@ def _parse_layers(text: str) -> Any:
         return text  # The layout explains what it expects.
 
 
+def _keywords_for(function: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Each keyword of a public function has a flag of its name."""
+    return {name: flags[name] for name in function.__kwdefaults__}
+
+
 def convert(
     src: Src,
     dst: Annotated[str, Argument(metavar="DST", help="The folder or .gguf file to create, here or in s3://.")],
@@ -97,33 +102,20 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert a checkpoint to another format or layout."""
-    wanted: dict[str, Any] = {
-        "source": source,
-        "revision": revision,
-        "config": config,
-        "tp": tp,
-        "pp": pp,
-        "vpp": vpp,
-        "ep": ep,
+    flags = locals() | {
         "pp_layers": None if pp_layers is None else _parse_layers(pp_layers),
-        "dtype": dtype,
-        "quant": quant,
         "skip": _either(skip),
-        "imatrix": imatrix,
-        "lora": lora,
-        "lora_alpha": lora_alpha,
-        "tokenizer": tokenizer,
         "options": parse_options(opt, "--opt"),
         "src_options": parse_options(src_opt, "--src-opt"),
-        "max_shard_size": max_shard_size,
-        "accept": accept,
+        "sync": not no_sync,
     }
     rank, destination = torchrun_rank(), destination_at(dst, overwrite)
     if dry_run:
         if not rank:
             from fastconv.cli.dry_run import show_plan
 
-            machine, plan = Machine.choose(device, threads, max_memory), api.plan(src, to, **wanted)
+            machine = Machine.choose(device, threads, max_memory)
+            plan = api.plan(src, to, **_keywords_for(api.plan, flags))
             destination.check_demands(Demands(plan.format, verify, resume, rank is not None))
             named = api.named_inputs(src, config, *(lora or ()), tokenizer, imatrix)
             destination.check_spares([*named, *plan.inputs()])
@@ -135,23 +127,8 @@ def convert(
         _silent_failure() if rank else _noting_left_overs(destination),
         progress_bar(not rank) as bar,
     ):
-        report = api.convert(
-            src,
-            dst,
-            to,
-            **wanted,
-            device=device,
-            threads=threads,
-            max_memory=max_memory,
-            overwrite=overwrite,
-            if_needed=if_needed,
-            resume=resume,
-            verify=verify,
-            sync=not no_sync,
-            distributed=rank is not None,
-            progress=bar("writing"),
-            verify_progress=bar("verifying"),
-        )
+        flags.update(distributed=rank is not None, progress=bar("writing"), verify_progress=bar("verifying"))
+        report = api.convert(src, dst, to, **_keywords_for(api.convert, flags))
     if not rank:
         _show_report(report, as_json)
 

@@ -9,7 +9,6 @@ from fastconv.arguments import Origin, make_request
 from fastconv.cli.convert import Accept, ConfigFile, From, Revision, Src, SrcOpt, parse_options
 from fastconv.cli.terminal import say, warn
 from fastconv.integrations.stub import write_stub
-from fastconv.planning.layout import Layout
 from fastconv.planning.model import HF
 from fastconv.run.to_files.local.folder import Folder
 
@@ -32,9 +31,8 @@ def stub(
     if_needed: Annotated[bool, Option("--if-needed", help="Do nothing if DST already is this stub.")] = False,
 ) -> None:
     """Write a folder that a server can start from: a config, a tokenizer and a pointer to SRC, but no weights."""
-    origin = Origin(src, source, config, parse_options(src_opt, "--src-opt"), lora, lora_alpha, revision)
-    request = make_request(HF, Layout(), None, dtype, quant, skip, tokenizer=tokenizer, accept=accept)
-    written = write_stub(origin, request, Folder.at(dst, overwrite), if_needed)
+    flags = locals() | {"to": HF, "src_options": parse_options(src_opt, "--src-opt")}
+    written = write_stub(Origin.of(flags), make_request(flags), Folder.at(dst, overwrite), if_needed)
     warn(written.warnings)
     state = "it already is this stub; " if written.skipped else ""
     say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`, or with SGLang")

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from fastconv.calls import new_runner, together
 from fastconv.errors import translated_os_errors
 from fastconv.integrations.stored import stored_outputs
 from fastconv.io.location import Location
 from fastconv.lazy_tensors.block import open_reader
 from fastconv.lazy_tensors.reader import Reader
-from fastconv.loading import Call, SourceKeywords, together
-from fastconv.planning.model import HF
 from fastconv.text import one_line
 from fastconv.units import format_size
-
-MACHINE_SETTINGS = ("threads", "max_memory")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class ServedCheckpoint:
         if not self.shares_reads or tensor_parallel().world_size == 1:
             yield self
             return
-        with together(SourceKeywords(group=tensor_parallel().cpu_group)) as joined:
+        with together({"group": tensor_parallel().cpu_group}) as joined:
             yield replace(self, keywords={**self.keywords, **joined})
 
     def reader(self) -> Reader:
@@ -59,10 +57,7 @@ class ServedCheckpoint:
     def as_stored(self) -> Reader | None:
         with translated_os_errors():
             outputs = stored_outputs(self.path, self.patterns) if self.is_plain else None
-        if outputs is None:
-            return None
-        machine: Any = {name: value for name, value in self.keywords.items() if name in (*MACHINE_SETTINGS, "group")}
-        return Reader(outputs, Call.of("", HF, None, None, machine).runner)
+        return None if outputs is None else Reader(outputs, partial(new_runner, self.keywords))
 
     def converted(self) -> Reader:
         return open_reader(self.path, **self.keywords)

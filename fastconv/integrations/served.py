@@ -9,22 +9,22 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastconv.arguments import Origin
+from fastconv.calls import settle
 from fastconv.errors import FastconvError, NotAccepted, translated_os_errors
 from fastconv.families import families_named_by
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.meta.params import PARAMS
-from fastconv.integrations.checkpoint import MACHINE_SETTINGS, ServedCheckpoint
+from fastconv.integrations.checkpoint import ServedCheckpoint
 from fastconv.integrations.stored import MISTRAL_FILES
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
 from fastconv.io.remote.path import RemotePath
-from fastconv.loading import Call
 from fastconv.lora.folders import holds_adapter
-from fastconv.notes import Notes
+from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.contradictions import Expected
 from fastconv.pipeline.locate import downloading_to, is_url, locate
 from fastconv.pipeline.pointer import read_pointer
-from fastconv.planning.model import HF, Config
+from fastconv.planning.model import Config
 from fastconv.quant.quantization_config import QUANTIZATION
 
 FLAG = "--model-loader-extra-config"
@@ -32,7 +32,8 @@ ALLOW_UNFILLED = "allow_unfilled"
 _SHARE_READS = "share_reads"
 # These describe the checkpoint that the server's main model starts with, and no other.
 _STARTING_SETTINGS = ("src", "source", "src_options", "lora", "lora_alpha")
-_SETTINGS = (*_STARTING_SETTINGS, *MACHINE_SETTINGS, "accept", ALLOW_UNFILLED, _SHARE_READS)
+_LASTING_SETTINGS = ("threads", "max_memory", "accept")
+_SETTINGS = (*_STARTING_SETTINGS, *_LASTING_SETTINGS, ALLOW_UNFILLED, _SHARE_READS)
 _ADVICE = "Start a server from that checkpoint, or from a new stub of it."
 
 
@@ -67,7 +68,7 @@ class Served:
             self._shares_reads = False
         self.name, self._revision, self._live = name, revision, config
         self._download_dir, self._patterns, self._reads_mistral = download_dir, patterns, reads_mistral
-        self._always = {key: value for key, value in settings.items() if key in (*MACHINE_SETTINGS, "accept")}
+        self._always = {key: value for key, value in settings.items() if key in _LASTING_SETTINGS}
         self._starting = {key: value for key, value in settings.items() if key in _STARTING_SETTINGS and not is_draft}
         with self.loading():
             self._folder = locate(name, revision)
@@ -134,7 +135,7 @@ class Served:
             keywords["accept"] = [*self._stub.accept, *_as_list(keywords.get("accept"))]
         notes = Notes()
         self._expected(self._stated, self._live).check(own, path, notes)
-        Call.of("", HF, None, None, {"accept": keywords.get("accept")}).settle(notes)
+        settle(notes, risks_named(keywords.get("accept")))
         if stub is None:
             keywords["config"] = own if own and (path / CONFIG).exists() else self._for_one_without_config()
         weights = stub.src if stub else path

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from typing_extensions import Unpack
 
 from fastconv.arguments import ConfigLike, StrPath
-from fastconv.errors import translated_os_errors
+from fastconv.calls import SourceKeywords, calling, new_runner, together
 from fastconv.lazy_tensors.guard import guarded
 from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.tensor import lazy_tensor
-from fastconv.loading import Call, SourceKeywords, together
 from fastconv.pipeline.locate import SourceName
+from fastconv.planning.model import HF
 
 
 class LazyWeights(Mapping[str, torch.Tensor]):
@@ -57,8 +58,8 @@ def lazy(
 
     batch: Whether copies may wait to be run together. By default they may while the process has no other thread.
     """
-    with together(keywords) as keywords:
-        reader = open_reader(src, source=source, config=config, **keywords)
+    with together(keywords) as joined:
+        reader = open_reader(src, source=source, config=config, **joined)
         reader.batches = batch
         with guarded(reader) as guard:
             yield LazyWeights(reader, guard.pending)
@@ -70,12 +71,10 @@ def lazy(
 def open_reader(
     src: SourceName, *, source: str | None = None, config: ConfigLike | None = None, **keywords: Any
 ) -> Reader:
-    if unknown := keywords.keys() - SourceKeywords.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    call = Call.of(src, "hf", source, config, keywords)  # type: ignore[arg-type]
-    with translated_os_errors(), call.runner() as runner:
-        opened = call.origin.open(call.request.dtype, runner.same)
-        outputs = call.outputs(opened, runner)
-        reader = Reader(outputs, call.runner, runner.device, call.progress(sum(output.size for output in outputs)))
+    with calling(src, HF, source, config, keywords, allowed=SourceKeywords) as call:
+        opened = call.open()
+        outputs = call.outputs(opened)
+    progress = call.progress(sum(output.size for output in outputs))
+    reader = Reader(outputs, partial(new_runner, call.keywords), call.runner.device, progress)
     reader.is_complete = not opened.weights.model.asks_transformers
     return reader

@@ -7,12 +7,11 @@ import pytest
 import fastconv
 from fastconv.arguments import Origin, make_request
 from fastconv.pipeline.target import plan_files
-from fastconv.planning.layout import Layout
 from tests.support.checkpoints import DATA
 
 
 def planned(opened, to, quant=None):
-    return plan_files(opened, make_request(to, Layout(), None, None, quant, None))
+    return plan_files(opened, make_request({"to": to, "quant": quant}))
 
 
 def tensors(plan):

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fastconv
+from fastconv.calls import calling
 from fastconv.io.remote.path import _Ranges
-from fastconv.loading import Call, together
 from fastconv.planning.plan import Output, computed_view
 from fastconv.quant.round_trip import round_trip
 from fastconv.run.exchange import member, runner
@@ -74,13 +74,11 @@ def in_tiny_rounds(group, src, keywords):
 
 def beside_its_round_trip(group, src):
     """A weight and then QLoRA's version of it, as one output. Building its job takes a first pass."""
-    with together({"group": group}) as keywords:
-        call = Call.of(src, "hf", None, None, keywords)
-        with call.runner() as own:
-            weight = call.outputs(call.origin.open(None, own.same), own)[0]
-            [copy] = Output.of(weight.key, computed_view(round_trip(weight, "nf4-double"))).copies
-            copies = (*weight.copies, copy._replace(target=weight.shape[0] * weight.shape[1]))
-            return digests({"both": own.make([weight._replace(shape=(2, *weight.shape), copies=copies)])[0]})
+    with calling(src, "hf", None, None, {"group": group}) as call:
+        weight = call.outputs(call.open())[0]
+        [copy] = Output.of(weight.key, computed_view(round_trip(weight, "nf4-double"))).copies
+        copies = (*weight.copies, copy._replace(target=weight.shape[0] * weight.shape[1]))
+        return digests({"both": call.runner.make([weight._replace(shape=(2, *weight.shape), copies=copies)])[0]})
 
 
 def lazily(group, src, keywords, whole_experts=False, flushing=()):

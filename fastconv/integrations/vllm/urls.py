@@ -40,7 +40,6 @@ def _stub_of(arguments: Any) -> Path:
     """It is written again whenever the source's config or tokenizer has changed."""
     from fastconv.arguments import Origin, make_request  # Only such a server should pay for these.
     from fastconv.integrations.stub import write_stub
-    from fastconv.planning.layout import Layout
     from fastconv.planning.model import HF
     from fastconv.run.to_files.local.folder import Folder
 
@@ -48,7 +47,7 @@ def _stub_of(arguments: Any) -> Path:
     origin = Origin(arguments.model, revision=arguments.revision)
     if "src" not in settings:  # Otherwise these describe that.
         origin = origin._replace(format=settings.get("source"), options=settings.get("src_options"))
-    request = make_request(HF, Layout(), None, None, None, None, accept=settings.get("accept"))
+    request = make_request({"to": HF, "accept": settings.get("accept")})
     name = sha256(ascii((origin, settings.get("accept"))).encode()).hexdigest()[:16]
     folder = Path(import_module("vllm.envs").VLLM_CACHE_ROOT, "fastconv", name)
     write_stub(origin, request, Folder.at(folder, overwrite=True), if_needed=True)
