@@ -125,7 +125,7 @@ def _settings(origin: Origin, opened: Opened, request: Request) -> object:
         "tokenizer": None,
         "imatrix": request.imatrix and request.imatrix.name,  # The output states it.
     }
-    options = dict(sorted((origin.options or {}).items()))
+    options = dict(sorted(origin.options.items()))
     return target, origin._replace(
         src="", revision=None, config=None, lora=None, format=opened.format.name, options=options
     )

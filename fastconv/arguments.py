@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, cast
 
 from fastconv.errors import FastconvError
@@ -20,7 +21,7 @@ from fastconv.formats.base import Compare, Format
 from fastconv.io.dtypes import BF16, DType, castable
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location
-from fastconv.lora.apply import Wanted, adapted
+from fastconv.lora.apply import with_adapters
 from fastconv.lora.folders import find_source
 from fastconv.notes import Notes, risks_named
 from fastconv.pipeline.contradictions import Expected, own_config
@@ -56,7 +57,7 @@ class Origin(NamedTuple):
     src: SourceName
     format: str | None = None
     config: ConfigLike | None = None
-    options: Mapping[str, Any] | None = None
+    options: Mapping[str, Any] = MappingProxyType({})
     lora: Loras = None
     lora_alpha: float | None = None
     revision: str | None = None
@@ -65,7 +66,7 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Origin:
         get = arguments.get
-        src, options = arguments["src"], get("src_options")
+        src, options = arguments["src"], get("src_options") or {}
         return cls(src, get("source"), get("config"), options, get("lora"), get("lora_alpha"), get("revision"))
 
     def open(self, dtype: DType | None, compare: Compare | None) -> Opened:
@@ -76,12 +77,12 @@ class Origin(NamedTuple):
         on_the_way = Notes()
         found = find_source(path, on_the_way, download=compare is not None)
         config = given_config(self.config)
-        opened = open_checkpoint(found.weights, self.format, config, self.options or {}, compare, dtype)
+        opened = open_checkpoint(found.weights, self.format, config, self.options, compare, dtype)
         opened.notes.objections += on_the_way.objections
         opened.notes.remarks += on_the_way.remarks
         if isinstance(self.config, Expected):
             self.config.check(own_config(opened.folder), found.weights, opened.notes)
-        return adapted(opened, self.wanted, dtype, compare, found.adapter)
+        return self.adapted(opened, dtype, found.adapter)
 
     def open_for(self, target: Format, dtype: DType | None, compare: Compare | None) -> Opened:
         """As `open`, but a second time where the target can take more of the source than the first assumed."""
@@ -104,7 +105,7 @@ class Origin(NamedTuple):
             pointer.src,
             self.format or pointer.source,
             pointer.config_of_source(stub, None if isinstance(self.config, Expected) else given_config(self.config)),
-            {**pointer.src_options, **(self.options or {})},
+            {**pointer.src_options, **self.options},
             list(pointer.lora),
             pointer.lora_alpha,
             stubs=self.stubs + 1,
@@ -115,7 +116,7 @@ class Origin(NamedTuple):
             self.config.check(own_config(stub), stub, opened.notes)
         opened.notes.remarks.append(f"{stub} is a stub of {pointer}.")
         if self.loras or self.lora_alpha is not None:
-            opened = adapted(replace(opened, root=None), self.wanted, dtype, compare)
+            opened = self.adapted(replace(opened, root=None), dtype)
         return replace(opened, folder=stub, root=None)
 
     @property
@@ -126,9 +127,8 @@ class Origin(NamedTuple):
             return [*self.lora]
         return [cast(SourceName, self.lora)]
 
-    @property
-    def wanted(self) -> Wanted:
-        return Wanted(self.loras, self.lora_alpha, self.options or {})
+    def adapted(self, opened: Opened, dtype: DType | None, source: Location | None = None) -> Opened:
+        return with_adapters(opened, self.loras, self.lora_alpha, self.options, dtype, source)
 
 
 def following_stub(origin: Origin, request: Request, download: bool = True) -> tuple[Origin, Request]:

@@ -18,20 +18,19 @@ from fastconv.arguments import ConfigLike, StrPath, given_config
 from fastconv.calls import Call, Keywords, calling, new_runner, settle
 from fastconv.errors import FastconvError
 from fastconv.formats import format_named
-from fastconv.formats.base import Checkpoint, Source
 from fastconv.formats.spellings import respelled
 from fastconv.io.json_files import read_json
 from fastconv.io.view import Memory
-from fastconv.lora.apply import adapted
-from fastconv.notes import Notes, Risk
+from fastconv.lazy_tensors import rearranging
+from fastconv.notes import Notes
 from fastconv.pipeline.locate import SourceName
-from fastconv.pipeline.source import Opened, open_stored
+from fastconv.pipeline.source import Opened, open_shards
 from fastconv.planning.binding import Shard, Stored
-from fastconv.planning.layout import Layout, Rank
+from fastconv.planning.layout import Rank
 from fastconv.planning.model import HF, TensorId
 from fastconv.planning.plan import Output
 from fastconv.run.exchange.member import Exchange
-from fastconv.run.to_tensors import parameters, rearranging
+from fastconv.run.to_tensors import parameters
 from fastconv.run.to_tensors.buffers import remade_buffers
 from fastconv.run.to_tensors.filling import in_batches
 
@@ -107,21 +106,19 @@ def load_into(
 
 def fill(target: parameters.Holder, found: list[parameters.Parameter], opened: Opened, call: Call) -> None:
     """`load_into`, from a source that is open already. `found` has the target's parameters."""
-    runner = call.runner
-    if call.request.format.name == HF and not parameters.holds_quantized(found):
-        shapes = {name: parameter.shape for parameter in found for name in parameter.names}
+    runner, is_hf = call.runner, call.request.format.name == HF
+    shapes = {name: parameter.shape for parameter in found for name in parameter.names}
+    if is_hf and not parameters.holds_quantized(found):
         opened = opened.with_model(respelled(opened.weights.model, shapes))
     outputs = _with_tied_names(opened, call.outputs(opened))
-    generated = {o.key for o in outputs if o.copies and all(isinstance(c.storage, bytes) for c in o.copies)}
-    matching = rearranging.Matching(found, outputs)
-    if call.request.format.name == HF and rearranging.is_needed(target, matching, opened.weights.model):
-        matching = rearranging.in_memory(target, matching)
-    parameters.match(matching.parameters, matching.outputs, generated | matching.spare, runner)
+    if is_hf and rearranging.is_needed(target, shapes, outputs, opened.weights.model):
+        found, outputs = rearranging.in_memory(target, found, outputs, call)
+    parameters.match(found, outputs, runner)
     notes = Notes()
-    remade = remade_buffers(target, matching.filled(), runner.device, notes)
+    remade = remade_buffers(target, found, runner.device, notes)
     settle(notes, call.request.accepted)
     by_device = defaultdict(list)
-    for parameter in matching.parameters:
+    for parameter in found:
         by_device[runner.device if parameter.tensor.is_meta else parameter.tensor.device].append(parameter)
     runners = {runner.device: runner}
     for device in by_device.keys() - runners.keys():
@@ -131,10 +128,6 @@ def fill(target: parameters.Holder, found: list[parameters.Parameter], opened: O
         parameters.fill(group, runners[device], call.progress(total, done))
         runners[device].check_sources_unchanged()
         done += sum(p.tensor.nbytes for p in group)
-    for rearrangement, targets in matching.deferred:
-        with new_runner(call.keywords, runner.device if targets[0].tensor.is_meta else targets[0].tensor.device) as own:
-            rearrangement.fill(targets, own)
-            own.check_sources_unchanged()
     for mapping, key, value in remade:
         mapping[key] = value
     call.progress(total)(total)
@@ -180,17 +173,10 @@ def convert_state_dict(
         storages: dict[tuple[int, int], Memory] = {}
         shards = []
         for tp, rank in enumerate(ranks):
-            origin = f"state dict {tp}" if len(ranks) > 1 else "the state dict"
-            stored = {key: Stored.whole(origin, runner.view_of(key, tensor, storages)) for key, tensor in rank.items()}
-            shards.append(Shard(Rank(tp), origin, stored))
+            name = f"state dict {tp}" if len(ranks) > 1 else "the state dict"
+            stored = {key: Stored.whole(name, runner.view_of(key, tensor, storages)) for key, tensor in rank.items()}
+            shards.append(Shard(Rank(tp), name, stored))
         settings = read_json(given) if isinstance(given, Path) else given
-        checkpoint = Checkpoint(Layout(len(ranks)), shards, settings, "the given config")
-        options = format.parsed_options(call.origin.options or {}, reading=True)
-        opened = open_stored(
-            format, checkpoint, Source(Path(), None, options, settings, Notes(), runner.same), None, call.request.dtype
-        )
-        for name in format.unshown_options(opened.weights.model):
-            if options[name] is None:
-                doubt = f"a state dict of {source} does not show whether {name} is on. Say so in src_options."
-                opened.notes.refuse_unless_accepted(Risk.GUESSES, doubt)
-        return call.make_all(adapted(opened, call.origin.wanted, call.request.dtype, runner.same))
+        origin, dtype = call.origin, call.request.dtype
+        opened = open_shards(format, shards, settings, origin.options, runner.same, dtype)
+        return call.make_all(origin.adapted(opened, dtype))

@@ -79,7 +79,7 @@ def _plan(origin: Origin, request: Request, runner: Runner) -> tuple[list[Docume
     pointer = Pointer(
         src=lasting_name(locate(origin.src)),
         source=opened.format.name,
-        src_options=dict(origin.options or {}),
+        src_options=dict(origin.options),
         lora=[lasting_name(locate(adapter)) for adapter in origin.loras],
         lora_alpha=origin.lora_alpha,
         dtype=request.dtype.name if request.dtype else None,

@@ -40,6 +40,8 @@ class Contents:
                 return None
             output = relabelled
         shape = region.window.shape
+        if places is None and region.window == Window.dense(output.shape):
+            return Recipe(output, casts)
         copies = selected(output, region.window, places or Window.dense(shape))
         return None if copies is None else Recipe(Output(output.key, output.dtype, shape, tuple(copies)), casts)
 

@@ -60,6 +60,11 @@ class ViewPlace(NamedTuple):
         size = self.dtype.itemsize
         return Window(offset * size, (*shape, size), (*[stride * size for stride in strides], 1))
 
+    def unsqueezed(self, axis: int) -> ViewPlace:
+        offset, shape, strides = self.window
+        window = Window(offset, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 1, *strides[axis:]))
+        return ViewPlace(self.dtype, window)
+
     def without_repeats(self) -> ViewPlace:
         """Undoes broadcasting."""
         offset, shape, strides = self.window

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from fastconv.io.view import with_axis
 from fastconv.lazy_tensors.contents import Contents
-from fastconv.lazy_tensors.operators import Need, Operator, need_of, written_by
+from fastconv.lazy_tensors.operators import Need, Operator, need_of, tensors_in, written_by
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Recipe
 from fastconv.lazy_tensors.regions import ViewPlace, is_plain, unwatched
@@ -44,7 +45,9 @@ class LazyTensor(torch.Tensor):
         if operator is DEVICE:
             return args[0].device
         keywords = keywords or {}
-        tree_map_only(cls, lambda tensor: tensor.contents.reader.before_unwatched_use(), (args, keywords))
+        tensors = tensors_in((args, *keywords.values()))
+        for reader in {tensor.contents.reader for tensor in tensors if isinstance(tensor, cls)}:
+            reader.before_unwatched_use()
         if need_of(operator) is Need.PARTS:
             return operator.decompose(*args, **keywords)
         if operator is COPY and isinstance(args[1], cls):
@@ -212,22 +215,26 @@ def _join(operator: Operator, parts: Sequence[torch.Tensor], dim: int = 0) -> to
     lazy = [part for part in parts if isinstance(part, LazyTensor)]
     if len(lazy) < len(parts) or any(part.dim() > 3 for part in lazy):  # Those may be joined channels last.
         return None
-    views = [part.unsqueeze(dim) for part in parts] if operator is torch.ops.aten.stack.default else parts
-    if not all(-view.dim() <= dim < view.dim() for view in views):
+    is_stack, regions = operator is torch.ops.aten.stack.default, [ViewPlace.of(part) for part in lazy]
+    rank = lazy[0].dim() + is_stack
+    if not -rank <= dim < rank:
         return None
-    dim %= views[0].dim()
-    if len({(view.shape[:dim], view.shape[dim + 1 :], view.dim()) for view in views}) > 1:
+    dim %= rank
+    if is_stack:
+        regions = [region.unsqueezed(dim) for region in regions]
+    shapes = [region.window.shape for region in regions]
+    if len({(shape[:dim], shape[dim + 1 :], len(shape)) for shape in shapes}) > 1:
         return None
-    whole = Window.dense((*views[0].shape[:dim], sum(view.shape[dim] for view in views), *views[0].shape[dim + 1 :]))
+    whole = Window.dense(with_axis(shapes[0], dim, sum(shape[dim] for shape in shapes)))
     copies: list[Copy] = []
     kinds, offset = set(), 0
-    for part, view in zip(lazy, views, strict=True):
-        recipe = part.contents.recipe_for(ViewPlace.of(view), Window(offset, tuple(view.shape), whole.strides))
+    for part, region, shape in zip(lazy, regions, shapes, strict=True):
+        recipe = part.contents.recipe_for(region, Window(offset, shape, whole.strides))
         if recipe is None:
             return None
         kinds.add((part.contents.reader, part.device, recipe.output.dtype, recipe.casts))
         copies += recipe.output.copies
-        offset += view.shape[dim] * whole.strides[dim]
+        offset += shape[dim] * whole.strides[dim]
     if len(kinds) > 1:
         return None
     [(reader, device, dtype, casts)] = kinds

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import transformers
+from transformers import conversion_mapping
+from transformers import core_model_loading as rules
 
 import fastconv
+from fastconv.lazy_tensors.reader import Reader
 from tests.support.checkpoints import assert_same_tensors, read_hf, read_json
 from tests.support.command import refusal
 from tests.support.models import save_hf, write_llama, write_with_transformers
@@ -48,6 +51,35 @@ def test_load_into_makes_the_stacked_and_split_parameters_of_a_model_on_meta(fam
     fastconv.load_into(model, tmp_path)
 
     assert_same_tensors(model.state_dict(), {name: tensor.float() for name, tensor in want.state_dict().items()})
+
+
+class Negate(rules.ConversionOps):
+    def convert(self, input_dict, target_patterns, **_):
+        [[tensor]] = input_dict.values()
+        return {target_patterns[0]: -tensor}
+
+
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    [
+        (rules.Transpose(0, 1), lambda weight: weight.T),
+        (rules.Interleave(dim=0), lambda weight: torch.cat([weight[0::2], weight[1::2]])),
+        (Negate(), lambda weight: -weight),
+    ],
+)
+def test_load_into_reads_ahead_only_for_a_rule_that_computes(operation, expected, tmp_path, monkeypatch):
+    model = write_with_transformers(tmp_path, "olmoe", **MANY_EXPERTS).float()
+    want = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    want |= {name: expected(tensor) for name, tensor in want.items() if name.endswith("o_proj.weight")}
+    rule = rules.WeightConverter("o_proj.weight", "o_proj.weight", [operation])
+    all_rules = [rule, *conversion_mapping.get_model_conversion_mapping(model)]
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda *_, **__: all_rules)
+    if not isinstance(operation, Negate):
+        monkeypatch.delattr(Reader, "fill")
+
+    fastconv.load_into(model, tmp_path)
+
+    assert_same_tensors(model.state_dict(), want)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama", "gemma3_text"])

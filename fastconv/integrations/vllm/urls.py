@@ -46,7 +46,7 @@ def _stub_of(arguments: Any) -> Path:
     settings = arguments.model_loader_extra_config or {}
     origin = Origin(arguments.model, revision=arguments.revision)
     if "src" not in settings:  # Otherwise these describe that.
-        origin = origin._replace(format=settings.get("source"), options=settings.get("src_options"))
+        origin = origin._replace(format=settings.get("source"), options=settings.get("src_options") or {})
     request = make_request({"to": HF, "accept": settings.get("accept")})
     name = sha256(ascii((origin, settings.get("accept"))).encode()).hexdigest()[:16]
     folder = Path(import_module("vllm.envs").VLLM_CACHE_ROOT, "fastconv", name)

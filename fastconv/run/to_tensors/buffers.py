@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from copy import deepcopy
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 
 from fastconv.errors import listed
 from fastconv.notes import Notes, Risk
-from fastconv.run.to_tensors.parameters import Holder
+from fastconv.run.to_tensors.parameters import Holder, Parameter
 from fastconv.structure.building import without_weights
 
 
@@ -23,10 +23,11 @@ class Remade(NamedTuple):
     value: torch.Tensor
 
 
-def remade_buffers(target: Holder, filled: set[int], device: torch.device, notes: Notes) -> list[Remade]:
-    """For every tensor that would stay on the meta device. `filled` has the ids of those that the checkpoint fills."""
+def remade_buffers(target: Holder, matched: Sequence[Parameter], device: torch.device, notes: Notes) -> list[Remade]:
+    """For every tensor that would stay on the meta device. The `matched` ones have their outputs."""
     if not isinstance(target, torch.nn.Module):
         return []
+    filled = {id(entry.mapping[entry.key]) for p in matched if p.outputs for entry in p.entries}
     rebuilt = cache(_rebuilt)
     remade, lost = [], []
     for path, module in target.named_modules():

@@ -109,8 +109,8 @@ def holds_quantized(parameters: Sequence[Parameter]) -> bool:
     return any(p.is_4bit or p.names[0].endswith(("weight_scale", "weight_scale_inv", ".absmax")) for p in parameters)
 
 
-def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: set[str], runner: TensorRunner) -> None:
-    """Gives each parameter its outputs, or raises. An output in `optional` need not have a parameter."""
+def match(parameters: Sequence[Parameter], outputs: Sequence[Output], runner: TensorRunner) -> None:
+    """Gives each parameter its outputs, or raises. An output that follows from the config needs no parameter."""
     unused = {output.key: output for output in outputs}
     missing = []
     for parameter in parameters:
@@ -130,11 +130,15 @@ def match(parameters: Sequence[Parameter], outputs: Sequence[Output], optional: 
             f"the checkpoint has nothing for {listed(missing)}. Check the format, the layout and the config."
         )
     placed = {_contents(output) for output in outputs if output.key not in unused} if unused else set()
-    homeless = [key for key, output in unused.items() if key not in optional and _contents(output) not in placed]
+    homeless = [key for key, output in unused.items() if not _is_generated(output) and _contents(output) not in placed]
     if homeless:
         raise TargetMismatch(
             f"the target has no place for {listed(homeless)}. Check the format, the layout and the config."
         )
+
+
+def _is_generated(output: Output) -> bool:
+    return bool(output.copies) and all(isinstance(copy.storage, bytes) for copy in output.copies)
 
 
 def _contents(output: Output) -> Output:
@@ -149,16 +153,16 @@ def _check_tied(parameter: Parameter, outputs: Sequence[Output], runner: TensorR
         raise FastconvError(f"{' and '.join(parameter.names)} are tied here, but differ in the checkpoint. Untie them.")
 
 
-def check_shape(parameter: Parameter, key: str, shape: tuple[int, ...]) -> None:
-    if parameter.shape != shape:
+def _check_shape(parameter: Parameter, output: Output) -> None:
+    if parameter.shape != output.shape:
         raise TargetMismatch(
-            f"{key} has shape {list(parameter.shape)}, but the checkpoint gives {list(shape)}. "
+            f"{output.key} has shape {list(parameter.shape)}, but the checkpoint gives {list(output.shape)}. "
             "Check tp, and that the model was built from this checkpoint's config."
         )
 
 
 def _cast(parameter: Parameter, output: Output) -> Output:
-    check_shape(parameter, output.key, output.shape)
+    _check_shape(parameter, output)
     dtype = dtype_of(parameter.tensor, output.key)
     if dtype != output.dtype and (output.quantized_from or dtype not in CASTABLE or output.dtype not in CASTABLE):
         raise FastconvError(
@@ -173,7 +177,7 @@ def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -
     if (settings.quant_type, settings.blocksize) != ("nf4", SCHEMES["nf4"].columns):
         raise FastconvError(f"{output.key} is a 4-bit layer, but only NF4 with blocks of 64 can be filled.")
     if output.key + NF4_STATE not in unused:
-        check_shape(parameter, output.key, output.shape)
+        _check_shape(parameter, output)
         check_fits(SCHEMES["nf4"], output, "Keep this layer unquantized.")
         return [output]
     if 2 * output.size != torch.Size(parameter.shape).numel():
