@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-from fastconv.calls import new_runner, together
+from fastconv.calls import together
 from fastconv.errors import translated_os_errors
 from fastconv.integrations.stored import stored_outputs
 from fastconv.io.location import Location
@@ -57,7 +56,7 @@ class ServedCheckpoint:
     def as_stored(self) -> Reader | None:
         with translated_os_errors():
             outputs = stored_outputs(self.path, self.patterns) if self.is_plain else None
-        return None if outputs is None else Reader(outputs, partial(new_runner, self.keywords))
+        return None if outputs is None else Reader(outputs, self.keywords)
 
     def converted(self) -> Reader:
         return open_reader(self.path, **self.keywords)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from typing_extensions import Unpack
 
 from fastconv.arguments import ConfigLike, StrPath
-from fastconv.calls import SourceKeywords, calling, new_runner, together
+from fastconv.calls import SourceKeywords, calling, together
 from fastconv.lazy_tensors.guard import guarded
 from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
@@ -75,6 +74,6 @@ def open_reader(
         opened = call.open()
         outputs = call.outputs(opened)
     progress = call.progress(sum(output.size for output in outputs))
-    reader = Reader(outputs, partial(new_runner, call.keywords), call.runner.device, progress)
+    reader = Reader(outputs, call.keywords, call.runner.device, progress)
     reader.is_complete = not opened.weights.model.asks_transformers
     return reader

@@ -6,12 +6,12 @@ from math import prod
 
 import torch
 
-from fastconv.io.dtypes import BY_TORCH
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Recipe
 from fastconv.lazy_tensors.regions import ViewPlace, unwatched
 from fastconv.planning.plan import Output
 from fastconv.planning.slicing import Window, reinterpreted, selected
+from fastconv.run.to_tensors.tensors import DTYPES
 
 _ALIGNMENT = 64  # Of torch's allocations. Some kernels add in another order at another alignment.
 
@@ -35,7 +35,7 @@ class Contents:
         if self._memory is not None:
             return None
         if region.dtype != self.recipe.dtype:
-            dtype = BY_TORCH.get(str(region.dtype).removeprefix("torch."))
+            dtype = DTYPES.get(region.dtype)
             if casts or dtype is None or (relabelled := reinterpreted(output, dtype)) is None:
                 return None
             output = relabelled

@@ -11,12 +11,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastconv.lazy_tensors.operators import Need, Operator, need_of, tensors_in, written_by
+from fastconv.lazy_tensors.operators import Operator, Use, tensors_in, use_of, written_by
 from fastconv.lazy_tensors.pending import Pending
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.regions import is_unwatched, unwatched
 from fastconv.lazy_tensors.tensor import COPY, DEVICE, Keywords, LazyTensor, lazy_view, operate, recipe_for_copy
 from fastconv.lazy_tensors.threads import before_any_start
+from fastconv.run.to_tensors.tensors import mark_changed
 
 
 def _methods(names: str) -> set[Any]:
@@ -60,14 +61,14 @@ class Guard(TorchDispatchMode):
     ) -> Any:
         if operator is DEVICE and LazyTensor in types:
             return args[0].device
-        keywords, need, any_lazy = keywords or {}, need_of(operator), LazyTensor in types
+        keywords, use, any_lazy = keywords or {}, use_of(operator), LazyTensor in types
         if not any_lazy and operator.namespace != "aten":  # `types` misses lists of lists, which collectives take.
             any_lazy = any(isinstance(tensor, LazyTensor) for tensor in tensors_in(args))
-        if need is Need.PARTS and (any_lazy or operator.is_view):
+        if use is Use.PARTS and (any_lazy or operator.is_view):
             with self:
                 return operator.decompose(*args, **keywords)
         if not any_lazy:
-            return operator(*args, **keywords) if need is Need.VIEW else self._run(operator, args, keywords)
+            return operator(*args, **keywords) if use is Use.VIEW else self._run(operator, args, keywords)
         if operator is COPY and self.put_off(args[0], args[1]):
             return args[0]
         return operate(operator, args, keywords, self._run)
@@ -84,9 +85,9 @@ class Guard(TorchDispatchMode):
         return True
 
     def _run(self, operator: Operator, args: Sequence[Any], keywords: Keywords) -> Any:
-        if self.pending and need_of(operator) is not Need.SHAPE:
+        if self.pending and use_of(operator) is not Use.SHAPE:
             for tensor in tensors_in((args, *keywords.values())):
-                self.pending.settle(tensor, whole_storage=need_of(operator) is Need.STORAGE)
+                self.pending.settle(tensor, whole_storage=use_of(operator) is Use.STORAGE)
         if self.on_write:
             for tensor in written_by(operator, args, keywords):
                 self.on_write(tensor)
@@ -125,8 +126,7 @@ class _FunctionGuard(TorchFunctionMode):
         if function is _COPY:
             is_lazy = len(args) == 2 and type(args[1]) is LazyTensor and not args[1].requires_grad
             if is_lazy and self._guard.put_off(tensor, args[1]):
-                if not tensor.is_inference():
-                    torch.autograd.graph.increment_version(tensor)
+                mark_changed(tensor)
                 return tensor
         elif _is_view(function, args):
             if type(tensor) is LazyTensor:

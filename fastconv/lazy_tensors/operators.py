@@ -1,4 +1,4 @@
-"""What each of torch's operators needs of a lazy tensor."""
+"""What use each of torch's operators makes of a lazy tensor."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 Operator = torch._ops.OpOverload
 
 
-class Need(Enum):
+class Use(Enum):
     PARTS = auto()  # It may or may not return a view, as `reshape`. The operators that it is made of tell.
     VIEW = auto()
     SHAPE = auto()  # It makes a tensor like this one.
@@ -23,31 +23,31 @@ class Need(Enum):
 
 
 _BY_NAME = {
-    Need.VIEW: "_unsafe_view unsafe_split unsafe_split_with_sizes",
-    Need.SHAPE: "empty_like full_like ones_like rand_like randn_like zeros_like new_empty new_empty_strided new_full "
+    Use.VIEW: "_unsafe_view unsafe_split unsafe_split_with_sizes",
+    Use.SHAPE: "empty_like full_like ones_like rand_like randn_like zeros_like new_empty new_empty_strided new_full "
     "new_ones new_zeros",
-    Need.CLONE: "clone _to_copy",
-    Need.JOIN: "cat stack",
-    Need.STORAGE: "_conj _neg_view as_strided_copy as_strided_scatter is_set_to resize_ resize_as_ set_",
+    Use.CLONE: "clone _to_copy",
+    Use.JOIN: "cat stack",
+    Use.STORAGE: "_conj _neg_view as_strided_copy as_strided_scatter is_set_to resize_ resize_as_ set_",
 }
-_NEEDS = {name: need for need, names in _BY_NAME.items() for name in names.split()}
+_USES = {name: use for use, names in _BY_NAME.items() for name in names.split()}
 
 
 @cache
-def need_of(operator: Operator) -> Need:
+def use_of(operator: Operator) -> Use:
     # Autograd takes such operators apart before anyone sees them, except in inference mode.
     if operator.namespace == "aten" and operator.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd
     ):
-        return Need.PARTS
+        return Use.PARTS
     if any(argument.is_out for argument in operator._schema.arguments):
-        return Need.VALUES
-    if need := _NEEDS.get(operator._schema.name.removeprefix("aten::")):
-        return need
+        return Use.VALUES
+    if use := _USES.get(operator._schema.name.removeprefix("aten::")):
+        return use
     if operator.namespace == "aten" and (operator.is_view or torch.Tag.inplace_view in operator.tags):
-        return Need.VIEW
+        return Use.VIEW
     # Another library's operator may return a view, or keep one.
-    return Need.STORAGE if operator.is_view else Need.VALUES
+    return Use.STORAGE if operator.is_view else Use.VALUES
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -12,7 +12,8 @@ import torch
 from fastconv.io.view import Memory, dense_view
 from fastconv.lazy_tensors.recipe import Pair
 from fastconv.planning.plan import Copy, Output, Quantization
-from fastconv.planning.quantized_slices import Area, Quantized
+from fastconv.planning.quantized_slices import Quantized
+from fastconv.planning.slicing import Area
 from fastconv.quant.schemes import SCHEMES
 from fastconv.run.to_tensors.filling import TensorRunner
 

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
-from fastconv import _native
 from fastconv.api import log
-from fastconv.descriptors import AddressRange
+from fastconv.calls import new_runner
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
 from fastconv.lazy_tensors.products import Products
 from fastconv.lazy_tensors.recipe import CASTABLE_BY_TORCH, Pair, Recipe
 from fastconv.planning.plan import Output
 from fastconv.run.to_tensors.filling import TensorRunner
+from fastconv.run.to_tensors.tensors import prefer_huge_pages
 
 _CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
 
 
 class Reader:
     """The tensors of one open checkpoint. Any thread may use it, also after `close`.
 
+    keywords: Those of the call that opened it.
     batches: Whether copies may be put off. None: while there is no other thread.
     bytes_made: Of all that was filled so far.
     is_complete: Whether a family's table has checked that they are all that the config calls for.
@@ -36,7 +37,7 @@ class Reader:
     def __init__(
         self,
         outputs: Sequence[Output],
-        new_runner: Callable[[torch.device], TensorRunner],
+        keywords: Mapping[str, Any],
         device: torch.device = _CPU,
         progress: Callable[[int], None] = lambda done: None,
     ) -> None:
@@ -52,7 +53,7 @@ class Reader:
         self.overflowed: set[str] = set()
         self.before_unwatched_use: Callable[[], None] = lambda: None
         self.on_unwatched_copy: Callable[[torch.Tensor], None] = lambda target: None
-        self._new_runner, self._progress = new_runner, progress
+        self._keywords, self._progress = keywords, progress
         self._runners: dict[torch.device, TensorRunner] = {}
 
     def fill(self, pairs: Sequence[Pair]) -> None:
@@ -60,7 +61,7 @@ class Reader:
         device = pairs[0][1].device
         with self.lock, translated_os_errors():
             if device not in self._runners:
-                self._runners[device] = self._new_runner(device)
+                self._runners[device] = new_runner(self._keywords, device)
             runner = self._runners[device]
             try:
                 for ready in self._products.resolved(pairs, runner):
@@ -85,7 +86,7 @@ class Reader:
                 runner.check_sources_unchanged()
 
     def same(self, first: Output, second: Output) -> bool:
-        with translated_os_errors(), self._new_runner(self.device) as runner:
+        with translated_os_errors(), new_runner(self._keywords, self.device) as runner:
             return runner.same([(first, second)])
 
     def _fill_natively(self, runner: TensorRunner, pairs: Sequence[Pair]) -> Sequence[Pair]:
@@ -96,7 +97,7 @@ class Reader:
                 left.append((recipe, target))
             else:
                 native.append((output, target))
-                _prefer_huge_pages(target)
+                prefer_huge_pages(target)
         try:
             if native:
                 runner.fill(native, None if self.closed else lambda done: self._progress(self.bytes_made + done))
@@ -118,9 +119,3 @@ class Reader:
                 self.overflowed.add(key)
                 log.warning("%s has values too large for %s, which became infinite.", key, CASTABLE_BY_TORCH[dtype])
         return values
-
-
-def _prefer_huge_pages(target: torch.Tensor) -> None:
-    """A new parameter has no pages yet, and getting them one at a time takes as long as the copy itself."""
-    if target.nbytes >= _HUGE_PAGE and target.is_cpu and target.is_contiguous():
-        _native.prefer_huge_pages(AddressRange(target.data_ptr(), target.nbytes))

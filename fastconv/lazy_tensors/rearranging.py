@@ -11,13 +11,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import torch
 
 from fastconv.api import log
-from fastconv.calls import Call, new_runner
+from fastconv.calls import Call
 from fastconv.errors import FastconvError, TargetMismatch, listed
 from fastconv.io.dtypes import CASTABLE
 from fastconv.io.view import Shape
@@ -26,7 +25,6 @@ from fastconv.lazy_tensors.regions import ViewPlace
 from fastconv.lazy_tensors.tensor import LazyTensor, lazy_tensor
 from fastconv.planning.model import Model
 from fastconv.planning.plan import Output
-from fastconv.planning.rounding import in_dtype
 from fastconv.run.to_tensors.filling import TensorRunner
 from fastconv.run.to_tensors.parameters import Parameter
 from fastconv.run.to_tensors.tensors import dtype_of
@@ -74,7 +72,7 @@ def _routed(model: Any, stored: Sequence[Output], by_name: Mapping[str, Paramete
             raise FastconvError(f"transformers rearranges {output.key} as it loads, so it must be bf16, fp16 or fp32.")
         else:
             groups[route.names].append((route, output))
-    with closing(Reader([], partial(new_runner, call.keywords))) as reader:
+    with closing(Reader([], call.keywords)) as reader:
         for names, sources in groups.items():
             made = _converted(model, sources, by_name[names[0]], reader)
             outputs += [_as_output(name, tensor, call.runner) for name, tensor in made.items()]
@@ -90,7 +88,7 @@ def _converted(
     dtype = dtype_of(target.tensor, name)
     for route, output in sorted(sources, key=lambda source: numbers_in(source[1].key)):
         is_cast = dtype != output.dtype and dtype in CASTABLE
-        tensor = lazy_tensor(reader, in_dtype(output, dtype) if is_cast else output)
+        tensor = lazy_tensor(reader, output.in_dtype(dtype) if is_cast else output)
         converter.add_tensor(name, output.key, route.pattern, tensor)
     try:
         made = converter.convert(name, model=model, config=model.config)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastconv.io.view import with_axis
 from fastconv.lazy_tensors.contents import Contents
-from fastconv.lazy_tensors.operators import Need, Operator, need_of, tensors_in, written_by
+from fastconv.lazy_tensors.operators import Operator, Use, tensors_in, use_of, written_by
 from fastconv.lazy_tensors.reader import Reader
 from fastconv.lazy_tensors.recipe import Recipe
 from fastconv.lazy_tensors.regions import ViewPlace, is_plain, unwatched
@@ -48,7 +48,7 @@ class LazyTensor(torch.Tensor):
         tensors = tensors_in((args, *keywords.values()))
         for reader in {tensor.contents.reader for tensor in tensors if isinstance(tensor, cls)}:
             reader.before_unwatched_use()
-        if need_of(operator) is Need.PARTS:
+        if use_of(operator) is Use.PARTS:
             return operator.decompose(*args, **keywords)
         if operator is COPY and isinstance(args[1], cls):
             args[1].contents.reader.on_unwatched_copy(args[0])
@@ -165,15 +165,15 @@ def _copied(target: torch.Tensor, source: LazyTensor) -> bool:
 
 def operate(operator: Operator, args: Sequence[Any], keywords: Keywords, run: Run) -> Any:
     """Runs an operator of which some argument is lazy. The result is lazy if it can be."""
-    need = need_of(operator)
-    if need is Need.VIEW and isinstance(args[0], LazyTensor):
+    use = use_of(operator)
+    if use is Use.VIEW and isinstance(args[0], LazyTensor):
         return lazy_view(operator, args, keywords)
-    if need is Need.SHAPE and isinstance(args[0], LazyTensor):
+    if use is Use.SHAPE and isinstance(args[0], LazyTensor):
         device = keywords.get("device") or args[0].device
         return operator(_look_alike(args[0]), *args[1:], **{**keywords, "device": device})
-    if need is Need.CLONE and (clone := _clone(args[0], keywords)) is not None:
+    if use is Use.CLONE and (clone := _clone(args[0], keywords)) is not None:
         return clone
-    if need is Need.JOIN and (joined := _join(operator, *args, **keywords)) is not None:
+    if use is Use.JOIN and (joined := _join(operator, *args, **keywords)) is not None:
         return joined
     return _on_plain_tensors(operator, args, keywords, run)
 
@@ -248,16 +248,16 @@ def _on_plain_tensors(operator: Operator, args: Sequence[Any], keywords: Keyword
 
     def plain(tensor: LazyTensor) -> torch.Tensor:
         if id(tensor) not in written:
-            needs_storage = need_of(operator) is Need.STORAGE
+            needs_storage = use_of(operator) is Use.STORAGE
             return tensor.shared() if needs_storage else tensor.contents.to_read(ViewPlace.of(tensor))
         # An `out` argument may be resized, and so take in more of its storage.
-        in_place = need_of(operator) is Need.VALUES and len(args) > 0 and tensor is args[0]
+        in_place = use_of(operator) is Use.VALUES and len(args) > 0 and tensor is args[0]
         changed.append((tensor, tensor.contents.to_write(ViewPlace.of(tensor)) if in_place else tensor.shared()))
         return changed[-1][1]
 
     result = run(operator, *tree_map_only(LazyTensor, plain, (args, keywords)))
     for tensor, stand_in in changed:
-        if need_of(operator) is Need.STORAGE or ViewPlace.of(tensor) != ViewPlace.of(stand_in):
+        if use_of(operator) is Use.STORAGE or ViewPlace.of(tensor) != ViewPlace.of(stand_in):
             tensor.become(stand_in)
     originals = {id(stand_in): tensor for tensor, stand_in in changed}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if changed else result

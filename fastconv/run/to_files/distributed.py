@@ -25,7 +25,7 @@ _BEAT_SECONDS = 0.05
 _FAREWELL_SECONDS = 0.4  # How long an interrupted rank waits for the others.
 
 
-class _News(NamedTuple):
+class _RankState(NamedTuple):
     values: list[Any]  # Those posted since the last beat.
     done: int
     failure: FastconvError | None
@@ -41,7 +41,7 @@ class DistributedGroup(RankGroup):
         else:
             raise FastconvError("distributed=True needs a process group. Start the program with torchrun.")
         self._changed = threading.Condition()
-        self._mine = _News([], 0, None, False)
+        self._mine = _RankState([], 0, None, False)
         self._values: list[list[Any]] = [[] for _ in range(self.size)]
         self._posted = self._others_done = 0
         self._failure: FastconvError | None = None

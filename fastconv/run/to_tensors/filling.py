@@ -25,8 +25,6 @@ _DOWNLOAD_GAP = 128 << 10
 # A series of smaller jobs is better served by the system's read-ahead.
 _SMALLEST_LARGE_JOB = 32 << 20
 
-_HUGE_PAGE = 2 << 20
-
 
 def torch_device(device: object) -> torch.device:
     try:
@@ -70,8 +68,7 @@ class TensorRunner(Runner):
 
     def empty(self, output: Output) -> torch.Tensor:
         tensor = torch.empty(output.shape, dtype=torch_dtype(output.dtype), device=self.device)
-        if tensor.nbytes >= _HUGE_PAGE and self.device.type == "cpu":
-            _native.prefer_huge_pages(region(tensor))
+        tensors.prefer_huge_pages(tensor)
         return tensor
 
     def make(self, outputs: Sequence[Output], progress: Progress | None = None) -> list[torch.Tensor]:
@@ -116,11 +113,10 @@ class TensorRunner(Runner):
         self._stream.follow()
         self._stream.wait()
 
-    def differences(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
+    def _compare(self, pairs: Sequence[tuple[Output, Output]]) -> list[int]:
         """Tensors that are on a GPU are compared there."""
-        storages = (copy.storage for pair in pairs for output in pair for copy in output.copies)
-        if not any(isinstance(storage, Memory) and storage.gpu is not None for storage in storages):
-            return super().differences(pairs)
+        if not any(copy.storage.is_on_gpu for pair in pairs for output in pair for copy in output.copies):
+            return super()._compare(pairs)
         return [self._difference(*self.make(pair)) for pair in pairs]
 
     @staticmethod

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fastconv.errors import FastconvError, TargetMismatch, listed
-from fastconv.io.dtypes import BY_TORCH, CASTABLE, DType
+from fastconv.io.dtypes import CASTABLE, DType
 from fastconv.planning.plan import Output
-from fastconv.planning.rounding import in_dtype
 from fastconv.quant.bitsandbytes import NF4_STATE
 from fastconv.quant.schemes import SCHEMES, check_fits
 from fastconv.run.jobs import Progress
 from fastconv.run.to_tensors.filling import TensorRunner
-from fastconv.run.to_tensors.tensors import check_fillable, dtype_of, mark_changed
+from fastconv.run.to_tensors.tensors import DTYPES, check_fillable, dtype_of, mark_changed
 
 Holder = torch.nn.Module | MutableMapping[str, torch.Tensor]
 
@@ -101,7 +100,7 @@ def parameters_of(holder: Holder) -> list[Parameter]:
 
 
 def main_dtype(parameters: Sequence[Parameter]) -> DType | None:
-    dtypes = Counter(BY_TORCH[str(p.tensor.dtype).removeprefix("torch.")] for p in parameters if not p.is_4bit)
+    dtypes = Counter(DTYPES[p.tensor.dtype] for p in parameters if not p.is_4bit)
     return next((dtype for dtype, _ in dtypes.most_common() if dtype in CASTABLE), None)
 
 
@@ -168,7 +167,7 @@ def _cast(parameter: Parameter, output: Output) -> Output:
         raise FastconvError(
             f"{output.key} is {dtype}, but the checkpoint gives {output.dtype}, which cannot be cast to that."
         )
-    return in_dtype(output, dtype)
+    return output.in_dtype(dtype)
 
 
 def _for_4bit(parameter: Parameter, output: Output, unused: dict[str, Output]) -> list[Output]:

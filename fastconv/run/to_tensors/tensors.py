@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+from fastconv import _native
 from fastconv.descriptors import AddressRange
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BY_TORCH, DType
+from fastconv.planning.slicing import Window
 
-_DTYPES = {getattr(torch, name): dtype for name, dtype in BY_TORCH.items() if hasattr(torch, name)}
+DTYPES = {getattr(torch, name): dtype for name, dtype in BY_TORCH.items() if hasattr(torch, name)}
+_HUGE_PAGE = 2 << 20
 
 
 def dtype_of(tensor: torch.Tensor, name: str) -> DType:
-    dtype = _DTYPES.get(tensor.dtype)
+    dtype = DTYPES.get(tensor.dtype)
     if dtype is None or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise FastconvError(f"{name}: a plain dense tensor is needed, not a {tensor.layout} one of {tensor.dtype}.")
     return dtype
@@ -75,13 +78,14 @@ def reach(tensor: torch.Tensor, name: str) -> AddressRange:
 def check_fillable(tensor: torch.Tensor, name: str) -> None:
     """Each element must have memory, and memory of its own. In an expanded tensor, several share an address."""
     reach(tensor, name)
-    if tensor.is_contiguous():
-        return
-    covered = 1
-    for stride, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if count > 1 and stride < covered:
-            raise FastconvError(f"{name}: its elements overlap in memory, so it cannot be filled. Pass a clone of it.")
-        covered += (count - 1) * stride
+    if not (tensor.is_contiguous() or Window(0, tensor.shape, tensor.stride()).is_nested):
+        raise FastconvError(f"{name}: its elements overlap in memory, so it cannot be filled. Pass a clone of it.")
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """A new tensor has no pages yet, and getting them one at a time takes as long as filling them."""
+    if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
+        _native.prefer_huge_pages(AddressRange(tensor.data_ptr(), tensor.nbytes))
 
 
 def mark_changed(tensor: torch.Tensor) -> None:

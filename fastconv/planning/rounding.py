@@ -1,3 +1,0 @@
-from fastconv.planning.plan import Output
-
-in_dtype = Output.in_dtype
