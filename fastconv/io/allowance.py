@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import NamedTuple
 
-from fastconv.errors import FastconvError
 from fastconv.limits import ALWAYS_INFLATED, MAX_INFLATION, MAX_PICKLE_STEPS, MAX_TENSORS, STORED_BYTES_PER_INDEX_STEP
 
 
@@ -29,16 +27,3 @@ STEPS = Limit(
     "reading it takes more than the limit of steps for a file of its size.",
 )
 RECORDS = Limit(MAX_TENSORS, 1 / 64, "its archives list more than the limit of records for a file of its size.")
-
-
-class Allowance:
-    """What reading one file has cost so far."""
-
-    def __init__(self, subject: object, size: int) -> None:
-        self._subject, self._size = subject, size
-        self._spent: Counter[Limit] = Counter()
-
-    def spend(self, limit: Limit, amount: int) -> None:
-        self._spent[limit] += amount
-        if self._spent[limit] > limit.always + limit.per_byte * self._size:
-            raise FastconvError(f"{self._subject}: {limit.fault}")

@@ -12,14 +12,13 @@ from typing import BinaryIO, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.io.dtypes import BF16, FP16, FP32, UINT8, DType
-from fastconv.io.view import File, Frame, Shape, View, dense_view, refuse_lfs_pointer
+from fastconv.io.view import File, Frame, Shape, View, dense_view
 from fastconv.limits import MAX_GGUF_HEADER_BYTES, MAX_GGUF_KEYS, MAX_GGUF_TEXTS, MAX_SIZE, MAX_TENSORS
 
 SUFFIX = ".gguf"
 MAGIC = b"GGUF"
 _VERSION, _ALIGNMENT, _MAX_AXES = 3, 32, 4
 _READ_BYTES = 1 << 16
-_CUT_SHORT = "The file was cut short; copy or download it again."
 
 _UINT16, _UINT32, _INT32, _FLOAT32, _BOOL, _TEXT, _ARRAY, _INT64 = 2, 4, 5, 6, 7, 8, 9, 11
 _NUMBERS = {
@@ -84,11 +83,7 @@ class Array(NamedTuple):
 
     @classmethod
     def of_texts(cls, texts: Sequence[str]) -> Array:
-        data = bytearray()
-        for text in map(str.encode, texts):
-            data += _LENGTH.pack(len(text))
-            data += text
-        return cls(_TEXT, len(texts), bytes(data))
+        return cls(_TEXT, len(texts), b"".join(map(_text, texts)))
 
     @classmethod
     def of_integers(cls, numbers: Sequence[int]) -> Array:
@@ -130,6 +125,7 @@ class Uint16(int):
 
 
 Value = bool | int | float | str | Array
+_KINDS = {bool: _BOOL, float: _FLOAT32, Int32: _INT32, Uint16: _UINT16}
 
 
 class Entry(NamedTuple):
@@ -157,9 +153,6 @@ class _Header:
         self._stream, self._data = stream, bytearray()
         self._texts = 0
 
-    def damaged(self, fault: str) -> FastconvError:
-        return FastconvError(f"{self.file.path}: {fault}. The file is damaged.")
-
     def at_most(self, count: int, limit: int, things: str) -> None:
         if count > limit:
             raise FastconvError(f"{self.file.path}: its header holds more than the limit of {limit:,} {things}.")
@@ -169,7 +162,7 @@ class _Header:
             self.at_most(end, MAX_GGUF_HEADER_BYTES, "bytes")
             self._data += self._stream.read(max(end - len(self._data), len(self._data) // 2, _READ_BYTES))
         if len(self._data) < end:
-            raise FastconvError(f"{self.file.path}: the header needs {end:,} of {self.file.size:,} bytes. {_CUT_SHORT}")
+            raise self.file.header_too_long(end)
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
@@ -195,7 +188,7 @@ class _Header:
 
     def _width(self, key: str, kind: int) -> int:
         if kind not in _NUMBERS:
-            raise self.damaged(f"{key} has the unknown type {kind}")
+            raise self.file.damaged(f"{key} has the unknown type {kind}")
         return struct.calcsize(f"<{_NUMBERS[kind]}")
 
     def _size_of_texts(self, count: int) -> int:
@@ -211,7 +204,7 @@ class _Header:
     def entry(self) -> Entry:
         name, rank = self.text(), self.integer(4)
         if not 1 <= rank <= _MAX_AXES:
-            raise self.damaged(f"{name} has {rank} axes")
+            raise self.file.damaged(f"{name} has {rank} axes")
         shape = tuple(reversed([self.integer(8) for _ in range(rank)]))
         number = self.integer(4)
         if number not in _BY_NUMBER:
@@ -221,7 +214,7 @@ class _Header:
             )
         kind = _BY_NUMBER[number]
         if not 0 < min(shape) <= max(shape) <= MAX_SIZE or shape[-1] % kind.weights:
-            raise self.damaged(f"{name} has shape {list(shape)}, which no {kind.name} tensor can have")
+            raise self.file.damaged(f"{name} has shape {list(shape)}, which no {kind.name} tensor can have")
         return Entry(name, kind, shape)
 
 
@@ -236,44 +229,40 @@ def read_gguf(file: File) -> GgufFile:
         for _ in range(key_count):
             key = header.text()
             if key in settings:
-                raise header.damaged(f"{key} appears twice")
+                raise file.damaged(f"{key} appears twice")
             settings[key] = header.value(key)
         placed = [(header.entry(), header.integer(8)) for _ in range(tensor_count)]
-    return GgufFile(settings, _views(header, placed, settings.get("general.alignment", _ALIGNMENT)))
+    return GgufFile(settings, _views(file, header.position, placed, settings.get("general.alignment", _ALIGNMENT)))
 
 
 def _check_start(header: _Header) -> None:
     path = header.file.path
-    magic = header.take(min(len(MAGIC), header.file.size))
-    if magic != MAGIC:
-        refuse_lfs_pointer(header.file.read(0, 64), path)
-        raise FastconvError(f"{path}: this file {'is not GGUF' if magic else 'is empty'}. Copy or download it again.")
+    if header.take(min(len(MAGIC), header.file.size)) != MAGIC:
+        fault = "is not GGUF" if header.file.first_bytes() else "is empty"
+        raise FastconvError(f"{path}: this file {fault}. Copy or download it again.")
     version = header.integer(4)
     if version not in (2, _VERSION):
         found = "is big-endian" if version and version % 0x10000 == 0 else f"has version {version}"
         raise FastconvError(f"{path}: it {found}, and fastconv reads little-endian GGUF of versions 2 and 3.")
 
 
-def _views(header: _Header, placed: Sequence[tuple[Entry, int]], alignment: Value) -> dict[Entry, View]:
+def _views(file: File, header_size: int, placed: Sequence[tuple[Entry, int]], alignment: Value) -> dict[Entry, View]:
     """As llama.cpp does, this insists that tensors follow one another in the header's order."""
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-        raise header.damaged(f"general.alignment is {alignment!r}, which is no power of two")
-    file, start = header.file, _aligned(header.position, alignment)
+        raise file.damaged(f"general.alignment is {alignment!r}, which is no power of two")
+    start = _aligned(header_size, alignment)
     views, names, end = {}, set(), 0
     for entry, offset in placed:
         if entry.name in names:
-            raise header.damaged(f"{entry.name} appears twice")
+            raise file.damaged(f"{entry.name} appears twice")
         if offset != _aligned(end, alignment):
-            raise header.damaged(f"{entry.name} does not begin where the tensor before it ends")
+            raise file.damaged(f"{entry.name} does not begin where the tensor before it ends")
         names.add(entry.name)
         end = offset + entry.size
         shape = entry.shape if entry.type.dtype else entry.type.stored_shape(entry.shape)
         views[entry] = dense_view(file, start + offset, entry.type.dtype or UINT8, shape)
     if placed and not start + end <= file.size <= start + _aligned(end, alignment):
-        advice = _CUT_SHORT if file.size < start + end else "The file is damaged."
-        raise FastconvError(
-            f"{file.path}: the header describes {start + end:,} bytes, but there are {file.size:,}. {advice}"
-        )
+        raise file.wrong_size(start + end)
     return views
 
 
@@ -292,14 +281,8 @@ def _encoded(value: Value) -> bytes:
         return struct.pack("<IIQ", _ARRAY, value.element, value.length) + value.data
     if isinstance(value, str):
         return struct.pack("<I", _TEXT) + _text(value)
-    if isinstance(value, bool):
-        kind = _BOOL
-    elif isinstance(value, float):
-        kind = _FLOAT32
-    elif isinstance(value, Int32 | Uint16):
-        kind = _INT32 if isinstance(value, Int32) else _UINT16
-    else:
-        kind = _UINT32 if 0 <= value < 2**32 else _INT64
+    as_count = _UINT32 if 0 <= value < 2**32 else _INT64
+    kind = next((kind for python_type, kind in _KINDS.items() if isinstance(value, python_type)), as_count)
     return struct.pack(f"<I{_NUMBERS[kind]}", kind, value)
 
 

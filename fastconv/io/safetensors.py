@@ -20,7 +20,6 @@ from fastconv.limits import MAX_JSON_BYTES, MAX_TENSORS
 
 _ORDER = {dtype: place for place, dtype in enumerate(DTYPES)}
 _ALIGNMENT = 64
-_CUT_SHORT = "The file was cut short; copy or download it again."
 
 
 def read_safetensors(file: File) -> tuple[dict[str, View], dict[str, str]]:
@@ -28,7 +27,7 @@ def read_safetensors(file: File) -> tuple[dict[str, View], dict[str, str]]:
     with file.path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         if 8 + length > file.size:
-            raise FastconvError(f"{file.path}: the header needs {8 + length:,} of {file.size:,} bytes. {_CUT_SHORT}")
+            raise file.header_too_long(8 + length)
         if length > MAX_JSON_BYTES:
             raise FastconvError(f"{file.path}: the header is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
         text = stream.read(length)
@@ -46,7 +45,7 @@ def _parse_unusual(header: dict[str, Any], file: File, start: int) -> tuple[dict
     """For a header that is damaged, or has what the native scan leaves alone, such as escapes in its names."""
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise FastconvError(f"{file.path}: __metadata__ must map names to text. The file is damaged.")
+        raise file.damaged("__metadata__ must map names to text")
     if len(header) > MAX_TENSORS:
         raise FastconvError(f"{file.path}: it holds more than the limit of {MAX_TENSORS:,} tensors.")
     views = {key: _view(key, entry, file, start) for key, entry in header.items()}
@@ -58,7 +57,7 @@ def _view(key: str, entry: Any, file: File, start: int) -> View:
     fields = entry if isinstance(entry, dict) else {}
     shape, span, name = fields.get("shape", 0), fields.get("data_offsets", 0), fields.get("dtype")
     if not (is_shape(shape) and is_shape(span) and len(span) == 2 and isinstance(name, str)):
-        raise FastconvError(f"{file.path}: the header's entry for {key} is malformed. The file is damaged.")
+        raise file.damaged(f"the header's entry for {key} is malformed")
     if name not in BY_SAFETENSORS:
         raise FastconvError(f"{file.path}: {key} has dtype {name}, which fastconv does not support.")
     form, given = _form(name, *shape), span[1] - span[0]
@@ -68,10 +67,7 @@ def _view(key: str, entry: Any, file: File, start: int) -> View:
             "which fastconv does not support."
         )
     if given != form.size:
-        raise FastconvError(
-            f"{file.path}: {key} is given {given:,} bytes, but {form.dtype} {shape} takes {form.size:,}. "
-            "The file is damaged."
-        )
+        raise file.damaged(f"{key} is given {given:,} bytes, but {form.dtype} {shape} takes {form.size:,}")
     return View(file, start + span[0], form.dtype, form.shape, form.strides)
 
 
@@ -100,13 +96,10 @@ def _check_tiling(file: File, position: int, views: Mapping[str, View]) -> None:
     for offset, size, key in sorted((view.offset, view.size, key) for key, view in views.items()):
         if offset != position:
             fault = "overlaps" if offset < position else "leaves a gap after"
-            raise FastconvError(f"{file.path}: {key} {fault} {previous}. The file is damaged.")
+            raise file.damaged(f"{key} {fault} {previous}")
         position, previous = offset + size, key
     if position != file.size:
-        advice = _CUT_SHORT if position > file.size else "The file is damaged."
-        raise FastconvError(
-            f"{file.path}: the header describes {position:,} bytes, but there are {file.size:,}. {advice}"
-        )
+        raise file.wrong_size(position)
 
 
 def frame_safetensors(entries: Sequence[tuple[str, DType, Shape]], metadata: Mapping[str, str] | None) -> Frame:

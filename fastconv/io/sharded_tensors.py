@@ -55,7 +55,7 @@ class RankReader:
         except _Unsupported as error:
             raise FastconvError(f"{self._file.file.path}: {key} {error}") from None
         except (KeyError, TypeError, IndexError, ValueError):
-            raise FastconvError(f"{self._file.file.path}: {key} is malformed. The file is damaged.") from None
+            raise self._file.file.damaged(f"{key} is malformed") from None
 
     def _of_sharded_tensor(self, key: str, shape: Shape, state: Any) -> Share:
         chunks = []
@@ -98,8 +98,8 @@ class RankReader:
         recorded = fields["_coordinate_on_dim"] if ranks is None or "_coordinate_on_dim" in fields else None
         place = None if recorded is None else shape_of(recorded)
         if place is None and ranks is not None:
-            self._file.file.allowance.spend(STEPS, prod(shape))
-            self._file.file.allowance.spend(INFLATED_BYTES, ranks.storage.scratch_size)
+            self._file.file.spend(STEPS, prod(shape))
+            self._file.file.spend(INFLATED_BYTES, ranks.storage.scratch_size)
             place = _place_among(ranks, self._rank)
         if place is not None and not all(at < size for at, size in zip(place, shape, strict=True)):
             raise ValueError
@@ -165,13 +165,10 @@ def _cuts(spec: dict[Any, Any], mesh: Shape, axes: int) -> list[tuple[int, int]]
         before = 1 if kind == "Shard" else _whole_number(fields.get("split_factor", fields.get("_split_factor")))
         cuts.insert(_position_after(before, cuts, axis, mesh), (mesh_axis, axis))
     if spec.get("shard_order") and all(_class_name(placement) != "_StridedShard" for placement in placements):
-        stated = [(mesh_axis, entry.args[0]) for entry in _entries(spec) for mesh_axis in shape_of(entry.args[1])]
+        entries = [entry for entry in _sequence(spec["shard_order"]) if isinstance(entry, Instance)]
+        stated = [(mesh_axis, entry.args[0]) for entry in entries for mesh_axis in shape_of(entry.args[1])]
         cuts.sort(key=stated.index)
     return cuts
-
-
-def _entries(spec: dict[Any, Any]) -> list[Instance]:
-    return [entry for entry in _sequence(spec["shard_order"]) if isinstance(entry, Instance)]
 
 
 def _position_after(pieces: int, cuts: Sequence[tuple[int, int]], axis: int, mesh: Shape) -> int:

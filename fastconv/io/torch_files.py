@@ -72,7 +72,7 @@ class TorchFile:
         reach = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
         if len(shape) != len(strides) or (prod(shape) and reach * dtype.size > record.size):
             raise refuse(f"reaches beyond its {record.size:,} bytes of data. The file is damaged.")
-        self.file.allowance.spend(TENSOR_BYTES, prod(shape) * dtype.size)
+        self.file.spend(TENSOR_BYTES, prod(shape) * dtype.size)
         byte_strides = tuple(
             stride * dtype.size if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)
         )
@@ -118,7 +118,7 @@ def read_torch_zip(file: File, start: int = 0, size: int | None = None) -> Torch
     """`start` and `size` select an archive that is embedded in a larger file."""
     pickle, storages = open_torch_zip(file, start, size)
     parsed = read_pickle(pickle, file.path)
-    file.allowance.spend(STEPS, parsed.steps)
+    file.spend(STEPS, parsed.steps)
     return TorchFile(file, parsed.value, storages)
 
 
@@ -174,7 +174,7 @@ def _leading_pickles(file: File, stream: BinaryIO) -> list[Pickle]:
                 raise
             data += more
         else:
-            file.allowance.spend(STEPS, pickles[-1].steps)
+            file.spend(STEPS, pickles[-1].steps)
     return pickles
 
 

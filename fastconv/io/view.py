@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.allowance import Allowance
+from fastconv.io.allowance import Limit
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
 from fastconv.io.watch import note_opened
 from fastconv.limits import MAX_AXES
 
 Shape = tuple[int, ...]
+
+_CUT_SHORT = "The file was cut short; copy or download it again."
 
 
 class Storage:
@@ -66,6 +69,7 @@ class File(Storage):
     absolute: The path for reading it later, when the working folder may be another.
     changed: Unlike `modified`, this time cannot be set back.
     checksums: Those that its headers have shown so far, by the offset of their record.
+    spent: What reading it has cost so far.
     """
 
     path: Location
@@ -76,10 +80,24 @@ class File(Storage):
     device: int
     inode: int
     checksums: dict[int, Checksum] = field(default_factory=dict, repr=False)
+    spent: Counter[Limit] = field(default_factory=Counter, repr=False)
 
-    @cached_property
-    def allowance(self) -> Allowance:
-        return Allowance(self.path, self.size)
+    def spend(self, limit: Limit, amount: int) -> None:
+        self.spent[limit] += amount
+        if self.spent[limit] > limit.always + limit.per_byte * self.size:
+            raise FastconvError(f"{self.path}: {limit.fault}")
+
+    def damaged(self, fault: str) -> FastconvError:
+        return FastconvError(f"{self.path}: {fault}. The file is damaged.")
+
+    def header_too_long(self, size: int) -> FastconvError:
+        return FastconvError(f"{self.path}: the header needs {size:,} of {self.size:,} bytes. {_CUT_SHORT}")
+
+    def wrong_size(self, described: int) -> FastconvError:
+        advice = _CUT_SHORT if self.size < described else "The file is damaged."
+        return FastconvError(
+            f"{self.path}: the header describes {described:,} bytes, but there are {self.size:,}. {advice}"
+        )
 
     @property
     def version(self) -> object:

@@ -126,8 +126,8 @@ def read_directory(file: File, start: int, size: int) -> dict[str, ZipRecord]:
             raise FastconvError(
                 f"{file.path}: the zip archive is damaged or cut short ({error}). Copy or download it again."
             ) from None
-    file.allowance.spend(RECORDS, len(records))
-    file.allowance.spend(INFLATED_BYTES, sum(record.size for record in records.values()))
+    file.spend(RECORDS, len(records))
+    file.spend(INFLATED_BYTES, sum(record.size for record in records.values()))
     return records
 
 

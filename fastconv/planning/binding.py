@@ -122,7 +122,7 @@ def _stored_rows(weights: Weights, table: Table, layout: Layout, shard: Shard) -
     unused = dict(shard.tensors)
     stored_rows = []
     for row in rank_map.rows:
-        positions, keys = rank_map.positions(row), rank_map.keys(row)
+        positions, keys = rank_map.named(row)
         if absent := next(filterfalse(unused.__contains__, keys), None):
             _check_optional(rank_map, row, absent, shard)
             positions = [position for position, key in zip(positions, keys, strict=True) if key in unused]

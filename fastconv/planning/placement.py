@@ -79,34 +79,20 @@ class RankMap:
     def slots(self) -> Iterator[Slot]:
         """Neighbouring rows with the same fields come layer by layer, as frameworks order them."""
         for fields, group in groupby(self.rows, key=lambda row: row.fields):
-            rows = [(row, self._layers(row)) for row in group]
+            if not fields:  # A model without a family has such a row for each of its tensors.
+                yield from (Slot(row, row.key, {}) for row in group)
+                continue
+            rows = [(row, dict(zip(*self.named(row), strict=True))) for row in group]
             for values in product(*(self.spans[axis] for axis in fields)):
                 position = dict(zip(fields, values, strict=True))
-                names = position | {f"local_{axis}": at - self.spans[axis].start for axis, at in position.items()}
-                for row, layers in rows:
-                    if layers is None or position["layer"] in layers:
-                        own = names
-                        if row.numbering:
-                            own = names | {name: row.number("layer", names[name]) for name in ("layer", "local_layer")}
-                        yield Slot(row, row.key.format(**own), position)
+                yield from [Slot(row, keys[values], position) for row, keys in rows if values in keys]
 
-    def _layers(self, row: Row) -> set[int] | None:
-        """The rank's layers that have the row and all its parts. None for a row outside the layers."""
-        if "layer" not in row.fields:
-            return None
-        layers = row.within("layer", self.spans["layer"])
-        for name in row.parts if row.values is None else ():
-            layers = self.model.parts[name].row.within("layer", layers)
-        return set(layers)
-
-    def positions(self, row: Row) -> list[Position]:
-        """The values of the key's fields, for each tensor that the rank stores for a row."""
-        return list(product(*self._field_values(row)))
-
-    def keys(self, row: Row) -> list[str]:
-        """In the order of `positions`. Filled in one field at a time, which is much faster than formatting each."""
+    def named(self, row: Row) -> tuple[list[Position], list[str]]:
+        """The position and the key of each tensor that the rank stores for a row."""
+        held = [self._layers(row) if axis == "layer" else self.spans[axis] for axis in row.fields]
         keys = [row.key]
-        for axis, values in zip(row.fields, self._field_values(row), strict=True):
+        # Filling in one field at a time is much faster than formatting each key.
+        for axis, values in zip(row.fields, held, strict=True):
             field, local = f"{{{axis}}}", f"{{local_{axis}}}"
             first = self.spans[axis].start
             texts = [(str(row.number(axis, at)), str(row.number(axis, at - first))) for at in values]
@@ -114,11 +100,14 @@ class RankMap:
                 keys = [key.replace(field, text).replace(local, own) for key in keys for text, own in texts]
             else:
                 keys = [text.join(pieces) for pieces in [key.split(field) for key in keys] for text, _ in texts]
-        return keys
+        return list(product(*held)), keys
 
-    def _field_values(self, row: Row) -> list[Sequence[int]]:
-        layers = sorted(self._layers(row) or ())
-        return [layers if axis == "layer" else self.spans[axis] for axis in row.fields]
+    def _layers(self, row: Row) -> Sequence[int]:
+        """The rank's layers that have the row and all its parts."""
+        layers = row.within("layer", self.spans["layer"])
+        for name in row.parts if row.values is None else ():
+            layers = self.model.parts[name].row.within("layer", layers)
+        return layers
 
     def stacks(self, row: Row) -> list[Stack]:
         """Its dense placements, with those that differ only in their tensor taken together."""

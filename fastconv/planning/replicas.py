@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fastconv.planning.model import TensorId
 from fastconv.planning.placement import Box, RankMap, narrowed, overlap
-from fastconv.planning.plan import EqualityCheck, Output
+from fastconv.planning.plan import Copy, EqualityCheck, Output
 
 
 def within_share(checks: Sequence[EqualityCheck], rank_map: RankMap) -> list[EqualityCheck]:
@@ -38,27 +38,21 @@ def bundled(checks: Sequence[EqualityCheck]) -> list[tuple[Output, Output]]:
         else:
             pairs.append((check.first, check.second))
     for first, others in replicas.items():
-        pairs.append((_repeated(first, len(others)), _side_by_side(others)))
+        # Each row of the first is repeated, and faces that row of every replica. So one tile holds them all.
+        count = len(others)
+        shape = first.shape[0], count, *first.shape[1:]
+        repeated = (_in_places(first, range(count), count),)
+        replicated = tuple(_in_places(other, range(at, at + 1), count) for at, other in enumerate(others))
+        pairs.append((first._replace(shape=shape, copies=repeated), others[0]._replace(shape=shape, copies=replicated)))
     return pairs
 
 
-def _repeated(output: Output, times: int) -> Output:
-    """Each row that many times over, so that one tile holds all the repeats."""
+def _in_places(output: Output, places: range, count: int) -> Copy:
+    """Puts each row into some of the `count` places that there are for it."""
     (copy,) = output.copies
     (rows, source, length), *inner = copy.axes
-    axes = ((rows, source, length * times), (times, 0, length), *inner)
-    return output._replace(shape=(rows, times, *output.shape[1:]), copies=(copy._replace(axes=axes),))
-
-
-def _side_by_side(outputs: Sequence[Output]) -> Output:
-    """Laid out like `_repeated`, with each output in the place of one repeat."""
-    copies = []
-    for number, output in enumerate(outputs):
-        (copy,) = output.copies
-        (rows, source, length), *inner = copy.axes
-        copies.append(copy._replace(target=number * length, axes=((rows, source, length * len(outputs)), *inner)))
-    first = outputs[0]
-    return first._replace(shape=(first.shape[0], len(outputs), *first.shape[1:]), copies=tuple(copies))
+    axes = ((rows, source, length * count), (len(places), 0, length), *inner)
+    return copy._replace(target=places.start * length, axes=axes)
 
 
 def _share(rank_map: RankMap, parts: set[str]) -> dict[TensorId, list[Box]]:

@@ -150,11 +150,6 @@ def reinterpreted(output: Output, dtype: DType) -> Output | None:
     return Output(output.key, dtype, (prod(output.shape) * old // new,), tuple(copies))
 
 
-def simplest(axes: Iterable[tuple[int, int, int]]) -> Axes:
-    """A copy's axes in a form that is the same however a pattern has divided them."""
-    return _merged(_outermost_first(axes))
-
-
 def _outermost_first(axes: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
     moving = [(count, source, target) for count, source, target in axes if count > 1]
     return sorted(moving, key=lambda axis: axis[2], reverse=True)
@@ -223,7 +218,7 @@ def _pieces(
     axes = tuple((count, _Point(stride, 0, target)) for count, stride, target in steps if count > 1)
     boxes, tried = [_Box(_Point(start, 0, 0), axes)], 0
     # The last axis holds a single element, which rules out those in the gaps of a copy.
-    for count, source, stride in (*simplest(copy), (1, 0, 1)):
+    for count, source, stride in (*_merged(_outermost_first(copy)), (1, 0, 1)):
         waiting, boxes = boxes, []
         while waiting:
             tried += 1
@@ -242,7 +237,8 @@ def _pieces(
 
 
 def _piece(box: _Box) -> tuple[int, int, Axes]:
-    return box.first.source, box.first.target, simplest((count, step.source, step.target) for count, step in box.axes)
+    axes = _outermost_first((count, step.source, step.target) for count, step in box.axes)
+    return box.first.source, box.first.target, _merged(axes)
 
 
 def _cut_at_carry(box: _Box, stride: int) -> list[_Box]:

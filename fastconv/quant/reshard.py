@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fastconv._native import acyclic
 from fastconv.io.view import Computed, Shape
 from fastconv.planning.plan import Axes, Copy, Output
-from fastconv.planning.slicing import simplest
 from fastconv.quant.module import Grid, Unsplittable, blocks_in
 from fastconv.quant.packed import Packed, PackedLayout
 
@@ -108,12 +107,9 @@ def _check_repeats(copies: Sequence[Copy], repeated: Sequence[Copy]) -> None:
 
 
 def _is_whole(output: Output, source: Packed) -> bool:
-    if output.shape != source.form.shape:
-        return False
-    if len(output.copies) > 1:  # A tensor that interleaves several parts has a copy for each.
-        return len(output.shape) == 2 and all(copy.storage is source and _stays(copy, source) for copy in output.copies)
-    whole = Output.of(output.key, source.view()).copies[0]
-    return simplest(whole.axes) == simplest(output.copies[0].axes)
+    """A tensor that interleaves several parts has a copy for each."""
+    has_its_shape = output.shape == source.form.shape
+    return has_its_shape and all(copy.storage is source and _stays(copy, source) for copy in output.copies)
 
 
 def _stays(copy: Copy, source: Packed) -> bool:
@@ -121,7 +117,7 @@ def _stays(copy: Copy, source: Packed) -> bool:
 
     def index(offset: int) -> int:
         row, across = divmod(offset, Computed.PITCH)
-        return row * source.form.shape[1] + across // source.form.dtype.size
+        return row * source.form.shape[-1] + across // source.form.dtype.size
 
     moves = [(copy.source, copy.target), *((step, to) for count, step, to in copy.axes if count > 1)]
     return all(index(offset) == target for offset, target in moves)

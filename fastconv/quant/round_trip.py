@@ -18,12 +18,12 @@ from fastconv.quant.module import Module
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Step, Computed):
-    """The codes of `weights` `under` a scheme, or a row of their scales. The runner makes both when either is read."""
+    """The codes of `weights` in a scheme, or a row of their scales. The runner makes both when either is read."""
 
     dtype: DType
     shape: Shape
     weights: Output
-    under: str
+    scheme_name: str
     part: Literal["codes", "scales"]
 
 

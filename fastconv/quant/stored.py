@@ -22,6 +22,7 @@ from fastconv.quant.schemes import READABLE
 from fastconv.structure.from_names import conv1d_weights
 
 Tensors = Mapping[str, Stored]
+Shards = Sequence[Tensors]
 
 # Settings that tell a method's variants apart, for naming one that is unknown.
 _VARIANTS = ("quant_algo", "bnb_4bit_quant_type")
@@ -59,12 +60,7 @@ class StoredQuantization(NamedTuple):
         return self.found.restored_in(as_read if self.opaque else as_written)
 
 
-class Unpacked(NamedTuple):
-    shards: Sequence[Tensors]
-    packing: StoredQuantization
-
-
-def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DType | None) -> Unpacked:
+def unpacked(shards: Shards, found: Found, config: Config, dtype: DType | None) -> tuple[Shards, StoredQuantization]:
     """The tensors of a checkpoint whose settings say that it is quantized, with each weight dequantized.
 
     Without `dtype` the weights are to stay quantized. If that can only be done by copying, they are left as they are.
@@ -72,24 +68,22 @@ def unpacked(shards: Sequence[Tensors], found: Found, config: Config, dtype: DTy
     packing = StoredQuantization(found, dtype or declared_dtype(config))
     method = _method_name(found.settings)
     schemes = [scheme for scheme in READABLE if scheme.is_announced(found.settings)]
-
-    def left_alone(unsupported: str | None) -> Unpacked:
-        return Unpacked(shards, packing._replace(opaque=True, unsupported=unsupported))
+    opaque = packing._replace(opaque=True)
 
     if not schemes:
-        return left_alone(f"the method {method}")
+        return shards, opaque._replace(unsupported=f"the method {method}")
     reader = _Reader(schemes, found.settings, packing.dtype, conv1d_weights(config))
     try:
         read = [reader.read(tensors) for tensors in shards]
     except Unsupported as error:
-        return left_alone(f"{method} with {error}")
+        return shards, opaque._replace(unsupported=f"{method} with {error}")
     except Damaged as error:
         if dtype is not None or any(scheme.movable for scheme in schemes):
             raise
-        return left_alone(f"{method} as it is stored here: {str(error).rstrip('.')}")
+        return shards, opaque._replace(unsupported=f"{method} as it is stored here: {str(error).rstrip('.')}")
     if dtype is None and (reader.activation_scales or not reader.movable):
-        return left_alone(None)
-    return Unpacked(read, packing._replace(activation_scales=reader.activation_scales))
+        return shards, opaque
+    return read, packing._replace(activation_scales=reader.activation_scales)
 
 
 def check_not_quantized(tensors: Tensors, remarks: list[str]) -> None:

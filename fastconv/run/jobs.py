@@ -92,14 +92,10 @@ class Runner(ExitStack):
     def check(self, equalities: Sequence[EqualityCheck]) -> None:
         if self.same(bundled(equalities)):
             return
-        for equality, index in zip(
-            equalities, self.differences([(equality.first, equality.second) for equality in equalities]), strict=True
-        ):
+        indices = self.differences([(equality.first, equality.second) for equality in equalities])
+        for (first, second, advice, _), index in zip(equalities, indices, strict=True):
             if index >= 0:
-                raise FastconvError(
-                    f"{equality.second.key} differs from\n  {equality.first.key}, at element {index}.\n"
-                    f"  {equality.advice}"
-                )
+                raise FastconvError(f"{second.key} differs from\n  {first.key}, at element {index}.\n  {advice}")
 
     def measure(self, statistic: Statistic, weights: Sequence[Output]) -> list[float]:
         """The first pass of a scheme that must know this of each tensor before it can lay out a file."""
@@ -140,9 +136,9 @@ class Runner(ExitStack):
 
     def encoded(self, matrix: Encoded) -> Output:
         """The first call for some weights quantizes them all, into a temporary file."""
-        key = matrix.weights, matrix.under
+        key = matrix.weights, matrix.scheme_name
         if key not in self._encoded:
-            scheme, blocks = SCHEMES[matrix.under], as_blocks(matrix.weights)
+            scheme, blocks = SCHEMES[matrix.scheme_name], as_blocks(matrix.weights)
             number = self.measure(scheme.statistic, [blocks])[0] if scheme.statistic else 0.0
             outputs = scheme.outputs(blocks, measured=number)
             stored = {}

@@ -7,13 +7,11 @@ from hashlib import sha256
 from typing import Any
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.parts import settings_file
+from fastconv.formats.gguf.parts import metadata_in, settings_file
 from fastconv.formats.gguf.tokenizer.saved import REBUILT, tokens_by_id, vocabulary_file
 from fastconv.formats.side_files import TOKENIZER_FILES
-from fastconv.io.gguf import read_gguf
 from fastconv.io.location import matches
 from fastconv.io.sentencepiece import read_tokenizer_file
-from fastconv.io.view import File
 from fastconv.pipeline.source import Opened
 from fastconv.pipeline.tokenizers import files_to_copy, json_in
 from fastconv.planning.plan import Document
@@ -110,10 +108,7 @@ def _switched_on(value: Any) -> Any:
 
 
 def _from_gguf(opened: Opened) -> _Traits:
-    file = settings_file(opened.files)
-    if file is None:
-        return {}
-    settings = read_gguf(File.at(file)).settings
+    settings = metadata_in(settings_file(opened.files))
     if "tokenizer.ggml.tokens" not in settings:
         return {}
     own = {name: value for name, value in settings.items() if name.startswith("tokenizer.ggml.")}
