@@ -228,10 +228,6 @@ class Format(ABC):
         """Those `beside` the weights, with any that the format keeps inside their `files`."""
         return dict(beside)
 
-    def caveats(self, target: Target) -> list[str]:
-        """Warnings about the tensors themselves, whether they go to files or to memory."""
-        return []
-
     def files(self, target: Target) -> list[OutputFile]:
         """Everything that is written, but for the side files and the record. Only a `writable` format has any."""
         instead = self.family_table or HF

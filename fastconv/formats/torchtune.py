@@ -10,7 +10,7 @@ from fastconv.errors import FastconvError, listed
 from fastconv.families.dialects import InTorchtune
 from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, Target, flag
 from fastconv.formats.folders import CONFIG, config_file, folder_config, read_shard, torch_file
-from fastconv.formats.hf import WEIGHT_FILES
+from fastconv.formats.hf import weights_file
 from fastconv.io.location import Location, is_listed
 from fastconv.io.weights import mentions
 from fastconv.planning.layout import Layout, Rank
@@ -91,13 +91,13 @@ class Torchtune(Format):
 
     def recognizes(self, folder: Location, file: Location | None) -> bool:
         # A folder that transformers would load is judged by the file that it would load.
-        standard = [folder / name for name in WEIGHT_FILES if (folder / name).exists()]
-        if not file and not standard and is_listed(folder / _WEIGHTS):  # Opening says if it is damaged.
-            return True
-        return any(map(_has_torchtune_keys, [file] if file else standard[:1] or _candidates(folder)))
+        if file := file or weights_file(folder):
+            return _has_torchtune_keys(file)
+        # Opening says if a file under its own name is damaged.
+        return is_listed(folder / _WEIGHTS) or any(map(_has_torchtune_keys, _candidates(folder)))
 
     def open(self, source: Source) -> Checkpoint:
-        shard = read_shard(source.file or _weights_file(source.folder))
+        shard = read_shard(source.file or _only_weights(source.folder))
         if (source.folder / "recipe_state.pt").exists():
             from fastconv.formats.megatron.rank_files import OPTIMIZER_STATE  # Every detection imports this module.
 
@@ -144,7 +144,7 @@ def _has_torchtune_keys(path: Location) -> bool:
     return mentions(path, b".sa_norm.scale")
 
 
-def _weights_file(folder: Location) -> Location:
+def _only_weights(folder: Location) -> Location:
     candidates = _candidates(folder)
     found = [path for path in candidates if _has_torchtune_keys(path)] or candidates
     if len(found) != 1:

@@ -39,7 +39,7 @@ from fastconv.formats.gguf.serving import departures, limiting, serve_command
 from fastconv.formats.gguf.tensors import file_type, stored_tensors
 from fastconv.formats.gguf.tokenizer.packing import TOKENIZER_OPTIONS, tokenizer_settings
 from fastconv.formats.gguf.tokenizer.unpacking import with_embedded
-from fastconv.formats.hf import WEIGHT_FILES
+from fastconv.formats.hf import weights_file
 from fastconv.io.gguf import SUFFIX
 from fastconv.io.location import Location
 from fastconv.notes import Notes
@@ -76,7 +76,7 @@ class Gguf(Format):
         if file is not None:
             return file.suffix == SUFFIX
         # A repository may offer GGUF files beside the weights that they were made from.
-        return bool(gguf_files(folder)) and not any((folder / name).exists() for name in WEIGHT_FILES)
+        return bool(gguf_files(folder)) and weights_file(folder) is None
 
     def open(self, source: Source) -> Checkpoint:
         return open_gguf(source)
