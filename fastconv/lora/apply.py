@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.formats.base import ADAPTER, QLORA, Compare, InnerAdapter, Options
+from fastconv.formats.base import ADAPTER, QLORA, InnerAdapter, Options
 from fastconv.formats.folders import CONFIG
 from fastconv.io.dtypes import DType
 from fastconv.io.location import Location
@@ -16,20 +15,6 @@ from fastconv.notes import Risk
 from fastconv.pipeline.locate import SourceName, locate
 from fastconv.pipeline.source import Opened
 from fastconv.planning.model import HF
-
-
-class Wanted(NamedTuple):
-    """What the user asked for: --lora, --lora-alpha and --src-opt."""
-
-    adapters: Sequence[SourceName]
-    alpha: float | None
-    options: Options
-
-
-def adapted(
-    opened: Opened, wanted: Wanted, dtype: DType | None, compare: Compare | None, source: Location | None = None
-) -> Opened:
-    return with_adapters(opened, *wanted, dtype, source)
 
 
 def with_adapters(

@@ -134,12 +134,6 @@ def open_checkpoint(
     return replace(opened, root=None if file else path, shards=found.shards, tokenizer_folder=found.tokenizer_folder)
 
 
-def open_stored(
-    format: Format, checkpoint: Checkpoint, source: Source, record: Record | None, dtype: DType | None
-) -> Opened:
-    return _find_model(format, checkpoint, replace(source, dtype=dtype), record, None)
-
-
 def open_shards(
     format: Format, shards: Sequence[Shard], config: Config, options: Options, compare: Compare, dtype: DType | None
 ) -> Opened:
