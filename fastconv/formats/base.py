@@ -291,9 +291,6 @@ class Format(ABC):
     def advice_on(self, lost: Sequence[Difference], model: Model) -> str:
         return "No config of its family can say that." if self.fields is None else "Choose another format."
 
-    def unshown_options(self, model: Model) -> Sequence[str]:
-        return ()
-
     def needed_options(self, model: Model, layout: Layout) -> Mapping[str, str]:
         """Those that decide how the tensors are read, and that the tensors do not reveal. Each has its objection."""
         return {}
