@@ -9,10 +9,7 @@ from fastconv.families import untabled
 from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import Block
 from fastconv.families.decoder import SAMPLE, assemble, through_plug_in
-from fastconv.families.dialects import (
-    InGguf,
-    gguf,
-)
+from fastconv.families.dialects import InGguf, gguf
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.infer_sizes import Headers

@@ -6,9 +6,7 @@ from fastconv.errors import FastconvError
 from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.attention import head_sizes
 from fastconv.families.decoder import SAMPLE
-from fastconv.families.dialects import (
-    InRtpLlm,
-)
+from fastconv.families.dialects import InRtpLlm
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers

@@ -9,9 +9,7 @@ from typing import Any
 
 from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import Block, joined
-from fastconv.families.dialects import (
-    LOADED,
-)
+from fastconv.families.dialects import LOADED
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers

@@ -17,11 +17,7 @@ from fastconv.families.blocks.mlp import expert_count, shared_expert
 from fastconv.families.blocks.prediction import prediction_layers
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, megatron
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.planning.model import Config, Model
 from fastconv.settings import known
@@ -169,8 +165,9 @@ _KIMI_BRIDGE = megatron.Bridge(
     "kimi_vl.kimi_k25_vl_builder.KimiK25VLModelBuilder",
     entries=_kimi_entries,
 )
-_KIMI_DIALECTS = {"megatron": InMegatron(bridge=_KIMI_BRIDGE, fields=[EITHER_EPSILON]), "gguf": _GGUF}
-_KIMI_TOWER = Carried(("vision_tower.", "mm_projector."), "deepseek_v3")
+_KIMI_MEGATRON = InMegatron(bridge=_KIMI_BRIDGE, fields=[EITHER_EPSILON])
+_KIMI_DIALECTS = {"megatron": _KIMI_MEGATRON, "gguf": replace(_GGUF, text_family="deepseek_v3")}
+_KIMI_TOWER = Carried(("vision_tower.", "mm_projector."))
 KIMI_K25 = Multimodal(
     "kimi_k25",
     [replace(family, asks_transformers=True, dialects=_KIMI_DIALECTS) for family in (DEEPSEEK_V3, KIMI_K2)],

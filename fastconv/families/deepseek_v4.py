@@ -14,11 +14,7 @@ from fastconv.families.blocks.block import LAYER, joined
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.blocks.prediction import prediction_layer
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import LOADED, InMegatron, megatron
 from fastconv.io.dtypes import INT32, INT64
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Kind, Row, rekeyed

@@ -5,9 +5,7 @@ from __future__ import annotations
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import indexer
 from fastconv.families.blocks.latent import Q_RANK, ROTARY_SIZE
-from fastconv.families.dialects import (
-    megatron,
-)
+from fastconv.families.dialects import megatron
 from fastconv.settings import known
 from fastconv.settings.checks import Config, Entries, count_field, number_field, size_field
 from fastconv.settings.fields import Field, field, named

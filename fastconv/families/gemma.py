@@ -8,12 +8,7 @@ from math import isclose
 from fastconv.families.blocks import Block, attention, mlp, sandwich_norms
 from fastconv.families.blocks.attention import layer_types
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    InVllm,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, InVllm, megatron
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -27,6 +22,8 @@ GELU = "gelu_pytorch_tanh"
 _QUERY_SCALAR = Setting("query_pre_attn_scalar", number_field)
 _BIDIRECTIONAL = Setting("use_bidirectional_attention", flag_field, False)
 _FACTOR = "rotary_seq_len_interpolation_factor"  # For the global layers alone.
+SCALED_EMBEDDING = Field(read=lambda _, settings: {known.EMBEDDING_SCALE: settings[known.WIDTH] ** 0.5})
+_BUILT_IN = (SCALED_EMBEDDING, fixed(known.CENTERED_NORMS, True))
 _DEFAULTS: Config = {
     "rms_norm_eps": 1e-6,
     "hidden_size": 2304,
@@ -44,15 +41,12 @@ _DEFAULTS: Config = {
 }
 
 
-def _built_in(entries: Entries, settings: Settings) -> Values:
-    return {known.EMBEDDING_SCALE: settings[known.WIDTH] ** 0.5, known.CENTERED_NORMS: True}
-
-
 def _layers(config: Config, period: int, qk_norm: bool) -> list[Block]:
     layer_types(config, SLIDING, period)
     bias = flag_field(config, "attention_bias")
     fields = [
-        Field("sliding_window_pattern", _built_in),
+        *_BUILT_IN,
+        Field("sliding_window_pattern"),
         window(lambda _, layer: (layer + 1) % period > 0),
         field("hidden_activation hidden_act", known.ACTIVATION),
         *named(_QUERY_SCALAR, _BIDIRECTIONAL, known.SCORE_CAP, known.LOGIT_CAP),
@@ -76,7 +70,7 @@ def _scalar_in_llama_cpp(layers_of_27b: int, entries: Entries, settings: Setting
     return {_QUERY_SCALAR: settings[known.HEAD_SIZE]}
 
 
-_GGUF_FIELDS = (Field(read=_built_in), fixed(known.ACTIVATION, GELU))
+_GGUF_FIELDS = (*_BUILT_IN, fixed(known.ACTIVATION, GELU))
 _GGUF_2 = InGguf(
     fields=(
         *_GGUF_FIELDS,
@@ -158,7 +152,7 @@ _MEGATRON = InMegatron(
     sole_class=True,
     bridge=BRIDGE,
     fields=(
-        Field(read=_built_in),
+        SCALED_EMBEDDING,
         field("layernorm_zero_centered_gamma apply_layernorm_1p", known.CENTERED_NORMS),
         Field("softmax_scale", _read_scale, lambda settings: {"softmax_scale": settings[_QUERY_SCALAR] ** -0.5}),
         GEGLU,

@@ -16,9 +16,8 @@ from fastconv.families.blocks.attention import head_sizes, layer_types, norm
 from fastconv.families.blocks.block import LAYER, joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-)
+from fastconv.families.dialects import LOADED
+from fastconv.families.gemma import SCALED_EMBEDDING
 from fastconv.families.gemma4_gguf import GGUF
 from fastconv.families.gemma4_megatron import in_megatron
 from fastconv.families.multimodal import INSIDE, Multimodal
@@ -110,7 +109,7 @@ _FIELDS = (
         (own.GLOBAL_HEAD_SIZE, own.GLOBAL_KV_HEADS),
     ),
     Field("rope_parameters", _read_ropes, _write_ropes, (known.ROPE_BASE, known.ROPE_SCALING)),
-    Field(read=own.built_in),
+    SCALED_EMBEDDING,
     Field("is_causal", _read_causal),
     Field("num_experts top_k_experts moe_intermediate_size expert_intermediate_size"),  # Idle without experts.
 )
@@ -228,6 +227,6 @@ GEMMA4_TEXT = decoder(
     hidden_size_per_layer_input=256,
     tie_word_embeddings=True,
 )
-_TOWERS = towers.Carried(("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."), "gemma4_text")
+_TOWERS = towers.Carried(("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."))
 _ALL_INSIDE = {**INSIDE, **_TOWERS.inside}
 GEMMA4 = Multimodal("gemma4", [GEMMA4_TEXT], _TOWERS, released=_ALL_INSIDE, loaded=_ALL_INSIDE)

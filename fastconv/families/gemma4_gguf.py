@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from fastconv.errors import FastconvError
 from fastconv.families import gemma4_settings as own
-from fastconv.families.dialects import (
-    InGguf,
-    gguf,
-)
+from fastconv.families.dialects import InGguf, gguf
+from fastconv.families.gemma import SCALED_EMBEDDING
 from fastconv.io.dtypes import FP32
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -106,7 +104,7 @@ GGUF = InGguf(
         Field(read=lambda entries, settings: {own.LAYER_VOCABULARY: settings.values.get(known.VOCABULARY)}),
         field("final_logit_softcapping", known.LOGIT_CAP, quiet=True),
         fixed(known.ACTIVATION, "gelu_pytorch_tanh"),
-        Field(read=own.built_in),
+        SCALED_EMBEDDING,
         gguf.shown(own.KEYS_AS_VALUES, _lacks_values),
     ),
 )

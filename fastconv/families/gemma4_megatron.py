@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from fastconv.families import gemma4_settings as own
 from fastconv.families.blocks.attention import MEGATRON_NORM
 from fastconv.families.blocks.mlp import megatron_mlp
-from fastconv.families.dialects import (
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import InMegatron, megatron
 from fastconv.families.dialects.megatron import ATTENTION, LAYER, MLP
-from fastconv.families.gemma import GEGLU, bridge_entries
+from fastconv.families.gemma import GEGLU, SCALED_EMBEDDING, bridge_entries
 from fastconv.planning.model import Config, Model
 from fastconv.planning.table import Row
 from fastconv.settings import known
@@ -83,25 +81,20 @@ def _qkv(kind: str, keys: str, values: str, layers: frozenset[int]) -> Row:
     return Row(f"{ATTENTION}.linear_qkv.weight", "*.weight", pattern, layers=layers)
 
 
+_ROPES: list[Setting[Any]] = [known.ROPE_BASE, known.LOCAL_ROPE_BASE, own.GLOBAL_ROTARY_SHARE]
+_DENSE_ROPES = ("full_attention_rope_base", "sliding_window_rope_base", "full_attention_rope_partial_factor")
+_SPARSE_ROPES = ("rotary_base", "rotary_base_local", "global_rotary_percent")
+
+
 def _read_ropes(args: Entries, settings: Settings) -> Values:
-    names = ("full_attention_rope_base", "sliding_window_rope_base", "full_attention_rope_partial_factor")
-    if args["num_experts"]:
-        names = ("rotary_base", "rotary_base_local", "global_rotary_percent")
-    base, local, share = (number_field(args, name) for name in names)
-    return {known.ROPE_BASE: base, known.LOCAL_ROPE_BASE: local, own.GLOBAL_ROTARY_SHARE: share}
+    names = _SPARSE_ROPES if args["num_experts"] else _DENSE_ROPES
+    return {setting: number_field(args, name) for name, setting in zip(names, _ROPES, strict=True)}
 
 
 def _write_ropes(settings: Settings) -> Entries:
-    base, local, share = settings[known.ROPE_BASE], settings[known.LOCAL_ROPE_BASE], settings[own.GLOBAL_ROTARY_SHARE]
-    args: Config = {"position_embedding_type": "rope"}
-    if settings[own.HAS_EXPERTS]:
-        return args | {"rotary_base": base, "rotary_base_local": local, "global_rotary_percent": share}
-    return args | {
-        "rotary_base": 10000,  # It has no effect.
-        "full_attention_rope_base": base,
-        "sliding_window_rope_base": local,
-        "full_attention_rope_partial_factor": share,
-    }
+    names = _SPARSE_ROPES if settings[own.HAS_EXPERTS] else _DENSE_ROPES
+    usual = {"position_embedding_type": "rope", "rotary_base": 10000}  # That base has no effect on a dense model.
+    return usual | {name: settings[setting] for name, setting in zip(names, _ROPES, strict=True)}
 
 
 def _read_kind(args: Entries, settings: Settings) -> Values:
@@ -117,14 +110,10 @@ def _write_kind(settings: Settings) -> Entries:
     return {"softmax_scale": 1.0, "moe_router_pre_softmax": True, "moe_shared_expert_intermediate_size": shared}
 
 
-_ROPE_NAMES = """
-    rotary_base rotary_base_local global_rotary_percent full_attention_rope_base sliding_window_rope_base
-    full_attention_rope_partial_factor
-"""
 _FIELDS = (
     GEGLU,
-    Field(read=own.built_in),
-    Field(_ROPE_NAMES, _read_ropes, _write_ropes, (known.ROPE_BASE, known.ROPE_SCALING)),
+    SCALED_EMBEDDING,
+    Field(" ".join(_DENSE_ROPES + _SPARSE_ROPES), _read_ropes, _write_ropes, (known.ROPE_BASE, known.ROPE_SCALING)),
     Field("softmax_scale scale_embeddings_by_hidden_size text_config audio_config", _read_kind, _write_kind),
     *named(own.KEYS_AS_VALUES, own.DOUBLE_WIDE, own.SHARING_LAYERS, known.LOGIT_CAP),
     field("global_kv_channels global_head_dim", own.GLOBAL_HEAD_SIZE),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, count_field, number_field
-from fastconv.settings.values import Role, Setting, Settings, Values
+from fastconv.settings.checks import count_field, number_field
+from fastconv.settings.values import Role, Setting
 
 GLOBAL_HEAD_SIZE, GLOBAL_KV_HEADS = known.size("global_head_dim"), known.size("num_global_key_value_heads")
 KEYS_AS_VALUES, DOUBLE_WIDE = known.switch("attention_k_eq_v"), known.switch("use_double_wide_mlp")
@@ -16,7 +16,3 @@ LAYER_VOCABULARY = known.size("vocab_size_per_layer_input")
 GLOBAL_ROTARY_SHARE = Setting("partial_rotary_factor in global layers", number_field, 1.0)
 
 UNUSED = "unused."  # The releases keep k and v in the layers that never compute them.
-
-
-def built_in(entries: Entries, settings: Settings) -> Values:
-    return {known.EMBEDDING_SCALE: settings[known.WIDTH] ** 0.5}

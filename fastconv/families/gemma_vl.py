@@ -7,11 +7,7 @@ from math import isqrt
 
 from fastconv.families.blocks import Block, towers
 from fastconv.families.blocks.block import joined
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, megatron
 from fastconv.families.gemma import BRIDGE, GELU, GEMMA3_TEXT, bridge_entries
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
 from fastconv.io.dtypes import FP32
@@ -135,7 +131,7 @@ def _image_processor(clip: Entries) -> Config:
 
 def _in_gguf(config: Config, vision: Config, tower: Block) -> InGguf:
     """A tower that llama.cpp would compute differently gets no rows."""
-    left_out = InGguf(tower=("vision_tower.*", f"{_PROJECTOR}.*"), text_family="gemma3_text")
+    left_out = InGguf(tower=("vision_tower.*", f"{_PROJECTOR}.*"))
     side = size_field(vision, "image_size") // size_field(vision, "patch_size")
     pooling = side // isqrt(size_field({"mm_tokens_per_image": 256} | config, "mm_tokens_per_image"))
     if not pooling or vision.get("hidden_act", GELU) != GELU:

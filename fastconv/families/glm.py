@@ -11,16 +11,11 @@ from fastconv.families.blocks.latent import gguf_departures
 from fastconv.families.blocks.mlp import EXPERTS, MLP
 from fastconv.families.decoder import decoder
 from fastconv.families.deepseek import DEEPSEEK_DEFAULTS, indexed_mixture_layers, mixture_layers
-from fastconv.families.dialects import (
-    InGguf,
-    InVllm,
-    gguf,
-)
+from fastconv.families.dialects import InGguf, InVllm, gguf
 from fastconv.io.dtypes import FP32
-from fastconv.planning.model import Config
 from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import flag_field
+from fastconv.settings.checks import Config, flag_field
 from fastconv.settings.fields import field, named
 from fastconv.settings.values import Settings
 

@@ -7,16 +7,7 @@ from fastconv.families.blocks.attention import ATTENTION, layer_types
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import EXPERTS, MLP, TITAN_EXPERTS, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-    TITAN_ATTENTION,
-    InGguf,
-    InMegatron,
-    InTorchtitan,
-    InVllm,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import LOADED, TITAN_ATTENTION, InGguf, InMegatron, InTorchtitan, InVllm, gguf, megatron
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row, linear, rekeyed

@@ -10,11 +10,7 @@ from fastconv.families.blocks.attention import ATTENTION, layer_types, norm
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-    InGguf,
-    gguf,
-)
+from fastconv.families.dialects import LOADED, InGguf, gguf
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config
 from fastconv.planning.table import Row

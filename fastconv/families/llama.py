@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from fastconv.families.blocks import Block, Dialect, attention, mlp, norms
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InTorchtitan,
-    InTorchtune,
-)
-from fastconv.planning.model import Config
+from fastconv.families.dialects import InGguf, InTorchtitan, InTorchtune
 from fastconv.settings import known
-from fastconv.settings.checks import flag_field
+from fastconv.settings.checks import Config, flag_field
 from fastconv.settings.fields import named
 from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings

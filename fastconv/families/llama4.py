@@ -8,11 +8,7 @@ from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_m
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count, transposed_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-    InGguf,
-    InVllm,
-)
+from fastconv.families.dialects import LOADED, InGguf, InVllm
 from fastconv.families.multimodal import OUTSIDE, Multimodal
 from fastconv.families.smollm3 import GGUF_ROPE_LAYERS, ROPE_LAYERS
 from fastconv.planning.model import HF, Config
@@ -176,7 +172,7 @@ def _tower(config: Config, vision: Config) -> list[Block]:
         *towers.plain_mlp(f"{_LAYER}.mlp.fc1", f"{_LAYER}.mlp.fc2"),
         *towers.module(f"{_LAYER}.self_attn.o_proj", "vision_dim", f"({towers.HEADS})"),
     ]
-    in_gguf = InGguf(tower=("vision_model.*", "multi_modal_projector.*"), text_family="llama4_text")
+    in_gguf = InGguf(tower=("vision_model.*", "multi_modal_projector.*"))
     return [towers.alike_in_vllm(rows, sizes, gguf=in_gguf), towers.separate_qkv(f"{_LAYER}.self_attn", bias=True)]
 
 

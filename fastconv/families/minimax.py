@@ -6,12 +6,7 @@ from fastconv.families.blocks import Block, Dialect, attention, corrected_router
 from fastconv.families.blocks.attention import whole_qk_norms
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    InVllm,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, InVllm, megatron
 from fastconv.families.mixtral import SPARSE_MOE
 from fastconv.io.dtypes import FP32
 from fastconv.planning.model import HF, Config

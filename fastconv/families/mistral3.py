@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from fastconv.families.blocks import Block, towers
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-)
+from fastconv.families.dialects import InGguf
 from fastconv.families.llama import MISTRAL, mistral_blocks
 from fastconv.families.multimodal import INSIDE, OUTSIDE, Multimodal
-from fastconv.planning.model import Config
-from fastconv.settings.checks import flag_field, size_field, with_defaults
+from fastconv.settings.checks import Config, flag_field, size_field, with_defaults
 from fastconv.settings.rope import with_rope_default
 from fastconv.settings.windows import window
 
@@ -77,11 +74,8 @@ def _pixtral(config: Config, vision: Config) -> list[Block]:
         towers.tensor(f"{_LAYER}.ffn_norm.weight", "vision_dim"),
         towers.tensor(f"{_LAYER}.attention.o_proj.weight", f"vision_dim ({towers.HEADS})"),
     ]
-    text_family = config["text_config"].get("model_type", "mistral")
     return [
-        towers.alike_in_vllm(
-            rows, sizes, gguf=InGguf(tower=("vision_tower.*", f"{_PROJECTOR}.*"), text_family=text_family)
-        ),
+        towers.alike_in_vllm(rows, sizes, gguf=InGguf(tower=("vision_tower.*", f"{_PROJECTOR}.*"))),
         towers.separate_qkv(f"{_LAYER}.attention", bias=False),
         towers.gated_mlp(f"{_LAYER}.feed_forward", bias=False),
     ]

@@ -6,10 +6,7 @@ from fastconv.families.blocks import Block, Dialect, attention, experts, norms
 from fastconv.families.blocks.block import LAYER
 from fastconv.families.blocks.mlp import MLP, expert_count
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InMegatron,
-    InVllm,
-)
+from fastconv.families.dialects import InMegatron, InVllm
 from fastconv.families.llama import GGUF_LLAMA
 from fastconv.planning.model import HF, Config
 from fastconv.settings import known

@@ -10,9 +10,7 @@ from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import Block, joined
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
-from fastconv.families.dialects import (
-    LOADED,
-)
+from fastconv.families.dialects import LOADED, InGguf
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import HF, Config, Model
@@ -65,7 +63,8 @@ class Multimodal(Family):
         text, language_model = decoder.compose(text)
         names = {HF: self.released, LOADED: self.loaded, "vllm": OUTSIDE}
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
-        whole = joined([language_model, *self._tower(config | {"text_config": text}, headers), renaming])
+        text_family = Block(dialects={"gguf": InGguf(text_family=decoder.model_types[0])})
+        whole = joined([text_family, language_model, *self._tower(config | {"text_config": text}, headers), renaming])
         model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, self.others)
         return decoder.finished(model)
 

@@ -15,15 +15,9 @@ from fastconv.families.blocks.attention import ATTENTION, norm
 from fastconv.families.blocks.block import LAYER, joined, projection
 from fastconv.families.blocks.mamba import MAMBA, MIXER, mamba
 from fastconv.families.blocks.mlp import MEGATRON_EXPERT, MLP, VLLM_SHARED, expert_count
-from fastconv.families.blocks.prediction import JOIN, prediction_layer
+from fastconv.families.blocks.prediction import around, prediction_layer
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    LOADED,
-    InGguf,
-    InMegatron,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import LOADED, InGguf, InMegatron, gguf, megatron
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.model import HF, Config
@@ -168,13 +162,9 @@ def _prediction(config: Config, pattern: str) -> Block:
     for number, letter in enumerate(pattern):
         keys = {LAYER: f"mtp.layers.{number}", megatron.LAYER: f"mtp.layers.0.mtp_model_layer.layers.{number}"}
         blocks.append(_LAYERS[letter](config).with_rows(partial(rekeyed, replacements=keys)))
-    own = (
-        Row("mtp.layers.0.enorm.weight", "embed_norm.weight", "dim"),
-        Row("mtp.layers.0.hnorm.weight", "hidden_norm.weight", "dim"),
-        Row("mtp.layers.0.eh_proj.weight", "join.weight", JOIN),
-        Row(f"mtp.layers.{len(pattern) - 1}.final_layernorm.weight", "final_norm.weight", "dim"),
-    )
-    return prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
+    first, last = "mtp.layers.0", f"mtp.layers.{len(pattern) - 1}"
+    own = around(f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", f"{last}.final_layernorm")
+    return prediction_layer(0, first, blocks, own, size_field(config, "hidden_size"))
 
 
 def _blocks(config: Config) -> list[Block]:

@@ -5,12 +5,9 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, attention, mlp
 from fastconv.families.blocks.attention import layer_types, norm, whole_qk_norms
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-)
-from fastconv.planning.model import Config
+from fastconv.families.dialects import InGguf
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field
+from fastconv.settings.checks import Config, Entries, flag_field
 from fastconv.settings.fields import Field, field, write_only
 from fastconv.settings.rope import ROPE, with_two_ropes
 from fastconv.settings.values import Settings, Values

@@ -9,17 +9,10 @@ from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.mlp import MLP
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InRtpLlm,
-    InTorchtune,
-    InVllm,
-    gguf,
-)
-from fastconv.planning.model import Config
+from fastconv.families.dialects import InGguf, InRtpLlm, InTorchtune, InVllm, gguf
 from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import size_field
+from fastconv.settings.checks import Config, size_field
 from fastconv.settings.fields import field, named
 from fastconv.settings.rope import ORIGINAL, UNSCALED_ROPE, with_both_rope_spellings
 from fastconv.settings.values import Role, Setting

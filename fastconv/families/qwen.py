@@ -5,16 +5,10 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InTorchtitan,
-    InTorchtune,
-    gguf,
-)
-from fastconv.planning.model import Config
+from fastconv.families.dialects import InGguf, InTorchtitan, InTorchtune, gguf
 from fastconv.planning.table import Row
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, count_field, flag_field, layers_field, size_field
+from fastconv.settings.checks import Config, Entries, count_field, flag_field, layers_field, size_field
 from fastconv.settings.fields import Field, fixed, named
 from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings

@@ -15,17 +15,11 @@ from fastconv.families.blocks.block import joined
 from fastconv.families.blocks.delta_net import DELTA_NET
 from fastconv.families.blocks.prediction import prediction_module
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, gguf, megatron
 from fastconv.families.multimodal import INSIDE
 from fastconv.families.qwen import DENSE_LAYERS, IN_TITAN, QWEN_DEFAULTS, gated_mixture, sparse_layers
-from fastconv.planning.model import Config
 from fastconv.settings import known
-from fastconv.settings.checks import flag_field, size_field
+from fastconv.settings.checks import Config, flag_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.windows import FULL
 
@@ -70,7 +64,8 @@ def _sparse(config: Config) -> list[Block]:
 _GGUF = InGguf(
     renames=gguf.POST_ATTENTION_NORM, fields=[fixed(known.CENTERED_NORMS, True)], norm_shift=1.0, partial_rotary=True
 )
-_GGUF_MROPE = replace(_GGUF, sections=(11, 11, 10), unstated_rope_details={"mrope_interleaved": True})
+MROPE = {"mrope_interleaved": True}
+_GGUF_MROPE = replace(_GGUF, sections=(11, 11, 10), unstated_rope_details=MROPE)
 _NET_SIZES = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,

@@ -10,14 +10,10 @@ from math import isqrt
 from fastconv.errors import FastconvError
 from fastconv.families.blocks import Block, towers
 from fastconv.families.blocks.mlp import STACKED, transposed_rows
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, megatron
 from fastconv.families.multimodal import INSIDE, Multimodal
 from fastconv.families.qwen import QWEN2, QWEN3, QWEN3_MOE, qwen3_moe_blocks
-from fastconv.families.qwen3_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
+from fastconv.families.qwen3_next import MROPE, QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import HF, Config, Model
@@ -86,19 +82,11 @@ def _qwen2_5_tower(config: Config, vision: Config) -> list[Block]:
         *_ATTENTION,
     ]
     sizes = _sizes(with_defaults(vision, _QWEN2_5))
-    in_gguf = InGguf(
-        name="qwen2vl", sections=(16, 24, 24), departures=_ignored_epsilon, tower=["visual.*"], text_family="qwen2"
-    )
+    in_gguf = InGguf(name="qwen2vl", sections=(16, 24, 24), departures=_ignored_epsilon, tower=["visual.*"])
     return [towers.alike_in_vllm(rows, sizes, gguf=in_gguf), towers.gated_mlp(f"{_BLOCK}.mlp", bias=True)]
 
 
-# Of each Qwen3 with a tower: what the names of its classes begin with, and the family that is left without the tower.
-_KINDS = {
-    "qwen3_vl": ("Qwen3VL", "qwen3"),
-    "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_moe"),
-    "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
-    "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
-}
+_CLASSES = {"qwen3_vl": "Qwen3VL", "qwen3_vl_moe": "Qwen3VLMoe", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe"}
 _TAP = "visual.deepstack_merger_list.{vision_tap}"
 # In order, what the keys of Qwen3's tower hold, and what Megatron-Bridge has for it.
 _MEGATRON_NAMES = {
@@ -153,7 +141,7 @@ def _qwen3_tower(config: Config, vision: Config) -> list[Block]:
 
 def _in_megatron(kind: str, rows: Sequence[Row]) -> InMegatron:
     """Megatron-Bridge builds Qwen3.5 as a `HybridModel`, and Qwen3-VL from a provider."""
-    name, is_hybrid = _KINDS[kind][0], kind.startswith("qwen3_5")
+    name, is_hybrid = _CLASSES[kind], kind.startswith("qwen3_5")
 
     def entries(model: Model, args: Entries) -> Config:
         vision = model.config.get("vision_config") or {}
@@ -207,12 +195,10 @@ _EMBEDDINGS = (
 def _in_gguf(config: Config, vision: Config, tower: Block, taps: Sequence[int]) -> Block:
     """A tower changes the language model's file too. One that llama.cpp would compute differently gets no rows."""
     kind = config["model_type"]
-    dialect = InGguf(tower=["model.visual.*"], text_family=_KINDS[kind][1])
+    dialect: Dialect = InGguf(tower=["model.visual.*"])
     if kind in _GGUF_NAMES:
-        dialect = replace(
-            dialect, name=_GGUF_NAMES[kind], fields=[write_only("n_deepstack_layers", lambda _: len(taps))]
-        )
-        dialect = replace(dialect, sections=(24, 20, 20), unstated_rope_details={"mrope_interleaved": True})
+        count = write_only("n_deepstack_layers", lambda _: len(taps))
+        dialect |= InGguf(name=_GGUF_NAMES[kind], fields=[count], sections=(24, 20, 20), unstated_rope_details=MROPE)
     has_usual_patches = vision["temporal_patch_size"] == vision["spatial_merge_size"] == 2
     if not has_usual_patches or vision.get("hidden_act", _GELU) != _GELU or list(taps) != sorted(set(taps)):
         return Block(dialects={"gguf": dialect})
@@ -247,7 +233,7 @@ def _tower_config(kind: str, clip: Entries) -> Config:
     vision["num_position_embeddings"] = (size_field(clip, "vision.image_size") // vision["patch_size"]) ** 2
     tapped = clip.get("vision.is_deepstack_layers")
     taps = [layer for layer, is_tapped in enumerate(tapped) if is_tapped] if isinstance(tapped, list) else []
-    architectures = [f"{_KINDS[kind][0]}ForConditionalGeneration"]
+    architectures = [f"{_CLASSES[kind]}ForConditionalGeneration"]
     return {"architectures": architectures, "vision_config": vision | {"deepstack_visual_indexes": taps}}
 
 

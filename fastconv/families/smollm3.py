@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import (
-    InGguf,
-)
+from fastconv.families.dialects import InGguf
 from fastconv.families.llama import llama_blocks
 from fastconv.settings import known
 from fastconv.settings.checks import Entries, layers_field, size_field

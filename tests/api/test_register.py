@@ -122,6 +122,14 @@ def test_a_registered_family_inherits_neither_a_llamas_prefix_nor_its_settings(t
     assert "rms_norm_eps is missing" in refusal(tmp_path / "hf", "meta")
 
 
+def test_a_typed_dialect_says_what_the_consumer_does_beside_the_rows_of_its_blocks(tmp_path):
+    write_llama(tmp_path / "hf", model_type="mine", rms_norm_eps=1e-6, max_position_embeddings=64)
+    write_llama(tmp_path / "llama")
+    fastconv.register("mine", {"gguf": blocks.dialects.InGguf(name="llama", interleaved=True)}, blocks=usual_blocks)
+
+    assert_same_tensors(fastconv.load(tmp_path / "hf", "gguf"), fastconv.load(tmp_path / "llama", "gguf"))
+
+
 def test_a_setting_of_its_own_goes_only_where_a_dialect_has_a_field_for_it(tmp_path):
     gain = blocks.Setting("gain", lambda entries, name: entries[name], usual=1)
     write_llama(tmp_path / "hf", model_type="mine", gain=3, rms_norm_eps=1e-5)

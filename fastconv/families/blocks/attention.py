@@ -10,18 +10,11 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block, joined, projection
-from fastconv.families.dialects import (
-    TITAN_ATTENTION,
-    InMegatron,
-    InTorchtitan,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import TITAN_ATTENTION, InMegatron, InTorchtitan, gguf, megatron
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import Config
 from fastconv.planning.table import Row, linear, rekeyed
 from fastconv.settings import known
-from fastconv.settings.checks import size_field
+from fastconv.settings.checks import Config, size_field
 from fastconv.settings.fields import named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Values

@@ -9,20 +9,13 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block
-from fastconv.families.dialects import (
-    TITAN_ATTENTION,
-    InGguf,
-    InMegatron,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import TITAN_ATTENTION, InGguf, InMegatron, gguf, megatron
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import Config
 from fastconv.planning.table import Row, rekeyed
 from fastconv.planning.transforms import NEGATED_EXP
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, flag_field, size_field
+from fastconv.settings.checks import Config, Entries, flag_field, size_field
 from fastconv.settings.fields import Field, field, named
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 from fastconv.settings.windows import as_period

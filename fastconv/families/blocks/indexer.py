@@ -6,16 +6,10 @@ from fastconv.errors import FastconvError
 from fastconv.families.blocks.attention import ATTENTION
 from fastconv.families.blocks.block import Block
 from fastconv.families.blocks.latent import EITHER_EPSILON
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    gguf,
-    megatron,
-)
-from fastconv.planning.model import Config
+from fastconv.families.dialects import InGguf, InMegatron, gguf, megatron
 from fastconv.planning.table import Row, rekeyed
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, count_field, flag_field, size_field
+from fastconv.settings.checks import Config, Entries, count_field, flag_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 

@@ -9,20 +9,11 @@ from dataclasses import replace
 
 from fastconv.families.blocks.attention import ATTENTION, head_sizes
 from fastconv.families.blocks.block import Block
-from fastconv.families.dialects import (
-    TITAN_ATTENTION,
-    InGguf,
-    InMegatron,
-    InTorchtitan,
-    InVllm,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import TITAN_ATTENTION, InGguf, InMegatron, InTorchtitan, InVllm, gguf, megatron
 from fastconv.planning.dialect import overlaid
-from fastconv.planning.model import Config
 from fastconv.planning.table import Row, rekeyed
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, count_field, flag_field, number_field, size_field
+from fastconv.settings.checks import Config, Entries, count_field, flag_field, number_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named, write_only
 from fastconv.settings.rope import ROPE
 from fastconv.settings.values import Setting, Settings, Values

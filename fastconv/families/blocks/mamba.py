@@ -11,19 +11,13 @@ from math import inf
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block, projection
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron, gguf, megatron
 from fastconv.io.dtypes import FP32
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import Config
 from fastconv.planning.table import Row, rekeyed
 from fastconv.planning.transforms import NEGATED_EXP
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, any_field, flag_field, size_field
+from fastconv.settings.checks import Config, Entries, any_field, flag_field, size_field
 from fastconv.settings.fields import Field, field, named
 from fastconv.settings.values import Setting, Settings, Values, by_layer
 

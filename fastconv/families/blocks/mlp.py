@@ -10,21 +10,13 @@ from dataclasses import replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import LAYER, Block, joined, projection
-from fastconv.families.dialects import (
-    LOADED,
-    TITAN_MLP,
-    InMegatron,
-    InTorchtitan,
-    gguf,
-    megatron,
-)
+from fastconv.families.dialects import LOADED, TITAN_MLP, InMegatron, InTorchtitan, gguf, megatron
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_EXPERTS
 from fastconv.planning.dialect import Dialect
-from fastconv.planning.model import Config
 from fastconv.planning.table import Kind, Row, linear
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, any_field, size_field
+from fastconv.settings.checks import Config, Entries, any_field, size_field
 from fastconv.settings.fields import Field, field, fixed, named
 from fastconv.settings.values import Setting, Settings, Values
 

@@ -9,11 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastconv.families.blocks.block import LAYER, Block, joined
-from fastconv.families.dialects import (
-    LOADED,
-    InMegatron,
-    megatron,
-)
+from fastconv.families.dialects import LOADED, InMegatron, megatron
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.model import EMBED, HEAD, Config
 from fastconv.planning.table import Kind, Row, Stage
@@ -21,13 +17,16 @@ from fastconv.settings.checks import flag_field, size_field
 
 COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MOST = 16
-JOIN = "dim (mtp_input hidden)"  # Of the next token's embedding and the last hidden state.
-_MEGATRON = (
-    Row("enorm.weight",           "embed_norm.weight",  "dim"),
-    Row("hnorm.weight",           "hidden_norm.weight", "dim"),
-    Row("eh_proj.weight",         "join.weight",        "[dim] (mtp_input hidden)"),
-    Row("final_layernorm.weight", "final_norm.weight",  "dim"),
-)  # fmt: skip
+
+
+def around(embed_norm: str, hidden_norm: str, join: str, final_norm: str) -> list[Row]:
+    """The rows of these modules. The next token's embedding and the last hidden state are joined, after a norm each."""
+    return [
+        Row(f"{embed_norm}.weight", "embed_norm.weight", "dim"),
+        Row(f"{hidden_norm}.weight", "hidden_norm.weight", "dim"),
+        Row(f"{join}.weight", "join.weight", "[dim] (mtp_input hidden)"),
+        Row(f"{final_norm}.weight", "final_norm.weight", "dim"),
+    ]
 
 
 def prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequence[Row], dim: int) -> Block:
@@ -39,14 +38,10 @@ def prediction_layer(number: int, key: str, blocks: Sequence[Block], own: Sequen
             replace(row, key=row.key.replace(old, new), part=start + row.part, stage=stage, layers=None) for row in rows
         ]
 
-    around = Dialect([replace(row, key=f"{module}.{row.key}") for row in _MEGATRON])
-    in_megatron = around | InMegatron.among(layer.dialects)
-    dialects = {
-        LOADED: layer.dialects.get(LOADED, Dialect()).with_rows(moved),
-        "megatron": in_megatron.with_rows(
-            lambda rows: moved(rows, megatron.LAYER, f"{module}.transformer_layer", "last")
-        ),
-    }
+    outer = around(f"{module}.enorm", f"{module}.hnorm", f"{module}.eh_proj", f"{module}.final_layernorm")
+    in_megatron = Dialect(outer) | InMegatron.among(layer.dialects)
+    in_megatron = in_megatron.with_rows(lambda rows: moved(rows, megatron.LAYER, f"{module}.transformer_layer", "last"))
+    dialects = {LOADED: layer.dialects.get(LOADED, Dialect()).with_rows(moved), "megatron": in_megatron}
     return Block(
         moved([*layer.rows, *own]),
         {**layer.sizes, "mtp_input": 2, "hidden": dim},
@@ -64,13 +59,10 @@ def prediction_layers(config: Config, blocks: Sequence[Block]) -> list[Block]:
     count = size_field({"num_nextn_predict_layers": count}, "num_nextn_predict_layers", _MOST)
     first, dim = size_field(config, "num_hidden_layers"), size_field(config, "hidden_size")
     own = (
-        Row(f"{LAYER}.embed_tokens.weight",     EMBED,                "vocab dim", kind=Kind.EMBEDDING),
-        Row(f"{LAYER}.enorm.weight",            "embed_norm.weight",  "dim"),
-        Row(f"{LAYER}.hnorm.weight",            "hidden_norm.weight", "dim"),
-        Row(f"{LAYER}.eh_proj.weight",          "join.weight",        JOIN),
-        Row(f"{LAYER}.shared_head.norm.weight", "final_norm.weight",  "dim"),
-        Row(f"{LAYER}.shared_head.head.weight", HEAD,                 "vocab dim", kind=Kind.HEAD),
-    )  # fmt: skip
+        Row(f"{LAYER}.embed_tokens.weight", EMBED, "vocab dim", kind=Kind.EMBEDDING),
+        *around(f"{LAYER}.enorm", f"{LAYER}.hnorm", f"{LAYER}.eh_proj", f"{LAYER}.shared_head.norm"),
+        Row(f"{LAYER}.shared_head.head.weight", HEAD, "vocab dim", kind=Kind.HEAD),
+    )
     head = EMBED if flag_field(config, "tie_word_embeddings") else HEAD
     return [
         replace(
@@ -83,12 +75,7 @@ def prediction_layers(config: Config, blocks: Sequence[Block]) -> list[Block]:
 
 def prediction_module(config: Config, blocks: Sequence[Block]) -> Block:
     """As Qwen releases it: one layer, under `mtp`."""
-    own = (
-        Row("mtp.pre_fc_norm_embedding.weight", "embed_norm.weight",  "dim"),
-        Row("mtp.pre_fc_norm_hidden.weight",    "hidden_norm.weight", "dim"),
-        Row("mtp.fc.weight",                    "join.weight",        JOIN),
-        Row("mtp.norm.weight",                  "final_norm.weight",  "dim"),
-    )  # fmt: skip
+    own = around("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
     return prediction_layer(0, "mtp.layers.0", blocks, own, size_field(config, "hidden_size"))
 
 

@@ -10,17 +10,13 @@ from dataclasses import dataclass, replace
 
 from fastconv.errors import FastconvError
 from fastconv.families.blocks.block import Block, projection
-from fastconv.families.dialects import (
-    InGguf,
-    InMegatron,
-)
+from fastconv.families.dialects import InGguf, InMegatron
 from fastconv.families.untabled import rows_as_found
 from fastconv.limits import MAX_LAYERS
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers
-from fastconv.planning.model import Config
 from fastconv.planning.table import Kind, Row
-from fastconv.settings.checks import Entries, size_field
+from fastconv.settings.checks import Config, Entries, size_field
 
 HEADS = "[vision_head] vision_channel"
 QKV = f"(q: {HEADS} | k: {HEADS} | v: {HEADS})"
@@ -31,11 +27,9 @@ class Carried:
     """Towers that no format cuts or rearranges, so that their tensors are taken as they are found.
 
     modules: What the names of their parts begin with. Their keys are those names, perhaps under `model.`.
-    text_family: The one that is left without them.
     """
 
     modules: tuple[str, ...]
-    text_family: str
 
     @property
     def inside(self) -> dict[str, str]:
@@ -47,8 +41,7 @@ class Carried:
         own = {key: shape for key, shape in stored.items() if key.startswith(self.modules)}
         rows, sizes = rows_as_found(own, headers.origin)
         keys = [f"{start}{module}*" for module in self.modules for start in ("", "model.")]
-        in_gguf = InGguf(tower=keys, text_family=self.text_family)
-        return Block(rows, sizes, {"megatron": InMegatron(tower=rows), "gguf": in_gguf})
+        return Block(rows, sizes, {"megatron": InMegatron(tower=rows), "gguf": InGguf(tower=keys)})
 
 
 def tower_sizes(

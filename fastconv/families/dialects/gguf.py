@@ -46,7 +46,7 @@ class InGguf(Dialect):
     projector: The settings of the tower's own file, if it has rows.
     tower_config: Given the settings of such a file, returns what a config has beside its `text_config`.
     image_processor: Given the same, returns the config of transformers' image processor.
-    text_family: The `model_type` of the language model beside the tower, if its config does not name a family.
+    text_family: The `model_type` of the language model without the tower.
     """
 
     format = "gguf"

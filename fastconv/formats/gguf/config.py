@@ -162,10 +162,9 @@ def language_config(model: Model) -> Config:
     outer = {name: value for name, value in model.config.items() if value is not None}
     shared = {name: value for name, value in outer.items() if name.endswith(_SHARED_ENDINGS)}
     text = {name: value for name, value in model.statement.config.items() if name not in _OF_A_WRAPPER}
-    kind = architecture.text_family or model.statement.config["model_type"]
     if architecture.sections and not family_named(model.statement.config.get("model_type")):
         text = _without_sections(text)
-    return describe(text | shared | {"model_type": kind}, "text_config").config
+    return describe(text | shared | {"model_type": architecture.text_family}, "text_config").config
 
 
 def _without_sections(config: Config) -> Config:

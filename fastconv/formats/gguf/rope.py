@@ -10,9 +10,8 @@ from typing import Any
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families.dialects import InGguf
-from fastconv.planning.model import Config
 from fastconv.settings import known
-from fastconv.settings.checks import Entries, layers_field, number_field, size_field
+from fastconv.settings.checks import Config, Entries, layers_field, number_field, size_field
 from fastconv.settings.fields import Field
 from fastconv.settings.rope import LLAMA3_ROPE, ORIGINAL, normalized, scaling_of
 from fastconv.settings.values import Settings, Values

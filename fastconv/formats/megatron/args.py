@@ -11,7 +11,7 @@ from fastconv.formats.megatron.fields import FIELDS
 from fastconv.formats.megatron.hybrid import PATTERN, paired, staged
 from fastconv.formats.megatron.rank_files import CHECKPOINT_VERSION
 from fastconv.formats.megatron.rows import dialect_of, model_class, prediction_layers
-from fastconv.formats.megatron.stated import USUAL, given_names, plain_args, spelled_out, stated
+from fastconv.formats.megatron.stated import USUAL, given, plain_args, stated
 from fastconv.io.dtypes import BF16, FP16
 from fastconv.io.pickle_reader import Global, Instance
 from fastconv.planning.layout import Layout
@@ -20,7 +20,6 @@ from fastconv.settings.checks import Entries, any_field
 from fastconv.settings.fields import Fields, names_in, read, written
 from fastconv.settings.values import Setting, Settings
 
-MEGATRON = "megatron"  # Both formats take their dialects under this name.
 FILLED = "checkpoint_has_filler"  # So that reading leaves it out again. Megatron ignores this.
 BUILT_IN_ROPE_FACTOR = 8.0  # pretrain_gpt.py does not pass rope_scaling_factor on to the model.
 # For the arguments that no field accounts for, so that a change to one is seen too.
@@ -46,12 +45,8 @@ def stated_args(model: Model) -> dict[str, Any]:
 
 def settings_in(args: Entries, model: Model) -> Settings:
     """What the arguments state. Converters save only a few, so any others are taken to be the model's."""
-    fields, args = megatron_fields(model), plain_args(args)
-    own, named = spelled_out(args), names_in(fields)
-    beyond = {name: value for name, value in own.items() if name not in USUAL}
-    whole = (
-        plain_args(model_args(model)) | beyond | stated_args(model) | {name: own[name] for name in given_names(args)}
-    )
+    fields, whole = megatron_fields(model), stated_args(model) | given(plain_args(args))
+    named = names_in(fields)
     others = {setting: whole[name] for name, setting in _OTHERS.items() if name not in named}
     return read(fields, whole) | others
 

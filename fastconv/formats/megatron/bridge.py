@@ -1,11 +1,13 @@
-"""Megatron-Bridge saves no `args`. Its `run_config.yaml` holds the same settings, some under other names."""
+"""The arguments that a checkpoint has. Megatron-Bridge saves no `args`, but the same settings in `run_config.yaml`."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fastconv.errors import FastconvError
-from fastconv.io.location import Location
+from fastconv.formats.megatron.stated import plain_args
+from fastconv.io.location import Location, is_listed
 from fastconv.settings.checks import Config, Entries
 from fastconv.settings.unknown import Names
 
@@ -36,21 +38,30 @@ _COPIED = ("swiglu", "rotary_base", "rotary_percent", "layernorm_epsilon", "moe_
 _OF_EVERY_CONFIG = Names("_* id2label label2id *dtype")  # What transformers adds to any config.
 
 
-class RunConfig(NamedTuple):
-    """args: The model's settings, as Megatron-LM's arguments.
+class SavedArgs(NamedTuple):
+    """A checkpoint's arguments, which may be few or none, under Megatron-LM's names.
 
-    vision: The tower's config, and `vision_class` the path of its class in transformers.
-    disputed: The saved arguments that it contradicts.
+    vision: The tower's config in `run_config.yaml`, and `vision_class` the path of its class in transformers.
+    disputed: The saved arguments that this file contradicts.
     """
 
-    args: dict[Any, Any]
-    vision: Config
-    vision_class: str
-    disputed: list[str]
+    args: Entries
+    file: Location
+    section: str = "args"
+    vision: Config | None = None
+    vision_class: str = ""
+    disputed: Sequence[str] = ()
+
+    @property
+    def origin(self) -> str:
+        return f"{self.file}: {self.section}"
 
 
-def read_run_config(path: Location, saved: Entries) -> RunConfig:
-    """Megatron-LM also has `saved` arguments. They fill any gaps."""
+def read_saved(folder: Location, saved: Entries, file: Location) -> SavedArgs:
+    """`saved` are those in `file`. They only fill the gaps of Megatron-Bridge's own file, if `folder` has that."""
+    path = folder / RUN_CONFIG
+    if not is_listed(path):
+        return SavedArgs(plain_args(saved), file)
     from fastconv.io.yaml_files import read_yaml  # Importing YAML would slow every start.
 
     sections = read_yaml(path)
@@ -75,7 +86,9 @@ def read_run_config(path: Location, saved: Entries) -> RunConfig:
         args["vocab_size"] = _unpadded(args["vocab_size"], [saved, _section(sections, "tokenizer")])
     vision = _section(model, "vision_config")
     vision_class = str(vision.get("_target_", ""))[:200]
-    return RunConfig({**saved, **args}, _tower_config(vision), vision_class, _disputed(saved, args))
+    return SavedArgs(
+        plain_args({**saved, **args}), path, "model", _tower_config(vision), vision_class, _disputed(saved, args)
+    )
 
 
 def _disputed(saved: Entries, own: Entries) -> list[str]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 from fastconv.errors import FastconvError, listed
 from fastconv.families import each_family, families_named_by, family_named
@@ -11,22 +10,16 @@ from fastconv.families.base import Family
 from fastconv.families.dialects.megatron import HYBRID, InMegatron
 from fastconv.formats.base import Source
 from fastconv.formats.folders import CONFIG, folder_config
-from fastconv.formats.megatron.args import BUILT_IN_ROPE_FACTOR, MEGATRON, megatron_fields, padded_vocab, stated_args
-from fastconv.formats.megatron.bridge import RUN_CONFIG, SPEC, RunConfig, read_run_config
+from fastconv.formats.megatron.args import BUILT_IN_ROPE_FACTOR, megatron_fields, padded_vocab, stated_args
+from fastconv.formats.megatron.bridge import RUN_CONFIG, SPEC, SavedArgs
 from fastconv.formats.megatron.hybrid import is_hybrid
 from fastconv.formats.megatron.rows import dialect_of, has_tower
-from fastconv.formats.megatron.stated import given_names, plain_args, spelled_out, stated, unknown_args
-from fastconv.io.location import Location, is_listed
+from fastconv.formats.megatron.stated import USUAL, given, stated, unknown_args
 from fastconv.notes import Notes, Risk
 from fastconv.planning.infer_sizes import Headers
 from fastconv.planning.model import Config, Model
 from fastconv.settings import known
-from fastconv.settings.checks import (
-    Entries,
-    check_head_count,
-    number_field,
-    size_field,
-)
+from fastconv.settings.checks import Entries, check_head_count, number_field, size_field
 from fastconv.settings.compare import differences, same
 from fastconv.settings.fields import names_in, read
 from fastconv.settings.unknown import Names
@@ -50,31 +43,6 @@ _VOCAB_ADVICE = "State the true size with --config or --src-opt vocab_size=N."
 _COMMON_TP_SIZES = (1, 2, 4, 8, 16)
 
 
-class SavedArgs(NamedTuple):
-    """A checkpoint's arguments, which may be few or none."""
-
-    args: Entries
-    file: Location
-    section: str = "args"
-    run: RunConfig | None = None
-
-    @property
-    def origin(self) -> str:
-        return f"{self.file}: {self.section}"
-
-    def error(self, message: object) -> FastconvError:
-        return FastconvError(f"{self.file}: in {self.section}, {message}")
-
-
-def read_saved(folder: Location, args: Mapping[Any, Any] | None, file: Location) -> SavedArgs:
-    """`args` are those in `file`. Megatron-Bridge's own file, if `folder` has it, comes first, as it does there."""
-    path = folder / RUN_CONFIG
-    if is_listed(path):
-        run = read_run_config(path, args or {})
-        return SavedArgs(plain_args(run.args), path, "model", run)
-    return SavedArgs(plain_args(args or {}), file)
-
-
 def text_config(config: Config) -> Config:
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
@@ -89,9 +57,10 @@ def _model_of(config: Config) -> Model | None:
         return None
 
 
-def family_dialect(config: Config) -> InMegatron:
+def counts_halves(config: Config) -> bool:
+    """Whether a `HybridModel` of this config counts the attention and the MLP as a layer each."""
     model = _model_of(config)
-    return dialect_of(model) if model else InMegatron()
+    return model is None or not dialect_of(model).whole_layers
 
 
 def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Config, Settings | None]:
@@ -99,10 +68,10 @@ def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Conf
 
     wrapped: Whether the tensors are those of a language model and a tower.
     """
-    if saved.run and saved.run.disputed:
+    if saved.disputed:
         source.notes.refuse_unless_accepted(
             Risk.GUESSES,
-            f"{saved.file} disagrees with the saved args, which have {', '.join(saved.run.disputed)}. "
+            f"{saved.file} disagrees with the saved args, which have {', '.join(saved.disputed)}. "
             f"Correct one of them; otherwise {RUN_CONFIG} wins.",
         )
     settings = None
@@ -111,7 +80,7 @@ def source_config(source: Source, saved: SavedArgs, wrapped: bool) -> tuple[Conf
         try:
             config, settings = _rebuilt_config(source, saved, wrapper)
         except FastconvError as error:
-            raise saved.error(error) from None
+            raise FastconvError(f"{saved.file}: in {saved.section}, {error}") from None
     elif source.config is None and not (source.folder / CONFIG).exists():
         what = "the model's tower" if wrapped else "the model"
         raise FastconvError(f"{saved.file}: no args describe {what}. Pass its Hugging Face config with --config.")
@@ -131,23 +100,23 @@ def _has_spec(dialect: InMegatron, args: Entries) -> bool:
 
 def _wrapper(saved: SavedArgs) -> Family | None:
     """transformers keeps the class of a tower's config in a module that is named for the whole model."""
-    modules = saved.run.vision_class.split(".") if saved.run else []
+    modules = saved.vision_class.split(".")
     family = family_named(modules[2]) if len(modules) > 2 else None
     return family if family and family.sample and dialect_of(family.sample_model).rebuilt else None
 
 
-def _config_for(family: Family, settings: Settings, saved: SavedArgs) -> Config:
+def _config_for(family: Family, settings: Settings, args: Config, saved: SavedArgs) -> Config:
     model, idle = family.sample_model, {}
     if not settings[known.EXPERTS]:
         idle = {name: value for name, value in saved.args.items() if name.startswith(("moe_", "num_experts"))}
-    config = family.config_for(settings) | dialect_of(model).config(spelled_out(saved.args) | idle)
-    if saved.run is None or not has_tower(model):
+    config = family.config_for(settings) | dialect_of(model).config(args | idle)
+    if not saved.vision_class or not has_tower(model):
         return config
     ids = {name: value for name, value in saved.args.items() if name.endswith("_token_id") and type(value) is int}
     text_ids = {name: ids.pop(name) for name in ("bos_token_id", "eos_token_id") if name in ids}
-    architecture = saved.run.vision_class.rpartition(".")[2].replace("VisionConfig", "ForConditionalGeneration")
+    architecture = saved.vision_class.rpartition(".")[2].replace("VisionConfig", "ForConditionalGeneration")
     outer = {"model_type": config.pop("model_type"), "architectures": [architecture], **ids}
-    return outer | {"text_config": config | text_ids, "vision_config": saved.run.vision}
+    return outer | {"text_config": config | text_ids, "vision_config": saved.vision}
 
 
 def _rebuilt_config(source: Source, saved: SavedArgs, wrapper: Family | None) -> tuple[Config, Settings]:
@@ -161,7 +130,7 @@ def _rebuilt_config(source: Source, saved: SavedArgs, wrapper: Family | None) ->
             "vocab_size is not set, so tokens cannot be told from padding. Pass --src-opt vocab_size=N or --config."
         )
     size_field(args, "vocab_size")
-    families = (family for family in each_family() if MEGATRON in family.dialects)
+    families = (family for family in each_family() if InMegatron.format in family.dialects)
     found = _first_family([wrapper] if wrapper else families, args, saved)
     if args["rope_scaling_factor"] != BUILT_IN_ROPE_FACTOR and saved.file.name != RUN_CONFIG:
         source.notes.refuse_unless_accepted(
@@ -174,29 +143,24 @@ def _rebuilt_config(source: Source, saved: SavedArgs, wrapper: Family | None) ->
     return found
 
 
-def _first_family(families: Iterable[Family], args: Entries, saved: SavedArgs) -> tuple[Config, Settings]:
+def _first_family(families: Iterable[Family], args: Config, saved: SavedArgs) -> tuple[Config, Settings]:
     """Arguments name no model type. The family is one whose config, written out again, gives them all back.
 
     Among several, it is the first that has the same layer spec, loses no setting, and is built as the same class.
     """
     misfits, errors, fits = [], [], []
-    whole = {**spelled_out(saved.args), **args}
     for family in families:
         try:
-            settings = read(megatron_fields(family.sample_model), whole)
-            config = _config_for(family, settings, saved)
+            settings = read(megatron_fields(family.sample_model), args)
+            config = _config_for(family, settings, args, saved)
             model = family.describe(config, f"as a {family.name} model", Headers("args"))
             again, lost = stated_args(model), differences(settings, model.settings)
         except FastconvError as error:
             errors.append(error)
             continue
-        misfit = [
-            f"{name} is {value!r}, not {again[name]!r}"
-            for name, value in args.items()
-            if name not in _NOT_COMPARED and not same(value, again[name])
-        ]
-        if misfit:
-            misfits.append((family.name, misfit))
+        differing = [name for name in USUAL if name not in _NOT_COMPARED and not same(args[name], again[name])]
+        if differing:
+            misfits.append((family.name, [f"{name} is {args[name]!r}, not {again[name]!r}" for name in differing]))
             continue
         dialect = dialect_of(model)
         if not args["num_experts"] and "expert" in model.counts:  # In its prediction layer.
@@ -217,9 +181,9 @@ def _first_family(families: Iterable[Family], args: Entries, saved: SavedArgs) -
 
 def check_weight_layout(args: Entries, model: Model, origin: str) -> None:
     """A given config may overrule what the model computes, but not how its weights are arranged."""
-    own = stated({name: args[name] for name in (*_WEIGHT_LAYOUT, *_LAYOUT_DEPENDS_ON) if name in args})
+    own = given({name: args[name] for name in (*_WEIGHT_LAYOUT, *_LAYOUT_DEPENDS_ON) if name in args})
     wanted = stated_args(model)
-    for name in given_names(args):
+    for name in own:
         if name in _WEIGHT_LAYOUT and own[name] != wanted[name]:
             raise FastconvError(
                 f"{origin}: {name} is {own[name]!r}, but a {model.family} model with this config has {wanted[name]!r}. "

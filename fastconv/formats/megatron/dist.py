@@ -11,19 +11,18 @@ from fastconv.families import describe
 from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Checkpoint, Options, Source, Target
 from fastconv.formats.folders import CONFIG, inside, torch_file
-from fastconv.formats.megatron.args import common_entries, written_args
+from fastconv.formats.megatron.args import common_entries
 from fastconv.formats.megatron.attention_kinds import by_layer, names_kinds
-from fastconv.formats.megatron.bridge import RUN_CONFIG
-from fastconv.formats.megatron.config import check_vocabulary, read_saved, source_config
+from fastconv.formats.megatron.bridge import RUN_CONFIG, read_saved
 from fastconv.formats.megatron.dist_chunks import chunk_files, extra_state_names
 from fastconv.formats.megatron.format import (
     MODEL_CLASS,
     NORM_NAMES,
     VOCAB_OPTIONS,
     MegatronCore,
+    checkpoint_of,
     key_prefix,
     stored_vocab,
-    tokenizer_folder,
 )
 from fastconv.formats.megatron.fsdp_dtensor import as_torch_dist, saved_common
 from fastconv.formats.megatron.other_names import joined_twins
@@ -87,7 +86,7 @@ class MegatronDist(MegatronCore):
         weights = {k: t for k, t in index.tensors.items() if not k.startswith(_OPTIMIZER) and "_extra_state" not in k}
         files = _data_files(path, index)
         origin, common = (path, saved_common(index, files)) if is_plain else _read_common(folder, index, files)
-        saved = read_saved(folder, saved_args(common), origin)
+        saved = read_saved(folder, saved_args(common) or {}, origin)
         note_training_state({**common, **{name.split("/")[0]: True for name in index.objects}}, source.notes)
         if any(name.startswith(_OPTIMIZER) for name in index.tensors):
             source.notes.dropped["optimizer"] = OPTIMIZER_STATE
@@ -100,29 +99,17 @@ class MegatronDist(MegatronCore):
         shard = Shard(Rank(), str(path), joined_twins(without_wrappers(tensors, path)))
         if source.config is None and beside is not None:
             source = replace(source, config=read_json(beside / CONFIG))
-        config, rebuilt_from = source_config(source, saved, wrapped=bool(key_prefix(shard.tensors)))
+        checkpoint = checkpoint_of(source, folder, saved, [shard], None)
         if names_kinds(shard.tensors):
-            shard = shard._replace(tensors=by_layer(shard.tensors, describe(config, saved.origin)))
-        check_vocabulary(saved.args, config, stored_vocab(shard, 1), None, source.notes)
-        return Checkpoint(
-            Layout(),
-            [shard],
-            config,
-            saved.origin,
-            settings=saved.args,
-            settings_origin=saved.origin,
-            rebuilt_from=rebuilt_from,
-            side_folder=beside,
-            tokenizer_folder=tokenizer_folder(folder),
-        )
+            shard = shard._replace(tensors=by_layer(shard.tensors, describe(checkpoint.config, saved.origin)))
+        return replace(checkpoint, shards=[shard], side_folder=beside)
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
         dialect = dialect_of(model)
         is_uniform = all(len(layers) == model.size("layer") for layers in layer_rows(model).values())
         is_numbered = dialect.numbers_layers or dialect.attention_names or model_class(model, options) == names.HYBRID
-        return Spelling(
-            padded, _layer_spec(model, options), "stacked" if is_uniform and not is_numbered else "numbered"
-        )
+        is_stacked = is_uniform and not is_numbered
+        return Spelling(padded, _layer_spec(model, options), "stacked" if is_stacked else "numbered")
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shard = checkpoint.shards[0]
@@ -153,9 +140,7 @@ class MegatronDist(MegatronCore):
             torch_file(f"{folder}/{_COMMON}", [], lambda _: common),
             Document(f"{folder}/{INDEX}", index_bytes(tensors, objects)),
             Document(f"{folder}/{_BACKENDS_FILE}", json_bytes(_BACKENDS)),
-            *run_config_files(
-                folder, target, written_args(target, spec, replace(model.unsharded, tp=target.layout.tp))
-            ),
+            *run_config_files(folder, target, spec),
             tracker_file(iteration),
         ]
 

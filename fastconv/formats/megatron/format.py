@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fastconv.errors import FastconvError, listed
@@ -12,19 +13,17 @@ from fastconv.formats.base import Checkpoint, Format, Option, Options, Source, T
 from fastconv.formats.folders import CONFIG
 from fastconv.formats.megatron.args import (
     FILLED,
-    MEGATRON,
     common_entries,
     padded_vocab,
     script_caveats,
     settings_in,
     stated_args,
 )
-from fastconv.formats.megatron.bridge import RUN_CONFIG
+from fastconv.formats.megatron.bridge import RUN_CONFIG, SavedArgs, read_saved
 from fastconv.formats.megatron.config import (
     check_vocabulary,
     check_weight_layout,
-    family_dialect,
-    read_saved,
+    counts_halves,
     source_config,
     text_config,
 )
@@ -96,15 +95,29 @@ def holds(shard: Shard, key: str) -> bool:
     return key in shard.tensors or WRAPPED + key in shard.tensors
 
 
-def tokenizer_folder(iteration: Location) -> Location | None:
-    folder = iteration / "tokenizer"
-    return folder if folder.is_dir() else None
+def checkpoint_of(
+    source: Source, iteration: Location, saved: SavedArgs, shards: Sequence[Shard], tp: int | None
+) -> Checkpoint:
+    """With its config, but not yet its layout. `tp` is the size that it was saved at, if its files show that."""
+    config, rebuilt_from = source_config(source, saved, wrapped=bool(key_prefix(shards[0].tensors)))
+    check_vocabulary(saved.args, config, stored_vocab(shards[0], tp or 1), tp, source.notes)
+    tokenizer = iteration / "tokenizer"
+    return Checkpoint(
+        Layout(),
+        shards,
+        config,
+        saved.origin,
+        settings=saved.args,
+        settings_origin=saved.origin,
+        rebuilt_from=rebuilt_from,
+        tokenizer_folder=tokenizer if tokenizer.is_dir() else None,
+    )
 
 
 class MegatronCore(Format):
     """What both kinds of checkpoint have in common."""
 
-    family_table = MEGATRON
+    family_table = names.InMegatron.format
     owns_config = False
     fields = FIELDS
     axes = ("tp", "pp", "vpp", "ep")
@@ -134,18 +147,16 @@ class MegatronCore(Format):
         return super().arrange(model, layout)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
-        if layout.tp > 1 and dialect_of(model).whole_attention:
+        dialect = dialect_of(model)
+        if layout.tp > 1 and dialect.whole_attention:
             raise FastconvError(f"Megatron cannot cut the attention of {model.family}. Use --ep or --pp, not --tp.")
         groups = model.size("kv_head") if "kv_head" in model.sizes else 1
         if groups % layout.tp and layout.tp % groups:
             raise Indivisible(f"the kv_head axis, whose length is {groups}")
-        if options.get("norm_names") == "local" and not dialect_of(model).has_local_spec:
-            raise FastconvError(
-                "--opt norm_names=local: Megatron has this model's layers only with Transformer Engine."
-            )
         hybrid = model_class(model, options) == names.HYBRID
-        if hybrid and options.get("norm_names") == "local":
-            raise FastconvError("--opt norm_names=local: Megatron has a HybridModel only with Transformer Engine.")
+        if options.get("norm_names") == "local" and (hybrid or not dialect.has_local_spec):
+            what = "a HybridModel" if dialect.has_local_spec else "this model's layers"
+            raise FastconvError(f"--opt norm_names=local: Megatron has {what} only with Transformer Engine.")
         if not predicts_like_last_layer(model, hybrid):
             raise FastconvError("Megatron builds its prediction layers like the last layer, but this model's differ.")
         padded = padded_vocab(model.size("vocab"), options["make_vocab_size_divisible_by"], layout.tp)
@@ -193,25 +204,13 @@ class Megatron(MegatronCore):
         if (folder / ".metadata").exists():
             raise FastconvError(f"{folder}: this is a torch_dist checkpoint. Pass --from megatron-dist.")
         ranks = read_ranks(folder, source.notes, expert_key=".mlp.experts.")
-        first, tp = ranks.shards[0], ranks.layout.tp
-        saved = read_saved(folder, ranks.args, ranks.args_file)
-        prefix = key_prefix(first.tensors)
-        config, rebuilt_from = source_config(source, saved, wrapped=bool(prefix))
-        _check_expert_layout(ranks.shards, saved.args, tp)
-        check_vocabulary(saved.args, config, stored_vocab(first, tp), tp, source.notes)
-        layers = text_config(config).get("num_hidden_layers")
-        halves = holds(ranks.shards[-1], HYBRID_NORM) and not family_dialect(config).whole_layers
+        saved = read_saved(folder, ranks.args or {}, ranks.args_file)
+        _check_expert_layout(ranks.shards, saved.args, ranks.layout.tp)
+        checkpoint = checkpoint_of(source, folder, saved, ranks.shards, ranks.layout.tp)
+        prefix, layers = key_prefix(ranks.shards[0].tensors), text_config(checkpoint.config).get("num_hidden_layers")
+        halves = holds(ranks.shards[-1], HYBRID_NORM) and counts_halves(checkpoint.config)
         layout = with_counted_layers(ranks, prefix + LAYERS, layers if type(layers) is int else None, halves)
-        return Checkpoint(
-            layout,
-            ranks.shards,
-            config,
-            saved.origin,
-            settings=saved.args,
-            settings_origin=saved.origin,
-            rebuilt_from=rebuilt_from,
-            tokenizer_folder=tokenizer_folder(folder),
-        )
+        return replace(checkpoint, layout=layout)
 
     def spelling(self, model: Model, layout: Layout, options: Options, padded: int) -> Spelling:
         if layout.tp > 1 and dialect_of(model).whole_experts:
@@ -219,9 +218,8 @@ class Megatron(MegatronCore):
                 "Megatron cannot cut experts that have biases, and its torch format needs them cut like the rest. "
                 "Use --ep instead of --tp, or --to megatron-dist."
             )
-        return Spelling(
-            padded, options["norm_names"] or "te", copies_head=layout.pp > 1, copies_embedding=layout.pp > 1
-        )
+        is_staged = layout.pp > 1
+        return Spelling(padded, options["norm_names"] or "te", copies_head=is_staged, copies_embedding=is_staged)
 
     def stored_spelling(self, model: Model, checkpoint: Checkpoint) -> Spelling:
         shards, args = checkpoint.shards, checkpoint.settings or {}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
 from fastconv.families.dialects import megatron as names
 from fastconv.formats.base import Target
-from fastconv.formats.megatron.args import FILLED
+from fastconv.formats.megatron.args import FILLED, written_args
 from fastconv.formats.megatron.bridge import ACTIVATIONS, ARGS_NAMES, RUN_CONFIG, SPEC
 from fastconv.formats.megatron.hybrid import PATTERN, is_hybrid
 from fastconv.formats.megatron.rows import dialect_of, has_tower
@@ -33,10 +34,11 @@ _OF_TOWERS = Names("*_token_id *_config")
 _CHECKPOINT = {"save_optim": False, "save_rng": False, "fully_parallel_save": True, "ckpt_format": "torch_dist"}
 
 
-def run_config_files(folder: str, target: Target, args: Entries) -> list[Document]:
-    """`args` are those of a model with one stage."""
+def run_config_files(folder: str, target: Target, spec: str) -> list[Document]:
+    """It describes a model with one stage."""
     import yaml  # Importing it would slow every start.
 
+    args = written_args(target, spec, replace(target.model.unsharded, tp=target.layout.tp))
     dialect, stock = dialect_of(target.model), _STOCK_HYBRID if is_hybrid(args) else _STOCK_GPT
     own = dialect.with_tower(dialect.bridge) if has_tower(target.model) else dialect.bridge
     if is_hybrid(args) != (dialect.model_class == names.HYBRID):

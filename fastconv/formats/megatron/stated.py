@@ -117,16 +117,8 @@ def unknown_args(args: Entries, named: Container[str]) -> list[str]:
     return switched_on(args, named, USUAL, _OTHER_SPELLINGS, HARMLESS)
 
 
-def given_names(args: Entries) -> list[str]:
-    """Those of `stated` that the arguments speak of. Converters save only a few."""
-    given = _respelled(args)
-    if given.get("multi_latent_attention") and given.keys().isdisjoint(("rotary_scaling_factor", "rope_type")):
-        given.pop("position_embedding_type", None)  # Alone, it does not say whether that rope is scaled.
-    return [name for name in USUAL if name in given]
-
-
 def stated(args: Entries) -> dict[str, Any]:
-    """Every argument that defines a model. One that has no effect gets its usual value."""
+    """With every argument of `USUAL`, in one spelling. One that has no effect gets its usual value."""
     args = _respelled(args)
     found = USUAL | {name: args[name] for name in USUAL if args.get(name) is not None}
     found |= {name: USUAL[name] for name in _ZERO_IS_OFF if found[name] == 0}
@@ -136,12 +128,15 @@ def stated(args: Entries) -> dict[str, Any]:
     _settle_rope(found, args.get("rope_type") or "yarn")
     _settle_mamba(found)
     _settle_experts(found)
-    return found
+    return args | found
 
 
-def spelled_out(args: Entries) -> dict[str, Any]:
-    """All arguments, with those of `stated` in its spelling."""
-    return _respelled(args) | stated(args)
+def given(args: Entries) -> dict[str, Any]:
+    """Those of `stated` that the arguments speak of. Converters save only a few."""
+    spoken = _respelled(args)
+    if spoken.get("multi_latent_attention") and spoken.keys().isdisjoint(("rotary_scaling_factor", "rope_type")):
+        spoken.pop("position_embedding_type", None)  # Alone, it does not say whether that rope is scaled.
+    return {name: value for name, value in stated(args).items() if name in spoken}
 
 
 def _respelled(args: Entries) -> dict[str, Any]:
