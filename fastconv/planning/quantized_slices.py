@@ -11,8 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv.planning.plan import Copy, Output, Quantization
-from fastconv.planning.slicing import Area as Area
-from fastconv.planning.slicing import part_of
+from fastconv.planning.slicing import Area, part_of
 
 _MOST_MATRICES = 1024  # Of a stack, from each of which a copy takes some rows.
 

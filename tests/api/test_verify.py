@@ -130,6 +130,15 @@ def test_a_quantized_copy_is_checked_against_its_schemes_bound(scheme, tmp_path)
     assert (difference["tensor"], difference["position"][0]) == (DOWN, 70)
 
 
+def test_a_box_that_takes_too_many_copies_is_cut_out_of_the_whole(tmp_path, monkeypatch):
+    write_llama(tmp_path / "hf", hidden_size=128, intermediate_size=256)
+    fastconv.convert(tmp_path / "hf", tmp_path / "int4", "hf", quant="int4")
+    usual = verify(tmp_path / "hf", tmp_path / "int4")
+    monkeypatch.setattr("fastconv.planning.slicing._MOST_AXES", 0)
+    assert usual["approximations"]
+    assert verify(tmp_path / "hf", tmp_path / "int4") == usual
+
+
 def test_huge_scales_cannot_buy_a_loose_bound(tmp_path):
     fastconv.convert(QWEN, tmp_path / "copy", "hf", quant="int8")
     wrong = altered(tmp_path / "copy", lambda tensors: (tensors[DOWN].zero_(), tensors[f"{DOWN}_scale"].fill_(1e4)))
