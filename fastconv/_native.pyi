@@ -116,12 +116,13 @@ class Job:
     ) -> int: ...
     def add_remote(
         self,
-        read: Callable[[list[tuple[int, memoryview]]], None],
+        read: Callable[[list[tuple[int, memoryview, int | None]]], None],
         size: int,
         *,
         gap: int,
         request: int = 0,
         in_flight: int = 0,
+        longest: int = 0,
         checksums: Checksums | None = None,
     ) -> int:
         """Worker threads call `read` with offsets, and views that it must fill before it returns.
@@ -129,6 +130,8 @@ class Job:
         gap: The most unwanted bytes that are worth reading to save a range.
         request: About how many bytes each call should fetch, ahead of need. With 0, ranges are read as needed.
         in_flight: How many calls should be under way at once. `max_memory` may allow fewer, and smaller ones.
+        longest: About how many bytes may share a request over several calls. Each of their ranges, which come in
+            order, has the end of the last as its third item. Any other range has None there.
         """
 
     def add_file(self, path: bytes, size: int, /) -> int: ...

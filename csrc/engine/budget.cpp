@@ -69,6 +69,7 @@ Pace slowest_pace(const Job& job) {
     if (!buffer.source) continue;
     slowest.request = std::max(slowest.request, buffer.source->pace.request);
     slowest.in_flight = std::max(slowest.in_flight, buffer.source->pace.in_flight);
+    slowest.longest = std::max(slowest.longest, buffer.source->pace.longest);
     slowest.overlaps |= buffer.source->pace.overlaps;
   }
   return slowest;
@@ -87,6 +88,7 @@ Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool wit
   // The window is larger than a turn, since it also holds the gaps that are read through.
   budget.window = std::min(pace.request / 2 * 3, each / 4 * 3);
   budget.turn = budget.window / 3 * 2;
+  budget.long_turn = std::max(budget.turn, pace.longest);
   budget.windows = pace.overlaps && 4 * budget.window <= each ? 2 : 1;
   const int64_t spare = each - budget.windows * budget.window;
   const int shared = with_siblings && !pace.is_slow() ? kSharedChunks : 0;
@@ -108,6 +110,13 @@ int threads_for(const Job& job, const std::vector<Span>& spans, const Limits& li
     if (bytes >= budget.threads * budget.sizes.chunk) return budget.threads;
   }
   return int(std::max<int64_t>(bytes / budget.sizes.chunk, 1));
+}
+
+int64_t turn_for(const Job& job, const std::vector<Span>& spans, int threads, const Budget& budget) {
+  if (budget.long_turn == budget.turn) return budget.turn;
+  int64_t bytes = 0;
+  for (const Span& span : spans) bytes += bytes_of(job, span, span.end - span.begin);
+  return std::clamp(bytes / threads, budget.turn, budget.long_turn);
 }
 
 bool is_one_tile(const Job& job, const std::vector<Span>& spans, const Budget& budget) {

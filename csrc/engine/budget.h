@@ -18,17 +18,21 @@ struct Limits {
 
 struct Budget {
   int threads;
-  Sizes sizes;     // Of each thread's engine.
-  int64_t band;    // The most that the band may take.
-  int64_t window;  // For each thread, to fetch slow sources and the rows of siblings ahead into.
-  int windows;     // With two, one is filled while the other is used.
-  int64_t turn;    // The bytes of tiles that a thread takes at once.
+  Sizes sizes;        // Of each thread's engine.
+  int64_t band;       // The most that the band may take.
+  int64_t window;     // For each thread, to fetch slow sources and the rows of siblings ahead into.
+  int windows;        // With two, one is filled while the other is used.
+  int64_t turn;       // The bytes of tiles that a thread takes at once.
+  int64_t long_turn;  // Or up to this many, which it fetches a window at a time.
 };
 
 Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool with_siblings);
 
 // No more threads than the spans can keep busy.
 int threads_for(const Job& job, const std::vector<Span>& spans, const Limits& limits, const Budget& budget);
+
+// The bytes of tiles that a thread takes at once: a long turn, if that leaves some for every thread.
+int64_t turn_for(const Job& job, const std::vector<Span>& spans, int threads, const Budget& budget);
 
 // Whether the spans together are no more work than a tile.
 bool is_one_tile(const Job& job, const std::vector<Span>& spans, const Budget& budget);

@@ -94,8 +94,7 @@ std::vector<int64_t> Workers::compare(const Job& job, const Progress& progress) 
       const int64_t equal_bytes = std::mismatch(data[0], data[0] + bytes, data[1]).first - data[0];
       pairs.note_difference(pair, tile.begin + equal_bytes / width_of(common));
     };
-    const auto next = [&] { return stop ? std::vector<Tile>() : pairs.next(); };
-    Fetcher(job, *engines[0], inputs).with_prefetch(next, make);
+    Fetcher(job, *engines[0], inputs).with_prefetch(stop, [&] { return pairs.next(); }, make);
   };
   cpu::run_workers(threads, work, [&] { progress(0); });
   return pairs.differences();

@@ -130,29 +130,38 @@ int64_t Fetcher::add_needs(const Tile& tile, std::vector<Stretch>& stretches) {
   return most;
 }
 
-std::vector<Tile> Fetcher::request(std::vector<Tile>& tiles) {
-  if (inputs_.window_bytes() == 0) return std::exchange(tiles, {});
-  std::vector<Stretch> stretches;
-  auto end = tiles.begin();
-  for (int64_t bytes = 0; end != tiles.end(); ++end) {
-    const size_t before = stretches.size();
-    bytes += add_needs(*end, stretches);
-    if (bytes <= inputs_.window_bytes() || end == tiles.begin()) continue;
-    stretches.resize(before);
-    break;
+std::deque<Fetcher::Load> Fetcher::loads_for(std::vector<Tile> tiles) {
+  if (inputs_.window_bytes() == 0) return {{std::move(tiles), {}}};
+  std::deque<Load> loads(1);
+  int64_t used = 0;
+  for (const Tile& tile : tiles) {
+    std::vector<Stretch> needs;
+    const int64_t bytes = add_needs(tile, needs);
+    if (used + bytes > inputs_.load_bytes() && !loads.back().tiles.empty()) {
+      loads.emplace_back();
+      used = 0;
+    }
+    used += bytes;
+    loads.back().tiles.push_back(tile);
+    loads.back().stretches.insert(loads.back().stretches.end(), needs.begin(), needs.end());
   }
-  inputs_.request(std::move(stretches));
-  const std::vector<Tile> taken(tiles.begin(), end);
-  tiles.erase(tiles.begin(), end);
-  return taken;
+  for (Load& load : loads) load.stretches = inputs_.fitted(std::move(load.stretches));
+  // From the back, since a request's first window must know where it ends.
+  for (size_t next = loads.size() - 1; next > 0; --next)
+    inputs_.link(loads[next - 1].stretches, loads[next].stretches);
+  return loads;
 }
 
-void Fetcher::with_prefetch(const std::function<std::vector<Tile>()>& next,
+void Fetcher::with_prefetch(const cpu::Stop& stop, const std::function<std::vector<Tile>()>& next,
                             const std::function<void(const Tile&)>& make) {
-  std::vector<Tile> waiting;
+  std::deque<Load> waiting;
   const auto request_more = [&] {
-    if (waiting.empty()) waiting = next();
-    return request(waiting);
+    if (stop) return std::vector<Tile>();
+    if (waiting.empty()) waiting = loads_for(next());
+    Load load = std::move(waiting.front());
+    waiting.pop_front();
+    inputs_.request(load.stretches);
+    return std::move(load.tiles);
   };
   for (std::vector<Tile> requested = request_more(); !requested.empty();) {
     inputs_.receive();

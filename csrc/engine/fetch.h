@@ -1,8 +1,11 @@
 // Brings source elements to where an engine's kernels can address them, a chunk at a time.
 #pragma once
 
+#include <deque>
+
 #include "engine/inputs.h"
 #include "engine/spans.h"
+#include "host/threads.h"
 
 namespace fastconv {
 
@@ -22,11 +25,17 @@ class Fetcher {
 
   // Calls `make` for each tile and its siblings in order, once what they need has been fetched. `next`
   // gives the tiles, some at a time, and none at the end.
-  void with_prefetch(const std::function<std::vector<Tile>()>& next,
+  void with_prefetch(const cpu::Stop& stop, const std::function<std::vector<Tile>()>& next,
                      const std::function<void(const Tile&)>& make);
 
  private:
   using ReadSink = std::function<void(int buffer, const Copy&)>;
+
+  // Some tiles, and what a window holds while they are made.
+  struct Load {
+    std::vector<Tile> tiles;
+    std::vector<Stretch> stretches;
+  };
 
   // Goes through `fill` without reading or running anything, and reports its copies out of stored sources.
   void rehearse(const Tile& tile, const ReadSink& note);
@@ -34,8 +43,8 @@ class Fetcher {
   // Adds what is to be fetched ahead for a tile, and returns the room that this takes.
   int64_t add_needs(const Tile& tile, std::vector<Stretch>& stretches);
 
-  // Starts to fetch for as many of the first tiles as a window holds, and removes and returns those.
-  std::vector<Tile> request(std::vector<Tile>& tiles);
+  // Divides tiles among windows, in order.
+  std::deque<Load> loads_for(std::vector<Tile> tiles);
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
   void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);

@@ -11,6 +11,9 @@ namespace {
 // A merge of ranks needs a little of many sources. One thread waits for this many of them at once.
 constexpr size_t kSourcesAtOnce = 8;
 
+// An open request holds the client's buffers, so a thread keeps only this many between its windows.
+constexpr size_t kOpenRequests = 2;
+
 bool starts_before(const Stretch& a, const Stretch& b) {
   return std::pair(a.buffer, a.begin) < std::pair(b.buffer, b.begin);
 }
@@ -55,25 +58,55 @@ std::vector<Stretch> Inputs::joined(std::vector<Stretch> stretches, int64_t spar
 }
 
 void Inputs::expect(std::vector<Stretch> stretches) {
-  for (const auto& [buffer, begin, end] : joined(std::move(stretches), INT64_MAX))
-    reader(buffer)->expect(begin, end - begin);
+  for (const Stretch& stretch : joined(std::move(stretches), INT64_MAX))
+    reader(stretch.buffer)->expect(stretch.begin, stretch.end - stretch.begin);
 }
 
-void Inputs::request(std::vector<Stretch> stretches) {
+std::vector<Stretch> Inputs::fitted(std::vector<Stretch> stretches) const {
+  std::vector<Stretch> result;
+  int64_t used = 0;
+  for (const Stretch& stretch : joined(std::move(stretches), budget_.window)) {
+    const int64_t end = rounded_up(used, pace(stretch.buffer).alignment) + stretch.end - stretch.begin;
+    if (end > budget_.window) continue;
+    used = end;
+    result.push_back(stretch);
+  }
+  return result;
+}
+
+void Inputs::link(std::vector<Stretch>& first, std::vector<Stretch>& next) const {
+  std::vector<std::pair<Stretch*, Stretch*>> links;
+  for (Stretch& later : next) {
+    const auto after = std::lower_bound(first.begin(), first.end(), later, starts_before);
+    if (after == first.begin()) continue;
+    Stretch& earlier = *std::prev(after);
+    const Pace& how = pace(later.buffer);
+    const int64_t gap = later.begin - earlier.end;
+    const bool is_taken = !links.empty() && links.back().first == &earlier;
+    if (how.longest && earlier.buffer == later.buffer && gap >= 0 && gap <= how.gap && !is_taken)
+      links.emplace_back(&earlier, &later);
+  }
+  if (links.size() > kOpenRequests) return;
+  for (const auto& [earlier, later] : links) {
+    later->request_end = later->request_end.value_or(later->end);
+    earlier->request_end = later->request_end;
+  }
+}
+
+void Inputs::request(const std::vector<Stretch>& stretches) {
   cpu::Scratch& window = windows_[requests_++ % budget_.windows];
   std::vector<Batch> batches;
   int64_t used = 0;
-  for (const Stretch& stretch : joined(std::move(stretches), budget_.window)) {
+  for (const Stretch& stretch : stretches) {
     const int64_t start = rounded_up(used, pace(stretch.buffer).alignment),
                   size = stretch.end - stretch.begin;
-    if (start + size > budget_.window) continue;
     used = start + size;
     if (batches.empty() || batches.back().buffer != stretch.buffer) {
       if (batches.size() == kSourcesAtOnce) read_side_by_side(std::exchange(batches, {}));
       batches.push_back({stretch.buffer, reader(stretch.buffer), {}});
     }
     char* data = window.reserve(budget_.window) + start;
-    batches.back().ranges.push_back({stretch.begin, size, data});
+    batches.back().ranges.push_back({stretch.begin, size, data, stretch.request_end});
     requested_.push_back({stretch, data});
   }
   if (batches.empty() || !has_second_window()) return read_side_by_side(batches);

@@ -2,7 +2,8 @@
 //
 // A slow source is not asked for each small range as it is needed. What the next tiles will need is fetched
 // beforehand, in a few large requests, into a window. Whatever is not in the window is still read on demand.
-// With a second window, another thread fills one while the tiles of the other are made.
+// With a second window, another thread fills one while the tiles of the other are made. A request that is far
+// away is worth more than a window holds, so one may fill several windows in turn.
 #pragma once
 
 #include <future>
@@ -18,6 +19,7 @@ namespace fastconv {
 struct Stretch {
   int buffer;
   int64_t begin, end;
+  std::optional<int64_t> request_end = std::nullopt;  // As in `Range`.
 };
 
 class Inputs {
@@ -26,13 +28,22 @@ class Inputs {
       : buffers_(buffers), budget_(budget), readers_(most_open) {}
 
   int64_t window_bytes() const { return budget_.window; }
+  // What to want of one window. A long turn fills many, and each needs room for the gaps that it reads
+  // through.
+  int64_t load_bytes() const { return budget_.long_turn > budget_.turn ? budget_.turn : budget_.window; }
   bool has_second_window() const { return budget_.windows > 1; }
 
   // Passes on the hint that these will soon be read.
   void expect(std::vector<Stretch> stretches);
 
-  // Starts to fill a window with as many of these as fit. Unless there is a second, the last one is lost.
-  void request(std::vector<Stretch> stretches);
+  // As many of these as a window holds, joined and sorted.
+  std::vector<Stretch> fitted(std::vector<Stretch> stretches) const;
+
+  // Lets the fitted stretches of one window share their requests with those of the next that continue them.
+  void link(std::vector<Stretch>& first, std::vector<Stretch>& next) const;
+
+  // Starts to fill a window with fitted stretches. Unless there is a second, the last one is lost.
+  void request(const std::vector<Stretch>& stretches);
 
   // Waits for that window, and takes it in place of the last.
   void receive();

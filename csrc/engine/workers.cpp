@@ -72,10 +72,11 @@ class Workers::Run {
   // The same threads run all passes, since starting and ending one holds up the page faults of the others.
   void run_passes(int threads, bool is_supervised, Pass pass, const Advance& advance) {
     const Budget& budget = workers_.budget_;
-    std::optional<TileQueue> queue(std::in_place, job_, pass.spans, threads, budget.turn);
+    const auto turn_bytes = [&] { return turn_for(job_, pass.spans, threads, budget); };
+    std::optional<TileQueue> queue(std::in_place, job_, pass.spans, threads, turn_bytes());
     const auto start_next = [&] {
       if (!advance(pass)) return false;
-      queue.emplace(job_, pass.spans, threads, budget.turn);
+      queue.emplace(job_, pass.spans, threads, turn_bytes());
       return true;
     };
     cpu::Meeting meeting(threads);
@@ -90,11 +91,11 @@ class Workers::Run {
         if (thread == 0) fetcher.announce(all_tiles(pass.following));
         TileQueue::Turn turn;
         const auto next = [&] {
-          if (stop || !queue->next(turn)) return std::vector<Tile>();
+          if (!queue->next(turn)) return std::vector<Tile>();
           fetcher.announce(turn.coming);
           return turn.tiles;
         };
-        fetcher.with_prefetch(next, [&](const Tile& tile) { make(tile, engine, inputs, files); });
+        fetcher.with_prefetch(stop, next, [&](const Tile& tile) { make(tile, engine, inputs, files); });
         if (stop) return;
         engine.drain();
       } while (meeting.attend(stop, start_next));

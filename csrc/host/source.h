@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace fastconv {
@@ -11,6 +12,9 @@ namespace fastconv {
 struct Range {
   int64_t offset, size;
   char* dst;
+  // If it is one of several ranges that follow each other in later reads, and share a request: where that
+  // ends.
+  std::optional<int64_t> request_end = std::nullopt;
 };
 
 // One thread's access to a source.
@@ -32,6 +36,7 @@ struct Pace {
   int in_flight = 0;      // And how many threads should be waiting at once.
   int64_t alignment = 1;  // Of the ranges that it reads best, and of their memory.
   bool overlaps = false;  // Whether a thread's next request should be under way while it uses the last.
+  int64_t longest = 0;    // If an answer can be taken a part at a time, the size of a request that is.
 
   bool is_slow() const { return request > 0; }
 };

@@ -29,7 +29,7 @@ class Views {
   std::vector<py::object> views_;
 };
 
-// Calls `read([(offset, memoryview), ...])`, which fills the views.
+// Calls `read([(offset, memoryview, request_end), ...])`, which fills the views.
 class RemoteSource final : public Source {
  public:
   RemoteSource(py::handle read, Pace how) : Source(how), read_(read) {}
@@ -45,7 +45,7 @@ class RemoteSource final : public Source {
       Views views;
       py::list batch;
       for (const Range& range : ranges)
-        batch.append(py::make_tuple(range.offset, views.of(range.dst, range.size)));
+        batch.append(py::make_tuple(range.offset, views.of(range.dst, range.size), range.request_end));
       callback(batch);
     }
 

@@ -106,13 +106,13 @@ int add_source(Job& job, const py::bytes& path, int64_t size, uint64_t device, u
 }
 
 int add_remote(Job& job, py::handle read, int64_t size, int64_t gap, int64_t request, int in_flight,
-               const OptionalChecksums& checksums) {
-  constexpr int64_t kMostBytes = int64_t(1) << 40;
-  require(gap >= 0 && gap <= kMostBytes && request >= 0 && request <= kMostBytes && in_flight >= 0 &&
-              in_flight <= 1024,
+               int64_t longest, const OptionalChecksums& checksums) {
+  const auto is_size = [](int64_t bytes) { return bytes >= 0 && bytes <= int64_t(1) << 40; };
+  require(is_size(gap) && is_size(request) && is_size(longest) && in_flight >= 0 && in_flight <= 1024,
           "a source's pace is out of range");
-  return add_stored(job, size, std::make_shared<RemoteSource>(read, Pace{gap, request, in_flight}),
-                    checksums);
+  Pace pace{gap, request, in_flight};
+  pace.longest = longest;
+  return add_stored(job, size, std::make_shared<RemoteSource>(read, pace), checksums);
 }
 
 int add_writer(Job& job, py::handle write, int64_t size) {
@@ -153,7 +153,7 @@ void bind_jobs(py::module_& module) {
       .def("add_source", &add_source, "path"_a, "size"_a, py::kw_only(), "device"_a, "inode"_a, "when_cold"_a,
            "checksums"_a = py::none())
       .def("add_remote", &add_remote, "read"_a, "size"_a, py::kw_only(), "gap"_a, "request"_a = 0,
-           "in_flight"_a = 0, "checksums"_a = py::none(), py::keep_alive<1, 2>())
+           "in_flight"_a = 0, "longest"_a = 0, "checksums"_a = py::none(), py::keep_alive<1, 2>())
       .def("add_memory",
            [](Job& job, int64_t address, int64_t size, bool on_device) {
              return job.add_buffer({on_device ? Buffer::device : Buffer::host, size, address});

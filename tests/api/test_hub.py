@@ -10,6 +10,7 @@ import time
 import pytest
 from werkzeug import Response
 
+import fastconv
 from tests.support.checkpoints import DATA, assert_same_tensors, edit_json, read_hf
 from tests.support.command import run
 from tests.support.models import write_llama
@@ -142,21 +143,33 @@ def test_the_cache_stands_in_for_a_hub_that_is_down_but_not_for_one_that_says_no
 
 def test_a_private_model_that_was_renamed_is_read_through_links_that_expire(hub, command, tmp_path):
     tensors = write_llama(tmp_path / "hub/main", vocab_size=65536)
-    hub.token, asked, connections = "hf_secret", [], []
+    hub.token, asked, fetched = "hf_secret", [], []
 
     def expire_after_the_header(request):
         if request.path.endswith(".safetensors"):
             is_hub = "/resolve/" in request.path
-            (asked if is_hub else connections).append((request.path, request.environ["REMOTE_PORT"]))
-            hub.era = int(len(connections) > 1)
+            (asked if is_hub else fetched).append(request.path)
+            hub.era = int(len(fetched) > 1)
 
     hub.fault = expire_after_the_header
     done = command("convert", "hf://owner/old-name", "out", "--to", "hf", "--max-memory", "2MB", HF_TOKEN=hub.token)
 
     assert done.returncode == 0, done.stderr
     assert_same_tensors(read_hf(tmp_path / "out"), tensors)
-    assert sum("old-name" in path for path, _ in asked) == 2
-    assert len(connections) > 5 * len(set(connections))
+    assert sum("old-name" in path for path in asked) == 2
+
+
+def test_connections_to_the_hubs_storage_stay_open(hub, command, tmp_path):
+    tensors = write_llama(tmp_path / "source", vocab_size=65536, num_hidden_layers=8)
+    fastconv.convert(tmp_path / "source", tmp_path / "hub/main", "hf", max_shard_size="20KB")
+    ports = []
+    hub.fault = lambda request: ports.append(request.environ["REMOTE_PORT"]) if "era" in request.args else None
+
+    done = command("convert", "hf://owner/name", "out", "--to", "hf", "--max-memory", "2MB")
+
+    assert done.returncode == 0, done.stderr
+    assert_same_tensors(read_hf(tmp_path / "out"), tensors)
+    assert len(ports) > 3 * len(set(ports))
 
 
 @pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=0'}, {"Retry-After": "1"}])

@@ -164,7 +164,8 @@ def test_without_etags_an_objects_time_shows_a_change(s3, tmp_path, monkeypatch)
         assert_same_tensors(read_hf(tmp_path / "out"), tensors)
 
 
-def test_64_requests_are_in_flight_on_connections_that_stay_open(s3, tmp_path):
+def test_64_requests_are_in_flight_on_connections_that_stay_open(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastconv.run.remote_reads._REQUEST_BYTES", 512 << 10)  # Or the model would have to be huge.
     tensors = write_llama(tmp_path / "source", hidden_size=256, vocab_size=65536)
     url = s3.upload(tmp_path / "source", tmp_path.name)
     ports, all_there = [], threading.Event()
@@ -179,6 +180,36 @@ def test_64_requests_are_in_flight_on_connections_that_stay_open(s3, tmp_path):
     s3.fault = answer_when_all_wait
     assert_same_tensors(fastconv.load(url, max_memory="128MiB"), tensors)
     assert len(ports) > 120 and len(set(ports)) < 100
+
+
+def test_a_request_is_longer_than_the_memory_and_goes_on_where_it_was_cut(s3, model):
+    asked = []
+
+    def cut_the_first(request):
+        if is_weights(request):
+            asked.append(request.range.ranges[0])
+            return "cut" if len(asked) == 1 else None
+
+    s3.fault = cut_the_first
+    assert_same_tensors(fastconv.load(model[0], max_memory="2MiB"), model[1])
+    (start, end), (restart, same_end) = asked[:2]
+    assert end - start > 2 << 20
+    assert same_end == end and start < restart <= (start + end) // 2
+
+
+def test_an_object_that_is_replaced_in_the_middle_of_a_request_is_an_error(s3, model, tmp_path):
+    write_llama(tmp_path / "other", seed=1, **LARGE)
+    turn = itertools.count()
+
+    def cut_and_then_replace(request):
+        if is_weights(request):
+            if next(turn) == 0:
+                return "cut"
+            s3.upload(tmp_path / "other", tmp_path.name)
+
+    s3.fault = cut_and_then_replace
+    with pytest.raises(fastconv.FastconvError, match="it changed while it was being read"):
+        fastconv.load(model[0], max_memory="2MiB")
 
 
 def test_a_config_an_adapter_and_a_tokenizer_may_be_urls(s3, tmp_path):

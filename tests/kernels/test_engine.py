@@ -1,5 +1,6 @@
 """The engine's routes, each against plain torch: strided targets, transposes through bands, and slow sources."""
 
+import itertools
 import random
 import threading
 from dataclasses import replace
@@ -64,17 +65,28 @@ class Remote:
 
     def __init__(self, runner, path, on_batch=lambda: None, **pace):
         self.data, self.batches, self._on_batch = path.read_bytes(), [], on_batch
+        self.shared = {}  # The ranges of each request that fills several windows, by where it ends.
         runner.sources.add_to = lambda job, file, when_cold: job.add_remote(self.read, file.size, **pace)
 
     def read(self, ranges):
-        self.batches.append([len(room) for _, room in ranges])
+        self.batches.append([len(room) for _, room, _ in ranges])
         self._on_batch()
         self.last = ranges[0][1]
-        for offset, room in ranges:
+        for offset, room, request_end in ranges:
             room[:] = self.data[offset : offset + len(room)]
+            if request_end is not None:
+                self.shared.setdefault(request_end, []).append((offset, offset + len(room)))
 
 
-@pytest.mark.parametrize("pace", [{"gap": 0}, {"gap": 100, "request": 9000}, {"gap": 1 << 20, "request": 1 << 18}])
+@pytest.mark.parametrize(
+    "pace",
+    [
+        {"gap": 0},
+        {"gap": 100, "request": 9000},
+        {"gap": 100, "request": 9000, "longest": 1 << 20},
+        {"gap": 1 << 20, "request": 1 << 18},
+    ],
+)
 def test_a_callback_serves_as_a_source_at_any_pace(pace, backend, tmp_path):
     rng = random.Random(pace["gap"])
     views = stored_views(rng, tmp_path / "source", 8)
@@ -106,6 +118,19 @@ def test_small_tensors_of_a_slow_source_share_large_requests_and_many_wait_at_on
         assert_same_bits(torch.stack(runner.make(outputs)), values)
     assert sum(map(sum, remote.batches)) == 16 << 20
     assert sum(map(len, remote.batches)) <= 24
+
+
+@pytest.mark.parametrize("kept", [2048, 1536])
+def test_a_long_request_fills_windows_in_order_and_to_its_end(kept, tmp_path):
+    outputs, values = rows_of_a_file(tmp_path / "source", 4096, 2048, kept)
+    with TensorRunner(torch.device("cpu"), 1, None) as runner:
+        remote = Remote(runner, tmp_path / "source", gap=4096, request=1 << 18, longest=4 << 20)
+        assert_same_bits(torch.stack(runner.make(outputs)), values)
+    alone = sum(map(len, remote.batches)) - sum(map(len, remote.shared.values()))
+    assert len(remote.batches) > 32 and len(remote.shared) + alone <= 5
+    for request_end, ranges in remote.shared.items():
+        assert ranges[-1][1] == request_end
+        assert all(0 <= later[0] - earlier[1] <= 4096 for earlier, later in itertools.pairwise(ranges))
 
 
 @pytest.mark.parametrize(("gap", "most_requests", "most_bytes"), [(100, 1024, 1 << 20), (4096, 8, 4 << 20)])

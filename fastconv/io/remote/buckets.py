@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fastconv import _native
 from fastconv.errors import FastconvError
 from fastconv.io.remote import credentials
-from fastconv.io.remote.store import RequestFailed, Status, Store
+from fastconv.io.remote.store import CHUNK_BYTES, Chunks, RequestFailed, Status, Store
 
 _EXPIRED = re.compile("ExpiredToken|TokenRefreshRequired")
 _OTHER_REGION = re.compile("redirect|AuthorizationHeaderMalformed|IllegalLocationConstraint", re.IGNORECASE)
@@ -109,15 +109,24 @@ class Bucket(Store):
                 entries[found["path"]] = Status(False, found["size"], _version(found))
         return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
-    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
+    def chunks(self, key: str, entry: Status, start: int, end: int) -> Chunks:
         with self._asking() as client:
-            response = client.get(key, options={"range": (offset, offset + len(target))})
-            if response.meta["size"] != entry.size or _version(response.meta) != entry.version:
-                raise RequestFailed(412)
-            data = memoryview(response.bytes())  # As a stream, obstore would copy it while holding the GIL.
+            yield from _get(client, key, entry, start, end).stream(CHUNK_BYTES)
+
+    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
+        """obstore gathers a whole answer without the GIL, which it needs to hand over a chunk."""
+        with self._asking() as client:
+            data = memoryview(_get(client, key, entry, offset, offset + len(target)).bytes())
         if len(data) != len(target):
             raise RequestFailed(None)
         _native.copy_bytes(target, data)
+
+
+def _get(client: Any, key: str, entry: Status, start: int, end: int) -> Any:
+    response = client.get(key, options={"range": (start, end)})
+    if response.meta["size"] != entry.size or _version(response.meta) != entry.version:
+        raise RequestFailed(412)
+    return response
 
 
 def _version(meta: Any) -> str:

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fastconv.errors import FastconvError
 from fastconv.io.remote.ranges import Connections, RangesIgnored, wait_asked_in
-from fastconv.io.remote.store import RequestFailed, Status, Store
+from fastconv.io.remote.store import Chunks, RequestFailed, Status, Store
 
 _TIMEOUT_SECONDS = 60
 _MARKERS = (
@@ -96,11 +96,11 @@ class Repository(Store):
         self._named = True
         return path
 
-    def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
+    def chunks(self, key: str, entry: Status, start: int, end: int) -> Chunks:
         link = self._link(key)
         is_hubs_own = urlsplit(link)[:2] in (urlsplit(constants.ENDPOINT)[:2], ("https", "huggingface.co"))
         try:  # The token is for the hub alone.
-            self._connections.read(link, build_hf_headers() if is_hubs_own else {}, offset, target)
+            yield from self._connections.chunks(link, build_hf_headers() if is_hubs_own else {}, start, end)
         except RangesIgnored:
             raise FastconvError(f"{self.url_of(key)}: the server ignores ranges. Name it as {self.model_id}.") from None
         except RequestFailed as failure:

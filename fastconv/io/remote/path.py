@@ -10,11 +10,12 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from fastconv.io.location import Location
-from fastconv.io.remote.store import Status, Store
+from fastconv.io.remote.store import Answer, Status, Store
 
 _ROOT = PurePosixPath()
 _FOLDER = Status(is_folder=True)
@@ -123,6 +124,13 @@ class RemotePath:
     def read_into(self, offset: int, target: memoryview) -> None:
         """One request."""
         self.store.read(self._text, self._existing(), offset, target)
+
+    def read_on(self, answer: Answer, offset: int, target: memoryview) -> None:
+        self.store.retried(self._text, partial(answer.read_into, offset, target))
+
+    def answer_until(self, end: int) -> Answer:
+        """For `read_on`, which asks for it."""
+        return Answer(partial(self.store.chunks, self._text, self._existing()), end)
 
     def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
         size = self._existing().size

@@ -11,11 +11,9 @@ from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
-from fastconv import _native
-from fastconv.io.remote.store import IN_FLIGHT, RequestFailed
+from fastconv.io.remote.store import CHUNK_BYTES, IN_FLIGHT, Chunks, RequestFailed
 
 _TIMEOUT_SECONDS = 60
-_CHUNK_BYTES = 256 << 10  # Of an answer, held at a time.
 _MOST_SKIPPED = 1 << 20  # Bytes that are read and dropped when a mirror ignores a range.
 
 # Retrying is left to `Store`. A redirect to another host drops the Authorization header.
@@ -30,14 +28,16 @@ class Connections:
     def __init__(self) -> None:
         self._pools: dict[str, urllib3.PoolManager] = {}
 
-    def read(self, url: str, headers: Mapping[str, str], offset: int, target: memoryview) -> None:
-        headers = {**headers, "Range": f"bytes={offset}-{offset + len(target) - 1}"}
+    def chunks(self, url: str, headers: Mapping[str, str], start: int, end: int) -> Chunks:
+        headers = {**headers, "Range": f"bytes={start}-{end - 1}"}
         try:
             response = self._pool_for(url).request(
                 "GET", url, headers=headers, retries=_ONLY_REDIRECTS, timeout=_TIMEOUT_SECONDS, preload_content=False
             )
             with response:  # If it was read to its end, its connection is back in the pool.
-                _receive(response, offset, target)
+                _go_to(response, start)
+                for offset in range(start, end, CHUNK_BYTES):
+                    yield response.read(min(CHUNK_BYTES, end - offset))
         except (OSError, urllib3.exceptions.HTTPError):
             raise RequestFailed(None) from None
 
@@ -63,7 +63,8 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _receive(response: urllib3.BaseHTTPResponse, offset: int, target: memoryview) -> None:
+def _go_to(response: urllib3.BaseHTTPResponse, offset: int) -> None:
+    """Raises unless the answer holds the file from there on."""
     if response.status not in (200, 206):
         raise RequestFailed(response.status, wait_asked_in(response.status, response.headers))
     if response.status == 200:
@@ -72,12 +73,6 @@ def _receive(response: urllib3.BaseHTTPResponse, offset: int, target: memoryview
         response.read(offset)
     elif not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
         raise RangesIgnored
-    for start in range(0, len(target), _CHUNK_BYTES):
-        part = target[start : start + _CHUNK_BYTES]
-        data = response.read(len(part))
-        if len(data) != len(part):
-            raise RequestFailed(None)
-        _native.copy_bytes(part, memoryview(data))
 
 
 def wait_asked_in(status: int, headers: Mapping[str, str]) -> float | None:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 
 T = TypeVar("T")
+Chunks = Generator[bytes, None, None]
 
 RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
 _LONGEST_WAIT = 600  # That a service may ask for. The hub counts requests in windows of five minutes.
 _HEAD_BYTES = 32 << 10  # Kept of a file's start. Finding a format and opening it read the same headers and configs.
+CHUNK_BYTES = 256 << 10  # Of an answer, held at a time.
 IN_FLIGHT = 64  # A request waits tens of milliseconds for its first byte, and one connection is slow.
 
 log = logging.getLogger("fastconv")
@@ -47,6 +50,47 @@ class RequestFailed(Exception):
         return self.status is None or self.status in (408, 429) or self.status >= 500
 
 
+class Answer:
+    """The bytes of a file up to `end`, to be taken a range at a time. Ranges that come in order share one request."""
+
+    def __init__(self, request: Callable[[int, int], Chunks], end: int) -> None:
+        self._request, self._end = request, end
+        self._chunks: Chunks | None = None
+        self._rest = memoryview(b"")  # Of the last chunk,
+        self._position = 0  # and where in the file that begins.
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """After a failure, the next call makes a new request."""
+        if self._chunks is None or offset < self._position:
+            self.close()
+            self._chunks, self._position = self._request(offset, self._end), offset
+        try:
+            while self._position < offset:
+                self._take(self._chunks, offset - self._position)
+            while len(target):
+                data = self._take(self._chunks, len(target))
+                _native.copy_bytes(target[: len(data)], data)
+                target = target[len(data) :]
+            if self._position == self._end:
+                next(self._chunks, None)  # Only an answer that is read to its end leaves its connection open.
+        except BaseException:
+            self.close()
+            raise
+
+    def _take(self, chunks: Chunks, most: int) -> memoryview:
+        rest = self._rest or memoryview(next(chunks, b""))
+        if not rest:
+            raise RequestFailed(None)
+        data, self._rest = rest[:most], rest[most:]
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+        self._chunks, self._rest = None, memoryview(b"")
+
+
 class Store(ABC):
     """A bucket or a repository. Keys are relative to it, and a folder is listed only once."""
 
@@ -64,8 +108,11 @@ class Store(ABC):
         """Empty if there is no such folder."""
 
     @abstractmethod
+    def chunks(self, key: str, entry: Status, start: int, end: int) -> Chunks:
+        """One request's answer, as it arrives. Fails with status 412 unless the file still has the entry's version."""
+
     def _read(self, key: str, entry: Status, offset: int, target: memoryview) -> None:
-        """Fills `target`. Fails with status 412 unless the file still has the entry's version."""
+        Answer(partial(self.chunks, key, entry), offset + len(target)).read_into(offset, target)
 
     def local_copy(self, key: str, fetch: bool) -> Path | None:
         """For a store with a cache on this machine. With `fetch`, the whole file is wanted."""

@@ -48,8 +48,8 @@ class _StoredSources(Sources):
         return job.add_remote(read, storage.size, gap=GAP_BYTES, checksums=self._checksums_of(storage))
 
 
-def _read(store: TransitBuffer, file: File, number: int, ranges: Sequence[tuple[int, memoryview]]) -> None:
-    for offset, target in ranges:
+def _read(store: TransitBuffer, file: File, number: int, ranges: Sequence[tuple[int, memoryview, object]]) -> None:
+    for offset, target, _ in ranges:
         found = store.find(number, offset, len(target))
         if found is None:
             read_into(file, offset, target)

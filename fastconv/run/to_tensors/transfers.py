@@ -64,13 +64,15 @@ def _put(target: torch.Tensor, begin: int, values: torch.Tensor) -> None:
         begin, values = begin + count, values[count:]
 
 
-def downloader(source: torch.Tensor, stream: CallerStream) -> Callable[[Sequence[tuple[int, memoryview]]], None]:
+def downloader(
+    source: torch.Tensor, stream: CallerStream
+) -> Callable[[Sequence[tuple[int, memoryview, object]]], None]:
     """Reads ranges of the storage behind a tensor."""
     stored = torch.empty(0, dtype=torch.uint8, device=source.device).set_(source.untyped_storage())
 
-    def download(ranges: Sequence[tuple[int, memoryview]]) -> None:
+    def download(ranges: Sequence[tuple[int, memoryview, object]]) -> None:
         with stream.current():
-            for offset, room in ranges:
+            for offset, room, _ in ranges:
                 torch.frombuffer(room, dtype=torch.uint8).copy_(stored[offset : offset + len(room)])
 
     return download

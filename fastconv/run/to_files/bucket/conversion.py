@@ -47,7 +47,7 @@ class Uploading(Conversion):
         self._names: list[str] = []
         self._withdrawn: list[list[str]] = []  # What to delete again, if the run ends now.
         self._memory = runner.machine.memory // 4  # Once for unfinished parts, and once for those on their way.
-        runner.sources.keep_within(runner.machine.memory)  # The parts take the room that answers otherwise get.
+        runner.sources.remote.keep_close(runner.machine.memory, runner.machine.computing_threads)
         self._requests = Requests(self._memory)
         self.callback(self._abort)
 
