@@ -102,6 +102,9 @@ def test_a_profiles_certificate_authority_is_trusted(profile, url, monkeypatch, 
             fastconv.plan(url, "hf")
         profile(*keys, f"ca_bundle={tmp_path / 'cert'}")
         assert fastconv.convert(url, f"{url}-copy", "hf").family == "llama"
+        for name, value in (secure.environment() | {"AWS_CA_BUNDLE": str(tmp_path / "cert")}).items():
+            monkeypatch.setenv(name, value)
+        assert fastconv.plan(url, "hf").family == "llama"
 
 
 def test_a_bucket_in_another_region_is_found(s3, url):

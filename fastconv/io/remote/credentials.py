@@ -17,7 +17,7 @@ from typing import Any
 Settings = dict[str, Any]
 
 _AMAZON = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
-_BOTO_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_CA_BUNDLE")
+_BOTO_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
 _AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 
 _GOOGLE_OVERRIDES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_BEARER_TOKEN", "GOOGLE_SKIP_SIGNATURE")
@@ -50,7 +50,8 @@ def amazon(bucket: str, region: str | None) -> Settings:
     """`region` is the bucket's, if the service has named it."""
     files = [Path(os.environ.get(name, usual)).expanduser() for name, usual in _AWS_FILES.items()]
     if not any(name in os.environ for name in _BOTO_VARIABLES) and not any(map(os.path.exists, files)):
-        return {"region": region} if region else {}  # boto3 is slow to import, and would add nothing.
+        # boto3 is slow to import, and would add nothing.
+        return ({"region": region} if region else {}) | _trusting(os.environ.get("AWS_CA_BUNDLE"))
     client = s3_client(region, signature_version=import_module("botocore").UNSIGNED)
     settings: Settings = {}
     if client.meta.region_name != "aws-global":
@@ -61,12 +62,17 @@ def amazon(bucket: str, region: str | None) -> Settings:
             settings["endpoint"] = client.meta.endpoint_url.replace("://", f"://{bucket}.", 1)
             settings["virtual_hosted_style_request"] = True
     session = import_module("botocore.session").Session()
-    if authorities := session.get_config_variable("ca_bundle"):
-        settings["client_options"] = {"root_certificate": Path(authorities).expanduser().read_bytes()}
+    settings |= _trusting(session.get_config_variable("ca_bundle"))
     if not _is_true("AWS_SKIP_SIGNATURE"):
         session.set_config_variable("region", settings.get("region"))  # A role is assumed there.
         settings["credential_provider"] = partial(_aws_keys, session.get_credentials())
     return settings
+
+
+def _trusting(authorities: str | None) -> Settings:
+    if not authorities:
+        return {}
+    return {"client_options": {"root_certificate": Path(authorities).expanduser().read_bytes()}}
 
 
 def _aws_keys(credentials: Any) -> Settings:
