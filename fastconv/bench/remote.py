@@ -12,6 +12,7 @@ from typing import Any
 
 from fastconv.api import convert
 from fastconv.bench import system
+from fastconv.bench.light_server import LightServer
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race
 from fastconv.bench.workload import BenchOptions, Model
@@ -23,14 +24,15 @@ MISSING = "Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."
 # It times the load alone. Given a local folder too, it then compares the result with that.
 _SCRIPT = f"""
 import sys, time, torch, fastconv.loading
-from fastconv.bench import plain
-tool, tp, threads, files, local = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4].split(), sys.argv[5:]
+from fastconv.bench import plain, system
+tool, files, (tp, threads, size), local = sys.argv[1], sys.argv[2].split(), map(int, sys.argv[3:6]), sys.argv[6:]
 if tool == {OURS!r}:
     load = lambda folder: fastconv.load(folder, "vllm", tp=tp, threads=threads)
 else:
     from fastconv.bench.loads import runai
     import runai_model_streamer
     load = lambda folder: runai([f"{{folder}}/{{name}}" for name in files], "cpu")
+system.touch_free_memory(3 * size)
 started = time.perf_counter()
 tensors = load("s3://{BUCKET}/model")
 print({system.WORK_SECONDS!r}, time.perf_counter() - started)
@@ -73,14 +75,30 @@ def s3_loads(settings: BenchOptions) -> Section:
             _contender(settings, "whole model, 100 ms a request", OURS, far.port),
             rank := _contender(settings, "one rank of TP 4, 20 ms a request", OURS, near.port, tp=4),
         ]
-        if not find_spec("runai_model_streamer_s3") or not model.safetensors:
-            contenders = [contender for contender in contenders if contender.tool == OURS]
-        section = race("s3-load", title, contenders, settings.effort())
+        section = race("s3-load", title, _able(contenders, model), settings.effort())
         near.answers.clear()
         rank.run()
         section.notes.append(f"One rank of TP 4 fetched {sum(near.answers) / model.size:.2f} of the model's bytes.")
     shutil.rmtree(settings.scratch / "s3")
     return section
+
+
+def light_loads(settings: BenchOptions) -> Section:
+    title = f"Loading {settings.model} from a server on {HOST} that leaves the cores to its client"
+    if not find_spec("obstore"):
+        return Section("s3-load-light", title, notes=["Not run: it needs obstore."])
+    files = _objects(settings.model)
+    system.preload(files.values())
+    with LightServer(files, _FAR) as server:
+        work = "whole model, 100 ms a request"
+        contenders = [_contender(settings, work, tool, server.server_port) for tool in ("runai-model-streamer", OURS)]
+        return race("s3-load-light", title, _able(contenders, settings.model), settings.effort())
+
+
+def _able(contenders: list[Contender], model: Model) -> list[Contender]:
+    if find_spec("runai_model_streamer_s3") and model.safetensors:
+        return contenders
+    return [contender for contender in contenders if contender.tool == OURS]
 
 
 def s3_conversions(settings: BenchOptions) -> Section:
@@ -146,18 +164,21 @@ def variables(port: int) -> list[str]:
 def upload(model: Model, port: int) -> None:
     client = _client(port)
     client.create_bucket(Bucket=BUCKET)
-    for path in {*model.files, *model.path.glob("*.json")}:
-        client.upload_file(str(path), BUCKET, f"model/{path.relative_to(model.path)}")
+    for key, path in _objects(model).items():
+        client.upload_file(str(path), BUCKET, key)
+
+
+def _objects(model: Model) -> dict[str, Path]:
+    return {f"model/{path.relative_to(model.path)}": path for path in (*model.files, *model.path.glob("*.json"))}
 
 
 def _contender(settings: BenchOptions, work: str, tool: str, port: int, tp: int = 1) -> Contender:
     model = settings.model
     names = " ".join(file.name for file in model.safetensors)
-    script = (sys.executable, "-c", _SCRIPT, tool, tp, settings.threads, names)
+    script = (sys.executable, "-c", _SCRIPT, tool, names, tp, settings.threads, model.size)
     process = partial(system.run_process, "env", *variables(port), *script)
 
     def run() -> Sample:
-        system.touch_free_memory(int(1.2 * model.size))
         sample = process()
         return Sample(sample.seconds - (sample.start_up or 0))
 

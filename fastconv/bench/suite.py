@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import tempfile
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -52,24 +53,14 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "cold-lazy": lazy_loads.cold_lazy_loads,
     "cold-model": pretrained.cold_models,
     "s3-load": remote.s3_loads,
+    "s3-load-light": remote.light_loads,
     "s3-convert": remote.s3_conversions,
     "s3-group": groups.dense_groups,
     "s3-group-experts": groups.expert_groups,
     "start": start_up,
     "plan": planning.expert_planning,
 }
-# They wait for a disk or a server, which may take minutes.
-_COLD = (
-    "disk",
-    "cold-load",
-    "gpu-cold-load",
-    "cold-lazy",
-    "cold-model",
-    "s3-load",
-    "s3-convert",
-    "s3-group",
-    "s3-group-experts",
-)
+_WAITING = re.compile("disk|cold|s3")  # Sections that wait for a disk or a server may take minutes.
 
 
 def why_no_gpu() -> str | None:
@@ -99,7 +90,8 @@ def chosen_sections(only: Sequence[str], full: bool) -> list[str]:
         raise FastconvError(f"--only {unknown[0]}: choose among {', '.join(SECTIONS)}.")
     if (reason := why_no_gpu()) and (asked := [name for name in only if name.startswith("gpu")]):
         raise FastconvError(f"--only {asked[0]}: {reason}")
-    usual = [name for name in SECTIONS if (full or name not in _COLD) and not (reason and name.startswith("gpu"))]
+    possible = [name for name in SECTIONS if not (reason and name.startswith("gpu"))]
+    usual = [name for name in possible if full or not _WAITING.search(name)]
     return [name for name in SECTIONS if name in (only or usual)]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastconv
-from fastconv.bench import computed_loads, conversions, kernels, lazy_loads, loads, models, system
+from fastconv.bench import computed_loads, conversions, kernels, lazy_loads, loads, models, remote, system
 from fastconv.bench.report import section_text
 from fastconv.bench.timing import Contender, Effort, Sample, race
 from fastconv.bench.workload import BenchOptions
@@ -137,6 +137,11 @@ def test_on_a_gpu_a_wrong_kernel_costs_only_its_own_row(stand_in_gpu, monkeypatc
     section = kernels.gpu_kernels(stand_in_gpu)
     assert [failure.partition(":")[0] for failure in section.failures] == ["transpose"]
     assert sum(row.tool == "fastconv" for row in section.rows) == 12
+
+
+@pytest.mark.slow
+def test_the_light_server_gives_a_loader_the_model(settings):
+    assert remote.light_loads(settings).rows[-1].tool == "fastconv"  # A wrong result gets no row.
 
 
 def test_a_process_is_charged_its_own_memory_and_not_its_parents():
