@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -41,6 +41,11 @@ def _as_one_line(record: logging.LogRecord) -> bool:
 
 log = logging.getLogger("fastconv")  # It has no handler, so that Python prints warnings where no logging is set up.
 log.addFilter(_as_one_line)
+
+
+def warn_of(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)
 
 
 @dataclass(frozen=True)
@@ -253,18 +258,15 @@ def convert(
             if not if_needed:
                 conversion.reserve(inputs)
             elif found := conversion.reserve_unless_done(inputs, is_wanted):
-                for warning in found.warnings:
-                    log.warning("%s", warning)
+                warn_of(found.warnings)
                 report = _report(found, dst, destination, request, machine, started)
                 return replace(report, skipped=True, verified=verify)
             opened, planned, provenance = _open_and_plan(origin, request, runner.same, runner.measure, destination)
-            for warning in planned.notes.warnings:
-                log.warning("%s", warning)
+            warn_of(planned.notes.warnings)
             opened.download()
             conversion.write(planned, provenance, as_callers_own(progress), verifier)
             late_warnings = conversion.commit()
-    for warning in late_warnings:
-        log.warning("%s", warning)
+    warn_of(late_warnings)
     return replace(
         _report(provenance, dst, destination, request, machine, started),
         dropped=planned.notes.dropped,

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from fastconv.api import log
+from fastconv.api import log, warn_of
 from fastconv.arguments import Accept, ConfigLike, Loras, Origin, following_stub, make_request
 from fastconv.errors import FastconvError, as_callers_own, translated_os_errors
 from fastconv.notes import Notes, Risk
@@ -80,8 +80,7 @@ def new_runner(keywords: Mapping[str, Any], device: object) -> TensorRunner:
 def settle(notes: Notes, accepted: Collection[Risk]) -> None:
     """Raises the objections that are not accepted, and logs the rest."""
     notes.check_accepted(accepted)
-    for warning in notes.warnings:
-        log.warning("%s", warning)
+    warn_of(notes.warnings)
     for remark in notes.remarks:
         log.info("%s", remark)
 

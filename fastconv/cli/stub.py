@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fastconv.arguments import Origin, make_request
 from fastconv.cli.convert import Accept, ConfigFile, From, Revision, Src, SrcOpt, parse_options
-from fastconv.cli.terminal import say, warn
+from fastconv.cli.terminal import say
 from fastconv.integrations.stub import write_stub
 from fastconv.planning.model import HF
 from fastconv.run.to_files.local.folder import Folder
@@ -32,7 +32,6 @@ def stub(
 ) -> None:
     """Write a folder that a server can start from: a config, a tokenizer and a pointer to SRC, but no weights."""
     flags = locals() | {"to": HF, "src_options": parse_options(src_opt, "--src-opt")}
-    written = write_stub(Origin.of(flags), make_request(flags), Folder.at(dst, overwrite), if_needed)
-    warn(written.warnings)
-    state = "it already is this stub; " if written.skipped else ""
+    is_written = write_stub(Origin.of(flags), make_request(flags), Folder.at(dst, overwrite), if_needed)
+    state = "" if is_written else "it already is this stub; "
     say(f"{dst}: {state}start it with `vllm serve {shlex.quote(dst)} --load-format fastconv`, or with SGLang")

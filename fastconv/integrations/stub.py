@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from fastconv.api import named_inputs
+from fastconv.api import named_inputs, warn_of
 from fastconv.arguments import Origin, following_stub
 from fastconv.errors import FastconvError, translated_os_errors
 from fastconv.formats.folders import CONFIG
@@ -31,27 +30,25 @@ from fastconv.run.to_files.local.staging import Staging, staged_folder
 _TOKENIZERS = ("tokenizer.", "vocab.", "tekken.")
 
 
-class Written(NamedTuple):
-    warnings: list[str]
-    skipped: bool  # The destination already was this stub.
+def write_stub(origin: Origin, request: Request, destination: Folder, if_needed: bool) -> bool:
+    """Returns False if the destination already was this stub. `request` is for `hf`.
 
-
-def write_stub(origin: Origin, request: Request, destination: Folder, if_needed: bool) -> Written:
-    """`request` is for `hf`. Weights are read only where the config depends on them, as for tied embeddings."""
+    Weights are read only where the config depends on them, as for tied embeddings.
+    """
     with translated_os_errors(), Runner(Machine.choose("cpu", None, None)) as runner:
         if not if_needed:
             destination.check()
         origin, request = following_stub(origin, request)
         files, plan = _plan(origin, request, runner)
-        notes = plan.notes
+        warn_of(plan.notes.warnings)
         # The first look takes no lock, so that a finished stub may be read-only.
         if if_needed and not destination.workspace.exists() and _holds(destination.path, files):
-            return Written(notes.warnings, skipped=True)
+            return False
         named = named_inputs(origin.src, origin.config, *origin.loras, request.tokenizer)
         destination.check_spares([*named, *plan.inputs()])
         with Staging(destination, if_needed) as staging:
             if if_needed and _holds(destination.path, files):
-                return Written(notes.warnings, skipped=True)
+                return False
             destination.check()
             staging.begin(None)
             folder = staged_folder(destination, staging.token)
@@ -59,7 +56,8 @@ def write_stub(origin: Origin, request: Request, destination: Folder, if_needed:
                 (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
             write_files(files, folder, runner, lambda _: None, lambda _: None)
             staging.commit(sync=True)
-    return Written(notes.warnings + staging.warnings, skipped=False)
+    warn_of(staging.warnings)
+    return True
 
 
 def _plan(origin: Origin, request: Request, runner: Runner) -> tuple[list[Document], Plan]:

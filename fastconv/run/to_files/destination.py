@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+from fastconv.errors import FastconvError
+from fastconv.formats.record import RECORD
 from fastconv.io.location import Location
 from fastconv.pipeline.provenance import Provenance
 from fastconv.pipeline.target import Plan
+from fastconv.run.to_files.belongings import check_only_checkpoint
 
 Progress = Callable[[int, int], None]  # The bytes that are done, and the total.
 Verifier = Callable[[Plan, Path], None]  # Reads a plan's files back from a folder.
@@ -25,18 +29,37 @@ class Demands(NamedTuple):
     is_distributed: bool
 
 
+@dataclass(frozen=True)
 class Destination(ABC):
-    """A place that holds a whole checkpoint or none. Its text is its name in messages."""
+    """A place that holds a whole checkpoint or none."""
 
+    path: Location
     overwrite: bool
-    keeps_record = True  # Whether fastconv.json stays among its files, and does not just pass through staging.
+    keeps_record: ClassVar[bool] = True  # Whether fastconv.json stays among its files, or only passes through staging.
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @abstractmethod
+    def contents(self) -> Sequence[Location]:
+        """What is there now."""
+
+    @property
+    def occupied(self) -> bool:
+        return bool(self.contents())
 
     def check_demands(self, demands: Demands) -> None:  # noqa: B027
         """Refuses what this kind cannot give."""
 
-    @abstractmethod
     def check(self) -> None:
         """Refuses if something is there that may not be replaced."""
+        if self.occupied:
+            self._check_overwrite(self.path)
+            check_only_checkpoint(self.path, self.contents())
+
+    def _check_overwrite(self, existing: Location) -> None:
+        if not self.overwrite:
+            raise FastconvError(f"{existing}: it already exists. Pass --overwrite, or choose another destination.")
 
     @abstractmethod
     def check_spares(self, inputs: Iterable[Location]) -> None:
@@ -46,9 +69,11 @@ class Destination(ABC):
         """The plan with the files that this kind of destination holds."""
         return plan
 
-    @abstractmethod
     def sizes(self, made: Provenance) -> dict[str, int]:
         """Of all the files of a finished conversion."""
+        if not self.keeps_record:
+            return made.sizes
+        return made.sizes | {RECORD: (self.path / RECORD).stat().st_size}
 
     def as_folder(self, plan: Plan) -> AbstractContextManager[Path]:
         """A finished conversion as it was staged, to be read back. Only for a kind that allows `verify`."""

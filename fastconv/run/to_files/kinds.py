@@ -13,23 +13,18 @@ from fastconv.run.rank_group import RankGroup
 from fastconv.run.to_files.destination import Conversion, Destination
 from fastconv.run.to_files.local.conversion import LocalConversion
 from fastconv.run.to_files.local.folder import Folder
-from fastconv.run.to_files.local.staging import Staging
 
 
 def destination_at(name: str | os.PathLike[str], overwrite: bool) -> Destination:
     if not is_url(name):
         return _file_or_folder(name, overwrite)
-    from fastconv.formats.gguf.parts import check_file_name
     from fastconv.run.to_files.bucket.prefix import LoneObject, Prefix
 
     scheme, _, rest = os.fspath(name).partition(":")
     if scheme.lower() != "s3":
         raise FastconvError(f"fastconv writes to a local folder or to s3://, but not to {scheme}://.")
     path = place_in_bucket("s3", rest.lstrip("/"))
-    if not rest.endswith(SUFFIX):
-        return Prefix(path, overwrite)
-    check_file_name(path)
-    return LoneObject(path, overwrite)
+    return LoneObject(path, overwrite) if rest.endswith(SUFFIX) else Prefix(path, overwrite)
 
 
 def _file_or_folder(path: str | os.PathLike[str], overwrite: bool) -> Folder:
@@ -37,24 +32,14 @@ def _file_or_folder(path: str | os.PathLike[str], overwrite: bool) -> Folder:
     file = Path(os.path.expanduser(path))
     if file.suffix != SUFFIX or os.fspath(path).endswith(os.sep) or file.is_dir():
         return Folder.at(path, overwrite)
-    from fastconv.formats.gguf.parts import check_file_name
     from fastconv.run.to_files.local.lone_file import LoneFile
 
-    check_file_name(file)
     return LoneFile(Path(os.path.realpath(file.parent), file.name), overwrite)
-
-
-def _staging_for(destination: Folder) -> type[Staging]:
-    if type(destination) is Folder:
-        return Staging
-    from fastconv.run.to_files.local.lone_file import FileStaging
-
-    return FileStaging
 
 
 def conversion_to(destination: Destination, runner: Runner, group: RankGroup, sync: bool, resume: bool) -> Conversion:
     if isinstance(destination, Folder):
-        return LocalConversion(destination, _staging_for(destination), runner, group, sync, resume)
+        return LocalConversion(destination, runner, group, sync, resume)
     from fastconv.run.to_files.bucket.conversion import Uploading
     from fastconv.run.to_files.bucket.prefix import Prefix
 

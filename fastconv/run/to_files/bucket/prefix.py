@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from fastconv.errors import FastconvError
-from fastconv.formats.gguf.parts import files_of
-from fastconv.formats.record import RECORD
 from fastconv.io.location import Location, for_each, name_within
 from fastconv.io.remote.buckets import Bucket
 from fastconv.io.remote.path import RemotePath
 from fastconv.io.remote.writing import Writer
 from fastconv.pipeline.provenance import Provenance, recorded_provenance
-from fastconv.pipeline.target import Plan
-from fastconv.run.to_files.belongings import check_only_checkpoint, files_below, has_rival
+from fastconv.run.to_files.belongings import files_below, has_rival
 from fastconv.run.to_files.destination import Demands, Destination
-from fastconv.run.to_files.gguf_names import as_file, check_only_gguf
+from fastconv.run.to_files.gguf_file import GgufFile
 
 # A reader finds each of these by one file, and every header is known before the tensors are.
 _FORMATS = ("hf", "vllm", "mistral", "gguf")
@@ -31,11 +28,7 @@ _MOST_METADATA = 1800  # Bytes. S3 allows 2 kB.
 class Prefix(Destination):
     """A folder in a bucket."""
 
-    def __init__(self, path: RemotePath, overwrite: bool) -> None:
-        self.path, self.overwrite = path, overwrite
-
-    def __str__(self) -> str:
-        return str(self.path)
+    path: RemotePath
 
     @property
     def folder(self) -> RemotePath:
@@ -49,7 +42,7 @@ class Prefix(Destination):
     def key_of(self, name: str) -> str:
         return str((self.folder / name).key)
 
-    def contents(self) -> list[Location]:
+    def contents(self) -> Sequence[Location]:
         return list(files_below(self.path.iterdir()))
 
     def versions(self) -> dict[str, object]:
@@ -73,16 +66,6 @@ class Prefix(Destination):
         if demands.is_distributed:
             raise FastconvError(f"{self}: a bucket is written by one process. Start it without torchrun.")
 
-    def check(self) -> None:
-        contents = self.contents()
-        if contents and not self.overwrite:
-            raise FastconvError(f"{self}: it already exists. Pass --overwrite, or choose another destination.")
-        if contents:
-            self._check_replaceable(contents)
-
-    def _check_replaceable(self, contents: list[Location]) -> None:
-        check_only_checkpoint(self.path, contents)
-
     def check_spares(self, inputs: Iterable[Location]) -> None:
         doomed = {_spelling(path) for path in [self.path, *self.contents()]}
         for path in inputs:
@@ -90,9 +73,6 @@ class Prefix(Destination):
                 raise FastconvError(
                     f"{self}: it is or contains {path.name}, which this conversion reads. Choose another destination."
                 )
-
-    def sizes(self, made: Provenance) -> dict[str, int]:
-        return made.sizes | {RECORD: (self.path / RECORD).stat().st_size}
 
     def metadata(self, made: Provenance) -> dict[str, str]:
         """For each object of that conversion."""
@@ -118,26 +98,8 @@ class Prefix(Destination):
         return self.writer.metadata("/".join(path.parts)).get(_DIGEST)
 
 
-class LoneObject(Prefix):
-    """A URL that ends in `.gguf`: that object, with its parts and its tower, among other things. It has no record."""
-
-    keeps_record = False
-
-    @property
-    def folder(self) -> RemotePath:
-        return self.path.parent
-
-    def contents(self) -> list[Location]:
-        return list(files_of(self.path))
-
-    def fitted(self, plan: Plan) -> Plan:
-        return as_file(plan, self.path)
-
-    def _check_replaceable(self, contents: list[Location]) -> None:
-        check_only_gguf(contents)
-
-    def sizes(self, made: Provenance) -> dict[str, int]:
-        return made.sizes
+class LoneObject(GgufFile[RemotePath], Prefix):
+    """A URL that ends in `.gguf`."""
 
     def metadata(self, made: Provenance) -> dict[str, str]:
         """The sizes of many parts would not fit, and the listing has them."""

@@ -31,11 +31,9 @@ def lack_of_space(destination: Folder, size: int) -> str | None:
 class LocalConversion(Conversion):
     """Every rank makes the same calls: `reserve`, `write`, `commit`. Rank 0 alone manages the folders."""
 
-    def __init__(
-        self, destination: Folder, staging: type[Staging], runner: Runner, group: RankGroup, sync: bool, resume: bool
-    ) -> None:
+    def __init__(self, destination: Folder, runner: Runner, group: RankGroup, sync: bool, resume: bool) -> None:
         super().__init__()
-        self._resume, self._kind_of_staging = resume, staging
+        self._resume = resume
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
@@ -62,22 +60,17 @@ class LocalConversion(Conversion):
 
     def _lock(self, inputs: Iterable[Path], wait: bool) -> None:
         self._destination.check_spares(inputs)
-        self._staging = self.enter_context(self._kind_of_staging(self._destination, wait))
+        self._staging = self.enter_context(Staging(self._destination, wait))
         self.enter_context(translated_os_errors())  # What staging keeps depends on whose fault a failure is.
 
     def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:
-        folder = self._stage(plan, self._resume, progress)
-        if verifier and self._group.rank == 0:
-            verifier(plan, folder)
-
-    def _stage(self, plan: Plan, resume: bool, progress: Progress | None) -> Path:
-        """Returns the staged folder, once every rank has written its files."""
+        """Rank 0 verifies, once every rank has written its files."""
         group, size = self._group, plan.size
-        identity = fingerprint(plan.files) if self._sync or resume or group.size > 1 else ""
-        self._check_agreement(group.gather(identity))
+        identity = fingerprint(plan.files) if self._sync or self._resume or group.size > 1 else ""
+        _check_agreement(group.gather(identity))
         self._runner.check(plan.equalities[group.rank :: group.size])
         group.gather(None)
-        token, self.kept = group.broadcast(self._prepare(plan, identity if resume else None))
+        token, self.kept = group.broadcast(self._prepare(plan, identity if self._resume else None))
         folder = staged_folder(self._destination, token)
         if not folder.is_dir():
             raise FastconvError(f"{self._destination.path}: every rank must see this path on one shared file system.")
@@ -96,7 +89,8 @@ class LocalConversion(Conversion):
         group.gather(None, lambda: advance(sum(file.size for file in share)))
         if progress:
             progress(size, size)
-        return folder
+        if verifier and group.rank == 0:
+            verifier(plan, folder)
 
     def commit(self) -> list[str]:
         if self._staging:
@@ -117,11 +111,11 @@ class LocalConversion(Conversion):
             parent.mkdir(parents=True, exist_ok=True)
         return self._staging.token, kept
 
-    @staticmethod
-    def _check_agreement(identities: Sequence[str]) -> None:
-        for rank, identity in enumerate(identities):
-            if identity != identities[0]:
-                raise FastconvError(
-                    f"ranks 0 and {rank} planned different conversions. Give every rank the same options, the same "
-                    "fastconv and the same source path on a shared file system."
-                )
+
+def _check_agreement(identities: Sequence[str]) -> None:
+    for rank, identity in enumerate(identities):
+        if identity != identities[0]:
+            raise FastconvError(
+                f"ranks 0 and {rank} planned different conversions. Give every rank the same options, the same "
+                "fastconv and the same source path on a shared file system."
+            )

@@ -1,7 +1,8 @@
-"""Which folders a conversion may create or replace."""
+"""Which folders a conversion may create or replace, and how its output takes their place."""
 
 from __future__ import annotations
 
+import errno
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,15 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastconv.errors import FastconvError
-from fastconv.formats.record import RECORD
 from fastconv.io.location import Location
 from fastconv.pipeline.locate import is_url
 from fastconv.pipeline.provenance import Provenance, recorded_provenance
 from fastconv.pipeline.target import Plan
-from fastconv.run.to_files.belongings import check_only_checkpoint
 from fastconv.run.to_files.destination import Destination
-from fastconv.run.to_files.local import disk
-from fastconv.run.to_files.local.seal import is_untouched
+from fastconv.run.to_files.local import disk, in_place
+from fastconv.run.to_files.local.seal import is_untouched, seal
 
 _WORKSPACE = ".fastconv-partial"
 _LONGEST_NAME = 200  # In bytes. Most file systems allow 255.
@@ -29,7 +28,6 @@ class Folder(Destination):
     """in_place: The folder itself cannot be replaced, so the output is built inside it."""
 
     path: Path
-    overwrite: bool
     in_place: bool = False
 
     @classmethod
@@ -42,9 +40,6 @@ class Folder(Destination):
         real = Path(os.path.realpath(os.path.expanduser(path)))
         parent_is_closed = real.is_dir() and not os.access(real.parent, os.W_OK)
         return cls(real, overwrite, in_place=parent_is_closed or disk.is_mount_point(real))
-
-    def __str__(self) -> str:
-        return str(self.path)
 
     @property
     def folder(self) -> Path:
@@ -61,20 +56,20 @@ class Folder(Destination):
         return self.path.with_name(f".{short}{_WORKSPACE}")
 
     @property
-    def occupied(self) -> bool:
-        return self.path.exists() and (not self.path.is_dir() or bool(self.contents()))
+    def previous(self) -> Path:
+        """Where the old checkpoint lies between the two renames of a swap that is not atomic."""
+        return self.workspace / "previous"
 
     def contents(self) -> list[Path]:
         """A new file system counts as empty."""
+        if not self.path.is_dir():
+            return [self.path] if self.path.exists() else []
         ignored = (_WORKSPACE, "lost+found") if self.in_place else ()
         return [path for path in self.path.iterdir() if path.name not in ignored]
 
     def replaced(self) -> list[Path]:
         """What a conversion deletes, beside its workspace."""
         return [self.path]
-
-    def sizes(self, made: Provenance) -> dict[str, int]:
-        return made.sizes | {RECORD: (self.path / RECORD).stat().st_size}
 
     @contextmanager
     def as_folder(self, plan: Plan) -> Iterator[Path]:
@@ -88,11 +83,7 @@ class Folder(Destination):
     def check(self) -> None:
         if self.path.is_dir() and not os.access(self.path, os.W_OK):
             raise FastconvError(f"{self.path}: this folder is read-only. Allow writing, or choose another destination.")
-        if not self.occupied:
-            return
-        if not self.overwrite:
-            raise FastconvError(f"{self.path}: it already exists. Pass --overwrite, or choose another destination.")
-        check_only_checkpoint(self.path, self.contents() if self.path.is_dir() else [])
+        super().check()
 
     def check_spares(self, inputs: Iterable[Location]) -> None:
         """Refuses if an input, or a link on the way to one, lies in a folder that the conversion would delete."""
@@ -104,6 +95,36 @@ class Folder(Destination):
                     raise FastconvError(
                         f"{folder}: it is or contains {path}, which this conversion reads. Choose another destination."
                     )
+
+    def take_on_access(self, output: Path) -> bool:
+        """Whether `output` now has the owner, group and mode of the folder that it is to replace, if any."""
+        return not self.path.is_dir() or disk.copy_access(self.path, output)
+
+    def receive(self, output: Path, sync: bool) -> list[str]:
+        """Moves a finished output here from the workspace. Returns warnings."""
+        if sync:
+            for folder, _, _ in os.walk(output):
+                disk.flush(Path(folder))
+        warnings = seal(output, self.path)
+        if self.in_place or not (self.take_on_access(output) and self._swap_with(output)):
+            in_place.fill(self.path, self.contents(), output, self.workspace)
+            if sync:
+                disk.flush(self.path)
+        return warnings
+
+    def _swap_with(self, output: Path) -> bool:
+        """False, with nothing done, for a folder in the lower layer of an overlay, which cannot be renamed."""
+        try:
+            if not (self.overwrite and self.occupied):
+                output.rename(self.path)
+            elif not disk.exchange(output, self.path):
+                self.path.rename(self.previous)
+                output.rename(self.path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return False
+        return True
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,29 +18,28 @@ from fastconv.formats.folders import CONFIG
 from fastconv.formats.record import RECORD
 from fastconv.run.to_files.belongings import files_below
 from fastconv.run.to_files.local import disk
-from fastconv.run.to_files.local.folder import Folder
 
 _REPLACING, _MOVING, _OLD_FILES = "replacing", "moving", "old-files.json"
 
 
-def fill(destination: Folder, output: Path) -> None:
-    old = sorted(files_below(destination.contents()), key=_arrival, reverse=True)
-    states = {os.path.relpath(path, destination.folder): _state(path) for path in old}
-    (destination.workspace / _OLD_FILES).write_text(json.dumps(states))
-    disk.flush(destination.workspace / _OLD_FILES)
-    output.rename(destination.workspace / _REPLACING)
-    finish(destination)
+def fill(folder: Path, replaced: Iterable[Path], output: Path, workspace: Path) -> None:
+    old = sorted(files_below(replaced), key=_arrival, reverse=True)
+    states = {os.path.relpath(path, folder): _state(path) for path in old}
+    (workspace / _OLD_FILES).write_text(json.dumps(states))
+    disk.flush(workspace / _OLD_FILES)
+    output.rename(workspace / _REPLACING)
+    finish(folder, workspace)
 
 
-def finish(destination: Folder) -> None:
-    replacing, moving, old_files = (destination.workspace / name for name in (_REPLACING, _MOVING, _OLD_FILES))
+def finish(folder: Path, workspace: Path) -> None:
+    replacing, moving, old_files = (workspace / name for name in (_REPLACING, _MOVING, _OLD_FILES))
     if replacing.exists():
-        _delete(destination.folder, json.loads(old_files.read_text()) if old_files.exists() else {})
+        _delete(folder, json.loads(old_files.read_text()) if old_files.exists() else {})
         replacing.rename(moving)
     old_files.unlink(missing_ok=True)
     if moving.exists():
         for new in sorted(files_below([moving]), key=_arrival):
-            _move(new, destination.folder / new.relative_to(moving))
+            _move(new, folder / new.relative_to(moving))
         shutil.rmtree(moving)
 
 

@@ -14,11 +14,16 @@ from fastconv.formats.record import RECORD
 from fastconv.run.to_files.belongings import files_below, has_rival
 
 
-def seal(folder: Path) -> None:
-    paths = list(files_below([folder]))
-    earlier = min(path.stat().st_mtime_ns for path in paths) - 1  # A later write cannot get this time.
-    for path in paths:
-        os.utime(path, ns=(earlier, earlier))
+def seal(output: Path, destination: Path) -> list[str]:
+    """Returns a warning if it cannot."""
+    try:
+        paths = list(files_below([output]))
+        earlier = min(path.stat().st_mtime_ns for path in paths) - 1  # A later write cannot get this time.
+        for path in paths:
+            os.utime(path, ns=(earlier, earlier))
+    except OSError:
+        return [f"{destination}: the times of its files cannot be set, so --if-needed will not trust it."]
+    return []
 
 
 def is_untouched(folder: Path, sizes: Mapping[str, int]) -> bool:

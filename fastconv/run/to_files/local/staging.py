@@ -14,7 +14,6 @@ missed, such as a stray rank, loses its paths instead of writing into another ru
 
 from __future__ import annotations
 
-import errno
 import logging
 import os
 import shutil
@@ -28,7 +27,6 @@ from fastconv.errors import FastconvError, SystemFailure
 from fastconv.run.to_files.local import disk, in_place
 from fastconv.run.to_files.local.folder import Folder
 from fastconv.run.to_files.local.journal import Journal
-from fastconv.run.to_files.local.seal import seal
 
 _QUICKLY_DELETED = 1 << 30  # Bytes. Deleting more would keep Ctrl-C waiting.
 _LOCK_ATTEMPTS = 8
@@ -55,7 +53,6 @@ class Staging:
         self.warnings: list[str] = []
         self._destination, self._workspace = destination, destination.workspace
         self._output = staged_folder(destination, self.token)
-        self._previous = self._workspace / "previous"
         self._made: list[Path] = []  # Parents of the destination, innermost first.
         self._lock: int | None = None
 
@@ -98,50 +95,18 @@ class Staging:
             self._discard(run)
         self._output.mkdir(parents=True, exist_ok=True)
         # Now already, so that a private destination's files are never open to others, and inherit its group.
-        self._take_on_access()
+        self._destination.take_on_access(self._output)
         return kept
 
     def commit(self, sync: bool) -> None:
         """The files must have been flushed."""
-        target = self._destination.path
-        if sync:
-            for folder, _, _ in os.walk(self._output):
-                disk.flush(Path(folder))
         self._destination.check()  # Hours may have passed.
-        try:
-            seal(self._output)
-        except OSError:
-            self.warnings.append(f"{target}: the times of its files cannot be set, so --if-needed will not trust it.")
-        if self._destination.in_place or not (self._take_on_access() and self._take_place_of(target)):
-            in_place.fill(self._destination, self._output)
-            if sync:
-                disk.flush(target)
+        self.warnings += self._destination.receive(self._output, sync)
         if sync:  # Before the old checkpoint is deleted.
-            for path in (target, *self._made):
+            for path in (self._destination.path, *self._made):
                 disk.flush(path.parent)
         self._settle_previous()
         self._discard(self._output.parent)
-
-    def _take_on_access(self) -> bool:
-        """Whether the output now has the owner, group and mode of the folder that it is to replace, if any."""
-        target = self._destination.path
-        if not target.is_dir():
-            return True
-        return disk.copy_access(target, self._output)
-
-    def _take_place_of(self, target: Path) -> bool:
-        """False, with nothing done, for a folder in the lower layer of an overlay, which cannot be renamed."""
-        try:
-            if not (self._destination.overwrite and self._destination.occupied):
-                self._output.rename(target)
-            elif not disk.exchange(self._output, target):
-                target.rename(self._previous)
-                self._output.rename(target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            return False
-        return True
 
     def _await_lock(self) -> None:
         for attempt in count():
@@ -193,18 +158,19 @@ class Staging:
 
     def _settle_previous(self) -> None:
         """Finishes or undoes a swap in several steps."""
-        in_place.finish(self._destination)
-        if not self._previous.exists():
+        in_place.finish(self._destination.folder, self._workspace)
+        previous = self._destination.previous
+        if not previous.exists():
             return
         if not self._destination.occupied:
-            self._previous.rename(self._destination.path)
+            previous.rename(self._destination.path)
         elif any(self._workspace.glob("run-*/output")):  # So it is not the output that has taken its place.
             raise FastconvError(
-                f"{self._destination.path}: an interrupted run left its checkpoint in {self._previous}, and other "
+                f"{self._destination.path}: an interrupted run left its checkpoint in {previous}, and other "
                 "files are in its place. Move either away."
             )
         else:
-            self._discard(self._previous)
+            self._discard(previous)
 
     def _abandon(self, error: BaseException) -> None:
         refused = isinstance(error, FastconvError) and not isinstance(error, SystemFailure)
