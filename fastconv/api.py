@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fastconv.errors import Mismatch, as_callers_own, translated_os_errors
 from fastconv.formats.base import Compare
 from fastconv.io.view import File
 from fastconv.io.watch import watching
+from fastconv.notes import Notes
 from fastconv.pipeline.components import plan_conversion
 from fastconv.pipeline.locate import is_url
 from fastconv.pipeline.provenance import Provenance, digest_of, provenance_of, stamped
@@ -255,36 +256,18 @@ def convert(
             inputs = named_inputs(origin.src, config, *origin.loras, tokenizer, imatrix)
             verifier = partial(_verify, origin, request, verify_progress) if verify else None
             is_wanted = partial(_is_result_of, origin, request, runner, destination, verifier)
-            if not if_needed:
-                conversion.reserve(inputs)
-            elif found := conversion.reserve_unless_done(inputs, is_wanted):
-                warn_of(found.warnings)
-                report = _report(found, dst, destination, request, machine, started)
-                return replace(report, skipped=True, verified=verify)
-            opened, planned, provenance = _open_and_plan(origin, request, runner.same, runner.measure, destination)
-            warn_of(planned.notes.warnings)
-            opened.download()
-            conversion.write(planned, provenance, as_callers_own(progress), verifier)
-            late_warnings = conversion.commit()
-    warn_of(late_warnings)
-    return replace(
-        _report(provenance, dst, destination, request, machine, started),
-        dropped=planned.notes.dropped,
-        replaced=planned.notes.replaced,
-        remarks=list(dict.fromkeys(planned.notes.remarks)),
-        accepted=planned.notes.accepted,
-        unquantized=planned.notes.unquantized,
-        warnings=planned.notes.warnings + late_warnings,
-        verified=verify,
-        resumed=sorted(conversion.kept),
-        ranks=group.size,
-    )
-
-
-def _report(
-    made: Provenance, dst: StrPath, destination: Destination, request: Request, machine: Machine, started: float
-) -> Report:
-    """What the finished folder itself tells."""
+            if found := conversion.reserve(inputs, is_wanted if if_needed else None):
+                made, notes = found, Notes(warnings=found.warnings)
+                warn_of(notes.warnings)
+            else:
+                opened, planned, made = _open_and_plan(origin, request, runner.same, runner.measure, destination)
+                notes = planned.notes.copy()
+                warn_of(notes.warnings)
+                opened.download()
+                conversion.write(planned, made, as_callers_own(progress), verifier)
+                late_warnings = conversion.commit()
+                warn_of(late_warnings)
+                notes.warnings += late_warnings
     sizes = destination.sizes(made)
     return Report(
         destination=os.fspath(dst),
@@ -298,12 +281,16 @@ def _report(
         bytes=sum(sizes.values()),
         seconds=time.perf_counter() - started,
         device=str(machine),
-        dropped={},
-        unquantized={},
-        warnings=made.warnings,
-        verified=False,
-        resumed=[],
-        ranks=1,
+        dropped=notes.dropped,
+        unquantized=notes.unquantized,
+        warnings=notes.warnings,
+        verified=verify,
+        resumed=sorted(conversion.kept),
+        ranks=1 if found else group.size,
         quantized_share=made.quantized_share,
+        skipped=found is not None,
         usage=None if is_url(dst) else request.format.usage(os.fspath(dst), request.layout, request.options),
+        replaced=notes.replaced,
+        remarks=list(dict.fromkeys(notes.remarks)),
+        accepted=notes.accepted,
     )

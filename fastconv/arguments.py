@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError
 from fastconv.families.untabled import HEADLESS
@@ -49,6 +49,13 @@ def given_config(config: ConfigLike | None) -> Config | Path | None:
     if isinstance(config, Mapping):
         return dict(config)
     return read_json(locate(config)) if is_url(config) else Path(config).expanduser()
+
+
+def as_list(given: object) -> list[Any]:
+    """For a keyword that takes one value or several."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 class Origin(NamedTuple):
@@ -121,11 +128,7 @@ class Origin(NamedTuple):
 
     @property
     def loras(self) -> list[SourceName]:
-        if self.lora is None:
-            return []
-        if isinstance(self.lora, list | tuple):
-            return [*self.lora]
-        return [cast(SourceName, self.lora)]
+        return as_list(self.lora)
 
     def adapted(self, opened: Opened, dtype: DType | None, source: Location | None = None) -> Opened:
         return with_adapters(opened, self.loras, self.lora_alpha, self.options, dtype, source)

@@ -50,11 +50,6 @@ def parse_options(pairs: list[str] | None, flag: str) -> dict[str, Any]:
     return options
 
 
-def _either(patterns: list[str] | None) -> str | None:
-    """One regular expression that matches what any of them does."""
-    return "|".join(patterns) if patterns else None
-
-
 def _parse_layers(text: str) -> Any:
     try:
         return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
@@ -104,7 +99,7 @@ def convert(
     """Convert a checkpoint to another format or layout."""
     flags = locals() | {
         "pp_layers": None if pp_layers is None else _parse_layers(pp_layers),
-        "skip": _either(skip),
+        "skip": "|".join(skip) if skip else None,
         "options": parse_options(opt, "--opt"),
         "src_options": parse_options(src_opt, "--src-opt"),
         "sync": not no_sync,

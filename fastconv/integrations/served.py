@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fastconv.arguments import Origin
+from fastconv.arguments import Origin, as_list
 from fastconv.calls import settle
 from fastconv.errors import FastconvError, NotAccepted, translated_os_errors
 from fastconv.families import families_named_by
@@ -86,6 +86,10 @@ class Served:
             error.args = (f"{error}\n  For a server, that is {FLAG} '{setting}'.",)
             raise
 
+    def download(self) -> None:
+        with self.loading():
+            self.at_start().reader().close()
+
     def at_start(self) -> ServedCheckpoint:
         return self._starting_checkpoint(self._folder)
 
@@ -132,7 +136,7 @@ class Served:
         is_plain = may_be_plain and path.is_dir() and not (keywords or stub or has_adapter)
         keywords = keywords | self._always
         if is_converted_alike and self._stub and self._stub.accept:
-            keywords["accept"] = [*self._stub.accept, *_as_list(keywords.get("accept"))]
+            keywords["accept"] = [*self._stub.accept, *as_list(keywords.get("accept"))]
         notes = Notes()
         self._expected(self._stated, self._live).check(own, path, notes)
         settle(notes, risks_named(keywords.get("accept")))
@@ -145,7 +149,7 @@ class Served:
             is_plain,
             self._files_in(path) if is_plain else (),
             weights=weights,
-            adapters=[*(stub.lora if stub else ()), *([path] if has_adapter else ()), *_as_list(keywords.get("lora"))],
+            adapters=[*(stub.lora if stub else ()), *([path] if has_adapter else ()), *as_list(keywords.get("lora"))],
             scheme=keywords.get("quant") or (stub and stub.quant) or (wanted or {}).get("quant_method"),
             shares_reads=_is_remote(weights) if self._shares_reads is None else self._shares_reads,
         )
@@ -201,12 +205,6 @@ def _quantization(config: Config) -> Config | None:
     if not isinstance(found, dict):
         return None
     return {name: value for name, value in found.items() if not name.endswith("version")} or None
-
-
-def _as_list(given: object) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _is_same(first: object, second: object) -> bool:

@@ -25,7 +25,7 @@ _STAYS_IN_THREAD = "_sglang_runai_streamer_tensor"
 
 
 @dataclass
-class _Running:
+class _SglangState:
     """model_path: The config's, after the last load that succeeded. `path` is None until that was an update.
 
     has_failed: An update broke off. SGLang rolls it back by asking for the weights once more.
@@ -52,20 +52,20 @@ class _Load(NamedTuple):
 
 
 # By the model's config: an update has a new loader, which gets neither the model nor the server's settings.
-_running: WeakKeyDictionary[Any, _Running] = WeakKeyDictionary()
+_running: WeakKeyDictionary[Any, _SglangState] = WeakKeyDictionary()
 
 
 @cache
 def loader_class() -> type:
     """An update takes no other base class."""
-    return type("FastconvLoader", (Loader, _default_loader()), {})
+    return type("FastconvLoader", (SglangLoader, _default_loader()), {})
 
 
 def _default_loader() -> Any:
     return import_module("sglang.srt.model_loader.loader").DefaultModelLoader
 
 
-class Loader:
+class SglangLoader:
     """The methods in which it differs from SGLang's `DefaultModelLoader`."""
 
     _load: _Load
@@ -74,15 +74,13 @@ class Loader:
         self.load_config = load_config  # The base class would refuse settings that it does not know.
 
     def download_model(self, model_config: Any) -> None:
-        served = self._served(model_config.model_path, model_config, None)
-        with served.loading():
-            served.at_start().reader().close()
+        self._served(model_config.model_path, model_config, None).download()
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Pairs:
         """For the start."""
         started, path = time.perf_counter(), model_config.model_path
         served = self._served(path, model_config, getattr(model, "allow_patterns_overrides", None))
-        _running[model_config] = _Running(served, _head(model, model_config), path)
+        _running[model_config] = _SglangState(served, _head(model, model_config), path)
         with served.loading(), ExitStack() as sharing:
             checkpoint = sharing.enter_context(served.at_start().read_together(_tensor_parallel))
             reader = checkpoint.reader()
@@ -138,11 +136,11 @@ class Loader:
             patterns=patterns,
         )
 
-    def _started_by_another_loader(self, source: Any) -> _Running:
+    def _started_by_another_loader(self, source: Any) -> _SglangState:
         """The config already names the update, but the server's arguments still name what it runs."""
         config, arguments = source.model_config, import_module("sglang.srt.runtime_context").get_model()
         path = config.model_path if config.is_draft_model else arguments.model_path
-        return _Running(self._served(path, config, source.allow_patterns_overrides), _head(None, config), path)
+        return _SglangState(self._served(path, config, source.allow_patterns_overrides), _head(None, config), path)
 
     def _pairs(self, prefix: str) -> Pairs:
         pairs = map(_kept_in_thread, tensors_of(self._load.reader))

@@ -33,7 +33,7 @@ def register() -> None:
         except FastconvError as error:
             log.warning("%s", error)
         return
-    loaders.register_model_loader(LOAD_FORMAT)(type("FastconvLoader", (Loader, loaders.BaseModelLoader), {}))
+    loaders.register_model_loader(LOAD_FORMAT)(type("FastconvLoader", (VllmLoader, loaders.BaseModelLoader), {}))
     if arguments := sys.modules.get("vllm.engine.arg_utils"):  # A process without it parses no arguments.
         accept_urls(arguments.EngineArgs)
     for handler in logging.getLogger("vllm").handlers:  # Or nobody would see what a conversion warns of.
@@ -44,7 +44,7 @@ def _check_release() -> None:
     check_release("vLLM", import_module("vllm").__version__, OLDEST)
 
 
-class Loader:
+class VllmLoader:
     """The methods of a vLLM `BaseModelLoader`."""
 
     def __init__(self, load_config: Any) -> None:

@@ -27,7 +27,7 @@ _NAMING = ("model", "model_weights", "revision")  # A reload says what to read o
 
 
 @dataclasses.dataclass
-class _Running:
+class _VllmState:
     """named: The config's fields after the last load that was not refused. `path` is what a reload has named."""
 
     served: Served
@@ -36,14 +36,11 @@ class _Running:
     headers: LoadedTensors | None = None
 
 
-_running: WeakKeyDictionary[Any, _Running] = WeakKeyDictionary()
+_running: WeakKeyDictionary[Any, _VllmState] = WeakKeyDictionary()
 
 
 def download(model_config: Any, load_config: Any) -> None:
-    served = _served(None, model_config, load_config)
-    with served.loading():
-        checkpoint = served.at_start()
-        checkpoint.reader().close()
+    _served(None, model_config, load_config).download()
 
 
 def load(model: Any, model_config: Any, load_config: Any) -> str | None:
@@ -93,11 +90,11 @@ def weights_for_reload(model: Any, model_config: Any, load_config: Any) -> Pairs
     return chain(own, _secondary_weights(model, model_config, load_config, checkpoint))
 
 
-def _state_of(model: Any, model_config: Any, load_config: Any) -> _Running:
+def _state_of(model: Any, model_config: Any, load_config: Any) -> _VllmState:
     if model not in _running:
         # A reload that names a path empties this field. So it shows even if the path is the server's own.
         model_config.model_weights = model_config.model_weights or model_config.model
-        _running[model] = _Running(_served(model, model_config, load_config), _named(model_config))
+        _running[model] = _VllmState(_served(model, model_config, load_config), _named(model_config))
     return _running[model]
 
 
@@ -118,7 +115,7 @@ def _named(model_config: Any) -> dict[str, Any]:
     return {field: getattr(model_config, field) for field in _NAMING}
 
 
-def _path(running: _Running, model_config: Any) -> str | None:
+def _path(running: _VllmState, model_config: Any) -> str | None:
     return running.path if _named(model_config) == running.named else str(model_config.model)
 
 

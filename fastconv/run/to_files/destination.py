@@ -18,6 +18,7 @@ from fastconv.run.to_files.belongings import check_only_checkpoint
 
 Progress = Callable[[int, int], None]  # The bytes that are done, and the total.
 Verifier = Callable[[Plan, Path], None]  # Reads a plan's files back from a folder.
+IsWanted = Callable[[Provenance], bool]
 
 
 class Demands(NamedTuple):
@@ -88,12 +89,11 @@ class Conversion(ExitStack, ABC):
         self.kept: set[str] = set()  # Files that an interrupted run had finished.
 
     @abstractmethod
-    def reserve(self, inputs: Iterable[Path]) -> None:
-        """Takes the destination, or refuses it. `inputs` are the paths that the user named."""
+    def reserve(self, inputs: Iterable[Path], is_wanted: IsWanted | None) -> Provenance | None:
+        """Takes the destination, or refuses it. If it already holds a conversion that is wanted, returns that instead.
 
-    @abstractmethod
-    def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
-        """As `reserve`, unless the destination holds a conversion that is wanted."""
+        inputs: The paths that the user named.
+        """
 
     @abstractmethod
     def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:

@@ -27,7 +27,7 @@ from fastconv.run.jobs import Runner
 from fastconv.run.to_files.bucket.filling import fill, frame_of
 from fastconv.run.to_files.bucket.parts import Requests, Upload, part_size
 from fastconv.run.to_files.bucket.prefix import Prefix
-from fastconv.run.to_files.destination import Conversion, Progress, Verifier
+from fastconv.run.to_files.destination import Conversion, IsWanted, Progress, Verifier
 
 _OPENERS = (CONFIG, PARAMS, PIPELINE_INDEX)  # No loader takes a folder without its own.
 _COPY_BYTES = 8 << 20
@@ -51,17 +51,13 @@ class Uploading(Conversion):
         self._requests = Requests(self._memory)
         self.callback(self._abort)
 
-    def reserve(self, inputs: Iterable[Path]) -> None:
+    def reserve(self, inputs: Iterable[Path], is_wanted: IsWanted | None) -> Provenance | None:
+        if is_wanted and (found := self._destination.finished_conversion()) and is_wanted(found):
+            return found
+        self._accepts_rival = is_wanted is not None
         self._found = self._destination.versions()
         self._destination.check_spares(inputs)
         self._destination.check()
-
-    def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
-        found = self._destination.finished_conversion()
-        if found and is_wanted(found):
-            return found
-        self._accepts_rival = True
-        self.reserve(inputs)
         return None
 
     def write(self, plan: Plan, made: Provenance, progress: Progress | None, verifier: Verifier | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from fastconv.pipeline.target import Plan
 from fastconv.planning.plan import Document
 from fastconv.run.jobs import Runner
 from fastconv.run.rank_group import RankGroup
-from fastconv.run.to_files.destination import Conversion, Progress, Verifier
+from fastconv.run.to_files.destination import Conversion, IsWanted, Progress, Verifier
 from fastconv.run.to_files.files import write_files
 from fastconv.run.to_files.local.disk import free_space
 from fastconv.run.to_files.local.folder import Folder
@@ -37,16 +37,16 @@ class LocalConversion(Conversion):
         self._destination, self._runner, self._group, self._sync = destination, runner, group, sync
         self._staging: Staging | None = None
 
-    def reserve(self, inputs: Iterable[Path]) -> None:
+    def reserve(self, inputs: Iterable[Path], is_wanted: IsWanted | None) -> Provenance | None:
+        if is_wanted:
+            return self._group.broadcast(self._find_or_reserve(inputs, is_wanted) if self._group.rank == 0 else None)
         if self._group.rank == 0:
             self._lock(inputs, wait=False)
             self._destination.check()
+        return None
 
-    def reserve_unless_done(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
+    def _find_or_reserve(self, inputs: Iterable[Path], is_wanted: IsWanted) -> Provenance | None:
         """It waits for another writer."""
-        return self._group.broadcast(self._find_or_reserve(inputs, is_wanted) if self._group.rank == 0 else None)
-
-    def _find_or_reserve(self, inputs: Iterable[Path], is_wanted: Callable[[Provenance], bool]) -> Provenance | None:
         # The first look takes no lock, so that a finished destination may be read-only.
         before = None if self._destination.workspace.exists() else self._destination.finished_conversion()
         if before and is_wanted(before):
