@@ -122,7 +122,11 @@ def _language_model(
 
 def _completed(blocks: Blocks, dialects: Mapping[str, Dialect], config: Config) -> list[Block]:
     """The blocks with their rows' kinds, and with a setting for each feature."""
-    whole = joined(blocks(config))
+    listed = blocks(config)
+    for block in listed:
+        for format, dialect in block.dialects.items():
+            _check_dialect(format, dialect)
+    whole = joined(listed)
     expressing = {}
     for format, dialect in merged(whole.dialects, dialects).items():
         built_in = [fixed(_feature(name), True) for name in dialect.features if name in whole.features]
@@ -149,7 +153,7 @@ def _check_dialect(format: str, dialect: Dialect) -> None:
     kind = type(dialect)
     if kind.format not in ("", format):
         raise FastconvError(f"{kind.__name__} is a dialect for {kind.format}, not for {format}.")
-    for name, default in vars(kind()).items():
+    for name, default in kind.defaults().items():
         if isinstance(default, bool | str) and not isinstance(value := getattr(dialect, name), type(default)):
             raise FastconvError(f"{name} of {kind.__name__} is {value!r}, but must be a {type(default).__name__}.")
 

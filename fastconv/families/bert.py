@@ -8,7 +8,7 @@ from math import prod
 from fastconv.families import untabled
 from fastconv.families.base import Family, blaming
 from fastconv.families.blocks.block import Block
-from fastconv.families.decoder import SAMPLE, assemble, through_plug_in
+from fastconv.families.decoder import SAMPLE, assemble
 from fastconv.families.dialects import InGguf, gguf
 from fastconv.io.dtypes import FP32
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
@@ -96,7 +96,7 @@ class Bert(Family):
             sizes = {"dim": width, "inner": width, "layer": size_field(config, "num_hidden_layers", MAX_LAYERS)}
             sizes |= {axis: size_field(config, name) for axis, name in _SIZES.items()}
         whole = Block(_ROWS, sizes, self.dialects, optional={"pooler.": "pooling in pretraining"}, fields=_FIELDS)
-        return through_plug_in(replace(assemble(self.name, config, whole), prefix=""))
+        return replace(assemble(self.name, config, whole, asks_transformers=True), prefix="")
 
 
 BERT = Bert("bert", model_types=["bert"], dialects={"gguf": _GGUF}, sample=SAMPLE | {"model_type": "bert"})

@@ -24,6 +24,7 @@ from fastconv.settings.rope import with_both_rope_spellings
 Blocks = Callable[[Config], Sequence[Block]]
 # Given a config and the family's usual base, returns the config with its rope spelled out.
 RopeSpelling = Callable[[Config, float], Config]
+Renamings = Sequence[Mapping[str, str]]
 
 SAMPLE = {
     "hidden_size": 256,
@@ -65,7 +66,7 @@ class Decoder(Family):
     theta: float | None = None
     rope: RopeSpelling = with_both_rope_spellings
     fields: Fields = ()
-    others: Sequence[Mapping[str, str]] = ()
+    others: Renamings = ()
     asks_transformers: bool = False
 
     def __post_init__(self) -> None:
@@ -76,14 +77,11 @@ class Decoder(Family):
     def describe(self, config: Config, origin: object, headers: Headers) -> Model:
         with blaming(origin):
             config, whole = self.compose(config)
-            return self.finished(assemble(self.name, config, whole, others=self.others))
+            return assemble(self.name, config, whole, self.asks_transformers, others=self.others)
 
     def renamed(self, name: str, **defaults: Any) -> Decoder:
         """The same language model as a multimodal config names it, where it may have other `defaults`."""
         return replace(self, name=name, defaults={**self.defaults, **defaults})
-
-    def finished(self, model: Model) -> Model:
-        return through_plug_in(model) if self.asks_transformers else model
 
     def compose(self, config: Config) -> tuple[Config, Block]:
         """The config with its defaults spelled out, and the whole model as one block."""
@@ -111,18 +109,15 @@ class Decoder(Family):
         return config, joined([first, layers, Block(last, dialects=self.dialects, fields=self.fields)])
 
 
-def through_plug_in(model: Model) -> Model:
-    """For a family of which only the files are tabled, and not what transformers or vLLM make of them."""
-    refusal = f"vllm has no rank files for {model.family} models. Serve them with --load-format fastconv."
-    return replace(model, asks_transformers=True, dialects={**model.dialects, "vllm": Dialect(refusal=refusal)})
-
-
 def assemble(
-    name: str, config: Config, whole: Block, text: Config | None = None, others: Sequence[Mapping[str, str]] = ()
+    name: str, config: Config, whole: Block, asks_transformers: bool, text: Config | None = None, others: Renamings = ()
 ) -> Model:
-    """`text` is the config of the language model inside, if it wraps one. `others` rename further spellings."""
+    """`text` is the config of the language model inside, if it wraps one. For the rest, see `Decoder`."""
     dialects, plain = dict(whole.dialects), Table(whole.rows, _DROPS)
     saved, loaded = dialects.pop(HF, Dialect()), dialects.pop(LOADED, Dialect())
+    if asks_transformers:  # Only its files are tabled, and not what transformers or vLLM make of them.
+        refusal = f"vllm has no rank files for {name} models. Serve them with --load-format fastconv."
+        dialects["vllm"] = Dialect(refusal=refusal)
     own = replace(saved, rows=()).applied(plain)  # With experts apart, as quantizers store them.
     further = [replace(saved, renames=renames).applied(plain) for renames in others]
     embedding = next(row for row in own.rows if row.part == EMBED)
@@ -139,6 +134,7 @@ def assemble(
         full_precision=whole.full_precision,
         optional=whole.optional,
         statement=Statement(text or config, whole.fields, {known.LAYERS: whole.sizes["layer"], **whole.settings}),
+        asks_transformers=asks_transformers,
     )
 
 

@@ -8,7 +8,7 @@ from fastconv.families.blocks.latent import Q_RANK, ROTARY_SIZE
 from fastconv.families.dialects import megatron
 from fastconv.settings import known
 from fastconv.settings.checks import Config, Entries, count_field, number_field, size_field
-from fastconv.settings.fields import Field, field, named
+from fastconv.settings.fields import Field, field, named, write_only
 from fastconv.settings.rope import ORIGINAL, normalized, scaling_of
 from fastconv.settings.values import REQUIRED, Role, Setting, Settings, Values
 
@@ -132,16 +132,6 @@ def _write_yarn(settings: Settings) -> Entries:
     return args | ramp | {"position_embedding_type": "rope", "rotary_scaling_factor": scaling.get("factor", 1.0)}
 
 
-def _write_sizes(settings: Settings) -> Entries:
-    plain = settings[known.HEAD_SIZE] - settings[ROTARY_SIZE]
-    return {
-        "kv_lora_rank": plain,
-        "qk_head_dim": plain,
-        "qk_layernorm": True,
-        "hash_moe_vocab_size": settings[known.VOCABULARY],
-    }
-
-
 _BUILT_IN = {
     "experimental_attention_variant": "dsv4_hybrid",
     "multi_latent_attention": True,
@@ -169,6 +159,9 @@ MEGATRON_FIELDS = (
     field("activation_func_clamp_value",   _LIMIT),
     field("layernorm_epsilon attention_latent_norm_epsilon", known.EPSILON),
     Field(_YARN_NAMES, _read_yarn, _write_yarn, (known.ROPE_BASE, known.ROPE_SCALING)),
-    Field("kv_lora_rank qk_head_dim qk_layernorm", write=_write_sizes),
+    write_only("kv_lora_rank", lambda own: own[known.HEAD_SIZE] - own[ROTARY_SIZE]),
+    write_only("qk_head_dim",  lambda own: own[known.HEAD_SIZE] - own[ROTARY_SIZE]),
+    write_only("qk_layernorm", lambda own: True),
+    write_only("hash_moe_vocab_size", lambda own: own[known.VOCABULARY]),
     megatron.expected("DeepSeek-V4", _BUILT_IN),
 )  # fmt: skip

@@ -54,10 +54,6 @@ def _layers(config: Config, period: int, qk_norm: bool) -> list[Block]:
     return [sandwich_norms(), attention(config, bias, bias, qk_norm), mlp(config), Block(fields=fields)]
 
 
-def _gemma2(config: Config) -> list[Block]:
-    return _layers(config, 2, qk_norm=False)
-
-
 def _gemma3(config: Config) -> list[Block]:
     period = size_field({"sliding_window_pattern": 6, **config}, "sliding_window_pattern")
     return _layers(config, period, qk_norm=True)
@@ -163,7 +159,7 @@ _MEGATRON = InMegatron(
 GEMMA2 = decoder(
     "gemma2",
     "Gemma2ForCausalLM",
-    _gemma2,
+    partial(_layers, period=2, qk_norm=False),
     {"vllm": InVllm(has_head=False, on_every_stage=("embed", "norm")), "gguf": _GGUF_2},
     **_DEFAULTS,
     theta=1e4,

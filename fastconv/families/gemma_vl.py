@@ -35,7 +35,7 @@ _SIGLIP_DEFAULTS = {
 def _siglip(config: Config, vision: Config) -> list[Block]:
     vision = with_defaults(vision, _SIGLIP_DEFAULTS)
     side = size_field(vision, "image_size") // size_field(vision, "patch_size")
-    sizes = towers.tower_sizes(vision) | {"vision_in": size_field(vision, "num_channels"), "vision_position": side**2}
+    sizes = towers.tower_sizes(vision) | {"vision_position": side**2}
     rows = [
         *towers.module(f"{_TOWER}.embeddings.patch_embedding", "vision_dim", _PATCH),
         towers.tensor(f"{_TOWER}.embeddings.position_embedding.weight", "vision_position vision_dim", Kind.EMBEDDING),

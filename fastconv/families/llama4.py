@@ -151,7 +151,6 @@ def _tower(config: Config, vision: Config) -> list[Block]:
     vision = with_defaults(vision, _TOWER_DEFAULTS)
     side = size_field(vision, "image_size") // size_field(vision, "patch_size")
     sizes = towers.tower_sizes(vision) | {
-        "vision_in": size_field(vision, "num_channels"),
         "vision_position": side**2 + 1,
         "vision_adapter_ffn": size_field(vision, "projector_input_dim"),
         "vision_adapter_out": size_field(vision, "projector_output_dim"),

@@ -59,7 +59,6 @@ def _pixtral(config: Config, vision: Config) -> list[Block]:
     vision, config = with_defaults(vision, _PIXTRAL_DEFAULTS), with_defaults(config, {"spatial_merge_size": 2})
     bias = flag_field(config, "multimodal_projector_bias")
     sizes = towers.tower_sizes(vision) | {
-        "vision_in": size_field(vision, "num_channels"),
         "vision_merged": size_field(vision, "hidden_size") * size_field(config, "spatial_merge_size") ** 2,
         "vision_projector": size_field(config.get("text_config") or config, "hidden_size"),
     }

@@ -65,8 +65,8 @@ class Multimodal(Family):
         renaming = Block(dialects={format: Dialect(renames=renames) for format, renames in names.items()})
         text_family = Block(dialects={"gguf": InGguf(text_family=decoder.model_types[0])})
         whole = joined([text_family, language_model, *self._tower(config | {"text_config": text}, headers), renaming])
-        model = assemble(self.name, config | {_TIED: flag_field(text, _TIED)}, whole, text, self.others)
-        return decoder.finished(model)
+        config = config | {_TIED: flag_field(text, _TIED)}
+        return assemble(self.name, config, whole, decoder.asks_transformers, text, self.others)
 
     def _tower(self, config: Config, headers: Headers) -> Sequence[Block]:
         if isinstance(self.tower, Carried):

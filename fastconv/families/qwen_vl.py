@@ -50,9 +50,8 @@ _ATTENTION = (
 
 def _sizes(vision: Config) -> dict[str, int]:
     merged = size_field(vision, "hidden_size") * size_field(vision, "spatial_merge_size") ** 2
-    return towers.tower_sizes(vision, "depth", "num_heads") | {
+    return towers.tower_sizes(vision, "depth", "num_heads", "in_channels") | {
         "vision_qkv": 3,
-        "vision_in": size_field(vision, "in_channels"),
         "vision_patch_t": size_field(vision, "temporal_patch_size"),
         "vision_merged": merged,
         "vision_merger_ffn": merged,

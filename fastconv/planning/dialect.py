@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 from fastconv.planning.table import Row, Table
@@ -36,9 +37,14 @@ class Dialect:
         found = dialects.get(cls.format, Dialect())
         return found if isinstance(found, cls) else cls(**vars(found))
 
+    @classmethod
+    @cache
+    def defaults(cls) -> Mapping[str, Any]:
+        return vars(cls())
+
     def __or__(self, later: Dialect) -> Dialect:
         """Both together. Where they differ, the later one wins, unless it has only the default."""
-        both, defaults = dict(vars(self)), vars(type(later)())
+        both, defaults = dict(vars(self)), later.defaults()
         for name, value in vars(later).items():
             if value != defaults[name]:
                 both[name] = _combined(name, both.get(name, defaults[name]), value)
@@ -62,7 +68,7 @@ class Dialect:
 
 def _combined(name: str, earlier: Any, later: Any) -> Any:
     if name.endswith("rows"):
-        return overlaid(earlier, later)
+        return overlaid(earlier, later) if earlier else later
     if name in ("features", "fields"):
         return (*earlier, *later)
     return {**earlier, **later} if isinstance(later, Mapping) else later

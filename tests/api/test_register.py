@@ -130,6 +130,14 @@ def test_a_typed_dialect_says_what_the_consumer_does_beside_the_rows_of_its_bloc
     assert_same_tensors(fastconv.load(tmp_path / "hf", "gguf"), fastconv.load(tmp_path / "llama", "gguf"))
 
 
+def test_a_blocks_dialect_for_another_format_is_refused(tmp_path):
+    write_llama(tmp_path / "hf", model_type="mine")
+    stray = blocks.Block(dialects={"megatron": blocks.dialects.InVllm(has_head=False)})
+    fastconv.register("mine", {}, blocks=lambda config: [*usual_blocks(config), stray])
+
+    assert "InVllm is a dialect for vllm, not for megatron" in refusal(tmp_path / "hf", "megatron")
+
+
 def test_a_setting_of_its_own_goes_only_where_a_dialect_has_a_field_for_it(tmp_path):
     gain = blocks.Setting("gain", lambda entries, name: entries[name], usual=1)
     write_llama(tmp_path / "hf", model_type="mine", gain=3, rms_norm_eps=1e-5)

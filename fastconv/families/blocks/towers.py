@@ -45,9 +45,9 @@ class Carried:
 
 
 def tower_sizes(
-    vision: Config, layers: str = "num_hidden_layers", heads: str = "num_attention_heads"
+    vision: Config, layers: str = "num_hidden_layers", heads: str = "num_attention_heads", colors: str = "num_channels"
 ) -> dict[str, int]:
-    """`layers` and `heads` name the config's fields."""
+    """`layers`, `heads` and `colors` name the config's fields."""
     dim, head_count = size_field(vision, "hidden_size"), size_field(vision, heads)
     if dim % head_count:
         raise FastconvError(f"the {head_count} heads of vision_config cannot share its hidden_size of {dim}.")
@@ -57,6 +57,7 @@ def tower_sizes(
         "vision_head": head_count,
         "vision_channel": dim // head_count,
         "vision_ffn": size_field(vision, "intermediate_size"),
+        "vision_in": size_field(vision, colors),
         "vision_patch_h": size_field(vision, "patch_size"),
         "vision_patch_w": size_field(vision, "patch_size"),
     }

@@ -57,8 +57,10 @@ def written_args(target: Target, spec: str, layout: Layout) -> dict[str, Any]:
     dialect, args = dialect_of(model), model_args(model)
     if model_class(model, target.options) == HYBRID and not dialect.whole_layers:
         args = paired(args, stated_args(model))
+    args["pipeline_model_parallel_size"] = layout.pp
+    args["virtual_pipeline_model_parallel_size"] = layout.vpp if layout.vpp > 1 else None
     if PATTERN in args:
-        args |= {PATTERN: staged(args, layout), **_stage_counts(layout)}
+        args[PATTERN] = staged(args, layout)
     else:
         args |= _pipeline_args(layout, len(prediction_layers(model)))
     if dialect.bridge.spec:
@@ -88,21 +90,14 @@ def common_entries(target: Target, spec: str) -> dict[str, object]:
     }
 
 
-def _stage_counts(layout: Layout) -> dict[str, Any]:
-    return {
-        "pipeline_model_parallel_size": layout.pp,
-        "virtual_pipeline_model_parallel_size": layout.vpp if layout.vpp > 1 else None,
-    }
-
-
 def _pipeline_args(layout: Layout, predictions: int) -> dict[str, Any]:
-    args, layers = _stage_counts(layout), layout.layers or ()
+    layers = layout.layers or ()
     if len(set(layers)) == 1:
-        return args | {"num_layers_per_virtual_pipeline_stage": layers[0] if layout.vpp > 1 else None}
+        return {"num_layers_per_virtual_pipeline_stage": layers[0] if layout.vpp > 1 else None}
     if layout.vpp == 1 and all(layers) and len(set(layers[1:-1])) <= 1:
-        return args | {"decoder_first_pipeline_num_layers": layers[0], "decoder_last_pipeline_num_layers": layers[-1]}
+        return {"decoder_first_pipeline_num_layers": layers[0], "decoder_last_pipeline_num_layers": layers[-1]}
     chunks = "|".join("t" * count for count in layers)
-    return args | {"pipeline_model_parallel_layout": f"E{chunks}{'m' * predictions}L"}
+    return {"pipeline_model_parallel_layout": f"E{chunks}{'m' * predictions}L"}
 
 
 def script_caveats(args: Entries) -> list[str]:

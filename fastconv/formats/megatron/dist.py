@@ -118,7 +118,7 @@ class MegatronDist(MegatronCore):
         return Spelling(stored_vocab(shard, 1), layers="numbered" if numbered else "stacked")
 
     def files(self, target: Target) -> list[OutputFile]:
-        model, iteration = target.model, target.options["iteration"]
+        model, dialect, iteration = target.model, dialect_of(target.model), target.options["iteration"]
         folder, spec = iteration_name(iteration), _layer_spec(model, target.options)
         is_told = target.options["norm_names"] is not None
         if spec == "local" and not is_told:
@@ -128,7 +128,9 @@ class MegatronDist(MegatronCore):
             )
         table = self.table(model, target.layout, target.options)
         whole = RankMap(model, table, model.unsharded, Rank())
-        has_both = not is_told and _suits_both_specs(model, target.options)
+        # Both specs can load it if they differ in no more than the name of the norm before experts.
+        has_local = dialect.has_local_spec and model_class(model, target.options) == names.GPT
+        has_both = has_local and not dialect.prefers_te and not is_told
         files, tensors = chunk_files(folder, target, whole, local_dist_name if has_both else str)
         # Loading insists on every extra state, and ignores those that it has no use for. All share one empty item.
         empty = torch_file(f"{folder}/__0_1.distcp", [], lambda _: [None])
@@ -148,12 +150,6 @@ class MegatronDist(MegatronCore):
 def _layer_spec(model: Model, options: Options) -> str:
     is_local = dialect_of(model).prefers_local and model_class(model, options) == names.GPT
     return str(options["norm_names"] or ("local" if is_local else "te"))
-
-
-def _suits_both_specs(model: Model, options: Options) -> bool:
-    """Whether they differ in no more than the name of the norm before experts."""
-    has_local = dialect_of(model).has_local_spec and model_class(model, options) == names.GPT
-    return has_local and not dialect_of(model).prefers_te
 
 
 def _verl_way(folder: Location) -> PathToWeights | None:

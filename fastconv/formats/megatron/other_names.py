@@ -38,7 +38,8 @@ def canonical_keys(model: Model, keys: Collection[str]) -> dict[str, str]:
 
 
 def _canonical(key: str, norms: Mapping[str, str], older: Mapping[str, str]) -> str:
-    key = _with_norm_apart(key, norms)
+    if _FUSED in key:
+        key = _with_norm_apart(key, norms)
     for new, old in older.items():
         if key.endswith(old):
             key = key.removesuffix(old) + new
@@ -47,7 +48,7 @@ def _canonical(key: str, norms: Mapping[str, str], older: Mapping[str, str]) -> 
 
 
 def _with_norm_apart(key: str, norms: Mapping[str, str]) -> str:
-    for fused, plain in norms.items() if _FUSED in key else ():
+    for fused, plain in norms.items():
         key = key.replace(fused, plain)
     return key
 
