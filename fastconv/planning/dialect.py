@@ -13,7 +13,8 @@ from fastconv.settings.fields import Fields
 Own = TypeVar("Own", bound="Dialect")
 
 
-@dataclass(frozen=True, eq=False)
+# Each method that `dataclass` generates slows every start, so this class and its kinds take only `__init__`.
+@dataclass(eq=False, repr=False)
 class Dialect:
     """What a family, or one of its blocks, brings to a format. `fastconv.families.dialects` has kinds that say more.
 
@@ -41,6 +42,9 @@ class Dialect:
     @cache
     def defaults(cls) -> Mapping[str, Any]:
         return vars(cls())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
     def __or__(self, later: Dialect) -> Dialect:
         """Both together. Where they differ, the later one wins, unless it has only the default."""

@@ -15,7 +15,7 @@ LOADED = "transformers"
 TITAN_ATTENTION, TITAN_MLP = "layers.{layer}.attention", "layers.{layer}.feed_forward"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InVllm(Dialect):
     """How vLLM builds a family. Where it has several names for a tensor, it saves the first in the alphabet."""
 
@@ -31,7 +31,7 @@ class InVllm(Dialect):
         return release is not None and self.whole_gate_up_since is not None and release >= self.whole_gate_up_since
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InTorchtitan(Dialect):
     """Its rows are named as in release 0.4. They spell a rotary head `pair freq`, which `rotary` then replaces."""
 
@@ -41,15 +41,19 @@ class InTorchtitan(Dialect):
     llama3_rope: bool = False  # Whether all its flavors have Llama 3.1's theta and scaling.
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InTorchtune(Dialect):
+    """What a family's builder does."""
+
     format = "torchtune"
     interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
     ties: bool = True  # Otherwise a tied model gets a copy of its embedding as a head.
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InRtpLlm(Dialect):
+    """What the server does for a family."""
+
     format = "rtp-llm"
     alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
     warning: str = ""

@@ -19,7 +19,7 @@ LAYER = "blk.{layer}"
 POST_ATTENTION_NORM = {f"{LAYER}.ffn_norm.": f"{LAYER}.post_attention_norm."}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InGguf(Dialect):
     """What llama.cpp does for a family. A family without a name here is not held.
 

@@ -41,7 +41,7 @@ class Bridge(NamedTuple):
     entries: Callable[[Model, Entries], Config] = lambda model, args: {}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InMegatron(Dialect):
     """How Megatron builds a block or a family, in either kind of checkpoint.
 
