@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from fastconv.arguments import Origin
 from fastconv.bench import system
 from fastconv.bench.models import write_adapter
 from fastconv.bench.plain import Tensors, same_bits
-from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import BenchOptions, Model
+from fastconv.bench.timing import OURS, Contender, NotRun, Sample, Section, race
+from fastconv.bench.workload import BenchOptions, Workload
 from fastconv.errors import FastconvError, Mismatch, SystemFailure
 from fastconv.pipeline.target import Plan
 from fastconv.run.to_files.local.disk import free_space
@@ -29,7 +29,7 @@ from fastconv.verify.staged import check_staged
 from fastconv.verify.torch_executor import one_band, tiles
 
 COMMAND = (sys.executable, "-m", "fastconv")
-SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class Peer(NamedTuple):
@@ -38,7 +38,7 @@ class Peer(NamedTuple):
     needs: str | None = None
 
 
-class Job(NamedTuple):
+class Case(NamedTuple):
     """`target` and `origin` are keywords of `convert`. With `origin`, the model is first put in that format."""
 
     work: str
@@ -50,24 +50,24 @@ class Job(NamedTuple):
 
 _META, _RTP, _FP8 = {"to": "meta", "tp": 2}, {"to": "rtp-llm"}, {"to": "hf", "quant": "fp8"}
 _SCRIPT = "torch script"
-_JOBS = (
-    Job("to meta, TP 2", _META, [Peer(_SCRIPT, "meta")]),
-    Job("to rtp-llm", _RTP, [Peer(_SCRIPT, "rtp-llm")]),
-    Job("rtp-llm to hf", {"to": "hf"}, origin=_RTP),
-    Job("to fp8", _FP8, [Peer(_SCRIPT, "fp8"), Peer("llmcompressor", "llmcompressor", "llmcompressor")]),
-    Job("to nvfp4", {"to": "hf", "quant": "nvfp4"}, [Peer("llmcompressor", "llmcompressor-nvfp4", "llmcompressor")]),
-    Job("to nvfp4-search", {"to": "hf", "quant": "nvfp4-search"}),
-    Job("LoRA, to fp8", _FP8, [Peer(_SCRIPT, "fp8")], merges=True),
-    Job("megatron to nanotron", {"to": "nanotron", "tp": 4}, origin={"to": "megatron", "tp": 2, "pp": 2}),
+_CASES = (
+    Case("to meta, TP 2", _META, [Peer(_SCRIPT, "meta")]),
+    Case("to rtp-llm", _RTP, [Peer(_SCRIPT, "rtp-llm")]),
+    Case("rtp-llm to hf", {"to": "hf"}, origin=_RTP),
+    Case("to fp8", _FP8, [Peer(_SCRIPT, "fp8"), Peer("llmcompressor", "llmcompressor", "llmcompressor")]),
+    Case("to nvfp4", {"to": "hf", "quant": "nvfp4"}, [Peer("llmcompressor", "llmcompressor-nvfp4", "llmcompressor")]),
+    Case("to nvfp4-search", {"to": "hf", "quant": "nvfp4-search"}),
+    Case("LoRA, to fp8", _FP8, [Peer(_SCRIPT, "fp8")], merges=True),
+    Case("megatron to nanotron", {"to": "nanotron", "tp": 4}, origin={"to": "megatron", "tp": 2, "pp": 2}),
 )
-_MORE_JOBS = (
-    Job("LoRA", {"to": "hf"}, [Peer(_SCRIPT, "merge"), Peer("peft", "peft", "peft")], merges=True),
-    Job("to hf", {"to": "hf"}),
-    Job("to torchtune", {"to": "torchtune"}),
-    Job("to vllm, TP 4", {"to": "vllm", "tp": 4}),
-    Job("to megatron, TP 2, PP 2", {"to": "megatron", "tp": 2, "pp": 2}),
-    Job("to megatron-dist, TP 2", {"to": "megatron-dist", "tp": 2}),
-    Job("meta to hf", {"to": "hf"}, origin=_META),
+_MORE_CASES = (
+    Case("LoRA", {"to": "hf"}, [Peer(_SCRIPT, "merge"), Peer("peft", "peft", "peft")], merges=True),
+    Case("to hf", {"to": "hf"}),
+    Case("to torchtune", {"to": "torchtune"}),
+    Case("to vllm, TP 4", {"to": "vllm", "tp": 4}),
+    Case("to megatron, TP 2, PP 2", {"to": "megatron", "tp": 2, "pp": 2}),
+    Case("to megatron-dist, TP 2", {"to": "megatron-dist", "tp": 2}),
+    Case("meta to hf", {"to": "hf"}, origin=_META),
 )
 
 
@@ -90,14 +90,19 @@ def _agree(a: Tensors, b: Tensors, exactly: bool) -> bool:
     return a.keys() == b.keys() and all((same_bits if exactly else close)(a[key], b[key]) for key in a)
 
 
-class Track:
+class CommandTrack:
     """Runs commands that write to one place, from a warm or a cold cache."""
 
     def __init__(self, settings: BenchOptions, folder: Path, cold: bool) -> None:
         self._settings, self.out, self._cold = settings, folder / "out", cold
         self.notes: list[str] = []
 
-    def _run(self, source: Model, command: Sequence[object]) -> Sample:
+    def race(self, title: str, contenders: Sequence[Contender]) -> Section:
+        place = "cold cache, flushed to" if self._cold else "warm cache, output on"
+        title = f"{title}: whole process, {place} {system.file_system(self.out.parent)}"
+        return race(title, contenders, self._settings.effort(), self.notes)
+
+    def _run(self, source: Workload, command: Sequence[object]) -> Sample:
         shutil.rmtree(self.out, ignore_errors=True)
         if self._cold:
             system.run_process("sync")  # Freeing the last output's blocks must not fall on this contender.
@@ -107,9 +112,11 @@ class Track:
         return system.run_process(*command)
 
     def contender(
-        self, work: str, tool: str, source: Model, command: Sequence[object], is_right: Callable[[], bool]
+        self, work: str, tool: str, source: Workload, command: Sequence[object], is_right: Callable[[], bool]
     ) -> Contender:
         def check() -> bool:
+            if not self._cold:
+                system.preload(source.files)
             self._run(source, command)
             return is_right()
 
@@ -144,28 +151,28 @@ class Track:
 
         return self.contender("copy", tool, model, ("sh", "-c", script), whole)
 
-    def entries(self, job: Job, with_peers: bool) -> Iterator[Contender]:
-        target = dict(job.target)
+    def entries(self, case: Case, with_peers: bool) -> Iterator[Contender]:
+        target = dict(case.target)
         try:
-            source = self._source(job)
-            if job.merges:
+            source = self._source(case)
+            if case.merges:
                 target["lora"] = self._adapter()
             planned = api.plan(source.path, **target)
         except SystemFailure:
             raise
         except FastconvError as error:
-            self.notes.append(f"Left out {job.work}: {str(error).splitlines()[0]}")
+            self.notes.append(f"Left out {case.work}: {str(error).splitlines()[0]}")
             return
         flags = [f"--{name}={value}" for name, value in target.items() if name != "options"]
         flags += [f"--opt={name}={value}" for name, value in target.get("options", {}).items()]
         command = (*COMMAND, "convert", source.path, self.out, *flags, "--threads", self._settings.threads)
         origin = Origin(source.path, lora=target.get("lora"))
-        yield self.contender(job.work, OURS, source, command, partial(self._holds, origin, planned))
-        for peer in job.peers if with_peers and source.safetensors else ():
-            folders = (source.path, self.out, *([target["lora"]] if job.merges else []))
+        yield self.contender(case.work, OURS, source, command, partial(self._holds, origin, planned))
+        for peer in case.peers if with_peers and source.safetensors else ():
+            folders = (source.path, self.out, *([target["lora"]] if case.merges else []))
             script = (sys.executable, "-m", "fastconv.bench.scripts", peer.script, *folders)
             matches = partial(self._matches_ours, source, target)
-            yield self.contender(job.work, peer.tool, source, script, matches)._replace(needs=peer.needs)
+            yield self.contender(case.work, peer.tool, source, script, matches)._replace(needs=peer.needs)
 
     def _holds(self, origin: Origin, planned: Plan) -> bool:
         """Checking every weight takes many times as long as converting it, so it is done once, and in a full run."""
@@ -175,23 +182,20 @@ class Track:
             return False
         return True
 
-    def _matches_ours(self, source: Model, target: dict[str, Any]) -> bool:
+    def _matches_ours(self, source: Workload, target: dict[str, Any]) -> bool:
         with tempfile.TemporaryDirectory(dir=self._settings.scratch) as folder:
             api.convert(source.path, Path(folder, "ours"), sync=False, **target)
             return _agree(_read(self.out), _read(Path(folder, "ours")), exactly="lora" not in target)
 
-    def _source(self, job: Job) -> Model:
+    def _source(self, case: Case) -> Workload:
         model = self._settings.model
-        if job.origin is None:
+        if case.origin is None:
             return model
-        folder = self._settings.scratch / f"as-{job.origin['to']}"
+        folder = self._settings.scratch / f"as-{case.origin['to']}"
         if not folder.exists():
             self._settings.need_space(3 * model.size)
-            api.convert(model.path, folder, **job.origin)
-        source = Model.at(folder, model.name)
-        if not self._cold:
-            system.preload(source.files)
-        return source
+            api.convert(model.path, folder, **case.origin)
+        return Workload.at(folder, model.name)
 
     def _adapter(self) -> Path:
         folder = self._settings.scratch / "adapter"
@@ -201,53 +205,41 @@ class Track:
         return folder
 
 
+@contextmanager
+def track_in_memory(settings: BenchOptions) -> Iterator[CommandTrack]:
+    """On tmpfs a flush costs nothing, so tools that flush and tools that do not can be compared."""
+    if not _SHARED_MEMORY.is_dir() or (free_space(_SHARED_MEMORY) or 0) < 1.5 * settings.model.size:
+        raise NotRun(f"{_SHARED_MEMORY} has no room for the output.")
+    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=_SHARED_MEMORY) as folder:
+        yield CommandTrack(settings, Path(folder), cold=False)
+
+
+def _race(settings: BenchOptions, track: CommandTrack, cases: Sequence[Case], with_peers: bool) -> Section:
+    entries = (entry for case in cases for entry in track.entries(case, with_peers))
+    return track.race(f"Conversions of {settings.model}", [track.copy(), track.parallel_copy(), *entries])
+
+
 def warm_conversions(settings: BenchOptions) -> Section:
-    return _warm("convert", settings, (*_JOBS, *(_MORE_JOBS if settings.full else ())))
+    with track_in_memory(settings) as track:
+        return _race(settings, track, _CASES + _MORE_CASES if settings.full else _CASES, settings.full)
 
 
 def expert_conversions(settings: BenchOptions) -> Section:
     """On a model of its own, with many small tensors."""
-    with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
-        own = replace(settings, scratch=Path(scratch), source=None, kind="a DeepSeek-shaped model")
-        return _warm(
-            "experts", own, [Job("to vllm, TP 8", {"to": "vllm", "tp": 8, "options": {"moe_backend": "triton"}})]
-        )
+    case = Case("to vllm, TP 8", {"to": "vllm", "tp": 8, "options": {"moe_backend": "triton"}})
+    with settings.with_model("a DeepSeek-shaped model") as own, track_in_memory(own) as track:
+        return _race(own, track, [case], with_peers=False)
 
 
 def hybrid_conversions(settings: BenchOptions) -> Section:
     """From a training run's chunks, of which each expert and each piece of a mixer has its own."""
-    with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
-        own = replace(settings, scratch=Path(scratch), source=None, kind="a Nemotron-shaped model")
-        run = {"to": "megatron-dist", "tp": 2, "ep": 4}
-        return _warm("hybrid", own, [Job("megatron-dist to hf", {"to": "hf"}, origin=run)])
-
-
-def no_room_in_memory(model: Model) -> list[str]:
-    """A note that says so, or nothing."""
-    fits = SHARED_MEMORY.is_dir() and (free_space(SHARED_MEMORY) or 0) >= 1.5 * model.size
-    return [] if fits else [f"Not run: {SHARED_MEMORY} has no room for them."]
-
-
-def _warm(name: str, settings: BenchOptions, jobs: Sequence[Job]) -> Section:
-    """On tmpfs a flush costs nothing, so tools that flush and tools that do not can be compared."""
-    model = settings.model
-    if notes := no_room_in_memory(model):
-        return Section(name, "Conversions to tmpfs", notes=notes)
-    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
-        system.preload(model.files)
-        track = Track(settings, Path(folder), cold=False)
-        entries = (entry for job in jobs for entry in track.entries(job, settings.full))
-        contenders = [track.copy(), track.parallel_copy(), *entries]
-        title = f"Conversions of {model}: whole process, warm cache, output on {system.file_system(Path(folder))}"
-        return race(name, title, contenders, settings.effort(), track.notes)
+    case = Case("megatron-dist to hf", {"to": "hf"}, origin={"to": "megatron-dist", "tp": 2, "ep": 4})
+    with settings.with_model("a Nemotron-shaped model") as own, track_in_memory(own) as track:
+        return _race(own, track, [case], with_peers=False)
 
 
 def cold_conversions(settings: BenchOptions) -> Section:
-    model = settings.model
-    if not (system.can_evict(settings.scratch) and system.can_evict(model.path)):
-        return Section("disk", "Conversions to disk", notes=["Not run: the folder is in memory. Name one with --dir."])
-    settings.need_space(2 * model.size)
-    track = Track(settings, settings.scratch, cold=True)
-    contenders = [track.copy(), track.parallel_copy(), *(entry for job in _JOBS for entry in track.entries(job, False))]
-    title = f"Conversions of {model}: whole process, cold cache, flushed to {system.file_system(settings.scratch)}"
-    return race("disk", title, contenders, settings.effort(), track.notes)
+    if not (system.can_evict(settings.scratch) and system.can_evict(settings.model.path)):
+        raise NotRun("the folder is in memory. Name one with --dir.")
+    settings.need_space(2 * settings.model.size)
+    return _race(settings, CommandTrack(settings, settings.scratch, cold=True), _CASES, with_peers=False)

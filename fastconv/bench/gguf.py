@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import tempfile
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -12,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fastconv import api
-from fastconv.bench import system
-from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
-from fastconv.bench.timing import Contender, Section, race
-from fastconv.bench.workload import BenchOptions, Model
+from fastconv.bench.conversions import Case, CommandTrack, track_in_memory
+from fastconv.bench.timing import Contender, Section
+from fastconv.bench.workload import BenchOptions, Workload
 from fastconv.io.gguf import read_gguf
 from fastconv.io.json_files import read_json
 from fastconv.io.view import File
@@ -28,29 +26,24 @@ _FURTHER_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "iq4_nl", "q4_0", "q4_k_s", "q5_k_
 
 def gguf_conversions(settings: BenchOptions) -> Section:
     model = settings.model
-    if notes := no_room_in_memory(model):
-        return Section("gguf", "Conversions to GGUF", notes=notes)
     target: dict[str, Any] = {"to": "gguf"}
     if not settings.source:
         target["tokenizer"] = _write_tokenizer(settings.scratch / "tokenizer", model)
-    with tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder:
-        # Every tool gets the threads that K-quants take by default.
-        own = replace(settings, source=str(model.path), threads=settings.asked_threads or own_cores())
-        track = Track(own, Path(folder), cold=False)
+    # Every tool gets the threads that K-quants take by default.
+    own = replace(settings, source=str(model.path), threads=settings.asked_threads or own_cores())
+    with track_in_memory(own) as track:
         contenders = [track.copy()]
         for mix in ("q8_0", "q4_k_m", *(_FURTHER_MIXES if settings.full else ())):
-            ours = list(track.entries(Job(f"to gguf, {mix}", target | {"quant": mix}), with_peers=False))
+            ours = list(track.entries(Case(f"to gguf, {mix}", target | {"quant": mix}), with_peers=False))
             contenders += ours
             if ours and shutil.which(_PEER) and (settings.full or mix == "q4_k_m"):
                 contenders.append(_peer(own, track, ours[0].work, target, mix))
         if not shutil.which(_PEER):
             track.notes.append(f"Not on PATH: {_PEER}.")
-        system.preload(model.files)
-        title = f"{model} to GGUF: whole process, warm cache, output on {system.file_system(Path(folder))}"
-        return race("gguf", title, contenders, settings.effort(), track.notes)
+        return track.race(f"{model} to GGUF", contenders)
 
 
-def _peer(settings: BenchOptions, track: Track, work: str, target: dict[str, Any], mix: str) -> Contender:
+def _peer(settings: BenchOptions, track: CommandTrack, work: str, target: dict[str, Any], mix: str) -> Contender:
     """It is spared its converter: it starts from an unquantized GGUF file, which is made beforehand."""
     model, plain = settings.model, settings.scratch / "as-gguf"
     if not plain.exists():
@@ -68,7 +61,7 @@ def _has_our_tensors(path: Path, planned: Plan) -> bool:
     return ours == {entry.name: entry.size for entry in read_gguf(File.at(path)).tensors}
 
 
-def _write_tokenizer(folder: Path, model: Model) -> Path:
+def _write_tokenizer(folder: Path, model: Workload) -> Path:
     """Byte-level BPE of the model's size, since reading and writing that is part of the work."""
     size = read_json(model.path / "config.json")["vocab_size"]
     letters = [chr(0x100 + byte) for byte in range(256)]

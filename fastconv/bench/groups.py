@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,8 +10,8 @@ from typing import Any
 from fastconv.bench import plain, remote
 from fastconv.bench.lazy_loads import load_weights
 from fastconv.bench.plain import Tensors
-from fastconv.bench.ranks import Ranks
-from fastconv.bench.s3_server import HOST, Relay, seaweedfs
+from fastconv.bench.ranks import RankProcesses
+from fastconv.bench.s3_server import HOST, Relay
 from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
 from fastconv.bench.workload import BenchOptions
 from fastconv.lazy_tensors.block import lazy
@@ -24,35 +22,27 @@ _WAYS = ("by table", "lazily")
 _DELAY_SECONDS = 0.02
 
 
-def dense_groups(settings: BenchOptions) -> Section:
-    return _race("s3-group", settings)
-
-
 def expert_groups(settings: BenchOptions) -> Section:
-    with tempfile.TemporaryDirectory(dir=settings.scratch) as scratch:
-        own = replace(settings, scratch=Path(scratch), source=None, kind="a DeepSeek-shaped model")
-        return _race("s3-group-experts", own)
+    with settings.with_model("a DeepSeek-shaped model") as own:
+        return groups(own)
 
 
-def _race(name: str, settings: BenchOptions) -> Section:
+def groups(settings: BenchOptions) -> Section:
     title = f"All ranks loading {settings.model} from SeaweedFS on {HOST}, with 20 ms a request"
-    if not remote.can_run():
-        return Section(name, title, notes=[remote.MISSING])
+    remote.need_seaweedfs()
     settings.need_space(settings.model.size)
     rows = []
-    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _DELAY_SECONDS) as relay:
-        remote.upload(settings.model, port)
+    with remote.serving(settings) as port, Relay(port, _DELAY_SECONDS) as relay:
         variables = dict(variable.split("=", 1) for variable in remote.variables(relay.port))
         for size in _SIZES:
-            with Ranks(size, variables) as ranks:
+            with RankProcesses(size, variables) as ranks:
                 for way in _WAYS:
                     pair = [_contender(settings, ranks, relay, way, is_shared) for is_shared in (False, True)]
-                    rows += race(name, title, pair, settings.effort()).rows
-    shutil.rmtree(settings.scratch / "s3")
-    return Section(name, title, [replace(row, ratio=row.seconds / rows[0].seconds) for row in rows])
+                    rows += race(title, pair, settings.effort()).rows
+    return Section(title, [replace(row, ratio=row.seconds / rows[0].seconds) for row in rows])
 
 
-def _contender(settings: BenchOptions, ranks: Ranks, relay: Relay, way: str, is_shared: bool) -> Contender:
+def _contender(settings: BenchOptions, ranks: RankProcesses, relay: Relay, way: str, is_shared: bool) -> Contender:
     model = settings.model
 
     def on_all_ranks(local: Path | None) -> bool:

@@ -158,10 +158,10 @@ def _job_kernels(x: Tensor, runner: TensorRunner) -> Iterator[Contender]:
 class _Race(NamedTuple):
     """by_gpu_clock: Sizes then count both directions, since a quantizer moves fewer bytes than a copy does."""
 
-    name: str
     title: str
     timer: Timer
     settings: BenchOptions
+    on_gpu: bool = False
     by_gpu_clock: bool = False
     runner: TensorRunner | None = None  # With one, the kernels that only a job launches race too.
 
@@ -201,7 +201,7 @@ class _Race(NamedTuple):
         baseline = Contender("copy", tool, partial(self.timer, partial(copy, out)), check, size)
         title = f"{self.title}: a {x.shape[0]} x {x.shape[1]} bf16 matrix"
         contenders, effort = [baseline, *self._contenders(x)], self.settings.effort(kernel=True)
-        return race(self.name, title, contenders, effort, keep_going=self.name.startswith("gpu"))
+        return race(title, contenders, effort, keep_going=self.on_gpu)
 
 
 def _matrix(small: bool) -> Tensor:
@@ -224,7 +224,7 @@ def cpu_kernels(settings: BenchOptions) -> Section:
         return timed(work)
 
     with ThreadPoolExecutor(threads) as pool, TensorRunner(x.device, threads, None) as runner:
-        contest = _Race("kernels", f"Kernels on {threads} CPU threads", timer, settings, runner=runner)
+        contest = _Race(f"Kernels on {threads} CPU threads", timer, settings, runner=runner)
         return contest.run(x, "memcpy", memcpy)
 
 
@@ -232,7 +232,7 @@ def gpu_kernels(settings: BenchOptions) -> Section:
     x = _matrix(settings.quick).to(settings.gpu)
     title = f"Kernels on {torch.cuda.get_device_name()}, with GB/s of bytes read and written"
     with TensorRunner(x.device, 1, None) as runner:  # One stream, so that its kernels do not overlap.
-        contest = _Race("gpu-kernels", title, GpuTimer(settings.gpu), settings, by_gpu_clock=True, runner=runner)
+        contest = _Race(title, GpuTimer(settings.gpu), settings, on_gpu=True, by_gpu_clock=True, runner=runner)
         return contest.run(x, "device to device", lambda out: out.copy_(x))
 
 
@@ -249,4 +249,4 @@ def gpu_calls(settings: BenchOptions) -> Section:
         return Sample(timed(partial(repeatedly, work)).seconds / calls)
 
     title = f"Time per call on {torch.cuda.get_device_name()}"
-    return _Race("gpu-calls", title, timer, settings).run(x, "device to device", lambda out: out.copy_(x))
+    return _Race(title, timer, settings, on_gpu=True).run(x, "device to device", lambda out: out.copy_(x))

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from safetensors import safe_open
 
-from fastconv.bench import plain, system
-from fastconv.bench.loads import Track
+from fastconv.bench import plain
+from fastconv.bench.loads import LoadTrack
 from fastconv.bench.plain import Tensors
-from fastconv.bench.timing import OURS, Section, race
+from fastconv.bench.timing import OURS, NotRun, Section
 from fastconv.bench.workload import BenchOptions
 from fastconv.lazy_tensors.block import lazy
 
@@ -41,21 +41,15 @@ def _from_safetensors(settings: BenchOptions) -> Iterator[tuple[str, torch.Tenso
                 yield name, opened.get_tensor(name)
 
 
-def _through_lazy(settings: BenchOptions, track: Track) -> Tensors:
+def _through_lazy(settings: BenchOptions, track: LoadTrack) -> Tensors:
     with lazy(settings.model.path, device=track.device, threads=track.threads) as weights:
         return load_weights(weights.items(), track.device)
 
 
-def _race(name: str, settings: BenchOptions, cold: bool, on_gpu: bool = False) -> Section:
-    title = f"A server's own loader on {settings.model}, from a {'cold' if cold else 'warm'} cache"
-    if on_gpu:
-        title += f", onto {torch.cuda.get_device_name()}"
+def lazy_loads(settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> Section:
     if not settings.model.safetensors:
-        return Section(name, title, notes=["Not run: it needs a Hugging Face folder of safetensors."])
-    if cold and not system.can_evict(settings.model.path):
-        return Section(name, title, notes=["Not run: the model's folder is in memory."])
-
-    track = Track(settings, cold, on_gpu)
+        raise NotRun("it needs a Hugging Face folder of safetensors files.")
+    track = LoadTrack(settings, cold, on_gpu)
 
     def theirs() -> Tensors:
         return load_weights(_from_safetensors(settings), track.device)
@@ -68,18 +62,4 @@ def _race(name: str, settings: BenchOptions, cold: bool, on_gpu: bool = False) -
         track.contender(_WORK, "safetensors", theirs, bool),
         track.contender(_WORK, OURS, partial(_through_lazy, settings, track), is_right),
     ]
-    return race(name, title, contenders, settings.effort(), keep_going=on_gpu)
-
-
-def warm_lazy_loads(settings: BenchOptions) -> Section:
-    system.preload(settings.model.files)
-    return _race("lazy", settings, cold=False)
-
-
-def gpu_lazy_loads(settings: BenchOptions) -> Section:
-    system.preload(settings.model.files)
-    return _race("gpu-lazy", settings, cold=False, on_gpu=True)
-
-
-def cold_lazy_loads(settings: BenchOptions) -> Section:
-    return _race("cold-lazy", settings, cold=True)
+    return track.race(f"A server's own loader on {settings.model}, {track}", contenders)

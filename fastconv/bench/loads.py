@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from fastconv import api, loading
 from fastconv.bench import plain, system
 from fastconv.bench.plain import Tensors
-from fastconv.bench.timing import OURS, Contender, Sample, Section, race, timed
+from fastconv.bench.timing import OURS, Contender, NotRun, Sample, Section, race, timed
 from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.planning.plan import Output
@@ -72,13 +72,28 @@ def _loaders(device: str) -> Iterator[tuple[str, Loader, str | None]]:
         yield "instanttensor", _instanttensor, "instanttensor"
 
 
-class Track:
+class LoadTrack:
+    """Runs loads in this process, from a warm or a cold cache."""
+
     def __init__(self, settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> None:
-        self._model, self._cold, self._on_gpu = settings.model, cold, on_gpu
+        self._model, self._effort, self._cold, self._on_gpu = settings.model, settings.effort(), cold, on_gpu
         self.device = settings.gpu if on_gpu else "cpu"
         self.threads = settings.asked_threads if on_gpu else settings.threads  # A GPU has a default of its own.
         self.notes: list[str] = []
         system.keep_tensors_off_the_heap()
+        if not cold:
+            system.preload(self._model.files)
+        elif not system.can_evict(self._model.path):
+            raise NotRun("the model's folder is in memory.")
+
+    def __str__(self) -> str:
+        cache = f"from a {'cold' if self._cold else 'warm'} cache"
+        return f"onto {torch.cuda.get_device_name()} {cache}" if self._on_gpu else cache
+
+    def race(self, title: str, contenders: Sequence[Contender]) -> Section:
+        if not contenders:
+            return Section(title, notes=self.notes)
+        return race(title, contenders, self._effort, self.notes, keep_going=self._on_gpu)
 
     def contender(self, work: str, tool: str, load: Callable[[], Any], is_right: Callable[[Any], bool]) -> Contender:
         made = 0
@@ -145,33 +160,7 @@ def _are_outputs(outputs: Sequence[Output], tensors: Tensors) -> bool:
         )
 
 
-def _race(
-    name: str,
-    title: str,
-    track: Track,
-    settings: BenchOptions,
-    first: Sequence[Contender] = (),
-    sweep: Sequence[int] = (),
-) -> Section:
-    contenders = [*first, *track.ours(_WHOLE, 1, sweep), *track.peers(), *track.ours("one rank of TP 4", 4)]
-    title = f"Loading {settings.model} {title}; fastconv and safetensors + torch also convert to vllm"
-    if not contenders:
-        return Section(name, title, notes=track.notes)
-    return race(name, title, contenders, settings.effort(), track.notes, keep_going=name.startswith("gpu"))
-
-
-def warm_loads(settings: BenchOptions) -> Section:
-    system.preload(settings.model.files)
-    return _race("load", "from a warm cache", Track(settings), settings)
-
-
-def cold_loads(settings: BenchOptions) -> Section:
-    if not system.can_evict(settings.model.path):
-        return Section("cold-load", "Loading from a cold cache", notes=["Not run: the model's folder is in memory."])
-    return _race("cold-load", "from a cold cache", Track(settings, cold=True), settings)
-
-
-def pinned_upload(track: Track, settings: BenchOptions) -> Contender:
+def pinned_upload(track: LoadTrack, settings: BenchOptions) -> Contender:
     """What the bus can do with as many bytes as the model has."""
     size = settings.model.size
     pinned = torch.ones(min(size, 256 << 20), dtype=torch.uint8).pin_memory()
@@ -183,15 +172,11 @@ def pinned_upload(track: Track, settings: BenchOptions) -> Contender:
     return track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
 
 
-def gpu_loads(settings: BenchOptions) -> Section:
-    system.preload(settings.model.files)
-    track, title = Track(settings, on_gpu=True), f"onto {torch.cuda.get_device_name()} from a warm cache"
-    sweep = () if settings.asked_threads else _SWEEP
-    return _race("gpu-load", title, track, settings, [pinned_upload(track, settings)], sweep)
-
-
-def cold_gpu_loads(settings: BenchOptions) -> Section:
-    title = f"onto {torch.cuda.get_device_name()} from a cold cache"
-    if not system.can_evict(settings.model.path):
-        return Section("gpu-cold-load", f"Loading {title}", notes=["Not run: the model's folder is in memory."])
-    return _race("gpu-cold-load", title, Track(settings, cold=True, on_gpu=True), settings)
+def loads(settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> Section:
+    track = LoadTrack(settings, cold, on_gpu)
+    waits_for_bus = on_gpu and not cold
+    first = [pinned_upload(track, settings)] if waits_for_bus else []
+    sweep = _SWEEP if waits_for_bus and not settings.asked_threads else ()
+    contenders = [*first, *track.ours(_WHOLE, 1, sweep), *track.peers(), *track.ours("one rank of TP 4", 4)]
+    title = f"Loading {settings.model} {track}; fastconv and safetensors + torch also convert to vllm"
+    return track.race(title, contenders)

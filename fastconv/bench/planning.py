@@ -13,7 +13,7 @@ from fastconv import loading
 from fastconv.arguments import Origin, make_request
 from fastconv.bench import system
 from fastconv.bench.sparse import write_sparse
-from fastconv.bench.timing import OURS, Contender, Sample, Section, race
+from fastconv.bench.timing import OURS, Contender, NotRun, Sample, Section, race
 from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.pipeline.target import plan_tensors
@@ -37,7 +37,7 @@ def expert_planning(settings: BenchOptions) -> Section:
     layers = 1 if settings.quick else 61
     title = f"One rank of TP {_TP}, with {layers} x {_EXPERTS['num_experts']} experts: CPU time"
     if not system.keeps_holes(settings.scratch):
-        return Section("plan", title, notes=["Not run: its models are sparse files, which this file system lacks."])
+        raise NotRun("its models are sparse files, which this file system lacks.")
     tiny, real = settings.scratch / "experts-tiny", settings.scratch / "experts-fp8"
     write_sparse(tiny, _EXPERTS | _TINY | {"num_hidden_layers": layers})
     write_sparse(real, _EXPERTS | _REAL | {"num_hidden_layers": layers}, quant="fp8-block")
@@ -52,7 +52,7 @@ def expert_planning(settings: BenchOptions) -> Section:
         contender("plan real sizes in block FP8", OURS, partial(_plan, real), layers),
         contender(f"refuse them at TP {_UNFIT_TP}", OURS, partial(_is_refused, real), True),
     ]
-    return race("plan", title, contenders, settings.effort())
+    return race(title, contenders, settings.effort())
 
 
 def _header(path: Path) -> bytes:

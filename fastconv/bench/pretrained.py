@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from fastconv.bench import plain, system
-from fastconv.bench.loads import Track
+from fastconv.bench import plain
+from fastconv.bench.loads import LoadTrack
 from fastconv.bench.plain import Tensors
-from fastconv.bench.timing import OURS, Section, race
+from fastconv.bench.timing import OURS, NotRun, Section
 from fastconv.bench.workload import BenchOptions
 from fastconv.pretrained import from_pretrained
 from fastconv.structure.skeleton import quietly
@@ -31,11 +31,10 @@ def _in_memory(build: Callable[[], Any]) -> Tensors:
     return tensors
 
 
-def _race(name: str, cache: str, settings: BenchOptions, track: Track) -> Section:
-    title = f"Building {settings.model} from a {cache} cache, and reading a byte of each page"
-    folder = settings.model.path
+def model_builds(settings: BenchOptions, cold: bool = False) -> Section:
     if not settings.model.safetensors:
-        return Section(name, title, notes=["Not run: it needs a Hugging Face folder of safetensors files."])
+        raise NotRun("it needs a Hugging Face folder of safetensors files.")
+    folder, track = settings.model.path, LoadTrack(settings, cold)
 
     def theirs() -> Any:
         with quietly(), redirect_stderr(io.StringIO()):  # It draws a progress bar.
@@ -49,15 +48,4 @@ def _race(name: str, cache: str, settings: BenchOptions, track: Track) -> Sectio
 
     tools = {OURS: ours, "transformers": theirs}
     contenders = [track.contender(_WORK, tool, partial(_in_memory, build), is_right) for tool, build in tools.items()]
-    return race(name, title, contenders, settings.effort())
-
-
-def warm_models(settings: BenchOptions) -> Section:
-    system.preload(settings.model.files)
-    return _race("model", "warm", settings, Track(settings))
-
-
-def cold_models(settings: BenchOptions) -> Section:
-    if not system.can_evict(settings.model.path):
-        return Section("cold-model", "Building from a cold cache", notes=["Not run: the model's folder is in memory."])
-    return _race("cold-model", "cold", settings, Track(settings, cold=True))
+    return track.race(f"Building {settings.model} {track}, and reading a byte of each page", contenders)

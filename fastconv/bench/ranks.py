@@ -19,7 +19,7 @@ _PRELOADED = ["fastconv.lazy_tensors.block", "fastconv.io.remote.buckets", "fast
 _PATIENCE_SECONDS = 600
 
 
-class Ranks(ExitStack):
+class RankProcesses(ExitStack):
     """`variables` are added to each one's environment."""
 
     def __init__(self, size: int, variables: Mapping[str, str]) -> None:

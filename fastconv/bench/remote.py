@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,12 +17,11 @@ from fastconv.api import convert
 from fastconv.bench import system
 from fastconv.bench.light_server import LightServer
 from fastconv.bench.s3_server import HOST, KEY, SECRET, Relay, seaweedfs
-from fastconv.bench.timing import OURS, Contender, Sample, Section, race
-from fastconv.bench.workload import BenchOptions, Model
+from fastconv.bench.timing import OURS, Contender, NotRun, Sample, Section, race
+from fastconv.bench.workload import BenchOptions, Workload
 
 BUCKET = "models"
 _NEAR, _FAR = 0.02, 0.1  # Seconds that a relay adds to each request.
-MISSING = "Not run: it needs SeaweedFS's `weed` on PATH, obstore and boto3."
 
 # It times the load alone. Given a local folder too, it then compares the result with that.
 _SCRIPT = f"""
@@ -60,12 +62,10 @@ shutil.rmtree(folder)
 
 def s3_loads(settings: BenchOptions) -> Section:
     title = f"Loading {settings.model} from SeaweedFS on {HOST}; fastconv also converts to vllm"
-    if not can_run():
-        return Section("s3-load", title, notes=[MISSING])
+    need_seaweedfs()
     model = settings.model
     settings.need_space(model.size)
-    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near, Relay(port, _FAR) as far:
-        upload(model, port)
+    with serving(settings) as port, Relay(port, _NEAR) as near, Relay(port, _FAR) as far:
         contenders = [
             _contender(settings, "whole model", "runai-model-streamer", port),
             _contender(settings, "whole model", OURS, port),
@@ -75,27 +75,26 @@ def s3_loads(settings: BenchOptions) -> Section:
             _contender(settings, "whole model, 100 ms a request", OURS, far.port),
             rank := _contender(settings, "one rank of TP 4, 20 ms a request", OURS, near.port, tp=4),
         ]
-        section = race("s3-load", title, _able(contenders, model), settings.effort())
+        section = race(title, _able(contenders, model), settings.effort())
         near.answers.clear()
         rank.run()
         section.notes.append(f"One rank of TP 4 fetched {sum(near.answers) / model.size:.2f} of the model's bytes.")
-    shutil.rmtree(settings.scratch / "s3")
     return section
 
 
 def light_loads(settings: BenchOptions) -> Section:
     title = f"Loading {settings.model} from a server on {HOST} that leaves the cores to its client"
     if not find_spec("obstore"):
-        return Section("s3-load-light", title, notes=["Not run: it needs obstore."])
+        raise NotRun("it needs obstore.")
     files = _objects(settings.model)
     system.preload(files.values())
     with LightServer(files, _FAR) as server:
         work = "whole model, 100 ms a request"
         contenders = [_contender(settings, work, tool, server.server_port) for tool in ("runai-model-streamer", OURS)]
-        return race("s3-load-light", title, _able(contenders, settings.model), settings.effort())
+        return race(title, _able(contenders, settings.model), settings.effort())
 
 
-def _able(contenders: list[Contender], model: Model) -> list[Contender]:
+def _able(contenders: list[Contender], model: Workload) -> list[Contender]:
     if find_spec("runai_model_streamer_s3") and model.safetensors:
         return contenders
     return [contender for contender in contenders if contender.tool == OURS]
@@ -103,8 +102,7 @@ def _able(contenders: list[Contender], model: Model) -> list[Contender]:
 
 def s3_conversions(settings: BenchOptions) -> Section:
     title = f"Quantizing {settings.model} to fp8 from bucket to bucket, in SeaweedFS on {HOST}"
-    if not can_run():
-        return Section("s3-convert", title, notes=[MISSING])
+    need_seaweedfs()
     model, expected = settings.model, settings.scratch / "expected"
     settings.need_space(6 * model.size)
     convert(model.path, expected, "hf", quant="fp8", sync=False)
@@ -113,8 +111,7 @@ def s3_conversions(settings: BenchOptions) -> Section:
         "download, convert and upload": ("-c", _BY_WAY_OF_DISK, settings.scratch / "disk", settings.threads),
         OURS: ("-m", "fastconv", *command, "--threads", settings.threads),
     }
-    with seaweedfs(settings.scratch / "s3") as port, Relay(port, _NEAR) as near:
-        upload(model, port)
+    with serving(settings) as port, Relay(port, _NEAR) as near:
         client = _client(port)
 
         def run(words: tuple[object, ...]) -> Sample:
@@ -130,14 +127,25 @@ def s3_conversions(settings: BenchOptions) -> Section:
             Contender("20 ms a request", tool, partial(run, words), partial(check, words), model.size)
             for tool, words in ways.items()
         ]
-        section = race("s3-convert", title, contenders, settings.effort())
-    for folder in (settings.scratch / "s3", expected):
-        shutil.rmtree(folder)
+        section = race(title, contenders, settings.effort())
+    shutil.rmtree(expected)
     return section
 
 
-def can_run() -> bool:
-    return bool(shutil.which("weed") and find_spec("obstore") and find_spec("boto3"))
+def need_seaweedfs() -> None:
+    if not (shutil.which("weed") and find_spec("obstore") and find_spec("boto3")):
+        raise NotRun("it needs SeaweedFS's `weed` on PATH, obstore and boto3.")
+
+
+@contextmanager
+def serving(settings: BenchOptions) -> Iterator[int]:
+    """Gives the port of a SeaweedFS that holds the model."""
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as folder, seaweedfs(Path(folder, "s3")) as port:
+        client = _client(port)
+        client.create_bucket(Bucket=BUCKET)
+        for key, path in _objects(settings.model).items():
+            client.upload_file(str(path), BUCKET, key)
+        yield port
 
 
 def _holds(client: Any, key: str, path: Path) -> bool:
@@ -161,14 +169,7 @@ def variables(port: int) -> list[str]:
     ]
 
 
-def upload(model: Model, port: int) -> None:
-    client = _client(port)
-    client.create_bucket(Bucket=BUCKET)
-    for key, path in _objects(model).items():
-        client.upload_file(str(path), BUCKET, key)
-
-
-def _objects(model: Model) -> dict[str, Path]:
+def _objects(model: Workload) -> dict[str, Path]:
     return {f"model/{path.relative_to(model.path)}": path for path in (*model.files, *model.path.glob("*.json"))}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastconv.bench.timing import OURS, Row, Section
+from fastconv.bench.timing import OURS, Figures, Section
 from fastconv.text import table
 from fastconv.units import format_size
 
@@ -13,7 +13,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.3g} us"
 
 
-def _cells(row: Row, section: Section) -> dict[str, str]:
+def _cells(row: Figures, section: Section) -> dict[str, str]:
     ours = next((r for r in section.rows if (r.work, r.tool) == (row.work, OURS)), row)
     baseline = section.rows[0]
     return {

@@ -45,4 +45,4 @@ def start_up(settings: BenchOptions) -> Section:
         contenders.append(Contender("plan 405B, TP 8 to 16", OURS, plan, plans))
     else:
         notes.append("Left out planning: its model is made of sparse files, which this file system lacks.")
-    return race("start", "Start-up and planning: whole process", contenders, settings.effort(), notes)
+    return race("Start-up and planning: whole process", contenders, settings.effort(), notes)

@@ -6,26 +6,18 @@ import platform
 import re
 import tempfile
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from fastconv.bench import (
-    computed_loads,
-    conversions,
-    gguf,
-    groups,
-    kernels,
-    lazy_loads,
-    loads,
-    planning,
-    pretrained,
-    remote,
-    system,
-    training,
-)
+from fastconv.bench import computed_loads, conversions, gguf, groups, kernels, planning, remote, system, training
+from fastconv.bench.lazy_loads import lazy_loads
+from fastconv.bench.loads import loads
+from fastconv.bench.pretrained import model_builds
 from fastconv.bench.start_up import start_up
-from fastconv.bench.timing import Section
+from fastconv.bench.timing import NotRun, Section
 from fastconv.bench.workload import BenchOptions
 from fastconv.errors import FastconvError
 from fastconv.run.cores import cpu_count
@@ -41,21 +33,21 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "hybrid": conversions.hybrid_conversions,
     "gguf": gguf.gguf_conversions,
     "training": training.training_conversions,
-    "load": loads.warm_loads,
-    "lazy": lazy_loads.warm_lazy_loads,
-    "model": pretrained.warm_models,
-    "gpu-load": loads.gpu_loads,
+    "load": loads,
+    "lazy": lazy_loads,
+    "model": model_builds,
+    "gpu-load": partial(loads, on_gpu=True),
     "gpu-computed": computed_loads.gpu_computed_loads,
-    "gpu-lazy": lazy_loads.gpu_lazy_loads,
+    "gpu-lazy": partial(lazy_loads, on_gpu=True),
     "disk": conversions.cold_conversions,
-    "cold-load": loads.cold_loads,
-    "gpu-cold-load": loads.cold_gpu_loads,
-    "cold-lazy": lazy_loads.cold_lazy_loads,
-    "cold-model": pretrained.cold_models,
+    "cold-load": partial(loads, cold=True),
+    "gpu-cold-load": partial(loads, cold=True, on_gpu=True),
+    "cold-lazy": partial(lazy_loads, cold=True),
+    "cold-model": partial(model_builds, cold=True),
     "s3-load": remote.s3_loads,
     "s3-load-light": remote.light_loads,
     "s3-convert": remote.s3_conversions,
-    "s3-group": groups.dense_groups,
+    "s3-group": groups.groups,
     "s3-group-experts": groups.expert_groups,
     "start": start_up,
     "plan": planning.expert_planning,
@@ -105,4 +97,8 @@ def run(
         if source:
             _ = settings.model  # A bad source is refused before anything is measured.
         for name in names:
-            yield SECTIONS[name](settings)
+            try:
+                section = SECTIONS[name](settings)
+            except NotRun as reason:
+                section = Section(f"Section {name}", notes=[f"Not run: {reason}"])
+            yield replace(section, name=name)

@@ -41,7 +41,7 @@ class Effort(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class Figures:
     """`seconds` is the median, and `ratio` compares it with the first row's."""
 
     work: str
@@ -59,11 +59,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Section:
-    name: str
     title: str
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Figures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # Of fastconv itself, where they did not end the section.
+    name: str = ""  # What --only calls it.
+
+
+class NotRun(Exception):
+    """Says why a section cannot be measured here."""
 
 
 def timed(work: Callable[[], object]) -> Sample:
@@ -75,18 +79,13 @@ def timed(work: Callable[[], object]) -> Sample:
 
 
 def race(
-    name: str,
-    title: str,
-    contenders: Sequence[Contender],
-    effort: Effort,
-    notes: Sequence[str] = (),
-    keep_going: bool = False,
+    title: str, contenders: Sequence[Contender], effort: Effort, notes: Sequence[str] = (), keep_going: bool = False
 ) -> Section:
     """The first contender is the baseline. A peer that is absent, fails or is wrong gets a note instead of a row.
 
     keep_going: So does fastconv, and the failure is recorded. Time on a GPU is too dear to lose the other rows.
     """
-    section = Section(name, title, notes=list(notes))
+    section = Section(title, notes=list(notes))
     if absent := {c.needs: None for c in contenders if c.needs and not find_spec(c.needs)}:
         section.notes.append(f"Not installed: {', '.join(absent)}.")
     baseline = contenders[0]
@@ -122,10 +121,10 @@ def race(
     return section
 
 
-def _row(contender: Contender, samples: Sequence[Sample], unit: float) -> Row:
+def _row(contender: Contender, samples: Sequence[Sample], unit: float) -> Figures:
     times = [sample.seconds for sample in samples]
     start_ups = [sample.start_up for sample in samples if sample.start_up is not None]
-    return Row(
+    return Figures(
         work=contender.work,
         tool=contender.tool,
         runs=len(times),

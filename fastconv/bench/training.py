@@ -13,10 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from fastconv.arguments import Origin
-from fastconv.bench import system
-from fastconv.bench.conversions import SHARED_MEMORY, Job, Track, no_room_in_memory
+from fastconv.bench.conversions import Case, track_in_memory
 from fastconv.bench.plain import same_bits
-from fastconv.bench.timing import Section, race
+from fastconv.bench.timing import Section
 from fastconv.bench.workload import BenchOptions
 from fastconv.io.distcp import INDEX, Chunk, Chunked, Item, index_bytes
 from fastconv.io.json_files import json_bytes
@@ -29,23 +28,16 @@ _WORK = f"dcp of {_RANKS} ranks to hf"
 
 def training_conversions(settings: BenchOptions) -> Section:
     original = settings.model
-    if notes := no_room_in_memory(original):
-        return Section("training", "Conversions of a training run", notes=notes)
     settings.need_space(original.size)
-    with (
-        tempfile.TemporaryDirectory(dir=settings.scratch) as saved,
-        tempfile.TemporaryDirectory(prefix="fastconv-", dir=SHARED_MEMORY) as folder,
-    ):
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as saved:
         _write_dcp(original.path, Path(saved))
         own = replace(settings, source=saved)
-        track = Track(own, Path(folder), cold=False)
-        merger = (sys.executable, "-m", "fastconv.bench.scripts", "accelerate", saved, track.out)
-        peer = track.contender(_WORK, "accelerate", own.model, merger, partial(_is_merged, track.out, original.path))
-        ours = track.entries(Job(_WORK, {"to": "hf"}), with_peers=False)
-        contenders = [track.copy(), *ours, peer._replace(needs="accelerate")]
-        system.preload(own.model.files)
-        title = f"{original} as FSDP saves it: whole process, warm cache, output on {system.file_system(Path(folder))}"
-        return race("training", title, contenders, settings.effort(), track.notes)
+        with track_in_memory(own) as track:
+            merger = (sys.executable, "-m", "fastconv.bench.scripts", "accelerate", saved, track.out)
+            is_right = partial(_is_merged, track.out, original.path)
+            peer = track.contender(_WORK, "accelerate", own.model, merger, is_right)._replace(needs="accelerate")
+            ours = track.entries(Case(_WORK, {"to": "hf"}), with_peers=False)
+            return track.race(f"{original} as FSDP saves it", [track.copy(), *ours, peer])
 
 
 def _write_dcp(source: Path, folder: Path) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,14 +20,14 @@ from fastconv.units import format_size
 
 
 @dataclass(frozen=True)
-class Model:
+class Workload:
     path: Path
     name: str
     format: str
     files: list[Path]
 
     @classmethod
-    def at(cls, path: Path, name: str) -> Model:
+    def at(cls, path: Path, name: str) -> Workload:
         planned = plan(path, "hf")
         return cls(path, name, planned.source_format, sorted({Path(str(file)) for file in planned.inputs()}))
 
@@ -73,9 +76,9 @@ class BenchOptions:
         return Effort(7, 30) if self.full else Effort(3, 6)
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> Workload:
         if self.source:
-            return Model.at(_folder_of(self.source), self.source)
+            return Workload.at(_folder_of(self.source), self.source)
         config, name = (models.SMALL, "a small Llama") if self.quick else (models.REFERENCE, "the reference Llama")
         if self.kind:
             full, small = models.KINDS[self.kind]
@@ -83,7 +86,13 @@ class BenchOptions:
         self.need_space(models.size_of(config))
         models.write_model(self.scratch / "model", config)
         flush(self.scratch / "model/model.safetensors")  # Or writing it back would take a core from some contender.
-        return Model.at(self.scratch / "model", name)
+        return Workload.at(self.scratch / "model", name)
+
+    @contextmanager
+    def with_model(self, kind: str) -> Iterator[BenchOptions]:
+        """For a section that has a model of its own."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
+            yield replace(self, scratch=Path(scratch), source=None, kind=kind)
 
     def need_space(self, size: int) -> None:
         if (free := free_space(self.scratch)) is not None and free < size:

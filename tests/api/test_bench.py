@@ -1,6 +1,8 @@
 """The benchmark's own logic. Nothing here asserts a speed."""
 
 import json
+import os
+import re
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,10 +12,12 @@ import pytest
 import torch
 
 import fastconv
-from fastconv.bench import computed_loads, conversions, kernels, lazy_loads, loads, models, remote, system
+from fastconv.bench import conversions, kernels, models, remote, system
 from fastconv.bench.report import section_text
+from fastconv.bench.suite import SECTIONS
 from fastconv.bench.timing import Contender, Effort, Sample, race
 from fastconv.bench.workload import BenchOptions
+from fastconv.cli.bench import _SECTIONS as SECTION_NAMES
 from tests.support.checkpoints import DATA
 from tests.support.command import run
 
@@ -39,7 +43,7 @@ def settings(tmp_path):
 def test_runs_are_interleaved_and_reported_as_medians():
     log = []
     contenders = [scripted("cp", [2, 9, 4], log), scripted("fastconv", [1, 3, 2], log, size=6e9)]
-    section = race("name", "Title", contenders, Effort(rounds=3, patience=100))
+    section = race("Title", contenders, Effort(rounds=3, patience=100))
     assert log == ["cp", "fastconv", "fastconv", "cp", "cp", "fastconv"]
     ours = section.rows[1]
     assert (ours.seconds, ours.fastest, ours.slowest, ours.ratio, ours.gb_per_second) == (2, 1, 3, 0.5, 3)
@@ -47,7 +51,7 @@ def test_runs_are_interleaved_and_reported_as_medians():
 
 
 def test_a_slow_peer_sits_out_later_rounds_but_the_baseline_never_does():
-    section = race("name", "Title", [scripted("cp", [9] * 3), scripted("peer", [9])], Effort(rounds=3, patience=5))
+    section = race("Title", [scripted("cp", [9] * 3), scripted("peer", [9])], Effort(rounds=3, patience=5))
     assert [row.runs for row in section.rows] == [3, 1]
 
 
@@ -58,7 +62,7 @@ def test_a_peer_that_is_absent_broken_or_wrong_gets_a_note_and_no_row():
         scripted("broken", [], check=lambda: 1 / 0),
         scripted("wrong", [], check=lambda: False),
     ]
-    section = race("name", "Title", contenders, Effort(1, 1))
+    section = race("Title", contenders, Effort(1, 1))
     assert [row.tool for row in section.rows] == ["cp"]
     for word, note in zip(("no_such_module", "zero", "wrong result"), section.notes, strict=True):
         assert word in note
@@ -87,7 +91,7 @@ def test_a_wrong_load_is_not_timed(settings, monkeypatch):
     real = fastconv.load
     monkeypatch.setattr("fastconv.loading.load", lambda *a, **k: real(*a, **k) | {"lm_head.weight": torch.ones(1)})
     with pytest.raises(fastconv.SystemFailure, match="wrong result for whole model"):
-        loads.warm_loads(settings)
+        SECTIONS["load"](settings)
 
 
 @pytest.fixture
@@ -114,7 +118,7 @@ def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu, tmp_pa
     whole_blocks = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8}
     models.write_model(tmp_path / "wide", models.TINY | whole_blocks)  # For fp8-block.
     stand_in_gpu = replace(stand_in_gpu, source=str(tmp_path / "wide"))
-    loading = (loads.gpu_loads, computed_loads.gpu_computed_loads, lazy_loads.gpu_lazy_loads)
+    loading = (SECTIONS[name] for name in ("gpu-load", "gpu-computed", "gpu-lazy"))
     sections = [measure(stand_in_gpu) for measure in (kernels.gpu_kernels, kernels.gpu_calls, *loading)]
     assert [sum(row.tool.startswith("fastconv") for row in section.rows) for section in sections] == [36, 13, 5, 5, 1]
     assert not any(section.failures for section in sections)
@@ -127,7 +131,7 @@ def test_the_gpu_sections_run_and_count_the_bytes_that_move(stand_in_gpu, tmp_pa
 def test_loads_onto_a_gpu_get_the_threads_that_a_user_would(asked, used, stand_in_gpu, monkeypatch):
     real, seen = fastconv.load, set()
     monkeypatch.setattr("fastconv.loading.load", lambda *a, **k: seen.add(k["threads"]) or real(*a, **k))
-    loads.gpu_loads(replace(stand_in_gpu, asked_threads=asked))
+    SECTIONS["gpu-load"](replace(stand_in_gpu, asked_threads=asked))
     assert seen == used
 
 
@@ -151,8 +155,8 @@ def test_a_process_is_charged_its_own_memory_and_not_its_parents():
 
 @pytest.mark.slow
 def test_the_scripts_of_other_tools_agree_with_fastconv(settings, tmp_path):
-    track = conversions.Track(settings, tmp_path, cold=False)
-    entries = (entry for job in (*conversions._JOBS, *conversions._MORE_JOBS) for entry in track.entries(job, True))
+    track = conversions.CommandTrack(settings, tmp_path, cold=False)
+    entries = (entry for case in (*conversions._CASES, *conversions._MORE_CASES) for entry in track.entries(case, True))
     peers = [entry for entry in entries if entry.tool in ("torch script", "peft")]
     assert [entry.check() for entry in peers] == [True] * 6
 
@@ -190,6 +194,14 @@ def test_a_users_model_gets_the_rows_that_fit_it_and_reasons_for_the_rest():
     assert "Left out to meta, TP 2: " in result.stdout
     assert "from a cold cache" in result.stdout
     assert ("No CUDA rows" in result.stdout) != torch.cuda.is_available()
+
+
+def test_a_section_that_cannot_run_says_why_and_the_help_names_every_section():
+    result = run("bench", "--quick", "--json", "--only", "s3-load", env=os.environ | {"PATH": ""})
+    (section,) = json.loads(result.stdout)["sections"]
+    assert (section["name"], section["rows"]) == ("s3-load", [])
+    assert "Not run: it needs SeaweedFS" in section["notes"][0]
+    assert set(SECTIONS) == set(re.split(", | or ", SECTION_NAMES))
 
 
 @pytest.mark.parametrize(

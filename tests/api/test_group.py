@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import fastconv
-from fastconv.bench.ranks import Ranks
+from fastconv.bench.ranks import RankProcesses
 from fastconv.errors import FastconvError, SystemFailure
 from tests.support import rank_programs as programs
 from tests.support.checkpoints import DATA, edit_json, load_torch
@@ -27,13 +27,13 @@ def s3():
 
 @pytest.fixture(scope="module")
 def four(s3):
-    with Ranks(4, s3.environment()) as ranks:
+    with RankProcesses(4, s3.environment()) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="module")
 def eight(s3):
-    with Ranks(8, s3.environment()) as ranks:
+    with RankProcesses(8, s3.environment()) as ranks:
         yield ranks
 
 
@@ -282,7 +282,7 @@ def test_a_refused_request_is_raised_by_all(four, dense, s3):
 
 @pytest.mark.parametrize("fault", ["dies", "dies first"])
 def test_the_others_raise_when_a_rank_dies(fault, dense):
-    with Ranks(4, {}) as ranks:
+    with RankProcesses(4, {}) as ranks:
         errors = ranks.run(programs.with_a_fault, dense.folder, fault, seconds=SECONDS)
 
     assert isinstance(errors.pop(1), EOFError)
@@ -295,7 +295,7 @@ def test_the_plug_in_shares_the_fetch_of_a_url_unless_told_otherwise(dense, s3):
     reloads = [digests(shares_of(dense.tensors, rank, 2)) for rank in range(2)]
     parameters = [{key: value for key, value in rank.items() if "attn._" not in key} for rank in alone(dense.folder, 2)]
     want = list(zip(parameters, reloads, strict=True))
-    with Ranks(2, s3.environment()) as two:
+    with RankProcesses(2, s3.environment()) as two:
         got, fetched = counted(two, s3, programs.served, dense, dense.folder, {})
         assert got == want
         assert fetched <= 2 * ONCE  # For the start, and for the reload.
