@@ -9,11 +9,12 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any
 
-from fastconv.errors import FastconvError
+from fastconv.errors import FastconvError, listed
 from fastconv.families import REGISTERED, family_named
 from fastconv.families.base import Family
 from fastconv.families.blocks.block import Block, joined
 from fastconv.families.decoder import Blocks, Decoder, RopeSpelling
+from fastconv.families.dialects import KINDS
 from fastconv.families.measured import Measured
 from fastconv.formats import all_formats
 from fastconv.planning.dialect import Dialect, merged
@@ -122,11 +123,11 @@ def _language_model(
 
 def _completed(blocks: Blocks, dialects: Mapping[str, Dialect], config: Config) -> list[Block]:
     """The blocks with their rows' kinds, and with a setting for each feature."""
-    listed = blocks(config)
-    for block in listed:
+    given = blocks(config)
+    for block in given:
         for format, dialect in block.dialects.items():
             _check_dialect(format, dialect)
-    whole = joined(listed)
+    whole = joined(given)
     expressing = {}
     for format, dialect in merged(whole.dialects, dialects).items():
         built_in = [fixed(_feature(name), True) for name in dialect.features if name in whole.features]
@@ -150,12 +151,16 @@ def _with_kind(row: Row) -> Row:
 
 
 def _check_dialect(format: str, dialect: Dialect) -> None:
-    kind = type(dialect)
-    if kind.format not in ("", format):
-        raise FastconvError(f"{kind.__name__} is a dialect for {kind.format}, not for {format}.")
-    for name, default in kind.defaults().items():
-        if isinstance(default, bool | str) and not isinstance(value := getattr(dialect, name), type(default)):
-            raise FastconvError(f"{name} of {kind.__name__} is {value!r}, but must be a {type(default).__name__}.")
+    if dialect.format not in ("", format):
+        raise FastconvError(f"{type(dialect).__name__} is a dialect for {dialect.format}, not for {format}.")
+    defaults = KINDS.get(format, Dialect).defaults()
+    known = [name for name in defaults if name not in Dialect.defaults()]
+    if unknown := [name for name in dialect.settings if name not in known]:
+        raise FastconvError(f"a Dialect has the setting {unknown[0]}, but {format} has {listed(known) or 'none'}.")
+    for name, value in {**vars(dialect), **dialect.settings}.items():
+        wanted = type(defaults[name])
+        if wanted in (bool, str) and not isinstance(value, wanted):
+            raise FastconvError(f"{name} of a dialect for {format} is {value!r}, but must be a {wanted.__name__}.")
 
 
 def _measured(

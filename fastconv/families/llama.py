@@ -8,7 +8,6 @@ from fastconv.families.dialects import InGguf, InTorchtitan, InTorchtune
 from fastconv.settings import known
 from fastconv.settings.checks import Config, flag_field
 from fastconv.settings.fields import named
-from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings
 from fastconv.settings.windows import window
 
@@ -53,7 +52,7 @@ MISTRAL = decoder(
     "mistral",
     "MistralForCausalLM",
     mistral_blocks,
-    {"megatron": Dialect(), "gguf": GGUF_LLAMA, "torchtune": InTorchtune(ties=False, fields=[UNSCALED_ROPE])},
+    {"megatron": Dialect(), "gguf": GGUF_LLAMA, "torchtune": InTorchtune(ties=False, scales_rope=False)},
     fields=[window()],  # With layer_types, transformers builds a Ministral from the config.
     exhaustive=True,
     theta=1e4,

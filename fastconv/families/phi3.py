@@ -14,7 +14,7 @@ from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Config, size_field
 from fastconv.settings.fields import field, named
-from fastconv.settings.rope import ORIGINAL, UNSCALED_ROPE, with_both_rope_spellings
+from fastconv.settings.rope import ORIGINAL, with_both_rope_spellings
 from fastconv.settings.values import Role, Setting
 from fastconv.settings.windows import stored_window, window
 
@@ -71,7 +71,7 @@ PHI3 = decoder(
     _blocks,
     {
         "vllm": InVllm(whole_gate_up_since=(0, 35)),
-        "torchtune": InTorchtune(interleaved=False, ties=False, fields=[UNSCALED_ROPE]),
+        "torchtune": InTorchtune(interleaved=False, ties=False, scales_rope=False),
         "rtp-llm": InRtpLlm(warning=_NO_LOADER),
         "gguf": _GGUF,
     },

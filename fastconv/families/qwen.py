@@ -5,20 +5,19 @@ from __future__ import annotations
 from fastconv.families.blocks import Block, Dialect, attention, experts, mixed_mlps, mlp, norms, shared_expert
 from fastconv.families.blocks.mlp import VLLM_SHARED, expert_count, vllm_shared_rows
 from fastconv.families.decoder import decoder
-from fastconv.families.dialects import InGguf, InTorchtitan, InTorchtune, gguf
+from fastconv.families.dialects import InGguf, InRtpLlm, InTorchtitan, InTorchtune, gguf
 from fastconv.planning.table import Row
 from fastconv.settings import known
 from fastconv.settings.checks import Config, Entries, count_field, flag_field, layers_field, size_field
 from fastconv.settings.fields import Field, fixed, named
-from fastconv.settings.rope import UNSCALED_ROPE
 from fastconv.settings.values import Settings
 from fastconv.settings.windows import window
 
 QWEN_DEFAULTS: Config = {"theta": 1e4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 _DEFAULTS: Config = QWEN_DEFAULTS | {"use_sliding_window": False}
 _DENSE = {
-    "torchtune": InTorchtune(interleaved=False, fields=[UNSCALED_ROPE]),
-    "rtp-llm": Dialect(fields=[UNSCALED_ROPE]),
+    "torchtune": InTorchtune(interleaved=False, scales_rope=False),
+    "rtp-llm": InRtpLlm(scales_rope=False),
 }
 IN_TITAN = {"torchtitan": InTorchtitan(rotary="channel")}
 _GGUF_QWEN2 = InGguf(

@@ -21,8 +21,8 @@ from fastconv.planning.plan import Document, Output, OutputFile, TensorFile
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import Entries
-from fastconv.settings.fields import named, write_only
-from fastconv.settings.rope import scaling_of
+from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.rope import UNSCALED_ROPE, scaling_of
 from fastconv.settings.values import Settings
 
 _INDEX = "model.safetensors.index.json"
@@ -104,6 +104,10 @@ class RtpLlm(Format):
         # Data-parallel ranks are replicas, and are compared like any others.
         shards = [Shard(Rank(tp), f"{path}, rank {tp}", tensors) for (tp, _), tensors in sorted(ranks.items())]
         return Checkpoint(Layout(tp=size), shards, folder_config(source), str(source.folder / CONFIG))
+
+    def fields_for(self, model: Model) -> Fields:
+        fields = super().fields_for(model)
+        return fields if InRtpLlm.among(model.dialects).scales_rope else (*fields, UNSCALED_ROPE)
 
     def table(self, model: Model, layout: Layout, options: Options) -> Table:
         sharded, alibi = layout.tp > 1, InRtpLlm.among(model.dialects).alibi

@@ -19,8 +19,8 @@ from fastconv.planning.plan import OutputFile
 from fastconv.planning.table import Row, Table
 from fastconv.settings import known
 from fastconv.settings.checks import Entries
-from fastconv.settings.fields import named, write_only
-from fastconv.settings.rope import llama3_scaling, scaling_of
+from fastconv.settings.fields import Fields, named, write_only
+from fastconv.settings.rope import UNSCALED_ROPE, llama3_scaling, scaling_of
 from fastconv.settings.values import Settings
 
 _WEIGHTS = "model-00001-of-00001.bin"
@@ -118,6 +118,10 @@ class Torchtune(Format):
         builder = InTorchtune.among(model.dialects)
         interleaved = builder.interleaved and not options["triton_kernel"]
         return self.dialect(model).applied(Table(_rows("freq pair" if interleaved else "channel", builder.ties)))
+
+    def fields_for(self, model: Model) -> Fields:
+        fields = super().fields_for(model)
+        return fields if InTorchtune.among(model.dialects).scales_rope else (*fields, UNSCALED_ROPE)
 
     def files(self, target: Target) -> list[OutputFile]:
         options = target.options

@@ -20,6 +20,7 @@ class Dialect:
 
     rows: They replace the format's own rows for the same parts.
     renames: Then, in order, a key that begins with one of these gets the other beginning.
+    settings: Values for the attributes that the format's kind of dialect adds, by name.
     features: Those of its blocks that the format's consumer has built in. Short for `fixed` fields.
     refusal: Why the format's consumer would compute another model from these weights, if it would.
     fields: They are added to the format's table of settings, and replace those that hold the same.
@@ -28,6 +29,7 @@ class Dialect:
     format: ClassVar[str] = ""  # The only one for which a subclass is meant.
     rows: Sequence[Row] = ()
     renames: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     features: Collection[str] = ()
     refusal: str = ""
     fields: Fields = ()
@@ -36,7 +38,9 @@ class Dialect:
     def among(cls: type[Own], dialects: Mapping[str, Dialect]) -> Own:
         """The dialect of this class's format, with the defaults for whatever it does not say."""
         found = dialects.get(cls.format, Dialect())
-        return found if isinstance(found, cls) else cls(**vars(found))
+        if isinstance(found, cls) and not found.settings:
+            return found
+        return cls(**{**vars(found), **found.settings})
 
     @classmethod
     @cache

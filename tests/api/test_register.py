@@ -122,10 +122,17 @@ def test_a_registered_family_inherits_neither_a_llamas_prefix_nor_its_settings(t
     assert "rms_norm_eps is missing" in refusal(tmp_path / "hf", "meta")
 
 
-def test_a_typed_dialect_says_what_the_consumer_does_beside_the_rows_of_its_blocks(tmp_path):
+@pytest.mark.parametrize(
+    "dialect",
+    [
+        blocks.dialects.InGguf(name="llama", interleaved=True),
+        blocks.Dialect(settings={"name": "llama", "interleaved": True}),
+    ],
+)
+def test_a_dialect_says_what_the_consumer_does_beside_the_rows_of_its_blocks(dialect, tmp_path):
     write_llama(tmp_path / "hf", model_type="mine", rms_norm_eps=1e-6, max_position_embeddings=64)
     write_llama(tmp_path / "llama")
-    fastconv.register("mine", {"gguf": blocks.dialects.InGguf(name="llama", interleaved=True)}, blocks=usual_blocks)
+    fastconv.register("mine", {"gguf": dialect}, blocks=usual_blocks)
 
     assert_same_tensors(fastconv.load(tmp_path / "hf", "gguf"), fastconv.load(tmp_path / "llama", "gguf"))
 
@@ -220,6 +227,9 @@ W = Row("w", "w", "a b")
         ({"hf": [W]}, {"sizes": {"a": 0}}, "positive"),
         ({"hf": [W]}, {"optional": {"x.*": None}}, "matches no part"),
         ({"mindspeed-mm": [W]}, {"blocks": list}, "takes no rows for a language model"),
+        ({"vllm": blocks.Dialect(settings={"has_heads": False})}, {"blocks": list}, "the setting has_heads"),
+        ({"vllm": blocks.Dialect(settings={"has_head": "no"})}, {"blocks": list}, "must be a bool"),
+        ({"meta": blocks.Dialect(settings={"ties": False})}, {"blocks": list}, "but meta has none"),
         ({"vllm": blocks.dialects.InGguf(name="mine")}, {"blocks": list}, "for gguf, not for vllm"),
         ({"vllm": blocks.dialects.InVllm(has_head="no")}, {"blocks": list}, "must be a bool"),
         ({}, {"blocks": list, "sizes": {"a": 1}}, "either blocks"),

@@ -47,6 +47,7 @@ class InTorchtune(Dialect):
 
     format = "torchtune"
     interleaved: bool = True  # Otherwise it keeps the rotary order of transformers.
+    scales_rope: bool = True  # As Llama 3.1 does.
     ties: bool = True  # Otherwise a tied model gets a copy of its embedding as a head.
 
 
@@ -56,4 +57,8 @@ class InRtpLlm(Dialect):
 
     format = "rtp-llm"
     alibi: bool = False  # BLOOM's loader, instead of a rotary model's.
+    scales_rope: bool = True
     warning: str = ""
+
+
+KINDS = {kind.format: kind for kind in (InGguf, InMegatron, InVllm, InTorchtitan, InTorchtune, InRtpLlm)}
