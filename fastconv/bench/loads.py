@@ -172,11 +172,17 @@ def pinned_upload(track: LoadTrack, settings: BenchOptions) -> Contender:
     return track.contender(_WHOLE, "pinned host to device", upload, lambda got: all(t.all() for t in got.values()))
 
 
-def loads(settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> Section:
-    track = LoadTrack(settings, cold, on_gpu)
-    waits_for_bus = on_gpu and not cold
-    first = [pinned_upload(track, settings)] if waits_for_bus else []
-    sweep = _SWEEP if waits_for_bus and not settings.asked_threads else ()
+def _race(settings: BenchOptions, track: LoadTrack, first: Sequence[Contender], sweep: Sequence[int]) -> Section:
     contenders = [*first, *track.ours(_WHOLE, 1, sweep), *track.peers(), *track.ours("one rank of TP 4", 4)]
     title = f"Loading {settings.model} {track}; fastconv and safetensors + torch also convert to vllm"
     return track.race(title, contenders)
+
+
+def loads(settings: BenchOptions, cold: bool = False, on_gpu: bool = False) -> Section:
+    return _race(settings, LoadTrack(settings, cold, on_gpu), first=(), sweep=())
+
+
+def gpu_loads(settings: BenchOptions) -> Section:
+    """From a warm cache the bus is the limit, and the number of threads decides how near a load comes."""
+    track = LoadTrack(settings, on_gpu=True)
+    return _race(settings, track, [pinned_upload(track, settings)], () if settings.asked_threads else _SWEEP)

@@ -14,7 +14,7 @@ import torch
 
 from fastconv.bench import computed_loads, conversions, gguf, groups, kernels, planning, remote, system, training
 from fastconv.bench.lazy_loads import lazy_loads
-from fastconv.bench.loads import loads
+from fastconv.bench.loads import gpu_loads, loads
 from fastconv.bench.pretrained import model_builds
 from fastconv.bench.start_up import start_up
 from fastconv.bench.timing import NotRun, Section
@@ -36,7 +36,7 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "load": loads,
     "lazy": lazy_loads,
     "model": model_builds,
-    "gpu-load": partial(loads, on_gpu=True),
+    "gpu-load": gpu_loads,
     "gpu-computed": computed_loads.gpu_computed_loads,
     "gpu-lazy": partial(lazy_loads, on_gpu=True),
     "disk": conversions.cold_conversions,
