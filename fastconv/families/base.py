@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
-from fastconv.errors import FastconvError
 from fastconv.planning.dialect import Dialect
 from fastconv.planning.infer_sizes import Headers, survey
 from fastconv.planning.model import Config, Model
@@ -55,12 +53,3 @@ class Family(ABC):
     def share_of(self, headers: Headers) -> float:
         """How much of a checkpoint its tables account for, from 0 to 1."""
         return survey(self.tables[headers.table], headers).share if headers.table in self.tables else 0
-
-
-@contextmanager
-def blaming(origin: object) -> Iterator[None]:
-    """Begins the message of any fault with where the config came from."""
-    try:
-        yield
-    except FastconvError as error:
-        raise FastconvError(f"{origin}: {error}") from None

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
+from fastconv.errors import naming
 from fastconv.families import untabled
-from fastconv.families.base import Family, blaming
+from fastconv.families.base import Family
 from fastconv.families.blocks.block import Block
 from fastconv.families.decoder import SAMPLE, assemble
 from fastconv.families.dialects import InGguf, gguf
@@ -91,7 +92,7 @@ class Bert(Family):
             # A class from the model's own code is simply unknown.
             return untabled.describe(config, headers, "" if "auto_map" in config else f"other than a {_CLASS}")
         config = with_defaults(config, _DEFAULTS)
-        with blaming(origin):
+        with naming(origin):
             width = size_field(config, "hidden_size", MAX_HIDDEN_SIZE)
             sizes = {"dim": width, "inner": width, "layer": size_field(config, "num_hidden_layers", MAX_LAYERS)}
             sizes |= {axis: size_field(config, name) for axis, name in _SIZES.items()}

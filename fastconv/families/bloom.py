@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fastconv.errors import FastconvError
-from fastconv.families.base import Family, blaming
+from fastconv.errors import FastconvError, naming
+from fastconv.families.base import Family
 from fastconv.families.blocks.attention import head_sizes
 from fastconv.families.decoder import SAMPLE
 from fastconv.families.dialects import InRtpLlm
@@ -45,7 +45,7 @@ _IGNORED_RESIDUAL = "RTP-LLM ignores apply_residual_connection_post_layernorm, a
 
 class Bloom(Family):
     def describe(self, config: Config, origin: object, headers: Headers) -> Model:
-        with blaming(origin):
+        with naming(origin):
             return _model(config)
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
-from fastconv.families.base import Family, blaming
+from fastconv.errors import naming
+from fastconv.families.base import Family
 from fastconv.families.blocks.block import Block, joined
 from fastconv.families.dialects import LOADED
 from fastconv.limits import MAX_HIDDEN_SIZE, MAX_LAYERS
@@ -75,7 +76,7 @@ class Decoder(Family):
         self.sample = SAMPLE | (self.sample or {}) | {"model_type": self.model_types[0]}
 
     def describe(self, config: Config, origin: object, headers: Headers) -> Model:
-        with blaming(origin):
+        with naming(origin):
             config, whole = self.compose(config)
             return assemble(self.name, config, whole, self.asks_transformers, others=self.others)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fastconv.errors import FastconvError, listed
-from fastconv.families.base import Family, blaming
+from fastconv.errors import FastconvError, listed, naming
+from fastconv.families.base import Family
 from fastconv.planning.infer_sizes import ANY_SHAPE, Headers, Survey, fits_axes, solve, survey
 from fastconv.planning.model import HF, Config, Model
 from fastconv.planning.pattern import axis_names
@@ -41,7 +41,7 @@ class Measured(Family):
         absent, flags = self._absent_parts(config, found)
         tables = {name: _fitted(table, absent, found) for name, table in self.tables.items()}
         self._check_complete(self.tables[headers.table], found, absent, headers.origin)
-        with blaming(origin):
+        with naming(origin):
             stated = self._stated_sizes(config, _counts(found))
 
         stored = [(_pattern(row, found), shape) for row, shape in found.shapes.items()]

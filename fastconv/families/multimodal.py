@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fastconv.errors import FastconvError
-from fastconv.families.base import Family, blaming
+from fastconv.errors import FastconvError, naming
+from fastconv.families.base import Family
 from fastconv.families.blocks.block import Block, joined
 from fastconv.families.blocks.towers import Carried
 from fastconv.families.decoder import SAMPLE, Decoder, assemble
@@ -51,7 +51,7 @@ class Multimodal(Family):
         self.sample = given | {"model_type": self.name, "text_config": SAMPLE | given.get("text_config", {})}
 
     def describe(self, config: Config, origin: object, headers: Headers) -> Model:
-        with blaming(origin):
+        with naming(origin):
             return self._model(config, headers)
 
     def _model(self, config: Config, headers: Headers) -> Model:
