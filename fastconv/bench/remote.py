@@ -29,6 +29,7 @@ import sys, time, torch, fastconv.loading
 from fastconv.bench import plain, system
 tool, files, (tp, threads, size), local = sys.argv[1], sys.argv[2].split(), map(int, sys.argv[3:6]), sys.argv[6:]
 if tool == {OURS!r}:
+    import obstore
     load = lambda folder: fastconv.load(folder, "vllm", tp=tp, threads=threads)
 else:
     from fastconv.bench.loads import runai

@@ -18,7 +18,7 @@ from fastconv.formats.spellings import as_stored
 from fastconv.io.dtypes import BF16, FP16, FP32, DType
 from fastconv.io.json_files import read_json
 from fastconv.io.location import Location, for_each
-from fastconv.io.remote.path import RemotePath, local_file
+from fastconv.io.remote.path import RemotePath, expect, local_file
 from fastconv.notes import Notes, Risk
 from fastconv.pipeline.edited_settings import check_given_config, with_own_settings, with_unsaid_settings
 from fastconv.planning.binding import Shard, Weights, bind, is_computed
@@ -31,6 +31,7 @@ from fastconv.quant.packed import idle_biases
 from fastconv.quant.quantization_config import find_settings
 from fastconv.quant.stored import StoredQuantization, unpacked
 
+_READ_FIRST = ("config.json", RECORD, "model.safetensors", "model.safetensors.index.json")  # Of most sources.
 _GIVEN_CONFIG = "the given config"
 _ACTIVATION_SCALE = "a scale of activations, which plain weights do not use"
 
@@ -102,6 +103,8 @@ def open_checkpoint(
     dtype: What quantized weights are rounded to. By default, the dtype that the config names.
     """
     folder, file = (path, None) if path.is_dir() else (path.parent, path)
+    if file is None:
+        expect(folder, _READ_FIRST)
     format = format_named(format_name, "--from") if format_name else detect(folder, file)
     folder = folder if file else format.model_folder(folder)
     record = read_record(folder)

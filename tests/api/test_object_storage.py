@@ -68,6 +68,22 @@ def test_a_plan_fetches_only_headers(s3, model):
     assert s3.bytes_of(".safetensors") < 0.05 * sum(tensor.nbytes for tensor in model[1].values())
 
 
+def test_the_config_and_the_header_are_asked_for_side_by_side(s3, model):
+    both = threading.Barrier(2, timeout=20)
+
+    def wait_for_the_other(request):
+        if request.range:
+            both.wait()
+
+    s3.fault = wait_for_the_other
+    assert fastconv.plan(model[0], "hf").family == "llama"
+
+
+def test_a_config_that_is_not_needed_may_be_forbidden(s3, model, tmp_path):
+    s3.fault = lambda request: 403 if request.path.endswith("config.json") else None
+    assert_same_tensors(fastconv.load(model[0], config=tmp_path / "source/config.json"), model[1])
+
+
 def test_a_rank_fetches_about_its_share_in_few_requests(s3, model, tmp_path):
     rank = {"to": "vllm", "tp": 4, "tp_rank": 1}
     assert_same_tensors(fastconv.load(model[0], **rank), fastconv.load(tmp_path / "source", **rank))

@@ -7,15 +7,17 @@ import io
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
-from fastconv.io.location import Location
-from fastconv.io.remote.store import Answer, Status, Store
+from fastconv.errors import FastconvError
+from fastconv.io.location import Location, for_each
+from fastconv.io.remote.store import HEAD_BYTES, Answer, Status, Store
 
 _ROOT = PurePosixPath()
 _FOLDER = Status(is_folder=True)
@@ -151,6 +153,18 @@ def local_file(path: Location) -> Path | None:
         return path.local_copy()
     assert isinstance(path, Path)
     return path
+
+
+def expect(folder: Location, names: Iterable[str]) -> None:
+    """Asks for the starts of some remote files side by side, so that reading them in turn waits only once."""
+
+    def fetch_start(path: Location) -> None:
+        with suppress(FastconvError), path.open("rb") as stream:  # It is no fault until the file is needed.
+            stream.read(HEAD_BYTES)
+
+    if isinstance(folder, RemotePath) and not folder.store.download:
+        listed = {path.name for path in folder.iterdir() if path.is_file()}
+        for_each(fetch_start, [folder / name for name in names if name in listed])
 
 
 class _Ranges(io.RawIOBase):

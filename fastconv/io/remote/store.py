@@ -18,7 +18,7 @@ Chunks = Generator[bytes, None, None]
 
 RETRY_DELAYS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)  # In seconds.
 _LONGEST_WAIT = 600  # That a service may ask for. The hub counts requests in windows of five minutes.
-_HEAD_BYTES = 32 << 10  # Kept of a file's start. Finding a format and opening it read the same headers and configs.
+HEAD_BYTES = 256 << 10  # Kept of a file's start. Finding a format and opening it read the same headers and configs.
 CHUNK_BYTES = 256 << 10  # Of an answer, held at a time.
 IN_FLIGHT = 64  # A request waits tens of milliseconds for its first byte, and one connection is slow.
 
@@ -97,6 +97,7 @@ class Store(ABC):
     url: str
     credentials_advice: str
     endpoint_advice: str
+    download = False  # Whether its files are read from a cache on this machine.
 
     def __init__(self) -> None:
         self.listings: dict[str, Mapping[str, Status]] = {}
@@ -130,7 +131,7 @@ class Store(ABC):
             return
         self.retried(key, partial(self._read, key, entry, offset, target))
         if offset == 0:
-            self._heads[key, entry] = bytes(target[:_HEAD_BYTES])
+            self._heads[key, entry] = bytes(target[:HEAD_BYTES])
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url
