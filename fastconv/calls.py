@@ -27,10 +27,10 @@ from fastconv.pipeline.source import Opened
 from fastconv.pipeline.target import Request, checks_for_rank, plan_tensors
 from fastconv.planning.layout import Rank
 from fastconv.planning.plan import Output
-from fastconv.run.exchange.link import is_one_rank
 from fastconv.run.exchange.member import Exchange
 from fastconv.run.exchange.runner import GroupRunner
 from fastconv.run.jobs import Progress
+from fastconv.run.link import is_one_rank
 from fastconv.run.to_tensors.filling import TensorRunner, torch_device
 
 

@@ -280,15 +280,31 @@ def test_a_refused_request_is_raised_by_all(four, dense, s3):
     assert ["access is denied" in str(error) for error in errors] == [True] * 4
 
 
-@pytest.mark.parametrize("fault", ["dies", "dies first"])
-def test_the_others_raise_when_a_rank_dies(fault, dense):
-    with RankProcesses(4, {}) as ranks:
-        errors = ranks.run(programs.with_a_fault, dense.folder, fault, seconds=SECONDS)
-
+def assert_all_name_rank_1(errors):
     assert isinstance(errors.pop(1), EOFError)
     for error in errors:
         assert isinstance(error, SystemFailure)
-        assert "rank 1 of the group has died" in str(error)
+        assert str(error).startswith("rank 1 of the group has died")
+
+
+@pytest.mark.parametrize("fault", ["dies", "dies first"])
+def test_the_others_raise_when_a_rank_dies(fault, dense):
+    with RankProcesses(4, {}) as ranks:
+        assert_all_name_rank_1(ranks.run(programs.with_a_fault, dense.folder, fault, seconds=SECONDS))
+
+
+@pytest.mark.parametrize("is_sender", [False, True])
+def test_a_death_in_the_middle_of_a_message_is_noticed_by_all(is_sender):
+    with RankProcesses(3, {}) as ranks:
+        assert_all_name_rank_1(ranks.run(programs.dying_amid_a_message, is_sender, seconds=SECONDS))
+
+
+def test_after_a_death_no_rank_waits_for_one_that_has_finished():
+    with RankProcesses(3, {}) as ranks:
+        finished, dead, left_over = ranks.run(programs.dying_in_the_last_beat, seconds=SECONDS)
+
+    assert (finished, type(dead)) == (None, EOFError)
+    assert str(left_over).startswith("rank 1 of the group has died")
 
 
 def test_the_plug_in_shares_the_fetch_of_a_url_unless_told_otherwise(dense, s3):

@@ -71,7 +71,8 @@ def test_a_failing_rank_stops_all_and_rank_0_says_why(source, tmp_path):
 def test_a_dying_rank_stops_the_other(source, tmp_path, victim):
     statuses, printed = as_ranks(*(command(source, f"{rank == victim} and os.kill(os.getpid(), 9)") for rank in (0, 1)))
     assert (statuses[victim], statuses[1 - victim]) == (-9, 3) and not (tmp_path / "out").exists()
-    assert "lost contact" in printed[1 - victim] and "Traceback" not in printed[1 - victim]
+    assert f"lost contact with another: rank {victim} of the group has died" in printed[1 - victim]
+    assert "Traceback" not in printed[1 - victim]
 
 
 def test_the_api_divides_the_files_and_checks_that_ranks_agree(source, tmp_path):

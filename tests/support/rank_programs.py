@@ -1,11 +1,15 @@
 """What the ranks of tests/api/test_group.py run. Each imports this, so it imports little."""
 
 import hashlib
+import json
 import os
+import threading
 import time
 import tracemalloc
+from contextlib import suppress
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -15,6 +19,7 @@ from fastconv.io.remote.path import _Ranges
 from fastconv.planning.plan import Output, computed_view
 from fastconv.quant.round_trip import round_trip
 from fastconv.run.exchange import member, runner
+from fastconv.run.link import Link
 
 BY_COLUMNS = ("o_proj.weight", "down_proj.weight")
 
@@ -155,3 +160,39 @@ def with_a_fault(group, src, fault):
         time.sleep(0.1)
         os._exit(1)
     return by_table(group, src, {"max_memory": "1MB"} | (faults.get(fault, {}) if group.rank() == 1 else {}))
+
+
+def dying_amid_a_message(group, is_sender):
+    """Rank 1 dies once rank 0's long message has begun to arrive. Rank 2 waits for rank 0 alone."""
+    link, rank = Link(group), group.rank()
+    outgoing, incoming = np.ones(128 << 20, np.uint8), np.zeros(128 << 20, np.uint8)
+
+    def die():
+        while not incoming[0]:
+            time.sleep(0.001)
+        os._exit(1)
+
+    link.swap(b"")
+    if rank == 0:
+        link.transfer({1: outgoing}, {1: incoming} if is_sender else {})
+    if rank == 1:
+        threading.Thread(target=die).start()
+        link.transfer({0: outgoing} if is_sender else {}, {0: incoming})
+        time.sleep(60)
+    if rank == 2:
+        link.transfer({}, {0: incoming})
+    link.swap(b"")
+
+
+def dying_in_the_last_beat(group):
+    """Rank 0 hears that rank 1 has finished, and leaves. Rank 2 does not hear it."""
+    if group.rank() == 1:
+        link = Link(group)
+        link._peers = [0]
+        with suppress(KeyError):  # It has no message from rank 2.
+            link.swap(json.dumps(member._News(has_finished=True)).encode())
+        os._exit(1)
+    exchange = member.Exchange(group)
+    exchange.finish()
+    with exchange:
+        pass

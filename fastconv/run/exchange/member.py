@@ -1,12 +1,13 @@
 """One rank's part in the exchange.
 
 A thread on each rank swaps news with all others, in beats, and makes every transfer. So a rank serves the others
-whatever its caller is doing, and a failure or a death is heard of within a beat or two.
+whatever its caller is doing, and a failure is heard of within a beat or two.
 """
 
 from __future__ import annotations
 
 import atexit
+import json
 import threading
 import time
 from collections import deque
@@ -16,11 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
-from fastconv.run.exchange.link import Link
 from fastconv.run.exchange.needs import Catalog, Need
 from fastconv.run.exchange.schedule import Schedule
 from fastconv.run.exchange.transit import Transit, TransitBuffer
-from fastconv.run.rank_group import EXCHANGE_THREAD, LostContact
+from fastconv.run.link import Link
+from fastconv.run.rank_group import EXCHANGE_THREAD
 
 # How long the others wait for a rank that asks for nothing. It may be waiting for them, in the caller's own code.
 PATIENCE_SECONDS = 5.0
@@ -49,14 +50,12 @@ class _News(NamedTuple):
     """order: If the rank has a new one, its room and tasks.
 
     is_ready: It has fetched its portion of the oldest round, and has room for what it will be sent.
-    passes: It heard that all were ready, and makes that round's transfers after this beat.
     is_away: The others should not wait for its next order.
     failure: Whether the machine was at fault, and the message.
     """
 
     order: tuple[int, Any] | None = None
     is_ready: bool = False
-    passes: bool = False
     is_away: bool = False
     has_finished: bool = False
     failure: tuple[bool, str] | None = None
@@ -80,7 +79,7 @@ class Exchange:
         self._schedule = Schedule(self._link.size)
         self._announced: Order | None = None
         self._rounds: deque[tuple[Transit, Order | None]] = deque()
-        self._passes = False
+        self._passes = False  # All were ready in the last beat, so the oldest round is passed on after the next.
         self._patience = PATIENCE_SECONDS
         self._awaited_since: float | None = None
 
@@ -160,29 +159,24 @@ class Exchange:
 
     def _beat(self) -> bool:
         """False after the last, which is the same on every rank. A failure here is told in the next."""
-        mine = self._news()
-        news = {rank: _News(*fields) for rank, fields in self._link.swap(mine).items()}
-        for rank, theirs in news.items():
+        mine = json.dumps(self._news()).encode()
+        news = [_News(*json.loads(text)) for text in self._link.swap(mine)]
+        for rank, theirs in enumerate(news):
             if theirs.failure is not None:
                 is_machine, message = theirs.failure
                 self._fail((SystemFailure if is_machine else FastconvError)(f"rank {rank} of the group: {message}"))
                 return False
-        if not self._link.lost and all(theirs.has_finished for theirs in news.values()):
+        if all(theirs.has_finished for theirs in news):
             return False
+        if self._passes:
+            self._pass_on()
+        self._passes = all(theirs.is_ready for theirs in news)
         try:
             with translated_os_errors():
-                if mine.passes:
-                    self._pass_on([rank in news and news[rank].passes for rank in range(self._link.size)])
-                self._check_contact()
-                self._passes = all(theirs.is_ready for theirs in news.values())
                 self._plan(news)
         except Exception as error:
             self._fail(error)
         return True
-
-    def _check_contact(self) -> None:
-        if self._link.lost:
-            raise LostContact(f"rank {min(self._link.lost)} of the group has died or stopped answering. See its log.")
 
     def _news(self) -> _News:
         try:
@@ -218,7 +212,7 @@ class Exchange:
         if self._passes:
             self._rounds[0][0].allocate()
         is_ready = not self._passes and bool(self._rounds) and self._is_ready()
-        return _News(order, is_ready, self._passes, self._is_away(), self._has_finished)
+        return _News(order, is_ready, self._is_away(), self._has_finished)
 
     def _is_away(self) -> bool:
         """A rank that has kept the others waiting is waited for half as long the next time."""
@@ -231,17 +225,16 @@ class Exchange:
             return False
         return self._has_finished or waited > self._patience
 
-    def _pass_on(self, partners: Sequence[bool]) -> None:
+    def _pass_on(self) -> None:
         transit, order = self._rounds.popleft()
-        store = transit.pass_on(partners)
-        self._check_contact()
-        if order is not None and transit.tasks and all(partners):
+        store = transit.pass_on()
+        if order is not None and transit.tasks:
             order.deliveries.append(Delivery(transit.tasks, store))
             self._wake()
 
-    def _plan(self, news: dict[int, _News]) -> None:
+    def _plan(self, news: Sequence[_News]) -> None:
         orders = {}
-        for rank, theirs in news.items():
+        for rank, theirs in enumerate(news):
             if theirs.order is not None:
                 room, tasks = theirs.order
                 orders[rank] = room, [[Need(*need) for need in needs] for needs in tasks]
@@ -249,7 +242,7 @@ class Exchange:
             self._schedule.replace(orders)
         waiting = self._schedule.waiting
         while len(self._rounds) < _ROUNDS_AT_ONCE and any(waiting):
-            if not all(waiting[rank] or theirs.is_away for rank, theirs in news.items()):
+            if not all(waiting[rank] or theirs.is_away for rank, theirs in enumerate(news)):
                 return
             transit = Transit(self._schedule.next_round(), self._link, self.catalog.files, self._pool, self._wake)
             self._rounds.append((transit, self._announced))

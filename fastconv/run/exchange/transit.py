@@ -12,9 +12,9 @@ import numpy as np
 
 from fastconv.io.remote.path import RemotePath, local_file
 from fastconv.io.view import File, Memory
-from fastconv.run.exchange.link import Bytes, Link
 from fastconv.run.exchange.needs import Need, joined
 from fastconv.run.exchange.schedule import REQUEST_BYTES, SMALL_GAP, Round
+from fastconv.run.link import Bytes, Link
 from fastconv.run.sources import changed
 
 _ALIGNMENT = 16
@@ -97,16 +97,16 @@ class Transit:
         sent = [needs for rank, needs in enumerate(self._outgoing) if rank != self._link.rank]
         self._parcel = np.empty(max(_starts(needs)[-1] for needs in sent), np.uint8)
 
-    def pass_on(self, partners: Sequence[bool]) -> TransitBuffer:
+    def pass_on(self) -> TransitBuffer:
         """Each step sends to one rank and receives from another, so one buffer serves for every parcel."""
         rank, size = self._link.rank, self._link.size
         self._pack(self._outgoing[rank], self._room_for(rank))
         for distance in range(1, size):
             receiver, sender = (rank + distance) % size, (rank - distance) % size
             sends, receives = {}, {}
-            if partners[receiver] and self._outgoing[receiver]:
+            if self._outgoing[receiver]:
                 sends[receiver] = self._pack(self._outgoing[receiver], self._parcel)
-            if partners[sender] and sender in self._incoming:
+            if sender in self._incoming:
                 receives[sender] = self._room_for(sender)
             self._link.transfer(sends, receives)
         return self._received

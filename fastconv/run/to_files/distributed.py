@@ -1,6 +1,6 @@
 """A group of torch.distributed ranks.
 
-A thread on each rank swaps news with all others several times a second, and makes every collective call. So a
+A thread on each rank swaps news with all others several times a second, and makes every call of torch. So a
 failure or a death is heard of in the middle of a file, and the calling thread never blocks where a signal cannot
 reach it. Ranks may take as long as they like over their work: the timeout only measures silence.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fastconv.errors import FastconvError, SystemFailure, translated_os_errors
+from fastconv.run.link import Link
 from fastconv.run.rank_group import LostContact, RankGroup, T
 
 _TIMEOUT = timedelta(minutes=5)
@@ -103,7 +105,8 @@ class DistributedGroup(RankGroup):
                 atexit.register(_close)
             group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
             try:
-                while self._beat(group):
+                link = Link(group, _TIMEOUT)
+                while self._beat(link):
                     time.sleep(_BEAT_SECONDS)
             finally:
                 dist.destroy_process_group(group)  # Closing its connections tells ranks that wait on this one.
@@ -113,12 +116,11 @@ class DistributedGroup(RankGroup):
                 self._failure = self._failure or LostContact(f"rank {self.rank} lost contact with another: {reason}")
                 self._changed.notify_all()
 
-    def _beat(self, group: Any) -> bool:
+    def _beat(self, link: Link) -> bool:
         """Returns whether any rank is still at work."""
         with self._changed:
             mine, self._mine = self._mine, self._mine._replace(values=[])
-        everyone = [mine] * self.size
-        dist.all_gather_object(everyone, mine, group)
+        everyone = [pickle.loads(data) for data in link.swap(pickle.dumps(mine))]
         with self._changed:
             for values, news in zip(self._values, everyone, strict=True):
                 values += news.values
