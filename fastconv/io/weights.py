@@ -10,6 +10,7 @@ from typing import TypeVar
 from fastconv.errors import FastconvError
 from fastconv.io.location import Location
 from fastconv.io.pickle_reader import mapping_of
+from fastconv.io.remote.store import HEAD_BYTES
 from fastconv.io.safetensors import read_safetensors
 from fastconv.io.torch_files import LEGACY_MAGIC, TorchFile, open_torch_zip, read_torch_legacy, read_torch_zip
 from fastconv.io.view import File, View
@@ -18,7 +19,6 @@ _WRAPPERS = ("state_dict", "model", "module", "model_state_dict")
 # What data parallelism puts in front of keys, and what compiling, checkpointing and FSDP put around any module.
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _WRAPPER_PREFIX = re.compile(r"(?:module\.)+")
-_HEADER_BYTES = 1 << 18
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def mentions(path: Location, text: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        start = stream.read(_HEADER_BYTES)
+        start = stream.read(HEAD_BYTES)
     if text not in start and start.startswith(b"PK\x03\x04"):  # Zipping again may compress or move the pickle.
         with suppress(FastconvError):
             start = open_torch_zip(File.at(path))[0]
