@@ -130,6 +130,22 @@ int64_t Fetcher::add_needs(const Tile& tile, std::vector<Stretch>& stretches) {
   return most;
 }
 
+void Fetcher::aim_at_target(Load& load) const {
+  if (load.stretches.size() != 1) return;
+  const Tile all{load.tiles.front().span, load.tiles.front().begin, load.tiles.back().end};
+  if (all.span != load.tiles.back().span || all.span->siblings || all.span->in_source_order) return;
+  const Tensor& tensor = job_.tensors()[all.span->tensor];
+  if (tensor.quantization || !is_written_in_place(job_, tensor, Buffer::host)) return;
+  const int64_t origin = job_.buffers()[tensor.targets[0].buffer].address + tensor.targets[0].offset;
+  Stretch& stretch = load.stretches[0];
+  for_each_read(job_, all, [&](int buffer, const Copy& copy) {
+    const bool is_stretch =
+        buffer == stretch.buffer && copy.src == stretch.begin && copy.src + src_span(copy) == stretch.end;
+    if (is_stretch && is_plain(copy) && job_.buffers()[buffer].source->pace.is_remote())
+      stretch.place = reinterpret_cast<char*>(origin + copy.dst);
+  });
+}
+
 std::deque<Fetcher::Load> Fetcher::loads_for(std::vector<Tile> tiles) {
   if (inputs_.window_bytes() == 0) return {{std::move(tiles), {}}};
   std::deque<Load> loads(1);
@@ -145,7 +161,10 @@ std::deque<Fetcher::Load> Fetcher::loads_for(std::vector<Tile> tiles) {
     loads.back().tiles.push_back(tile);
     loads.back().stretches.insert(loads.back().stretches.end(), needs.begin(), needs.end());
   }
-  for (Load& load : loads) load.stretches = inputs_.fitted(std::move(load.stretches));
+  for (Load& load : loads) {
+    load.stretches = inputs_.fitted(std::move(load.stretches));
+    aim_at_target(load);
+  }
   // From the back, since a request's first window must know where it ends.
   for (size_t next = loads.size() - 1; next > 0; --next)
     inputs_.link(loads[next - 1].stretches, loads[next].stretches);
@@ -192,7 +211,9 @@ void Fetcher::fetch_stored(int buffer, Copy copy, bool bypass_cache) {
   const char* held = inputs_.find({buffer, copy.src, copy.src + src_span(copy)});
   if (held && on_host) {
     copy.src = reinterpret_cast<int64_t>(held);
-    return engine_.run(copy, bypass_cache);
+    const bool is_there_already = copy.src == copy.dst && is_plain(copy);
+    if (!is_there_already) engine_.run(copy, bypass_cache);
+    return;
   }
   const Runs runs(copy, held ? kMemoryGapBytes : job_.buffers()[buffer].source->pace.gap);
   if (on_host && runs.are_rows()) {

@@ -43,6 +43,9 @@ class Fetcher {
   // Adds what is to be fetched ahead for a tile, and returns the room that this takes.
   int64_t add_needs(const Tile& tile, std::vector<Stretch>& stretches);
 
+  // Sends a load from far away straight to its target, if it is a part of one tensor and needs no change.
+  void aim_at_target(Load& load) const;
+
   // Divides tiles among windows, in order.
   std::deque<Load> loads_for(std::vector<Tile> tiles);
 

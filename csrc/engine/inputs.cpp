@@ -83,7 +83,7 @@ void Inputs::link(std::vector<Stretch>& first, std::vector<Stretch>& next) const
     const Pace& how = pace(later.buffer);
     const int64_t gap = later.begin - earlier.end;
     const bool is_taken = !links.empty() && links.back().first == &earlier;
-    if (how.longest && earlier.buffer == later.buffer && gap >= 0 && gap <= how.gap && !is_taken)
+    if (how.is_remote() && earlier.buffer == later.buffer && gap >= 0 && gap <= how.gap && !is_taken)
       links.emplace_back(&earlier, &later);
   }
   if (links.size() > kOpenRequests) return;
@@ -105,7 +105,7 @@ void Inputs::request(const std::vector<Stretch>& stretches) {
       if (batches.size() == kSourcesAtOnce) read_side_by_side(std::exchange(batches, {}));
       batches.push_back({stretch.buffer, reader(stretch.buffer), {}});
     }
-    char* data = window.reserve(budget_.window) + start;
+    char* data = stretch.place ? stretch.place : window.reserve(budget_.window) + start;
     batches.back().ranges.push_back({stretch.begin, size, data, stretch.request_end});
     requested_.push_back({stretch, data});
   }

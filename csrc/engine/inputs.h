@@ -20,6 +20,7 @@ struct Stretch {
   int buffer;
   int64_t begin, end;
   std::optional<int64_t> request_end = std::nullopt;  // As in `Range`.
+  char* place = nullptr;                              // Where it is fetched to, if not into the window.
 };
 
 class Inputs {

@@ -21,13 +21,6 @@ bool reads_only(const Job& job, const Tensor& tensor, Buffer::Kind memory) {
                      [&](const Read& read) { return job.buffers()[read.buffer].kind == memory; });
 }
 
-bool is_written_in_place(const Job& job, const Tensor& tensor, Buffer::Kind memory) {
-  const auto in_place = [&](const Target& target) {
-    return job.buffers()[target.buffer].kind == memory && !target.layout;
-  };
-  return !tensor.targets.empty() && std::all_of(tensor.targets.begin(), tensor.targets.end(), in_place);
-}
-
 int64_t tile_elements(const Tensor& tensor, Sizes sizes) {
   const int64_t most = sizes.chunk / width_of(tensor.element), rows = most / tensor.row;
   // Whole cache lines of a transposed source, so that no tile of the kernel has a ragged edge.
@@ -99,6 +92,13 @@ int64_t resident_address(const Job& job, const Tensor& tensor, Buffer::Kind memo
   const auto& [buffer, copy] = tensor.reads[0];
   const int64_t address = job.buffers()[buffer].address + copy.src;
   return is_plain(copy) && address % 16 == 0 ? address : 0;
+}
+
+bool is_written_in_place(const Job& job, const Tensor& tensor, Buffer::Kind memory) {
+  const auto in_place = [&](const Target& target) {
+    return job.buffers()[target.buffer].kind == memory && !target.layout;
+  };
+  return !tensor.targets.empty() && std::all_of(tensor.targets.begin(), tensor.targets.end(), in_place);
 }
 
 bool needs_no_buffer(const Job& job, const Tensor& tensor, Buffer::Kind memory) {

@@ -37,6 +37,9 @@ struct Route {
 // `memory` is the kind that the engine's kernels address.
 Route route_of(const Job& job, const std::vector<Siblings>& siblings, Buffer::Kind memory, Sizes sizes);
 
+// Whether all its targets are dense, and in that kind of memory.
+bool is_written_in_place(const Job& job, const Tensor& tensor, Buffer::Kind memory);
+
 // Whether a tensor goes from the engine's memory to the engine's memory with no buffer between.
 bool needs_no_buffer(const Job& job, const Tensor& tensor, Buffer::Kind memory);
 

@@ -1,12 +1,15 @@
 #include "engine/tiles.h"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 
 namespace fastconv {
 namespace {
 
 constexpr size_t kLanesAtOnce = 64;
+
+constexpr int kRemoteLane = INT_MIN;
 
 // How many elements ahead sources are announced, at least: for one lane, and for all lanes together.
 constexpr int64_t kLaneAhead = 16 << 20, kAllAhead = 64 << 20;
@@ -18,6 +21,24 @@ std::optional<int> file_of(const Job& job, const Span& span) {
   return targets[0].buffer;
 }
 
+// Whether it goes from far away into memory, which may be filled in any order.
+bool follows_source(const Job& job, const Span& span) {
+  const Tensor& tensor = job.tensors()[span.tensor];
+  if (span.in_band || tensor.targets.empty() || tensor.reads.empty()) return false;
+  const Buffer::Kind target = job.buffers()[tensor.targets[0].buffer].kind;
+  const auto& source = job.buffers()[tensor.reads[0].buffer].source;
+  return (target == Buffer::host || target == Buffer::device) && source && source->pace.is_remote();
+}
+
+void sort_by_source(const Job& job, std::vector<const Span*>& spans) {
+  const auto start = [&](const Span* span) {
+    const Read& read = job.tensors()[span->tensor].reads[0];
+    return std::pair(read.buffer, read.copy.src);
+  };
+  std::stable_sort(spans.begin(), spans.end(),
+                   [&](const Span* a, const Span* b) { return start(a) < start(b); });
+}
+
 }  // namespace
 
 TileQueue::TileQueue(const Job& job, const std::vector<Span>& spans, int threads, int64_t turn_bytes)
@@ -27,13 +48,15 @@ TileQueue::TileQueue(const Job& job, const std::vector<Span>& spans, int threads
   std::map<int, size_t> lane_of;  // By file, or by a negative number for each thread.
   for (const Span& span : spans) {
     const int share = std::min(int(before / total * threads), threads - 1);
-    const auto [entry, is_new] = lane_of.try_emplace(file_of(job, span).value_or(-1 - share), lanes_.size());
+    const int key = follows_source(job, span) ? kRemoteLane : file_of(job, span).value_or(-1 - share);
+    const auto [entry, is_new] = lane_of.try_emplace(key, lanes_.size());
     if (is_new) lanes_.emplace_back();
     Lane& lane = lanes_[entry->second];
     lane.spans.push_back(&span);
     lane.total += span.end - span.begin;
     before += double(span.end - span.begin);
   }
+  if (lane_of.count(kRemoteLane)) sort_by_source(job, lanes_[lane_of[kRemoteLane]].spans);
   for (size_t lane = lanes_.size(); lane > 0; --lane) active_.push_back(lane - 1);
 }
 

@@ -13,6 +13,8 @@ namespace fastconv {
 // those, the least advanced goes first: ranks then read the same source tensor at about the same time.
 // Spans that go to no file are cut into a lane for each thread. Threads that took turns within one tensor
 // would fault in the same huge pages, and hide from the system's read-ahead that they read in order.
+// But a remote source has no read-ahead, and each jump costs a request. What goes from there into memory
+// shares one lane, in the source's order.
 class TileQueue {
  public:
   // What a thread is to do next.

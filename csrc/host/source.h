@@ -39,6 +39,7 @@ struct Pace {
   int64_t longest = 0;    // If an answer can be taken a part at a time, the size of a request that is.
 
   bool is_slow() const { return request > 0; }
+  bool is_remote() const { return longest > 0; }
 };
 
 class Source {

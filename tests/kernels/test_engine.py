@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import every_kernel
 from fastconv import FastconvError, _native
-from fastconv.io.dtypes import BF16, FP16
+from fastconv.io.dtypes import BF16, FP16, FP32
 from fastconv.io.view import File, View
 from fastconv.planning.plan import EXACT, Decoding, Dequantized, Output, computed_view
 from fastconv.run.jobs import Runner
@@ -65,6 +65,7 @@ class Remote:
 
     def __init__(self, runner, path, on_batch=lambda: None, **pace):
         self.data, self.batches, self._on_batch = path.read_bytes(), [], on_batch
+        self.addresses = []
         self.shared = {}  # The ranges of each request that fills several windows, by where it ends.
         runner.sources.add_to = lambda job, file, when_cold: job.add_remote(self.read, file.size, **pace)
 
@@ -74,6 +75,7 @@ class Remote:
         self.last = ranges[0][1]
         for offset, room, request_end in ranges:
             room[:] = self.data[offset : offset + len(room)]
+            self.addresses.append(torch.frombuffer(room, dtype=torch.uint8).data_ptr())
             if request_end is not None:
                 self.shared.setdefault(request_end, []).append((offset, offset + len(room)))
 
@@ -131,6 +133,28 @@ def test_a_long_request_fills_windows_in_order_and_to_its_end(kept, tmp_path):
     for request_end, ranges in remote.shared.items():
         assert ranges[-1][1] == request_end
         assert all(0 <= later[0] - earlier[1] <= 4096 for earlier, later in itertools.pairwise(ranges))
+
+
+def test_a_remote_source_is_read_in_its_own_order(tmp_path):
+    outputs, values = rows_of_a_file(tmp_path / "source", 4096, 2048, 2048)
+    order = random.Random(0).sample(range(4096), 4096)
+    with TensorRunner(torch.device("cpu"), 1, None) as runner:
+        remote = Remote(runner, tmp_path / "source", gap=0, request=1 << 18, longest=2 << 20, in_flight=3)
+        assert_same_bits(torch.stack(runner.make([outputs[row] for row in order])), values[order])
+    assert sum(map(sum, remote.batches)) == 16 << 20
+    assert sum(map(len, remote.batches)) == sum(map(len, remote.shared.values()))
+    assert len(remote.shared) == 8
+
+
+@pytest.mark.parametrize(("kept", "dtype", "is_direct"), [(2048, BF16, True), (1536, BF16, False), (2048, FP32, False)])
+def test_a_remote_tensor_that_needs_no_change_is_fetched_straight_into_place(kept, dtype, is_direct, tmp_path):
+    _, values = rows_of_a_file(tmp_path / "source", 1024, 2048, kept)
+    output = Output.of("weight", View(File.at(tmp_path / "source"), 0, BF16, (1024, kept), (4096, 2)))
+    with TensorRunner(torch.device("cpu"), 1, None) as runner:
+        remote = Remote(runner, tmp_path / "source", gap=4096, request=2 << 20, longest=4 << 20)
+        [made] = runner.make([output._replace(dtype=dtype)])
+    assert_same_bits(made, cast(values, made.dtype))
+    assert {0 <= address - made.data_ptr() < made.nbytes for address in remote.addresses} == {is_direct}
 
 
 @pytest.mark.parametrize(("gap", "most_requests", "most_bytes"), [(100, 1024, 1 << 20), (4096, 8, 4 << 20)])
