@@ -44,6 +44,7 @@ SECTIONS: dict[str, Callable[[BenchOptions], Section]] = {
     "gpu-cold-load": partial(loads, cold=True, on_gpu=True),
     "cold-lazy": partial(lazy_loads, cold=True),
     "cold-model": partial(model_builds, cold=True),
+    "cold-group": groups.cold_groups,
     "s3-load": remote.s3_loads,
     "s3-load-light": remote.light_loads,
     "s3-convert": remote.s3_conversions,
