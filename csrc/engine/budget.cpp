@@ -80,6 +80,7 @@ Pace slowest_pace(const Job& job) {
 Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool with_siblings) {
   const Pace pace = slowest_pace(job);
   Budget budget{};
+  budget.is_remote = pace.is_remote();
   if (with_band) budget.band = pace.is_slow() ? limits.memory / 2 : limits.memory / 4 * 3;
   const int64_t left = limits.memory - budget.band;
   // Threads that wait for a slow source take no core, so there may be more of them than the caller allows.

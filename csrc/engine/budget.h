@@ -24,6 +24,7 @@ struct Budget {
   int windows;        // With two, one is filled while the other is used.
   int64_t turn;       // The bytes of tiles that a thread takes at once.
   int64_t long_turn;  // Or up to this many, which it fetches a window at a time.
+  bool is_remote;     // Whether any source is.
 };
 
 Budget budget_for(const Job& job, const Limits& limits, bool with_band, bool with_siblings);

@@ -77,6 +77,22 @@ void split_source(const Copy& copy, int64_t bytes, int64_t limit, const CopySink
 
 }  // namespace
 
+void Fetcher::fit_to_window(const Job& job, const Budget& budget, Span& span) {
+  Rehearsal engine;
+  Inputs inputs(job.buffers(), budget, 0);
+  Span trial = span;
+  for (Sizes sizes = budget.sizes; sizes.chunk >= kSmallestChunk;) {
+    std::vector<Stretch> needs;
+    if (Fetcher(job, engine, inputs).add_needs(tile_at(job, trial, trial.begin), needs) <=
+        inputs.load_bytes()) {
+      span = trial;
+      return;
+    }
+    sizes.chunk /= 2;
+    trial.tile = std::min(trial.tile, tile_elements(job.tensors()[span.tensor], sizes));
+  }
+}
+
 void Fetcher::fill(const Tile& tile, int64_t origin, bool bypass_cache) {
   for_each_read(job_, tile, [&](int buffer, Copy copy) {
     copy.dst += origin;

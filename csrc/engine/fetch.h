@@ -14,6 +14,10 @@ class Fetcher {
  public:
   Fetcher(const Job& job, Engine& engine, Inputs& inputs) : job_(job), engine_(engine), inputs_(inputs) {}
 
+  // A rank's columns are fetched with the rest of their rows. If that is more than a window holds, each tile
+  // costs a request. So this makes a span's tiles smaller, where that helps.
+  static void fit_to_window(const Job& job, const Budget& budget, Span& span);
+
   // Assembles a tile, as part of a dense tensor that would start at the address `origin`.
   void fill(const Tile& tile, int64_t origin, bool bypass_cache);
 

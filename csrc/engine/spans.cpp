@@ -21,14 +21,6 @@ bool reads_only(const Job& job, const Tensor& tensor, Buffer::Kind memory) {
                      [&](const Read& read) { return job.buffers()[read.buffer].kind == memory; });
 }
 
-int64_t tile_elements(const Tensor& tensor, Sizes sizes) {
-  const int64_t most = sizes.chunk / width_of(tensor.element), rows = most / tensor.row;
-  // Whole cache lines of a transposed source, so that no tile of the kernel has a ragged edge.
-  const int64_t count = rows == 0 ? most : (rows > 64 ? rows / 64 * 64 : rows) * tensor.row;
-  const int64_t granule = tensor.quantization ? quantized_granule(*tensor.quantization, tensor.row) : 1;
-  return std::max<int64_t>(count / granule, 1) * granule;
-}
-
 // The rows under one tile take two chunks, so that each sibling's share is still worth a write.
 Span shared_span(const Job& job, const Siblings& siblings, Sizes sizes) {
   const Tensor& tensor = job.tensors()[siblings.tensors[0]];
@@ -86,6 +78,14 @@ int64_t in_source_rows(const Buffer& source, const Copy& copy, int64_t wanted) {
 }
 
 }  // namespace
+
+int64_t tile_elements(const Tensor& tensor, Sizes sizes) {
+  const int64_t most = sizes.chunk / width_of(tensor.element), rows = most / tensor.row;
+  // Whole cache lines of a transposed source, so that no tile of the kernel has a ragged edge.
+  const int64_t count = rows == 0 ? most : (rows > 64 ? rows / 64 * 64 : rows) * tensor.row;
+  const int64_t granule = tensor.quantization ? quantized_granule(*tensor.quantization, tensor.row) : 1;
+  return std::max<int64_t>(count / granule, 1) * granule;
+}
 
 int64_t resident_address(const Job& job, const Tensor& tensor, Buffer::Kind memory) {
   if (tensor.reads.size() != 1 || !reads_only(job, tensor, memory)) return 0;

@@ -37,6 +37,9 @@ struct Route {
 // `memory` is the kind that the engine's kernels address.
 Route route_of(const Job& job, const std::vector<Siblings>& siblings, Buffer::Kind memory, Sizes sizes);
 
+// As many whole rows and granules as a chunk holds, and at least one granule.
+int64_t tile_elements(const Tensor& tensor, Sizes sizes);
+
 // Whether all its targets are dense, and in that kind of memory.
 bool is_written_in_place(const Job& job, const Tensor& tensor, Buffer::Kind memory);
 

@@ -197,6 +197,10 @@ void Workers::make_tiles(const Job& job, const PartSink& sink, const Progress& p
     budget = budget_for(job, limits_, true, !siblings.empty());
     route = route_of(job, siblings, limits_.engine, budget.sizes);
   }
+  if (budget.is_remote) {
+    for (Span& span : route.straight) Fetcher::fit_to_window(job, budget, span);
+    for (Span& span : route.banded) Fetcher::fit_to_window(job, budget, span);
+  }
   adopt(budget);
   try {
     Run(*this, job, sink, progress).make(route);

@@ -157,6 +157,19 @@ def test_a_remote_tensor_that_needs_no_change_is_fetched_straight_into_place(kep
     assert {0 <= address - made.data_ptr() < made.nbytes for address in remote.addresses} == {is_direct}
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_narrow_columns_of_a_remote_source_take_few_requests_through_a_small_window(is_transposed, tmp_path):
+    _, values = rows_of_a_file(tmp_path / "source", 4096, 2048, 128)
+    view = View(File.at(tmp_path / "source"), 0, BF16, (4096, 128), (4096, 2))
+    if is_transposed:
+        view, values = View(view.storage, 0, BF16, (128, 4096), (2, 4096)), values.T
+    with TensorRunner(torch.device("cpu"), 1, "2MiB") as runner:
+        remote = Remote(runner, tmp_path / "source", gap=4096, request=1 << 19, longest=4 << 20)
+        assert_same_bits(runner.make([Output.of("columns", view)])[0], values.contiguous())
+    assert sum(map(len, remote.batches)) == sum(map(len, remote.shared.values()))
+    assert len(remote.shared) == 1
+
+
 @pytest.mark.parametrize(("gap", "most_requests", "most_bytes"), [(100, 1024, 1 << 20), (4096, 8, 4 << 20)])
 def test_the_source_decides_which_gaps_are_read_through(gap, most_requests, most_bytes, tmp_path):
     _, values = rows_of_a_file(tmp_path / "source", 1024, 2048, 512)
