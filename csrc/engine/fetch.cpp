@@ -37,13 +37,14 @@ class Rehearsal final : public Engine {
 
 // `place` gives the address that each run is read to.
 template <class Place>
-void read_runs(Inputs& inputs, int buffer, const Runs& runs, Place place) {
+void read_runs(Inputs& inputs, int buffer, const Runs& runs, std::optional<int64_t> request_end,
+               Place place) {
   for (int64_t first = 0; first < runs.count(); first += kRangesAtOnce) {
     std::vector<Range> ranges(std::min(kRangesAtOnce, runs.count() - first));
     int64_t run = first;
     for (Range& range : ranges) {
       const Offsets start = runs.start(run);
-      range = {start.src, runs.bytes(), place(run++, start)};
+      range = {start.src, runs.bytes(), place(run++, start), request_end};
     }
     inputs.read(buffer, std::move(ranges));
   }
@@ -80,17 +81,20 @@ void split_source(const Copy& copy, int64_t bytes, int64_t limit, const CopySink
 void Fetcher::fit_to_window(const Job& job, const Budget& budget, Span& span) {
   Rehearsal engine;
   Inputs inputs(job.buffers(), budget, 0);
-  Span trial = span;
-  for (Sizes sizes = budget.sizes; sizes.chunk >= kSmallestChunk;) {
+  const auto bytes_for = [&](const Span& tiled) {
     std::vector<Stretch> needs;
-    if (Fetcher(job, engine, inputs).add_needs(tile_at(job, trial, trial.begin), needs) <=
-        inputs.load_bytes()) {
-      span = trial;
-      return;
-    }
+    return Fetcher(job, engine, inputs).add_needs(tile_at(job, tiled, tiled.begin), needs);
+  };
+  Span trial = span;
+  Sizes sizes = budget.sizes;
+  for (int64_t bytes = bytes_for(trial); bytes > inputs.load_bytes();) {
     sizes.chunk /= 2;
+    if (sizes.chunk < kSmallestChunk) return;
     trial.tile = std::min(trial.tile, tile_elements(job.tensors()[span.tensor], sizes));
+    const int64_t before = std::exchange(bytes, bytes_for(trial));
+    if (bytes >= before) return;  // Blocks and transposes need a number of whole rows.
   }
+  span = trial;
 }
 
 void Fetcher::fill(const Tile& tile, int64_t origin, bool bypass_cache) {
@@ -222,7 +226,7 @@ void Fetcher::fetch(int buffer, Copy copy, size_t depth, bool bypass_cache) {
   }
 }
 
-void Fetcher::fetch_stored(int buffer, Copy copy, bool bypass_cache) {
+void Fetcher::fetch_stored(int buffer, Copy copy, bool bypass_cache, std::optional<int64_t> request_end) {
   const bool on_host = engine_.memory() == Buffer::host;
   const char* held = inputs_.find({buffer, copy.src, copy.src + src_span(copy)});
   if (held && on_host) {
@@ -231,17 +235,24 @@ void Fetcher::fetch_stored(int buffer, Copy copy, bool bypass_cache) {
     if (!is_there_already) engine_.run(copy, bypass_cache);
     return;
   }
-  const Runs runs(copy, held ? kMemoryGapBytes : job_.buffers()[buffer].source->pace.gap);
+  const Pace pace = held ? Pace{kMemoryGapBytes} : job_.buffers()[buffer].source->pace;
+  const Runs runs(copy, pace.gap);
   if (on_host && runs.are_rows()) {
-    return read_runs(inputs_, buffer, runs,
+    return read_runs(inputs_, buffer, runs, request_end,
                      [](int64_t, Offsets start) { return reinterpret_cast<char*>(start.dst); });
   }
   if (runs.packed_bytes() > engine_.sizes().chunk) {
+    // What was too large for a window can still be one request, if its parts follow each other.
+    const bool is_in_order =
+        runs.count() == 1 && axis_to_cut(copy, engine_.sizes().chunk) == widest_source_axis(copy);
+    if (!is_in_order) request_end.reset();
+    if (is_in_order && pace.is_remote() && !request_end) request_end = copy.src + runs.bytes();
     return split_source(copy, runs.packed_bytes(), engine_.sizes().chunk,
-                        [&](const Copy& part) { fetch_stored(buffer, part, bypass_cache); });
+                        [&](const Copy& part) { fetch_stored(buffer, part, bypass_cache, request_end); });
   }
   const Staged staged = engine_.stage(runs.packed_bytes());
-  read_runs(inputs_, buffer, runs, [&](int64_t run, Offsets) { return staged.host + run * runs.pitch(); });
+  read_runs(inputs_, buffer, runs, request_end,
+            [&](int64_t run, Offsets) { return staged.host + run * runs.pitch(); });
   engine_.run(runs.packed(staged.address), bypass_cache);
 }
 

@@ -55,7 +55,8 @@ class Fetcher {
 
   // `copy` has an offset into the buffer as its source and an address as its destination.
   void fetch(int buffer, Copy copy, size_t depth, bool bypass_cache);
-  void fetch_stored(int buffer, Copy copy, bool bypass_cache);
+  // `request_end` is as in `Range`, for a part of a copy that is fetched in one request.
+  void fetch_stored(int buffer, Copy copy, bool bypass_cache, std::optional<int64_t> request_end = {});
   void fetch_computed(int buffer, Copy copy, size_t depth, bool bypass_cache);
 
   const Job& job_;

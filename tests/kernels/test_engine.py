@@ -170,6 +170,18 @@ def test_narrow_columns_of_a_remote_source_take_few_requests_through_a_small_win
     assert len(remote.shared) == 1
 
 
+def test_a_tile_that_no_window_holds_is_one_request(tmp_path):
+    _, values = rows_of_a_file(tmp_path / "source", 128, 16384, 512)
+    view = View(File.at(tmp_path / "source"), 0, BF16, (512, 128), (2, 32768))
+    with TensorRunner(torch.device("cpu"), 1, "2MiB") as runner:
+        remote = Remote(runner, tmp_path / "source", gap=1 << 16, request=1 << 19, longest=4 << 20)
+        assert_same_bits(runner.make([Output.of("columns", view)])[0], values.T.contiguous())
+    [ranges] = remote.shared.values()
+    assert len(ranges) == len(remote.batches) > 8
+    assert (ranges[0][0], ranges[-1][1]) == (0, *remote.shared)
+    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(ranges))
+
+
 @pytest.mark.parametrize(("gap", "most_requests", "most_bytes"), [(100, 1024, 1 << 20), (4096, 8, 4 << 20)])
 def test_the_source_decides_which_gaps_are_read_through(gap, most_requests, most_bytes, tmp_path):
     _, values = rows_of_a_file(tmp_path / "source", 1024, 2048, 512)
