@@ -19,6 +19,7 @@ from fastconv.errors import FastconvError
 from fastconv.io.dtypes import CASTABLE, FP32
 from fastconv.io.view import Constant, File, Memory, Storage, View, dense_view
 from fastconv.io.zips import Deflated
+from fastconv.planning.inputs import storages
 from fastconv.planning.norms import partial_sums, scaled
 from fastconv.planning.plan import (
     Dequantized,
@@ -61,6 +62,7 @@ class Runner(ExitStack):
         self.callback(self.workers.release)
         self._encoded: dict[tuple[Output, str], dict[str, View]] = {}
         self._factors: dict[Normalized, Constant] = {}
+        self.fetched: dict[Output, View] = {}  # Where the remote factors of merges now lie on this machine.
 
     def take_every_core(self) -> None:
         """For this job and those that follow, unless the caller chose the number of threads."""
@@ -164,6 +166,7 @@ class Job:
         self._added: list[int | None] = []  # For each output, its tensor unless it is a product.
         self._products: dict[Quantization, dict[int, Place]] = {}
         self._transformed: dict[Transformed, array[float]] = {}
+        self._to_fetch: dict[Output, View] = {}
 
     def add(self, output: Output, place: Place) -> None:
         """All products of one quantization must go into the same job."""
@@ -210,6 +213,17 @@ class Job:
         rows, columns = output.shape
         return self.native.add_gathered(element(output.dtype), rows, columns, self._reads(output))
 
+    def _factor(self, factor: Output) -> int:
+        """Every tile of a merge reads its factors again, so remote ones are fetched once, into a temporary file."""
+        sources = self._runner.sources
+        if not any(map(sources.is_remote, storages([factor]))):
+            return self._matrix(factor)
+        place = self._runner.fetched.get(factor) or self._to_fetch.get(factor)
+        if place is None:
+            file, start = sources.keep(bytes(factor.size), "hold the adapter")
+            place = self._to_fetch[factor] = dense_view(file, start, factor.dtype, factor.shape)
+        return self._matrix(Output.of(factor.key, place))
+
     def _new_buffer(self, storage: Storage) -> int:
         match storage:
             case File() | Deflated():
@@ -231,12 +245,21 @@ class Job:
                 return self.buffer(scaled(storage, self._runner.norm_factors(storage)))
             case Merged():
                 self._merges = True
-                b, a = (self._matrix(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
+                b, a = (self._factor(factor._replace(dtype=FP32)) for factor in (storage.b, storage.a))
                 base, operation = self._matrix(storage.base), getattr(_native.MergeOperation, storage.operation)
                 return self.native.add_merged(element(storage.dtype), base, b, a, storage.scale, operation)
             case Dequantized():
                 return add_dequantized(self.native, storage, self._matrix)
         raise TypeError(f"a job cannot read a {type(storage).__name__}")
+
+    def _fetch_factors(self) -> None:
+        """In one job, so that they share requests."""
+        job = Job(self._runner)
+        for factor, place in self._to_fetch.items():
+            write = partial(self._runner.sources.overwrite, place.offset)
+            job.add(factor, Place(job.native.add_writer(write, factor.size), 0))
+        job.write()
+        self._runner.fetched |= self._to_fetch
 
     def _apply_transforms(self) -> None:
         """One job reads the inputs of all, so that many small tensors cost few requests."""
@@ -247,6 +270,8 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds the native call that runs the job."""
+        if self._to_fetch:
+            self._fetch_factors()
         if self._transformed:
             self._apply_transforms()
         try:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from fastconv import _native
 from fastconv.errors import FastconvError, SystemFailure
 from fastconv.io.remote.path import RemotePath, local_file
-from fastconv.io.view import File
+from fastconv.io.view import File, Storage
 from fastconv.io.zips import Deflated, damaged, inflate
 from fastconv.run.remote_reads import RemoteReads
 
@@ -50,6 +50,10 @@ class Sources(ExitStack):
             checksums=checksums,
         )
 
+    def is_remote(self, storage: Storage) -> bool:
+        """Whether each read of it costs a request."""
+        return isinstance(storage, File) and local_file(storage.absolute) is None
+
     def _checksums_of(self, file: File) -> _native.Checksums | None:
         """Jobs share them, since each may read only a part of a record."""
         if file.checksums and file not in self._checksums:
@@ -79,6 +83,13 @@ class Sources(ExitStack):
             start = output.tell()
             output.write(data)
         return self._scratch_as_it_is(), start
+
+    def overwrite(self, start: int, offset: int, data: memoryview) -> None:
+        """Replaces a part of what `keep` has put at `start`."""
+        assert self._scratch is not None
+        while len(data):
+            written = os.pwrite(self._scratch.fileno(), data, start + offset)
+            offset, data = offset + written, data[written:]
 
     @contextmanager
     def _appending(self, purpose: str) -> Iterator[BinaryIO]:

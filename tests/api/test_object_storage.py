@@ -8,10 +8,13 @@ import socket
 import threading
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from werkzeug import Response
 
 import fastconv
+from fastconv.bench.models import write_adapter
+from fastconv.io.remote.store import HEAD_BYTES
 from tests.support.checkpoints import DATA, assert_same_bits, assert_same_tensors, contents, edit_json, read_hf
 from tests.support.command import run
 from tests.support.models import write_llama
@@ -240,3 +243,29 @@ def test_a_config_an_adapter_and_a_tokenizer_may_be_urls(s3, tmp_path):
     near, far = (contents(tmp_path / name) for name in ("near", "far"))
     assert [name for name in near if near[name] != far[name] and "fastconv.json" not in str(name)] == []
     assert json.loads((tmp_path / "far/config.json").read_text())["bos_token_id"] == 7
+
+
+@pytest.fixture
+def adapter(s3, model, tmp_path):
+    write_adapter(tmp_path / "adapter", {key: tuple(tensor.shape) for key, tensor in model[1].items()})
+    return s3.upload(tmp_path / "adapter", f"{tmp_path.name}-adapter")
+
+
+def test_an_adapter_is_fetched_once_though_every_tile_needs_it(s3, adapter, tmp_path):
+    merged = fastconv.load(tmp_path / "source", lora=adapter, max_memory="2MiB")
+
+    assert_same_tensors(merged, fastconv.load(tmp_path / "source", lora=tmp_path / "adapter"))
+    size = (tmp_path / "adapter/adapter_model.safetensors").stat().st_size
+    assert size <= s3.bytes_of("adapter_model.safetensors") <= 1.1 * size + HEAD_BYTES
+
+
+def test_an_adapter_that_could_not_be_fetched_is_asked_for_again(s3, adapter, tmp_path):
+    key = "model.layers.1.mlp.down_proj.weight"
+    with fastconv.lazy(tmp_path / "source", lora=adapter) as weights:
+        merged = torch.empty(weights[key].shape, dtype=weights[key].dtype)
+        s3.fault = lambda request: 403
+        with pytest.raises(fastconv.FastconvError, match="access is denied"):
+            merged.copy_(weights[key])
+        s3.reset()
+        merged.copy_(weights[key])
+    assert_same_bits(merged, fastconv.load(tmp_path / "source", lora=tmp_path / "adapter")[key])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fastconv import _native
-from fastconv.io.view import File
+from fastconv.io.view import File, Storage
 from fastconv.io.zips import Deflated
 from fastconv.planning.inputs import storages
 from fastconv.planning.plan import Copy, Normalized, Output, Statistic
@@ -39,6 +39,9 @@ class _StoredSources(Sources):
         super().__init__(machine.level, machine.memory_limit)
         self.store: TransitBuffer | None = None
         self._catalog = catalog
+
+    def is_remote(self, storage: Storage) -> bool:
+        return self.store is None and super().is_remote(storage)
 
     def add_to(self, job: _native.Job, storage: File | Deflated, when_cold: _native.WhenCold) -> int:
         if self.store is None or isinstance(storage, Deflated) or storage in self._own:
