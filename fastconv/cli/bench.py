@@ -16,7 +16,7 @@ from fastconv.run.machine import thread_count
 
 _SECTIONS = (
     "kernels, convert, experts, hybrid, gguf, training, load, lazy, model, disk, cold-load, cold-lazy, cold-model, "
-    "s3-load, s3-load-light, s3-convert, s3-group, s3-group-experts, start, plan, "
+    "cold-group, s3-load, s3-load-light, s3-convert, s3-group, s3-group-experts, start, plan, "
     "gpu-kernels, gpu-calls, gpu-load, gpu-computed, gpu-lazy or gpu-cold-load"
 )
 
